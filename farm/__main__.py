@@ -1,0 +1,3 @@
+from farm.cli import main
+
+main(prog_name="farm")

@@ -1,0 +1,185 @@
+"""`farm serve`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from farm.daemon import events
+from farm.daemon.settings import CannotServe, Settings, usable_cores
+from farm.worker.config import Config
+from farm_client.address import DEFAULT_PORT
+from farm_client.protocol.text import printable
+from farm_client.tokens import default_state_dir
+
+if TYPE_CHECKING:
+    from farm.daemon.daemon import Daemon
+
+_COUNT = click.IntRange(min=1)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def seconds(text: Any) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise click.BadParameter(f"{text!r} is not a number of seconds.")
+
+
+def timeout(text: Any) -> float:
+    if not seconds(text):
+        raise click.BadParameter("It must be above 0.")
+    return float(text)
+
+
+def size(text: Any) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(text).strip().lower())
+    if not match or not float(match[1]):
+        raise click.BadParameter(f"{text!r} is not a size such as 500MB or 2GiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], Any]:
+    variable = "FARM_" + name.removeprefix("--").upper().replace("-", "_")
+    attributes.setdefault("show_default", True)
+    return click.option(name, *declarations, envvar=variable, show_envvar=True, **attributes)
+
+
+@click.command()
+@_flag("--host", default="0.0.0.0", help="The interface to listen on.")
+@_flag("--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), help="0 takes a free one.")
+@_flag("--workers", type=_COUNT, show_default="4 per usable core", help="The most worker processes.")
+@_flag(
+    "--state-dir",
+    type=Path,
+    metavar="DIR",
+    show_default="~/.local/state/envfarm",
+    help="Where state is kept.",
+)
+@_flag("--import", "imports", multiple=True, metavar="MODULE", help="Import it in each worker. Repeatable.")
+@_flag(
+    "--env", "envs", multiple=True, metavar="ID|NAME=module:callable", help="Serve only these. Repeatable."
+)
+@_flag("--allow-code", is_flag=True, help="Run clients' factories and wrappers.")
+@_flag("--reuse", is_flag=True, help="Keep an env object from one lease to the next.")
+@_flag("--no-auth", is_flag=True, help="Ask for no token.")
+@_flag("--tls", is_flag=True, help="Speak only TLS, with a certificate that is made and kept.")
+@_flag("--tls-cert", type=_FILE, help="Your own certificate, as PEM.")
+@_flag("--tls-key", type=_FILE, help="Its key.")
+@_flag("--tls-client-ca", type=_FILE, help="Demand client certificates signed by this one.")
+@_flag("--call-timeout", default=600, type=timeout, metavar="SECONDS", help="A call's default deadline.")
+@_flag("--grace", default=10, type=seconds, help="How long a lease outlives its stream.")
+@_flag("--idle-timeout", default=1200, type=seconds, help="When an unused lease may go to a waiting client.")
+@_flag("--orphan-timeout", default=60, type=seconds, help="How long a worker outlives daemon and holder.")
+@_flag("--recycle-resets", type=_COUNT, help="Replace a worker after this many resets of an env.")
+@_flag("--recycle-steps", type=_COUNT, help="Replace a worker after this many steps for each env.")
+@_flag("--recycle-memory", type=size, help="Replace a worker that has grown this much, such as 2GiB.")
+@_flag("--threads", default=1, type=_COUNT, help="BLAS and OpenMP threads in each worker.")
+@_flag("--start-concurrency", type=_COUNT, show_default="4 per core, at least 16", help="Envs built at once.")
+@_flag("--log-format", default="text", type=click.Choice(["text", "json"]), help="Of the log on stderr.")
+@click.option("--owner", type=int, hidden=True)  # these two are for `farm.local`
+@click.option("--path", multiple=True, hidden=True)
+def serve(owner: int | None, log_format: str, **flags: Any) -> None:
+    """Run a farm, and print the URL to reach it by.
+
+    The token is FARM_TOKEN, or else made once and kept in the state directory. SIGTERM and Ctrl-C stop
+    the workers too. After a crash, the same command adopts them.
+
+    \b
+    Example:
+      farm serve --port 20099 --import my_envs
+    """
+    from farm.daemon.daemon import Daemon  # the other commands have no use for Pyro5
+
+    try:
+        daemon = Daemon(_settings(**flags))
+        _raise_descriptor_limit()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: threading.Thread(target=daemon.request_stop).start())
+        daemon.start()
+        try:
+            _serve(daemon, owner, log_format)
+        finally:
+            daemon.stop()
+    except CannotServe as error:
+        raise click.ClickException(printable(str(error))) from None
+    if owner is not None and os.getppid() != owner:
+        shutil.rmtree(daemon.state.path, ignore_errors=True)
+
+
+def _serve(daemon: Daemon, owner: int | None, log_format: str) -> None:
+    failures: list[CannotServe] = []
+
+    def announce() -> None:
+        try:
+            daemon.try_out()
+        except CannotServe as error:
+            if not daemon.stop_requested.is_set():
+                failures.append(error)
+            daemon.request_stop(keep_workers=daemon.adopted > 0)  # a slip in the flags must end no episode
+        else:
+            events.log_to_stderr(log_format)  # only now, so that a failure is the one line
+            daemon.log_start()
+            _print_url(daemon, bare=owner is not None)
+
+    threading.Thread(target=announce, daemon=True).start()  # a slow constructor must not delay a signal
+    while not daemon.stop_requested.wait(0.5) and owner in (None, os.getppid()):
+        pass
+    if failures:
+        raise failures[0]
+
+
+def _print_url(daemon: Daemon, *, bare: bool) -> None:
+    on_terminal = sys.stdout.isatty()
+    url = daemon.address.url(with_token=on_terminal)
+    if bare or on_terminal or daemon.token is None:
+        click.echo(url if bare else f"Serving on {url}")
+    else:
+        source = "FARM_TOKEN" if daemon.settings.token else daemon.state.token_file
+        click.echo(f"Serving on {url} with the token in {source}")
+
+
+def _settings(
+    envs: tuple[str, ...], imports: tuple[str, ...], path: tuple[str, ...], **flags: Any
+) -> Settings:
+    flags["start_concurrency"] = flags["start_concurrency"] or max(16, 4 * usable_cores())
+    flags["state_dir"] = flags["state_dir"] or default_state_dir()
+    for_workers = {name: flags.pop(name) for name in Config.__struct_fields__ if name in flags}
+    config = Config(
+        imports=tuple(_split(imports)),
+        envs=dict(map(_listed_env, _split(envs))),
+        path=path or (os.getcwd(),),
+        **for_workers,
+    )
+    given = {name: value for name, value in flags.items() if value is not None}
+    return Settings(config, token=os.environ.get("FARM_TOKEN", "").strip() or None, **given)
+
+
+def _split(values: tuple[str, ...]) -> list[str]:
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
+def _listed_env(text: str) -> tuple[str, str | None]:
+    name, named, target = text.partition("=")
+    if not name or name.startswith("<") or (named and not re.fullmatch(r"[\w.]+:[\w.]+", target)):
+        raise CannotServe(f"--env {text!r} must be an env's id, or read NAME=module:callable.")
+    return name, target or None
+
+
+def _raise_descriptor_limit() -> None:
+    import resource  # Unix only, unlike the commands that a learner's machine may run
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -1,0 +1,98 @@
+"""Puts the parts of a daemon together, and takes them apart again."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+
+from farm.daemon import certificate, events, listener, process
+from farm.daemon.farm import Farm
+from farm.daemon.gate import Gate
+from farm.daemon.process import Launcher
+from farm.daemon.settings import CannotServe, Settings
+from farm.daemon.state import StateDir
+from farm.daemon.supervisor import Supervisor
+from farm_client.address import Address, is_loopback
+from farm_client.protocol.errors import EnvCrashed, FarmError, FarmFull
+
+
+class Daemon:
+    """Serves from `start` until `stop`. Signals and printing are the command's business."""
+
+    def __init__(self, settings: Settings, launch: Launcher = process.launch_keeper) -> None:
+        if settings.no_auth and settings.worker.allow_code and not is_loopback(settings.host):
+            raise CannotServe(
+                "--no-auth with --allow-code would let anyone on the network run code here. "
+                "Drop one of them, or add --host 127.0.0.1."
+            )
+        self.settings = settings
+        self.state = StateDir(settings.state_dir)
+        self.stop_requested = threading.Event()
+        self._launch = launch
+        self._keep_workers = False
+        self._parts = contextlib.ExitStack()
+
+    def start(self) -> None:
+        settings = self.settings
+        with contextlib.ExitStack() as parts:
+            sock = parts.enter_context(listener.bind(settings.host, settings.port))
+            host = socket.gethostname() if settings.host in ("0.0.0.0", "::", "") else settings.host
+            port = sock.getsockname()[1]
+            self.state.open(port)
+            parts.callback(self.state.close)
+            self.token = None if settings.no_auth else settings.token or self.state.token()
+            tls = certificate.prepare(settings, self.state)
+            self.address = Address(
+                host, port, self.token, tls is not None, certificate.pin(tls) if tls else None
+            )
+            self.supervisor = Supervisor(settings, self.state, self._launch)
+            self.farm = Farm(self.supervisor, str(self.address), self.request_stop)
+            gate = Gate(self.farm, self.token)
+            parts.callback(gate.close)
+            entrance = listener.Listener(sock, gate, self.farm.tickets, tls)
+            self.adopted = self.supervisor.start()
+            parts.callback(lambda: self.supervisor.stop(keep_workers=self._keep_workers))
+            entrance.start()
+            parts.callback(entrance.stop)
+            self._parts = parts.pop_all()
+
+    def log_start(self) -> None:
+        settings = self.settings
+        events.event("serving", address=str(self.address), capacity=settings.workers, adopted=self.adopted)
+        if settings.no_auth:
+            events.warning(
+                "no authentication", detail="--no-auth: ANYONE who can reach the port can use this farm"
+            )
+
+    def try_out(self) -> None:
+        """Makes sure that workers can start and can build the listed envs."""
+        config = self.settings.worker
+        for env in config.envs or ["CartPole-v1"] * bool(config.imports):
+            try:
+                self.farm.stock.try_out(env)
+            except FarmFull:
+                return  # adopted leases hold every worker
+            except FarmError as error:
+                reason = (
+                    self._last_words() if isinstance(error, EnvCrashed) else str(error).partition("\n")[0]
+                )
+                what = f"--env {env} cannot be built" if config.envs else "An --import failed"
+                raise CannotServe(f"{what}: {reason}") from None
+
+    def request_stop(self, keep_workers: bool = False) -> None:
+        if not self.stop_requested.is_set():
+            self._keep_workers = keep_workers
+            self.stop_requested.set()
+
+    def stop(self) -> None:
+        self._parts.close()
+        events.event("stopped", workers="kept" if self._keep_workers else "stopped")
+
+    def _last_words(self) -> str:
+        crash = self.supervisor.crashes[-1] if self.supervisor.crashes else None
+        if crash and crash.cause == "exited with code 1" and crash.log.strip():
+            lines = crash.log.strip().rpartition("Traceback (most recent call last):\n")[2].splitlines()
+            raised = " ".join(line for line in lines if not line.startswith(" "))
+            return raised.removeprefix("farm_client.protocol.errors.")
+        return f"its worker {crash.cause if crash else 'died'}."

@@ -1,0 +1,48 @@
+"""The daemon's log: one line for each event, as text or JSON."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import sys
+from datetime import datetime, timezone
+from typing import Any
+
+_log = logging.getLogger("farm")
+_log.addHandler(logging.NullHandler())
+_BARE = re.compile(r"[\w./:<>@-]+", re.ASCII)
+
+
+def event(name: str, level: int = logging.INFO, /, **fields: Any) -> None:
+    _log.log(
+        level, name, extra={"fields": {key: value for key, value in fields.items() if value is not None}}
+    )
+
+
+def warning(name: str, /, **fields: Any) -> None:
+    event(name, logging.WARNING, **fields)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
+        level, fields = record.levelname.lower(), getattr(record, "fields", {})
+        if self._as_json:
+            return json.dumps({"time": time, "level": level, "event": record.msg, **fields}, default=str)
+        # JSON's quoting keeps a client's text on its line and free of escape codes.
+        pairs = (f"{k}={v if _BARE.fullmatch(str(v)) else json.dumps(str(v))}" for k, v in fields.items())
+        return " ".join((time, level, str(record.msg), *pairs))
+
+
+def log_to_stderr(log_format: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter(log_format == "json"))
+    _log.addHandler(handler)
+    _log.setLevel(logging.INFO)
+    _log.propagate = False
+    logging.getLogger("farm_client").addHandler(logging.NullHandler())  # we log each crash ourselves

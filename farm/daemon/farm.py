@@ -1,0 +1,262 @@
+"""`Farm`: the object that Pyro5 exposes. docs/protocol.md describes each method."""
+
+from __future__ import annotations
+
+import functools
+import math
+import secrets
+import select
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import Pyro5.api
+
+from farm.daemon import events, process, status
+from farm.daemon.model import SHORT, Lease, Request, State
+from farm.daemon.state import WORKER_NAME
+from farm.daemon.stock import Stock
+from farm.daemon.supervisor import Supervisor
+from farm.daemon.tickets import Tickets
+from farm.worker import files, policy
+from farm_client.protocol import VERSION, errors
+from farm_client.protocol.errors import FarmError, FarmFull, LeaseLost, ProtocolError
+from farm_client.protocol.messages import Crash, Grant, Offer
+from farm_client.protocol.text import printable
+
+_PLACING_SECONDS = 4.0  # once there is room, an idle worker may still have to make way
+_LOG_BYTES = 2 << 20
+
+
+def remote(method: Callable[..., Any]) -> Any:
+    """Exposes a method, with its results as plain data and its errors as builtins."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = method(*args, **kwargs)
+        except FarmError as error:
+            raise errors.to_builtin(error) from None
+        except ConnectionAbortedError as error:
+            raise errors.to_builtin(errors.FarmUnavailable(error)) from None
+        is_record = isinstance(result[0] if type(result) is list and result else result, msgspec.Struct)
+        return msgspec.to_builtins(result) if is_record else result
+
+    return Pyro5.api.expose(call)
+
+
+class Farm:
+    """Thread-safe. No method waits with a lock held, so a slow call on one env delays no other."""
+
+    def __init__(self, supervisor: Supervisor, name: str, request_stop: Callable[[bool], None]) -> None:
+        self.tickets = Tickets(supervisor)
+        self.stock = Stock(self, supervisor, name)
+        self._supervisor = supervisor
+        self._config = supervisor.settings.worker
+        self._request_stop = request_stop
+        self._identity = secrets.token_hex(8)
+        self._started = time.time()
+
+    # For stock proxies
+
+    @remote
+    def acquire(
+        self,
+        env: str | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        *,
+        wrappers: Any = (),
+        call_timeout: float | None = None,
+        acquire_timeout: float = 60,
+        **kwargs: Any,
+    ) -> str:
+        peer = Pyro5.api.current_context.client_sock_addr
+        holder = f"pyro:{peer[0]}" if peer else "pyro"
+        kwargs = (env_kwargs or {}) | kwargs
+        return self.stock.acquire(env, wrappers, kwargs, holder, call_timeout, acquire_timeout)
+
+    @remote
+    def reset(self, id: str, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return self.stock.reset(_text(id), seed, options)
+
+    @remote
+    def step(self, id: str, action: Any) -> Any:
+        return self.stock.step(_text(id), action)
+
+    @remote
+    def spaces(self, id: str) -> dict[str, Any]:
+        return self.stock.spaces(_text(id))
+
+    @remote
+    def release(self, id: str) -> bool:
+        """Takes a whole id or the short one that `status` shows. False if there is no such lease."""
+        with self._supervisor.changing() as pool:
+            lease = next((one for one in pool.leases.values() if _text(id) in (one.id, one.short)), None)
+            if lease is None:
+                return False
+            worker = pool.workers.get(lease.worker or "")
+            pool.end(lease, "This lease was released.", time.monotonic())
+        if worker:  # so that the next acquire finds it idle
+            self._supervisor.wait_for(
+                lambda: worker.state is State.IDLE or worker.name not in pool.workers, 3
+            )
+        return True
+
+    # For operators
+
+    @remote
+    def ping(self) -> str:
+        with self._supervisor.changing():  # a stuck supervisor should fail a health check
+            return "pong"
+
+    @remote
+    def status(self) -> dict[str, Any]:
+        return status.snapshot(self._supervisor, self._started)
+
+    @remote
+    def logs(self, worker: str) -> str | None:
+        """A worker's output, also after its death. None if we know of no such worker."""
+        folder = self._supervisor.state.workers / worker if WORKER_NAME.fullmatch(_text(worker)) else None
+        return process.read_log(folder, _LOG_BYTES) if folder and folder.is_dir() else None
+
+    @remote
+    def renew(self, workers: int | None = None) -> None:
+        if workers is not None and (type(workers) is not int or workers < 1):
+            raise ProtocolError(f"workers must be a whole number above 0, not {workers!r}.")
+        with self._supervisor.changing() as pool:
+            pool.renew(workers, time.monotonic())
+        events.event("renewing", capacity=pool.capacity)
+
+    @remote
+    def drain(self) -> None:
+        with self._supervisor.changing() as pool:
+            pool.drain(time.monotonic())
+        events.event("draining")
+
+    @remote
+    def stop(self, keep_workers: bool = False) -> None:
+        self._request_stop(bool(keep_workers))
+
+    # For clients that step over streams
+
+    @remote
+    def offer(self) -> Offer:
+        with self._supervisor.changing() as pool:
+            return Offer(self._identity, self._supervisor.settings.cores, pool.capacity, pool.room)
+
+    @remote
+    def lease(
+        self,
+        env: str | None,
+        count: int,
+        key: str,
+        holder: str,
+        timeout: float,
+        protocol: int,
+        stock: bool = False,
+    ) -> list[Grant]:
+        """`count` leases or none, first come first served. A retry with the same key takes no more."""
+        if protocol != VERSION:
+            raise ProtocolError(f"The client speaks protocol {protocol!r} and this farm {VERSION}. Upgrade.")
+        if type(count) is not int or count < 1:
+            raise ProtocolError(f"count must be a whole number above 0, not {count!r}.")
+        if env is not None and _text(env).startswith("<"):
+            policy.check_factory(self._config)
+        else:
+            env = self._config.served(env)
+        request = Request(_text(key), printable(env), count, printable(_text(holder), 100), bool(stock))
+        seconds = _seconds(timeout)
+        with self._supervisor.changing() as pool:
+            request = pool.request(request, time.monotonic())
+        return self._await(request, seconds)
+
+    @remote
+    def connect(self, id: str, worker: str | None = None, stock: bool = False) -> Grant:
+        """A ticket for a new stream, or how the worker died."""
+        with self._supervisor.changing() as pool:
+            if worker is not None and pool.find(_text(id)) is None:
+                crash = Crash(_text(worker), "", "is gone: its farm was stopped, or its box restarted")
+                return Grant(id, "", worker, self._config.call_timeout, crash=crash)
+            lease = self._find(id)
+            if lease.stock != bool(stock):
+                lease.stock = bool(stock)
+                self._supervisor.state.save(lease)
+            return self.tickets.grant(lease, worker)
+
+    @remote
+    def expire(self, id: str, worker: str) -> Grant:
+        """Kills a worker that has not answered in time, and says where it hung."""
+        with self._supervisor.changing():
+            lease = self._find(id)
+            if worker in (lease.worker, lease.former):
+                process.order(self._supervisor.processes[worker].orders, files.EXPIRE)
+        self._supervisor.wait_for(lambda: worker not in self._supervisor.processes, 3)
+        with self._supervisor.changing():
+            return self.tickets.grant(self._find(id), worker)
+
+    @remote
+    def replace(self, id: str, worker: str, timeout: float, reason: str = "crash") -> Grant | None:
+        """A new worker in place of `worker`, under the same id. None if we know nothing of that id."""
+        seconds = _seconds(timeout)
+        with self._supervisor.changing() as pool:
+            if (lease := pool.find(_text(id))) is None:
+                return None
+            request = pool.replace(lease, worker, reason, time.monotonic())
+        return self._await(request, seconds)[0]
+
+    @remote
+    def leave(self, id: str, worker: str) -> None:
+        with self._supervisor.changing() as pool:
+            if lease := pool.leases.get(_text(id)):
+                pool.leave(lease, worker, time.monotonic())
+
+    def _find(self, lease_id: str) -> Lease:
+        if (lease := self._supervisor.pool.find(_text(lease_id))) is None:
+            shown = printable(lease_id[:SHORT])
+            raise LeaseLost(
+                f"There is no lease with the id {shown}... here. Give the whole id, or acquire anew."
+            )
+        return lease
+
+    def _await(self, request: Request, seconds: float) -> list[Grant]:
+        deadline = time.monotonic() + seconds
+        with self._supervisor.lock:
+            request.callers += 1
+        while not request.settled and not _caller_has_left():
+            left = deadline + _PLACING_SECONDS * request.admitted - time.monotonic()
+            if left <= 0:
+                break
+            self._supervisor.wait_for(lambda: request.settled, min(left, 0.25))
+        with self._supervisor.changing() as pool:
+            request.callers -= 1
+            if request.settled and not request.error:
+                return [self.tickets.grant(self._find(lease.id)) for lease in request.leases]
+            if not request.callers:
+                pool.withdraw(request, time.monotonic())
+            raise request.error or FarmFull(
+                f"No room for {request.count} more of its {pool.capacity} workers came free within "
+                f"{seconds:.3g} s. Close unused envs, raise acquire_timeout, or give the farm more --workers."
+            )
+
+
+def _caller_has_left() -> bool:
+    """A caller that waits for its reply sends nothing, so anything to read is its goodbye."""
+    client = Pyro5.api.current_context.client
+    if client is None:
+        return False
+    poller = select.poll()
+    poller.register(client.sock, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+def _text(value: object) -> str:
+    if type(value) is not str or len(value) > 1000:
+        raise ProtocolError(f"An id or a name must be a short string, and this is a {type(value).__name__}.")
+    return value
+
+
+def _seconds(value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise ProtocolError(f"A timeout must be a number of seconds, not {value!r}.")
+    return float(value)

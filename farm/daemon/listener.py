@@ -1,0 +1,183 @@
+"""The farm's one port. A connection's first bytes say whether it is Pyro5, TLS or a stream."""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import socket
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from farm.daemon import events, gate
+from farm.daemon.gate import Gate
+from farm.daemon.settings import CannotServe
+from farm.daemon.tickets import Tickets
+from farm.worker.tls import TlsFiles
+from farm_client.connection import read_exactly
+from farm_client.protocol import limits
+from farm_client.protocol.errors import AuthError, FarmError, NotAllowed, ProtocolError
+from farm_client.protocol.frames import STREAM_PREFIX, TICKET_BYTES
+from farm_client.wire import keep_alive
+
+_TLS_RECORD = b"\x16"
+_SILENCE_SECONDS = 50
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        ipv6 = ":" in host
+        family = socket.AF_INET6 if ipv6 else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=host == "::")
+    except (OSError, ValueError, TypeError) as error:
+        reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise CannotServe(
+            f"Cannot listen on {host}, port {port}: {reason}. Choose another --port or --host."
+        ) from None
+
+
+@dataclass(frozen=True)
+class _Stranger:
+    ip: str
+    deadline: float
+
+
+class Listener:
+    """A thread for each connection. Strangers are few and short-lived, and the newest always gets in."""
+
+    def __init__(self, sock: socket.socket, entry: Gate, tickets: Tickets, tls: TlsFiles | None) -> None:
+        self._socket = sock
+        self._gate = entry
+        self._tickets = tickets
+        self._tls = tls
+        self._context = tls and tls.context()
+        self._lock = threading.Lock()
+        self._strangers: dict[socket.socket, _Stranger] = {}  # oldest first
+        self._trusted: set[socket.socket] = set()
+        self._quiet_until = 0.0
+        self._running = True
+        self._thread = threading.Thread(target=self._accept, name="farm-listener", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._running = False
+        _shut(self._socket, socket.SHUT_RDWR)
+        self._thread.join()
+        self._socket.close()
+        with self._lock:
+            for sock in (*self._strangers, *self._trusted):
+                _shut(sock, socket.SHUT_RD)  # a reply that is under way still goes out
+
+    def _accept(self) -> None:
+        self._socket.setblocking(False)
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        while self._running:
+            self._evict(room_for=0)
+            if not poller.poll(250 if self._strangers else 1000):
+                continue
+            sock = None
+            try:
+                sock, peer = self._socket.accept()
+                self._evict(room_for=1)
+                stranger = _Stranger(peer[0], time.monotonic() + limits.HANDSHAKE_SECONDS)
+                with self._lock:
+                    self._strangers[sock] = stranger
+                threading.Thread(target=self._serve, args=(sock, stranger), daemon=True).start()
+            except (BlockingIOError, ConnectionError):
+                pass
+            except (OSError, RuntimeError) as error:  # out of descriptors or threads
+                if sock:
+                    self._forget(sock)
+                if self._running:
+                    self._note("cannot accept", reason=str(error))
+                    self._evict(room_for=limits.STRANGERS - len(self._strangers) * 3 // 4)
+                    time.sleep(0.02)
+
+    def _evict(self, room_for: int) -> None:
+        with self._lock:
+            strangers, now = self._strangers, time.monotonic()
+            while strangers:
+                victim = next(iter(strangers))
+                if strangers[victim].deadline > now:
+                    if len(strangers) + room_for <= limits.STRANGERS:
+                        return
+                    ((crowded, _),) = Counter(one.ip for one in strangers.values()).most_common(1)
+                    victim = next(sock for sock, one in strangers.items() if one.ip == crowded)
+                del strangers[victim]
+                _shut(victim, socket.SHUT_RDWR)
+
+    def _serve(self, raw: socket.socket, stranger: _Stranger) -> None:
+        try:
+            keep_alive(raw, _SILENCE_SECONDS)
+            raw.settimeout(limits.HANDSHAKE_SECONDS)
+            first = raw.recv(1, socket.MSG_PEEK)
+            if first == STREAM_PREFIX[:1]:
+                self._pass_on(raw, stranger)
+                return
+            with contextlib.suppress(OSError, FarmError):
+                if first == _TLS_RECORD and self._context:
+                    with self._context.wrap_socket(raw.dup(), server_side=True) as secured:
+                        self._converse(secured, raw, stranger)
+                else:
+                    self._converse(raw, raw, stranger, tls_hello=first == _TLS_RECORD)
+            # Closing with bytes unread would reset the connection, and the peer might miss our last words.
+            raw.shutdown(socket.SHUT_WR)
+            read_exactly(raw, limits.HANDSHAKE_BYTES, time.monotonic() + 0.5)
+        except OSError:
+            pass
+        finally:
+            self._forget(raw)
+
+    def _pass_on(self, raw: socket.socket, stranger: _Stranger) -> None:
+        prefix = read_exactly(raw, len(STREAM_PREFIX), stranger.deadline)
+        if prefix == STREAM_PREFIX:
+            ticket = read_exactly(raw, TICKET_BYTES, stranger.deadline)
+            with self._lock:  # from here on a shutdown would hit the worker's copy too
+                self._strangers.pop(raw, None)
+            self._tickets.redeem(ticket.hex(), raw, self._tls)
+
+    def _converse(
+        self, sock: socket.socket, raw: socket.socket, stranger: _Stranger, tls_hello: bool = False
+    ) -> None:
+        try:
+            if tls_hello:
+                raise ProtocolError("This farm does not speak TLS.")
+            start = read_exactly(sock, 4, stranger.deadline)
+            if start != b"PYRO":
+                return
+            if self._tls and sock is raw:
+                raise NotAllowed("This farm speaks only TLS, and refuses plaintext. Use its farms:// URL.")
+            handshake = self._gate.check_token(sock, start, stranger.deadline)
+            with self._lock:
+                limits.check(
+                    "The number of connections", len(self._trusted) + 1, limits.CONNECTIONS, "Close some."
+                )
+                self._strangers.pop(raw, None)
+                self._trusted.add(raw)
+        except FarmError as error:
+            if isinstance(error, AuthError):
+                self._note("wrong token", peer=stranger.ip)
+            gate.refuse(sock, error)
+        else:
+            self._gate.serve(sock, handshake)
+
+    def _forget(self, sock: socket.socket) -> None:
+        with self._lock:
+            self._strangers.pop(sock, None)
+            self._trusted.discard(sock)
+            sock.close()
+
+    def _note(self, event: str, **fields: str) -> None:
+        """At most one line a second: strangers must not be able to fill the log."""
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + 1
+            events.warning(event, **fields)
+
+
+def _shut(sock: socket.socket, how: int) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(how)

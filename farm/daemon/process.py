@@ -1,0 +1,154 @@
+"""A worker as the daemon sees it: a folder of files. So an adopted one is like any other."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from farm.daemon.model import Activity
+from farm.daemon.settings import Settings
+from farm.daemon.state import write_private
+from farm.worker import door, files, page
+from farm.worker.config import Assignment
+from farm_client.protocol.messages import Crash
+
+BOOT = str(Path(__file__).parents[1] / "boot.py")
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM",
+)  # fmt: skip
+_SECRET_VARIABLES = ("FARM_TOKEN", "FARM_ADDRESS")
+_TAIL_BYTES = 6000
+
+
+class Child(Protocol):
+    def wait(self) -> object: ...
+
+
+# Takes the settings, the folder, the slot, the orders' reading end and the door. It must copy both.
+Launcher = Callable[[Settings, Path, int, int, socket.socket], Child]
+
+
+def launch_keeper(settings: Settings, folder: Path, slot: int, orders: int, entrance: socket.socket) -> Child:
+    environment = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
+    environment |= dict.fromkeys(_THREAD_VARIABLES, str(settings.worker.threads)) | {"FARM_SLOT": str(slot)}
+    arguments = (folder, orders, entrance.fileno(), settings.orphan_timeout)
+    return subprocess.Popen(
+        [sys.executable, "-S", "-I", BOOT, "farm.worker.keeper", *map(str, arguments)],
+        env=environment,
+        pass_fds=(orders, entrance.fileno()),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for the daemon alone
+    )
+
+
+def open_orders(folder: Path) -> int | None:
+    """Our end of the keeper's FIFO, or None if no keeper lives."""
+    with contextlib.suppress(OSError):
+        if (folder / files.ORDERS).is_fifo():
+            return os.open(folder / files.ORDERS, os.O_WRONLY | os.O_NONBLOCK)
+    return None
+
+
+def order(orders: int, what: bytes) -> None:
+    with contextlib.suppress(OSError):  # it has just exited
+        os.write(orders, what)
+
+
+def read_log(folder: Path, size: int) -> str:
+    """Up to the last `size` bytes, from the start of a line."""
+    data = b""
+    for name in (files.LOG, files.OLD_LOG):
+        with contextlib.suppress(OSError), open(folder / name, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - (size - len(data))))
+            data = file.read(size - len(data)) + data
+    if len(data) == size:
+        data = data.partition(b"\n")[2] or data
+    return data.decode(errors="replace")
+
+
+def read_crash(folder: Path, env: str) -> Crash:
+    """What the keeper wrote down. `folder` is a dead worker's."""
+    try:
+        status = page.open_page(str(folder))
+        code, why = (folder / files.EXIT).read_text().split()
+        cause = _cause(int(code), why, status[page.ALLOWED_SECONDS] if status[page.DEADLINE] else None)
+        index = int(status[page.PLACE]) if status[page.DEADLINE] and status[page.PLACE] >= 0 else None
+    except (OSError, ValueError):
+        cause, why, index = "ended together with its keeper or its box", "", None
+    return Crash(folder.name, env, cause, why == "timeout", index, read_log(folder, _TAIL_BYTES), time.time())
+
+
+def _cause(code: int, why: str, allowed: float | None) -> str:
+    if why == "timeout":
+        return f"was killed at its deadline of {allowed:g} s" if allowed else "was killed for not answering"
+    if code == 128 + signal.SIGTERM:
+        return "was stopped by SIGTERM"
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL and why == "died" else ""
+    return f"was killed by {name} (signal {-code}){hint}"
+
+
+class Process:
+    """A live worker and its keeper. `orders` reports an error to `poll` once the keeper has exited."""
+
+    def __init__(self, folder: Path, orders: int, assignment: Assignment, child: Child | None = None) -> None:
+        self.folder = folder
+        self.orders = orders
+        self.assignment = assignment
+        self.page = page.open_page(str(folder))
+        self._child = child
+
+    @classmethod
+    def start(cls, folder: Path, assignment: Assignment, settings: Settings, launch: Launcher) -> Process:
+        folder.mkdir(0o700)
+        write_private(folder / files.CONFIG, msgspec.json.encode(assignment))
+        os.mkfifo(folder / files.ORDERS, 0o600)
+        with contextlib.ExitStack() as lent, contextlib.ExitStack() as on_error:
+            theirs = os.open(folder / files.ORDERS, os.O_RDONLY | os.O_NONBLOCK)
+            lent.callback(os.close, theirs)
+            ours = os.open(folder / files.ORDERS, os.O_WRONLY | os.O_NONBLOCK)
+            on_error.callback(os.close, ours)
+            process = cls(folder, ours, assignment)
+            entrance = lent.enter_context(door.listen(str(folder)))
+            process._child = launch(settings, folder, assignment.slot, theirs, entrance)
+            on_error.pop_all()
+        return process
+
+    def activity(self) -> Activity:
+        status = self.page
+        ended, phase = (
+            int(status[page.ENDED]),
+            status[page.PHASE],
+        )  # the worker writes them the other way round
+        return Activity(
+            starting=phase == page.STARTING,
+            busy=bool(status[page.DEADLINE]) and phase in (page.BUILDING, page.SERVING),
+            attached=bool(status[page.ATTACHED]),
+            serving=phase == page.SERVING,
+            quiet_since=status[page.QUIET_SINCE],
+            ended=f"{ended - 1:08x}" if ended else None,
+            cleared=phase != page.CLEARING,
+        )
+
+    def knock(self, knock: door.Knock, sock: socket.socket | None = None) -> bool:
+        return door.knock(str(self.folder), knock, [sock.fileno()] if sock else [])
+
+    def close(self, *, exited: bool) -> None:
+        os.close(self.orders)
+        if exited and self._child:
+            self._child.wait()

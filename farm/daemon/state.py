@@ -1,0 +1,110 @@
+"""The state directory: all that a new daemon needs to take over from the last. See docs/operating.md."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import msgspec
+
+from farm.daemon import events
+from farm.daemon.model import Lease
+from farm.daemon.settings import CannotServe
+
+FORMAT = 1
+WORKER_NAME = re.compile("w[0-9a-f]{8}")
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Whole or not at all, and for our user's eyes only."""
+    temporary = path.with_name(path.name + ".tmp")
+    with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        os.fchmod(file.fileno(), 0o600)
+        file.write(data)
+    temporary.replace(path)
+
+
+class StateDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.workers = self.path / "workers"
+        self.bell = self.path / "bell"
+        self.token_file = self.path / "token"
+        self._leases = self.path / "leases"
+        self._record = self.path / "farm.json"
+        self._lock = filelock.FileLock(self.path / "lock", mode=0o600, thread_local=False)
+
+    def open(self, port: int) -> None:
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            if self.path.stat().st_uid == os.getuid() and not any(self.path.iterdir()):
+                self.path.chmod(0o700)
+            self._lock.acquire(timeout=0.5)  # a killed daemon takes a moment to let go
+            self._check_format()
+            for folder in (self.workers, self._leases, self.path / "turns"):
+                folder.mkdir(0o700, exist_ok=True)
+            if not self.bell.is_fifo():
+                self.bell.unlink(missing_ok=True)
+                os.mkfifo(self.bell, 0o600)
+            write_private(self._record, json.dumps({"format": FORMAT, "port": port}).encode())
+        except filelock.Timeout:
+            raise CannotServe(
+                f"Another daemon uses the state directory {self.path}. Stop it, or use another --state-dir."
+            ) from None
+        except OSError as error:
+            raise CannotServe(
+                f"The state directory {self.path} cannot be used ({error.strerror}). "
+                "Choose another --state-dir."
+            ) from None
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def token(self) -> str:
+        with contextlib.suppress(FileNotFoundError):
+            if token := self.token_file.read_text(errors="replace").strip():
+                with contextlib.suppress(OSError):  # it may be a mounted secret
+                    self.token_file.chmod(0o600)
+                return token
+        token = secrets.token_hex(24)
+        write_private(self.token_file, f"{token}\n".encode())
+        return token
+
+    def save(self, lease: Lease) -> None:
+        try:
+            write_private(self._leases / f"{lease.short}.json", msgspec.json.encode(lease))
+        except OSError as error:  # the lease works all the same, but a restart would lose it
+            events.warning("state not saved", lease=lease.short, reason=error.strerror)
+
+    def forget(self, lease: Lease) -> None:
+        with contextlib.suppress(OSError):
+            (self._leases / f"{lease.short}.json").unlink()
+
+    def leases(self) -> Iterator[Lease]:
+        for path in self._leases.iterdir():
+            try:
+                lease = msgspec.json.decode(path.read_bytes(), type=Lease)
+                if path.name != f"{lease.short}.json" or not re.fullmatch("[0-9a-f]{40}", lease.id):
+                    raise ValueError("half written")
+            except (OSError, ValueError, msgspec.DecodeError):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+            else:
+                yield lease
+
+    def worker_folders(self) -> list[Path]:
+        return [path for path in self.workers.iterdir() if WORKER_NAME.fullmatch(path.name) and path.is_dir()]
+
+    def _check_format(self) -> None:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # absent or half written
+            if (found := json.loads(self._record.read_bytes())["format"]) > FORMAT:
+                raise CannotServe(
+                    f"The state directory {self.path} has format {found}, and this envfarm reads up to "
+                    f"{FORMAT}. Upgrade envfarm, or choose another --state-dir."
+                )

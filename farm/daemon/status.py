@@ -1,0 +1,64 @@
+"""What a farm is doing, as the plain data that `Farm.status` returns. It holds no secret."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+import msgspec
+import psutil
+
+from farm.daemon.model import State, Worker
+from farm.daemon.supervisor import Supervisor
+from farm.worker import page
+from farm_client.protocol import VERSION
+
+
+def snapshot(supervisor: Supervisor, started: float) -> dict[str, Any]:
+    with supervisor.changing() as pool:
+        workers = [_worker(supervisor, pool.workers[name]) for name in supervisor.processes]
+        status = {
+            "protocol": VERSION,
+            "uptime": time.time() - started,
+            "cores": supervisor.settings.cores,
+            "capacity": pool.capacity,
+            "room": pool.room,
+            "leases": sum(lease.seated for lease in pool.leases.values()),
+            "waiting": len(pool.queue),
+            "draining": pool.draining,
+            "envs": list(supervisor.settings.worker.envs),
+            "steps": supervisor.totals["steps"] + sum(worker["steps"] for worker in workers),
+            "workers": sorted(workers, key=lambda worker: worker["slot"]),
+            "crashes": msgspec.to_builtins(list(supervisor.crashes)[-10:]),
+        }
+    for worker in workers:  # outside the lock: it reads a file for each
+        with contextlib.suppress(psutil.Error):
+            worker["memory"] = worker["pid"] and psutil.Process(worker["pid"]).memory_info().rss
+    return status
+
+
+def _worker(supervisor: Supervisor, worker: Worker) -> dict[str, Any]:
+    process = supervisor.processes[worker.name]
+    lease = supervisor.pool.leases.get(worker.lease or "")
+    status = process.page
+    starting = status[page.PHASE] in (page.STARTING, page.BUILDING) and worker.state in (
+        State.IDLE,
+        State.HELD,
+    )
+    return {
+        "name": worker.name,
+        "slot": worker.slot,
+        "pid": int(status[page.PID]) or None,
+        "state": "starting" if starting else worker.state.value,
+        "env": worker.env,
+        "envs": int(status[page.ENVS]) if lease else 0,
+        "lease": lease and lease.short,
+        "holder": lease and lease.holder,
+        "restarts": lease.restarts if lease else 0,
+        "steps": int(status[page.STEPS]),
+        "resets": int(status[page.RESETS]),
+        "step_seconds": status[page.STEP_SECONDS],
+        "memory": None,
+        "age": time.time() - process.assignment.started,
+    }

@@ -1,0 +1,149 @@
+"""Serves stock Pyro5 proxies, by being one more client of the workers' streams."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from farm.daemon import model, plain
+from farm.daemon.supervisor import Supervisor
+from farm_client import recipe
+from farm_client.address import Address
+from farm_client.connection import CALL_SECONDS, Connection
+from farm_client.fleet import Fleet
+from farm_client.lease import Lease
+from farm_client.opening import is_known, open_leases
+from farm_client.options import Options
+from farm_client.protocol import errors
+from farm_client.protocol.errors import LeaseLost, ProtocolError
+from farm_client.protocol.messages import Build, Description, Grant, Op, parse
+from farm_client.recovery import Group
+from farm_client.stream import Stream
+
+if TYPE_CHECKING:
+    from farm.daemon.farm import Farm
+
+
+class _Inside(Connection):
+    """The farm as its own daemon reaches it: by method calls and socket pairs."""
+
+    def __init__(self, farm: Farm, name: str, holder: str) -> None:
+        super().__init__(Address("localhost"))
+        self.name, self._farm, self._holder = name, farm, holder
+
+    def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
+        if method in ("lease", "connect"):
+            kwargs["stock"] = True
+        if method == "lease":
+            kwargs["holder"] = self._holder
+        try:
+            return getattr(self._farm, method)(**kwargs)
+        except Exception as error:
+            raise errors.from_text(str(error), self.name) from None
+
+    def open(self, ticket: str) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._farm.tickets.redeem(ticket, theirs, None)
+        return ours
+
+
+class _Alone(Fleet):
+    def __init__(self, farm: Connection) -> None:
+        super().__init__("localhost")
+        self._farms = [farm]
+
+    def farms(self) -> list[Connection]:
+        return self._farms
+
+
+@dataclass
+class _Held:
+    lease: Lease
+    description: Description | None = None
+
+
+class Stock:
+    def __init__(self, farm: Farm, supervisor: Supervisor, name: str) -> None:
+        self._farm = farm
+        self._supervisor = supervisor
+        self._name = name
+        self._held: dict[str, _Held] = {}
+        self._taking_over = threading.Lock()
+        supervisor.on_lease_end = self._forget
+
+    def acquire(
+        self,
+        env: str | None,
+        wrappers: Any,
+        kwargs: dict[str, Any],
+        holder: str,
+        call_timeout: float | None,
+        acquire_timeout: float,
+    ) -> str:
+        try:
+            options = Options(call_timeout, acquire_timeout, compress=False)
+            written = recipe.write(env, recipe.as_list(wrappers), kwargs, "gymnasium")
+        except (ValueError, TypeError) as error:
+            raise ProtocolError(str(error)) from None
+        ((lease, description),) = open_leases(self._fleet(holder), env, [Build([written])], options)
+        with self._supervisor.lock:
+            if record := self._supervisor.pool.leases.get(lease.id):
+                record.recipe = written
+                self._supervisor.state.save(record)
+                self._held[lease.id] = _Held(lease, description)
+        return lease.id
+
+    def reset(self, lease_id: str, seed: int | None, options: Any) -> Any:
+        return plain.value(self._call(lease_id, Op.RESET, {"seed": seed, "options": options}))
+
+    def step(self, lease_id: str, action: Any) -> Any:
+        action = plain.action(self._describe(lease_id).action_space, action)
+        return plain.value(self._call(lease_id, Op.STEP, action))
+
+    def spaces(self, lease_id: str) -> dict[str, Any]:
+        described = self._describe(lease_id)
+        return {name: plain.space(getattr(described, name)) for name in ("observation_space", "action_space")}
+
+    def try_out(self, env: str) -> None:
+        """Raises what would keep a worker from starting, or from building a listed env."""
+        is_known(self._fleet("start-up check"), env, Options(acquire_timeout=0))
+
+    def _describe(self, lease_id: str) -> Description:
+        held = self._hold(lease_id)
+        if held.description is None:
+            held.description = parse(held.lease.call(Op.DESCRIBE)[0], Description)
+            held.lease.group.build = Build(held.description.recipes)
+        return held.description
+
+    def _call(self, lease_id: str, op: int, argument: Any) -> Any:
+        if len(self._describe(lease_id).recipes) > 1:
+            raise errors.NotAllowed("This lease holds part of a vector env. Acquire an env of your own.")
+        lease = self._hold(lease_id).lease
+        try:
+            return lease.result(lease.submit(op, argument))[0]
+        except LeaseLost:
+            self._held.pop(lease_id, None)
+            raise
+
+    def _hold(self, lease_id: str) -> _Held:
+        """Takes over a lease that an earlier daemon or another client acquired."""
+        with self._taking_over:
+            if held := self._held.get(lease_id):
+                return held
+            fleet, options = self._fleet("pyro"), Options(compress=False)
+            (farm,) = fleet.farms()
+            with self._supervisor.lock:
+                stream = Stream(fleet, farm, parse(farm.call("connect", id=lease_id), Grant), options)
+                record = self._supervisor.pool.leases.get(lease_id)
+                build = Build([(record and record.recipe) or b""])
+                held = self._held[lease_id] = _Held(Lease(Group(fleet, stream, build, options, None)))
+            return held
+
+    def _forget(self, lease: model.Lease) -> None:
+        self._held.pop(lease.id, None)
+
+    def _fleet(self, holder: str) -> Fleet:
+        return _Alone(_Inside(self._farm, self._name, holder))

@@ -1,0 +1,244 @@
+"""Does what the pool asks for, and tells it what has become of its workers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+import select
+import shutil
+import threading
+import time
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from farm.daemon import events, process
+from farm.daemon.model import Clear, Effect, Forget, Lease, Log, MarkDue, Save, Start, State, Stop, Worker
+from farm.daemon.pool import Pool, Rules
+from farm.daemon.process import Launcher, Process
+from farm.daemon.settings import Settings
+from farm.daemon.state import StateDir
+from farm.worker import files, page
+from farm.worker.config import Assignment
+from farm.worker.door import Knock
+from farm_client.protocol import VERSION
+from farm_client.protocol.messages import Crash
+
+_TICK_SECONDS = 0.1
+_IDLE_TICK_SECONDS = 0.5
+_STOP_SECONDS = 15.0
+_KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
+
+
+class Supervisor:
+    """One lock guards the pool and the processes. Nothing that can block is done under it."""
+
+    def __init__(self, settings: Settings, state: StateDir, launch: Launcher = process.launch_keeper) -> None:
+        config = settings.worker
+        rules = Rules(settings.grace, settings.idle_timeout, settings.cores, tuple(config.envs), config.reuse)
+        self.settings = settings
+        self.state = state
+        self.pool = Pool(settings.workers, rules)
+        self.processes: dict[str, Process] = {}
+        self.crashes: deque[Crash] = deque(maxlen=_KEPT_FOLDERS)
+        self.totals: Counter[str] = Counter()  # of events, and of what workers that are gone had done
+        self.lock = threading.RLock()
+        self.on_lease_end: Callable[[Lease], None] = lambda lease: None
+        self._launch = launch
+        self._graves: dict[bool, deque[Path]] = {True: deque(), False: deque()}  # by whether they crashed
+        self._waiters: dict[threading.Event, Callable[[], bool]] = {}
+        self._bell = os.open(state.bell, os.O_RDWR | os.O_NONBLOCK)
+        self._stopping = False
+        self._running = True
+        self._thread = threading.Thread(target=self._run, name="farm-supervisor", daemon=True)
+
+    def start(self) -> int:
+        """Returns the number of leases whose workers were adopted."""
+        self._adopt()
+        adopted = sum(lease.seated for lease in self.pool.leases.values())
+        self._thread.start()
+        return adopted
+
+    def stop(self, *, keep_workers: bool) -> None:
+        with self.lock:
+            self._stopping = True
+            if not keep_workers:
+                # Not ended, only forgotten: holders see a crash, and recover as their on_crash says.
+                for lease in self.pool.leases.values():
+                    self.state.forget(lease)
+                for name in self.processes:
+                    self._perform(Stop(name))
+        if not keep_workers:
+            self.wait_for(lambda: not self.processes, _STOP_SECONDS)
+        self._running = False
+        self._ring()
+        self._thread.join()
+        with self.lock:
+            for worker in self.processes.values():
+                worker.close(exited=False)
+            self.processes.clear()
+            os.close(self._bell)
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Pool]:
+        """The pool, up to date. Whatever is done to it takes effect on leaving."""
+        with self.lock:
+            if self._stopping:
+                raise ConnectionAbortedError("The daemon is stopping.")
+            self._advance()
+            try:
+                yield self.pool
+            finally:
+                self._advance()
+
+    def wait_for(self, condition: Callable[[], bool], seconds: float) -> bool:
+        met = threading.Event()
+        with self.lock:
+            if condition():
+                return True
+            self._waiters[met] = condition
+        try:
+            return met.wait(seconds)
+        finally:
+            with self.lock:
+                del self._waiters[met]
+
+    def _run(self) -> None:
+        while self._running:
+            try:
+                self._turn()
+            except Exception:  # a full disk, say: the workers still need their supervisor
+                events.event("supervisor failed", logging.ERROR, traceback=traceback.format_exc())
+                time.sleep(_IDLE_TICK_SECONDS)
+
+    def _turn(self) -> None:
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        with self.lock:
+            names = {worker.orders: name for name, worker in self.processes.items()}
+            urgent = self._waiters or self.pool.queue
+        for fd in names:
+            poller.register(fd, 0)
+        ready = [fd for fd, _ in poller.poll(1000 * (_TICK_SECONDS if urgent else _IDLE_TICK_SECONDS))]
+        with self.lock:
+            if self._bell in ready:
+                os.read(self._bell, 1 << 16)
+            if gone := [names[fd] for fd in ready if fd in names]:
+                self._advance(dead=gone)  # first, in case their leases had ended in good order
+                for name in gone:
+                    self._bury(name)
+            self._advance()
+
+    def _advance(self, dead: list[str] | None = None) -> None:
+        if not self._stopping:
+            activity = {name: worker.activity() for name, worker in self.processes.items()}
+            for name in dead or ():
+                activity[name] = dataclasses.replace(activity[name], busy=False, cleared=False)
+            self.pool.advance(activity, time.monotonic())
+            while self.pool.effects:
+                self._perform(self.pool.effects.pop(0))
+        if not dead:
+            for met, condition in self._waiters.items():
+                if condition():
+                    met.set()
+
+    def _perform(self, effect: Effect) -> None:
+        match effect:
+            case Start(worker, warm):
+                self._start(worker, warm)
+            case Stop(name) if name in self.processes:
+                process.order(self.processes[name].orders, files.STOP)
+            case Clear(name, lease_id, reason) if name in self.processes:
+                self.processes[name].knock(Knock("clear", lease_id, reason))
+            case MarkDue(name) if name in self.processes:
+                self.processes[name].page[page.DUE] = 1
+            case Save(lease) if lease.id in self.pool.leases:
+                self.state.save(lease)
+            case Forget(lease):
+                self.state.forget(lease)
+                self.on_lease_end(lease)
+            case Log(event, fields):
+                self.totals[event] += 1
+                events.event(event, **fields)
+
+    def _start(self, worker: Worker, warm: str | None) -> None:
+        assignment = Assignment(self.settings.worker, worker.slot, warm, time.time(), VERSION)
+        folder = self.state.workers / worker.name
+        try:
+            self.processes[worker.name] = Process.start(folder, assignment, self.settings, self._launch)
+        except OSError as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            crash = Crash(worker.name, worker.env or "", f"could not be started ({error})", time=time.time())
+            self._report(crash)
+            self.pool.exited(worker.name, crash, True, time.monotonic())
+        else:
+            self.totals["worker started"] += 1
+            events.event("worker started", worker=worker.name, slot=worker.slot, env=worker.env)
+            self._ring()  # so that the loop watches it
+
+    def _bury(self, name: str) -> None:
+        dead, worker = self.processes.pop(name), self.pool.workers[name]
+        dead.close(exited=True)
+        status = dead.page
+        self.totals.update(steps=int(status[page.STEPS]), resets=int(status[page.RESETS]))
+        crash = process.read_crash(dead.folder, worker.env or "")
+        asked = self._stopping or worker.state is State.STOPPING
+        crashed = not asked and not (worker.state is State.CLEARING and crash.cause == "exited with code 0")
+        if crashed:
+            self._report(crash)
+        else:
+            events.event("worker stopped", worker=name, env=worker.env)
+        self._keep_for_logs(dead.folder, crashed)
+        failed_to_start = status[page.PHASE] in (page.STARTING, page.BUILDING)
+        self.pool.exited(name, crash, failed_to_start, time.monotonic())
+
+    def _report(self, crash: Crash) -> None:
+        self.crashes.append(crash)
+        self.totals["timeouts" if crash.timed_out else "deaths"] += 1
+        events.warning("worker crashed", worker=crash.worker, env=crash.env or None, cause=crash.cause)
+
+    def _keep_for_logs(self, folder: Path, crashed: bool) -> None:
+        graves = self._graves[crashed]
+        graves.append(folder)
+        if len(graves) > _KEPT_FOLDERS:
+            shutil.rmtree(graves.popleft(), ignore_errors=True)
+
+    def _adopt(self) -> None:
+        """From files alone, since a busy worker cannot answer."""
+        leases = list(self.state.leases())
+        holders = {name: lease for lease in leases for name in (lease.worker, lease.former)}
+        workers = []
+        now = time.monotonic()
+        for folder in sorted(self.state.worker_folders(), key=lambda folder: folder.stat().st_mtime):
+            if worker := self._adopt_one(folder):
+                self.processes[folder.name] = worker
+                stale = worker.assignment.config != self.settings.worker or bool(worker.page[page.DUE])
+                workers.append(Worker(folder.name, worker.assignment.slot, None, now, stale=stale))
+                continue
+            if lease := holders.get(folder.name):
+                lease.crash = process.read_crash(folder, lease.env)
+                self._report(lease.crash)
+            self._keep_for_logs(folder, lease is not None)
+        self.pool.adopt(workers, leases, now)
+        self._advance()
+
+    def _adopt_one(self, folder: Path) -> Process | None:
+        orders = process.open_orders(folder)
+        if orders is None:
+            return None
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            assignment = msgspec.json.decode((folder / files.CONFIG).read_bytes(), type=Assignment)
+            if assignment.protocol == VERSION:
+                return Process(folder, orders, assignment)
+        process.order(orders, files.STOP)  # every version's keeper obeys this
+        os.close(orders)
+        return None
+
+    def _ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._bell, b".")

@@ -1,0 +1,87 @@
+"""What an env carries from one episode into the next, and digests of what it has shown."""
+
+from __future__ import annotations
+
+import random
+import struct
+from collections.abc import Iterable
+from typing import Any
+from zlib import crc32
+
+import gymnasium
+import numpy as np
+
+from farm_client.protocol.values import dumps, travels
+
+Env = gymnasium.Env[Any, Any]
+_OUTCOME = struct.Struct("<d??").pack
+
+
+def take(env: Env, attributes: Iterable[str], *, with_globals: bool) -> dict[str, Any]:
+    """Only valid just before a reset, or before the first call."""
+    core: Any = env.unwrapped
+    values = {name: get_attribute(env, name) for name in attributes}
+    state: dict[str, Any] = {"attributes": {name: value for name, value in values.items() if travels(value)}}
+    if isinstance(generator := core.np_random, np.random.Generator):
+        state["generator"] = generator, getattr(core, "_np_random_seed", None)
+    if type(core).__module__.startswith("ale_py."):
+        state["ale"] = core.clone_state(include_rng=True).serialize()
+    if with_globals:
+        version, words, gauss = random.getstate()
+        state["globals"] = np.random.get_state(), (version, np.array(words), gauss)
+    return state
+
+
+def restore(env: Env, state: dict[str, Any]) -> None:
+    core: Any = env.unwrapped
+    for name, value in state["attributes"].items():
+        set_attribute(env, name, value, force=True)
+    if "generator" in state:
+        generator, seed = state["generator"]
+        own: Any = getattr(core.np_random, "bit_generator", None)
+        if type(own) is type(generator.bit_generator):
+            own.state = generator.bit_generator.state  # the env may hold an alias
+        else:
+            core.np_random = generator
+        core._np_random_seed = seed
+    if "ale" in state:
+        core.restore_state(type(core.clone_state())(state["ale"]))
+    if "globals" in state:
+        numpy_state, (version, words, gauss) = state["globals"]
+        if not 0 <= numpy_state[2] <= len(numpy_state[1]):  # numpy would use it as an index unchecked
+            raise ValueError("The checkpoint's generator state is malformed.")
+        np.random.set_state(numpy_state)
+        random.setstate((version, tuple(words.tolist()), gauss))
+
+
+def get_attribute(env: Env, name: str) -> Any:
+    first, *rest = name.split(".")
+    value = env.get_wrapper_attr(first)
+    for part in rest:
+        value = getattr(value, part)
+    return value
+
+
+def set_attribute(env: Env, name: str, value: Any, *, force: bool) -> bool:
+    owner, _, last = name.rpartition(".")
+    if owner:
+        setattr(get_attribute(env, owner), last, value)
+        return True
+    return env.set_wrapper_attr(name, value, force=force) is not False
+
+
+def after_step(digest: int, step: tuple[Any, ...]) -> int:
+    observation, reward, terminated, truncated, _ = step
+    try:
+        if type(observation) is np.ndarray and observation.dtype.kind != "O":
+            return crc32(_OUTCOME(reward, terminated, truncated), crc32(observation.tobytes(), digest))
+    except (struct.error, TypeError, ValueError):
+        pass  # a reward that is no number
+    return crc32(dumps(step[:4]), digest)
+
+
+def after_reset(digest: int, observation: Any, env: Env) -> int:
+    generator = getattr(env.unwrapped, "_np_random", None)
+    return crc32(
+        dumps((observation, generator if isinstance(generator, np.random.Generator) else None)), digest
+    )

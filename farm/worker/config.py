@@ -1,0 +1,54 @@
+"""What the operator has told workers to do and to allow."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from farm_client.protocol.errors import UnknownEnv
+
+
+class Config(Struct, frozen=True):
+    imports: tuple[str, ...] = ()
+    envs: dict[str, str | None] = {}  # those served, each perhaps with its "module:callable"
+    allow_code: bool = False
+    reuse: bool = False
+    threads: int = 1
+    start_concurrency: int = 16
+    call_timeout: float = 600.0
+    recycle_resets: int | None = None
+    recycle_steps: int | None = None
+    recycle_memory: int | None = None
+    path: tuple[str, ...] = ()  # joins sys.path once our own packages are loaded
+    own_process: bool = True  # False in a thread of the caller, whose globals are not ours to touch
+
+    def served(self, env: str | None) -> str:
+        """The id that a request for `env` stands for."""
+        if env is None:
+            if len(self.envs) == 1:
+                return next(iter(self.envs))
+            choice = f" It serves {', '.join(self.envs)}." if self.envs else ""
+            raise UnknownEnv(f"Name the env: it may be left out only where a farm serves just one.{choice}")
+        if self.envs and env not in self.envs:
+            raise UnknownEnv(
+                f"{env!r} is not served here.{close_matches(env, self.envs)} "
+                f"This farm serves only {', '.join(self.envs)}; its operator can add one with --env."
+            )
+        return env
+
+
+class Assignment(Struct, frozen=True):
+    """A worker's config.json."""
+
+    config: Config
+    slot: int
+    warm: str | None  # the env to build ahead of need
+    started: float
+    protocol: int
+
+
+def close_matches(name: str, names: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(name[:200], names, n=3)
+    return f" Did you mean {' or '.join(matches)}?" if matches else ""

@@ -1,0 +1,287 @@
+"""Runs the requests of one lease on its envs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from farm.worker import checkpoint, page, policy
+from farm.worker.hosted import Context, Hosted, Parked, Step
+from farm.worker.native import NativeEnv
+from farm_client.protocol import batches, infos
+from farm_client.protocol.errors import Failure, LimitExceeded, ProtocolError, Untravelable
+from farm_client.protocol.messages import BATCHES, JOURNALLED, RESETS, STEPS, Op, fields
+from farm_client.protocol.spaces import custom_spaces
+from farm_client.protocol.values import Message, decode, dumps, encode, loads
+
+Parts = list[Any]
+
+
+class Host:
+    def __init__(
+        self, envs: Sequence[gymnasium.Env[Any, Any]], context: Context, status: memoryview[float]
+    ) -> None:
+        self.envs = [Hosted(env, place, context) for place, env in enumerate(envs)]
+        self.context = context
+        self._config = context.config
+        self._page = status
+        self._observation_space, self._action_space = envs[0].observation_space, envs[0].action_space
+        self._steps_in_one = envs[0].count if isinstance(envs[0], NativeEnv) else 1
+        status[page.ENVS] = len(envs) * self._steps_in_one
+        # These take one argument, which is the whole message.
+        self._plain: dict[int, Callable[[Any], Parts]] = {
+            Op.STEP: self._step,
+            Op.STEP_MANY: self._step_many,
+            Op.RESET: self._reset,
+        }
+        self._spread: dict[int, Callable[..., Parts]] = {
+            Op.RESET_BATCH: self._reset_batch,
+            Op.STEP_BATCH: self._step_batch,
+            Op.CALL: self._call,
+            Op.GET: self._get,
+            Op.HAS: self._has,
+            Op.SET: self._set,
+            Op.SPACE: self._ask_space,
+            Op.RESTORE: self._restore,
+            Op.REPLAY: self._replay,
+            Op.LOSE: self._lose,
+            Op.ARRIVE: self._arrive,
+        }
+
+    def answer(self, op: int, message: Message) -> Message:
+        try:
+            parts = self._run(op, message)
+        except Exception as error:
+            parts = []
+            self._fail(error, 0 if len(self.envs) == 1 else None)
+        return self.reply(op, parts)
+
+    def reply(self, op: int, parts: Parts) -> Message:
+        context = self.context
+        if context.track:
+            context.note().digests = [env.digest if env.here else None for env in self.envs]
+        try:
+            try:
+                reply = encode((parts, context.notes and fields(context.notes)))
+            except (Untravelable, LimitExceeded):
+                parts = [self._travelling(op, part) for part in parts]
+                reply = encode((parts, context.notes and fields(context.notes)))
+        except (Untravelable, LimitExceeded) as error:
+            self._fail(error, 0 if len(self.envs) == 1 else None)
+            reply = encode(([], fields(context.note())))
+        context.notes = None
+        return reply
+
+    def _run(self, op: int, message: Message) -> Parts:
+        if handler := self._plain.get(op):
+            return handler(decode(message))
+        if op not in self._spread:
+            raise ProtocolError(f"This farm does not know request {op}. Upgrade it.")
+        return self._spread[op](*decode(message))
+
+    def _travelling(self, op: int, part: Any) -> Any:
+        """Only an info may have stand-ins. Anything else that cannot travel is an error."""
+        if op in STEPS or op in RESETS or op == Op.ARRIVE:
+            encode(part[0], "observation")
+            encode(part[1:-1], "reward or flag")
+            return (*part[:-1], self.context.travelling(part[-1]))
+        encode(part[-1], "result")
+        return part
+
+    def _fail(self, error: Exception, place: int | None) -> None:
+        if not isinstance(error, Parked):
+            self.context.note().failures.append(Failure.of(error, place))
+
+    def _renew_deadline(self) -> None:
+        self._page[page.DEADLINE] = monotonic() + self._page[page.ALLOWED_SECONDS]
+
+    def _each(self, function: Callable[[Hosted], Any], places: Iterable[int] | None = None) -> Parts:
+        """An env that raises does not keep the others from their turn."""
+        parts = []
+        for env in self.envs if places is None else [self.envs[place] for place in places]:
+            if env.here:
+                self._page[page.PLACE] = env.place
+                try:
+                    parts.append((env.place, function(env)))
+                except Exception as error:
+                    self._fail(error, env.place)
+        return parts
+
+    # One env
+
+    def _reset(self, request: dict[str, Any]) -> Parts:
+        resets = self._each(lambda env: env.reset(request["seed"], request["options"]), [0])
+        return [(step[0], step[4]) for _, step in resets]
+
+    def _step(self, action: Any) -> Parts:
+        env = self.envs[0]
+        if not env.here:
+            return []
+        observation, reward, terminated, truncated, info = env.step(action)
+        self._page[page.STEPS] += self._steps_in_one
+        return [(observation, reward, terminated, truncated, info)]
+
+    def _step_many(self, actions: list[Any]) -> Parts:
+        steps = []
+        for action in actions:
+            self._renew_deadline()
+            (step,) = self._step(action)
+            steps.append(loads(dumps(self._travelling(Op.STEP, step))))  # the env may reuse its buffers
+            if step[2] or step[3]:
+                break
+        return steps
+
+    # Batches
+
+    def _reset_batch(self, seeds: list[int | None], options: Any, mask: Any) -> Parts:
+        def reset(env: Hosted) -> Step:
+            if mask is None or mask[env.place]:
+                self._renew_deadline()
+                return env.reset(seeds[env.place], copy.deepcopy(options))
+            if env.last is None:
+                raise gymnasium.error.ResetNeeded(
+                    "The first reset must be of all envs: leave reset_mask out."
+                )
+            return (*env.last[:4], {})
+
+        return self._batch_of(self._each(reset))
+
+    def _step_batch(self, actions: Any, places: Any) -> Parts:
+        status, place_field = self._page, page.PLACE
+        envs = self.envs if places is None else [self.envs[place] for place in places.tolist()]
+        steps: list[Step] = []
+        absent: list[Hosted] = []
+        for env, action in zip(envs, batches.unstack(self._action_space, actions), strict=True):
+            if not env.here:
+                absent.append(env)
+                continue
+            status[place_field] = env.place
+            try:
+                step = env.step(action)
+                _, _, terminated, truncated, _ = step
+                if terminated or truncated:
+                    step = env.end_episode(step)
+            except Exception as error:
+                self._fail(error, env.place)
+                absent.append(env)
+            else:
+                env.last = step
+                steps.append(step)
+        status[page.STEPS] += len(steps)
+        if absent:
+            places = np.array([env.place for env in envs if env not in absent], np.int64)
+        return self._batch(steps, places)
+
+    def _batch_of(self, placed: list[tuple[int, Step]]) -> Parts:
+        places = [place for place, _ in placed]
+        whole = places == list(range(len(self.envs)))
+        return self._batch([step for _, step in placed], None if whole else np.array(places, np.int64))
+
+    def _batch(self, steps: list[Step], places: Any) -> Parts:
+        if not steps or self.context.replaying:
+            return []
+        observations, rewards, terminated, truncated, info = zip(*steps, strict=True)
+        return [(
+            batches.stack(self._observation_space, observations),
+            places,
+            _rewards(rewards),
+            _flags(terminated + truncated).reshape(2, -1),
+            infos.tabulate(info),
+        )]  # fmt: skip
+
+    # Attributes. `places` picks envs; None means all.
+
+    def _call(self, name: str, args: Any, kwargs: Any, places: Any = None) -> Parts:
+        def call(env: Hosted) -> Any:
+            value = checkpoint.get_attribute(env.env, name)
+            return value(*copy.deepcopy(args), **copy.deepcopy(kwargs)) if callable(value) else value
+
+        policy.check_attribute(self._config, name)
+        return self._each(call, places)
+
+    def _get(self, name: str, places: Any = None) -> Parts:
+        policy.check_attribute(self._config, name)
+        found = self._each(lambda env: checkpoint.get_attribute(env.env, name), places)
+        return [(place, callable(value), None if callable(value) else value) for place, value in found]
+
+    def _has(self, name: str, places: Any = None) -> Parts:
+        policy.check_attribute(self._config, name)
+        return self._each(lambda env: env.env.has_wrapper_attr(name), places)
+
+    def _set(self, name: str, values: list[Any], force: bool, places: Any = None) -> Parts:
+        def assign(env: Hosted) -> bool:
+            if was_set := checkpoint.set_attribute(env.env, name, values[env.place], force=force):
+                env.attributes.add(name)
+            return was_set
+
+        policy.check_attribute(self._config, name)
+        return self._each(assign, places)
+
+    def _ask_space(self, number: int, method: str, args: tuple[Any, ...]) -> Parts:
+        space = list(custom_spaces(self._observation_space, self._action_space))[number]
+        if method == "contains":
+            return [bool(space.contains(*args))]
+        twin = copy.deepcopy(space)  # the holder's generator draws, and the env's is left alone
+        twin._np_random, kwargs = args
+        return [(twin.sample(**kwargs), twin._np_random)]
+
+    # Recovery
+
+    def _restore(self, checkpoints: dict[int, bytes]) -> Parts:
+        for place, data in checkpoints.items():
+            self._renew_deadline()
+            self.envs[place].here = True
+            self.envs[place].restore(data)
+        return []
+
+    def _replay(self, starts: dict[int, int], calls: list[tuple[int, int, bytes, bytes]]) -> Parts:
+        """Runs old requests again, each on the envs whose checkpoints came before it."""
+        context = self.context
+        context.replaying = True
+        try:
+            for number, op, tree, blob in calls:
+                if op not in JOURNALLED:
+                    raise ProtocolError("A journal holds only steps, resets, calls and assignments.")
+                for place, start in starts.items():
+                    self.envs[place].here = start <= number
+                self._renew_deadline()
+                try:
+                    self._run(op, Message(tree, blob))
+                except Exception:  # it raised the first time too, or else the digests will tell
+                    continue
+        finally:
+            context.replaying, context.notes = False, None
+            for place in starts:
+                self.envs[place].here = True
+        return []
+
+    def _lose(self, lost: dict[int, tuple[Any, Any]], truncate: bool) -> Parts:
+        for place, (attributes, seen) in lost.items():
+            self.envs[place].lose(attributes, seen, truncate)
+        return []
+
+    def _arrive(self, parked: dict[int, bytes], op: int) -> Parts:
+        for place in parked:
+            self.envs[place].here = True
+        placed = self._each(lambda env: env.arrive(parked[env.place]), sorted(parked))
+        if op in BATCHES:
+            return self._batch_of(placed)
+        if op == Op.STEP:  # a native vector env's first step after a crash
+            return [self.envs[0].as_filler(step) for _, step in placed]
+        return [(step[0], step[4]) for _, step in placed]
+
+
+def _rewards(rewards: Sequence[Any]) -> np.ndarray[Any, Any]:
+    try:
+        return np.fromiter(rewards, np.float64, len(rewards))
+    except (TypeError, ValueError):  # arrays of one element
+        return np.array([np.asarray(reward).item() for reward in rewards], np.float64)
+
+
+def _flags(flags: Sequence[Any]) -> np.ndarray[Any, Any]:
+    return np.frombuffer(bytes(map(bool, flags)), np.bool_)

@@ -1,0 +1,72 @@
+"""What a client may name on a farm that does not run its code."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import cloudpickle
+import gymnasium
+
+from farm.worker.config import Config
+from farm_client.protocol.errors import NotAllowed
+
+# These take a name as their argument, which would get past the check.
+_BY_NAME = ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr")
+
+
+def check_attribute(config: Config, name: object) -> None:
+    if type(name) is not str:
+        raise NotAllowed("An attribute's name must be a string.")
+    if not config.allow_code and (name.startswith("_") or "." in name or name in _BY_NAME):
+        raise NotAllowed(f"{name!r} is private or dotted, which needs a farm started with --allow-code.")
+
+
+def check_code(config: Config, what: str) -> None:
+    if not config.allow_code:
+        raise NotAllowed(
+            f"This farm runs no client's code, so it refuses {what}. Start it with --allow-code, "
+            "or name the code there with --import MODULE or --env NAME=module:callable."
+        )
+
+
+def check_factory(config: Config) -> None:
+    if config.envs:
+        raise NotAllowed(f"This farm serves only {', '.join(config.envs)}, so it takes no factory.")
+    check_code(config, "a factory")
+
+
+def unpickle(config: Config, data: bytes, python: str | None, what: str) -> Any:
+    check_code(config, what)
+    ours = f"{sys.version_info.major}.{sys.version_info.minor}"
+    if python != ours:  # another version's bytecode can crash the interpreter
+        raise NotAllowed(
+            f"Code from Python {python} cannot run on this farm's Python {ours}. "
+            "Use the same version, or serve the env with --env NAME=module:callable."
+        )
+    return cloudpickle.loads(data)
+
+
+def names_module(config: Config, module: str, *also: str) -> bool:
+    """Whether the operator has named `module`, or a package that holds it in public."""
+    return any(
+        module == package or (module.startswith(package + ".") and "._" not in module[len(package) :])
+        for package in (*config.imports, *also)
+    )
+
+
+def wrapper_class(config: Config, name: str) -> type[gymnasium.Wrapper[Any, Any, Any, Any]]:
+    module, _, attribute = name.partition(":")
+    if not (module and attribute.isidentifier()):
+        raise NotAllowed(f"A wrapper's name must read 'module:Class', not {name!r}.")
+    if attribute.startswith("_") or not names_module(config, module, "gymnasium.wrappers"):
+        check_code(config, f"the wrapper {name}")
+    kind = getattr(importlib.import_module(module), attribute, None)
+    if not (isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper)):
+        raise NotAllowed(f"{name} is not a subclass of gymnasium.Wrapper.")
+    # An allowed module may have imported the class from anywhere.
+    packages = (*config.imports, "gymnasium.wrappers")
+    if not any(f"{kind.__module__}.".startswith(f"{package}.") for package in packages):
+        check_code(config, f"the wrapper {name}, which comes from {kind.__module__}")
+    return kind

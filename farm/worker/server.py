@@ -1,0 +1,176 @@
+"""A worker's loop: it answers one stream at a time, and runs each request once."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import socket
+import struct
+import sys
+from time import monotonic
+
+from farm.worker import door, files, page
+from farm.worker.config import Assignment
+from farm.worker.door import Knock
+from farm.worker.tenancy import Tenancy
+from farm_client.protocol import limits
+from farm_client.protocol.errors import FarmError
+from farm_client.protocol.frames import Frame
+from farm_client.protocol.messages import STEPS, Hello, Op, parse
+from farm_client.protocol.values import Message, decode, encode
+from farm_client.wire import Wire, keep_alive
+
+CLOSE_SECONDS = 10.0
+_SILENCE_SECONDS = 50
+_NOTHING = encode(([], None))
+_TAKEN_OVER = "Another holder has attached to this lease."
+
+
+class Server:
+    def __init__(self, folder: str, entrance: socket.socket, assignment: Assignment) -> None:
+        self.page = page.open_page(folder)
+        self.tenancy = Tenancy(folder, assignment, self.page)
+        self.running = True
+        self._folder = folder
+        self._door = entrance
+        self._wire: Wire | None = None
+        self._hello: Hello | None = None  # the holder's
+        self._ended = ""  # the last lease
+        self._number = 0
+        self._reply = _NOTHING
+
+    def run(self) -> None:
+        self._become_idle()
+        while self.running:
+            wire = self._wire
+            try:
+                if wire and (frame := wire.receive(monotonic() + 5)):
+                    self._answer(wire, frame)
+                    continue
+                if wire and _has_vanished(wire.socket):
+                    raise TimeoutError
+            except (OSError, FarmError):
+                self._hang_up()
+            if self.running:
+                self._attend_door()
+
+    def close(self) -> None:
+        self._begin(CLOSE_SECONDS)
+        self.page[page.PHASE] = page.CLEARING
+        self._hang_up()
+        self.tenancy.close()
+
+    def _begin(self, seconds: float) -> None:
+        self.page[page.ALLOWED_SECONDS] = seconds
+        self.page[page.DEADLINE] = monotonic() + seconds
+
+    def _answer(self, wire: Wire, frame: Frame) -> None:
+        op, number, message = frame
+        hello, status = self._hello, self.page
+        assert hello
+        if op == Op.CLOSE:
+            self._end(hello.lease, Op.REPLY, number, _NOTHING)
+            return
+        if number > self._number:
+            start = monotonic()
+            status[page.ALLOWED_SECONDS] = hello.timeout
+            status[page.DEADLINE] = start + hello.timeout
+            self._reply, self._number = self.tenancy.answer(op, message), number
+            status[page.QUIET_SINCE] = end = monotonic()
+            status[page.DEADLINE], status[page.PLACE] = 0, -1
+            if op in STEPS:
+                status[page.STEP_SECONDS] += end - start
+        if number == self._number:
+            wire.send(Op.REPLY, number, self._reply)
+
+    def _attend_door(self) -> None:
+        self._door.settimeout(0 if self._wire else None)
+        if (caller := door.answer(self._door)) is None:
+            return
+        knock, sock = caller
+        if knock.what == "stream" and sock:
+            try:
+                self._admit(knock, sock)
+            except (OSError, FarmError):
+                sock.close()
+        elif knock.what == "clear" and knock.lease != self._ended:
+            self._end(knock.lease, Op.GOODBYE, 0, encode(knock.reason))
+
+    def _admit(self, knock: Knock, sock: socket.socket) -> None:
+        """A new stream replaces the old one, whose unread requests are thereby void."""
+        if sock.family != socket.AF_UNIX:
+            keep_alive(sock, _SILENCE_SECONDS)
+        if knock.tls:
+            sock.settimeout(limits.HANDSHAKE_SECONDS)
+            sock = knock.tls.context().wrap_socket(sock, server_side=True)
+        greeting = Wire(sock)
+        greeting.reader.limit = limits.HANDSHAKE_BYTES
+        frame = greeting.receive(monotonic() + limits.HANDSHAKE_SECONDS)
+        if frame is None or frame.op != Op.HELLO:
+            raise ConnectionError("no hello")
+        hello = parse(decode(frame.message), Hello)
+        same_holder = self._hello is not None and self._hello.holder == hello.holder
+        offered = hello.lease.encode(errors="replace")
+        if not hmac.compare_digest(offered, knock.lease.encode()) or knock.lease == self._ended:
+            refusal = "This lease has ended, or its id is wrong."
+        elif hello.resume and not same_holder:
+            refusal = _TAKEN_OVER
+        else:
+            refusal = ""
+        if refusal or not 0 < hello.timeout < float("inf"):
+            greeting.send(Op.GOODBYE, 0, encode(refusal or "The timeout must be a number above 0."))
+            greeting.close()
+            return
+        if not same_holder:
+            self._say(Op.GOODBYE, 0, encode(_TAKEN_OVER))
+            self._number = 0
+        self._hang_up()
+        self._hello, self._wire = hello, greeting
+        greeting.reader.limit, greeting.writer.compress = None, hello.compress
+        greeting.wake_on(self._door.fileno())
+        self.page[page.ATTACHED] = 1
+        self._say(Op.HELLO, 0, encode({}))
+
+    def _end(self, lease: str, op: int, number: int, last_words: Message) -> None:
+        self._begin(CLOSE_SECONDS)
+        if op == Op.GOODBYE:
+            self._say(op, number, last_words)
+        self.running = self.tenancy.clear(lease) and self.running  # a stop may have come meanwhile
+        self._hello, self._ended, self._number, self._reply = None, lease, 0, _NOTHING
+        if self.running:
+            self.page[page.PHASE] = page.IDLE  # before the holder hears, so that its next acquire finds us
+        if op == Op.REPLY:
+            self._say(op, number, last_words)
+        self._hang_up()
+        if self.running:
+            self._become_idle()
+
+    def _become_idle(self) -> None:
+        if self.tenancy.warm:
+            self.tenancy.prepare(self.tenancy.warm)
+        self.page[page.PHASE], self.page[page.PLACE] = page.IDLE, -1
+        self.page[page.QUIET_SINCE], self.page[page.DEADLINE] = monotonic(), 0
+        files.ring(self._folder)
+
+    def _say(self, op: int, number: int, message: Message) -> None:
+        if self._wire:
+            with contextlib.suppress(OSError):
+                self._wire.send(op, number, message)
+
+    def _hang_up(self) -> None:
+        if self._wire:
+            self._wire.close()
+            self._wire = None
+        self.page[page.QUIET_SINCE], self.page[page.ATTACHED] = monotonic(), 0
+
+
+def _has_vanished(sock: socket.socket) -> bool:
+    """Keepalive rests while a reply is unacknowledged.
+
+    TCP_USER_TIMEOUT would cover that, but it also ends the stream of a trainer that merely isn't reading.
+    """
+    if sock.family == socket.AF_UNIX or sys.platform != "linux":
+        return False
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 60)
+    retransmits, probes, since_last_ack = struct.unpack("2xBB52xI", info)
+    return bool((retransmits or probes > 1) and since_last_ack > _SILENCE_SECONDS * 1000)

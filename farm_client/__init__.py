@@ -1,0 +1,59 @@
+"""Envs on a farm, used as if they were local.
+
+env = farm_client.make("HalfCheetah-v5", "farm://TOKEN@box:20099")
+envs = farm_client.make_vec("ALE/Pong-v5", 16, "farm://TOKEN@box:20099")
+"""
+
+import importlib
+from types import ModuleType
+
+from farm_client import registration
+from farm_client.env import RemoteEnv, attach, make
+from farm_client.making import make_vec
+from farm_client.protocol.errors import (
+    AuthError,
+    EnvCrashed,
+    EnvError,
+    EnvTimeout,
+    FarmError,
+    FarmFull,
+    FarmUnavailable,
+    LeaseLost,
+    LimitExceeded,
+    NotAllowed,
+    ProtocolError,
+    UnknownEnv,
+)
+from farm_client.protocol.spaces import CustomSpace
+from farm_client.protocol.values import Opaque
+from farm_client.vector import RemoteVectorEnv
+
+__all__ = [
+    "AuthError",
+    "CustomSpace",
+    "EnvCrashed",
+    "EnvError",
+    "EnvTimeout",
+    "FarmError",
+    "FarmFull",
+    "FarmUnavailable",
+    "LeaseLost",
+    "LimitExceeded",
+    "NotAllowed",
+    "Opaque",
+    "ProtocolError",
+    "RemoteEnv",
+    "RemoteVectorEnv",
+    "UnknownEnv",
+    "attach",
+    "make",
+    "make_vec",
+]
+
+registration.register()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("sb3", "pettingzoo"):  # they import their libraries, so only on first use
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

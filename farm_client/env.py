@@ -1,0 +1,190 @@
+"""One env on a farm, as a `gymnasium.Env`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, SupportsFloat, TypeVar
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from farm_client import recipe
+from farm_client.address import Addresses, without_tokens
+from farm_client.fleet import Fleet
+from farm_client.lease import Call, Lease
+from farm_client.opening import attach_lease, open_leases
+from farm_client.options import JOURNAL_BYTES, OnCrash, Options
+from farm_client.protocol.frames import Compress
+from farm_client.protocol.messages import Build, Description, Op
+from farm_client.recipe import EnvLike, WrapperLike
+from farm_client.screen import Screen
+from farm_client.spec import ENTRY_POINT, remote_spec, without_token
+
+T = TypeVar("T")
+Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+Reset = tuple[Any, dict[str, Any]]
+
+# What `get_wrapper_attr` and its kin find on the client. Every other name is the remote env's.
+_OURS = frozenset({
+    "observation_space", "action_space", "metadata", "render_mode", "spec", "unwrapped", "lease_id",
+    "reset", "step", "render", "close", "call", "reset_async", "step_async", "step_many",
+})  # fmt: skip
+
+
+class Pending(Generic[T]):
+    """A call that has been made. Its result is its own, whenever it is collected."""
+
+    def __init__(self, collect: Callable[[], T]) -> None:
+        self.result = collect
+
+
+class RemoteEnv(gymnasium.Env[Any, Any]):
+    """Made by `make` or `attach`. Any thread may use it."""
+
+    def __init__(
+        self, lease: Lease, description: Description, arguments: dict[str, Any], *, human: bool = False
+    ) -> None:
+        self.observation_space = description.observation_space
+        self.action_space = description.action_space
+        self.metadata = description.metadata
+        self.render_mode = "human" if human else description.render_mode
+        self._lease = lease
+        self._spec: EnvSpec | None = remote_spec(description.spec, arguments) if description.spec else None
+        self._screen = Screen(functools.partial(self.call, "render"), self.metadata) if human else None
+
+    @property
+    def lease_id(self) -> str:
+        """Whoever has this and the token can `attach` to the env."""
+        return self._lease.id
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        # `gymnasium.make` sets one that has the caller's token and none of the remote env's fields.
+        if not (spec and spec.entry_point == ENTRY_POINT and self._spec):
+            self._spec = without_token(spec)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
+        return self.reset_async(seed=seed, options=options).result()
+
+    def step(self, action: Any) -> Step:
+        step: Step = self._collect(self._lease.submit(Op.STEP, action, "action"))
+        return step
+
+    def reset_async(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> Pending[Reset]:
+        seed = int(seed) if isinstance(seed, np.integer) else seed
+        super().reset(seed=seed)  # Gymnasium's checker looks at our own generator
+        call = self._lease.submit(Op.RESET, {"seed": seed, "options": options}, "reset")
+        return Pending(functools.partial(self._collect, call))
+
+    def step_async(self, action: Any) -> Pending[Step]:
+        return Pending(functools.partial(self._collect, self._lease.submit(Op.STEP, action, "action")))
+
+    def step_many(self, actions: Iterable[Any]) -> list[Step]:
+        """One round trip for many steps. The list ends early where the episode does."""
+        actions = list(actions)
+        steps = self._lease.result(self._lease.submit(Op.STEP_MANY, actions, "actions", len(actions) or 1))
+        if self._screen and steps:
+            self._screen.show()
+        return steps
+
+    def render(self) -> Any:
+        return None if self._screen else self.call("render")
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method of the remote env or of one of its wrappers."""
+        return self._lease.call(Op.CALL, name, args, kwargs)[0][1]
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return name in _OURS or bool(self._lease.call(Op.HAS, name)[0][1])
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        """A copy of the remote attribute; for a method, a function that calls it."""
+        if name in _OURS:
+            return getattr(self, name)
+        _, is_method, value = self._lease.call(Op.GET, name)[0]
+        return functools.partial(self.call, name) if is_method else value
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if name in _OURS:
+            setattr(self, name, value)
+            return True
+        return bool(self._lease.call(Op.SET, name, [value], force)[0][1])
+
+    def close(self) -> None:
+        """Releases the lease. It never raises, and a second call does nothing."""
+        self._lease.close()
+        screen, self._screen = self._screen, None
+        if screen:
+            screen.close()
+
+    def __getstate__(self) -> None:
+        raise TypeError("A remote env cannot be copied or pickled. Pass on its lease_id, and `attach` to it.")
+
+    def _collect(self, call: Call) -> Any:
+        result = self._lease.result(call)[0]
+        if self._screen:
+            self._screen.show()
+        return result
+
+
+def make(
+    env: EnvLike = None,
+    address: Addresses = None,
+    *,
+    token: str | None = None,
+    wrappers: Iterable[WrapperLike] = (),
+    call_timeout: float | None = None,
+    acquire_timeout: float = 60,
+    on_crash: OnCrash = "raise",
+    compress: Compress = "auto",
+    journal_bytes: int = JOURNAL_BYTES,
+    env_kwargs: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> RemoteEnv:
+    """Acquires an env on a farm.
+
+    `env` is an id, a factory (which needs `--allow-code`), or None if the farm serves just one env.
+    `wrappers` run on the farm. `kwargs` go to `gymnasium.make` there, and so do `env_kwargs`, which
+    is for names that clash with ours. docs/client.md has the rest.
+    """
+    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
+    wrappers = recipe.as_list(wrappers)
+    remote_kwargs = (env_kwargs or {}) | kwargs
+    human = remote_kwargs.get("render_mode") == "human"
+    if human:
+        remote_kwargs["render_mode"] = "rgb_array"
+    build = Build([recipe.write(env, wrappers, remote_kwargs, "gymnasium")], track=on_crash == "replay")
+    arguments = {
+        "env": env,
+        "address": without_tokens(address),
+        "wrappers": [recipe.by_name(wrapper) for wrapper in wrappers],
+        "env_kwargs": env_kwargs,
+        **vars(options),
+        **kwargs,
+    }
+    ((lease, description),) = open_leases(Fleet(address, token), recipe.label(env), [build], options)
+    return RemoteEnv(lease, description, arguments, human=human)
+
+
+def attach(
+    lease_id: str,
+    address: Addresses = None,
+    *,
+    token: str | None = None,
+    call_timeout: float | None = None,
+    acquire_timeout: float = 60,
+    compress: Compress = "auto",
+) -> RemoteEnv:
+    """Takes over an env just as it is, in mid-episode too. Its earlier holder gets `LeaseLost`."""
+    options = Options(call_timeout, acquire_timeout, compress=compress)
+    lease, description = attach_lease(Fleet(address, token), lease_id, options)
+    arguments = {"env": lease.group.stream.grant.env, "address": without_tokens(address)}
+    return RemoteEnv(lease, description, arguments)

@@ -1,0 +1,151 @@
+"""First-ready stepping: results are handed out in the order that they come."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from farm_client.lease import Call
+from farm_client.protocol import batches, rows
+from farm_client.protocol.errors import FarmError
+from farm_client.protocol.infos import Array
+from farm_client.protocol.rows import Rows
+from farm_client.shard import NativeShard, Shard
+from farm_client.wire import Waiter, Wire
+
+
+class FirstReady:
+    """An env is *out* from the moment that its action is sent until `recv` has returned its row."""
+
+    def __init__(
+        self, shards: Sequence[Shard], observation_space: Space[Any], action_space: Space[Any]
+    ) -> None:
+        self._shards = shards
+        self._observation_space = observation_space
+        self._action_space = action_space
+        self._owners = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards])
+        self._out = np.zeros(len(self._owners), np.bool_)
+        self._flying: dict[Shard, tuple[Call, Array]] = {}  # a call for each busy worker, and its envs
+        self._backlog: dict[Shard, list[tuple[Any, Array]]] = {}  # sent as one, when the worker is free
+        self._ready: deque[Rows] = deque()
+        self._ready_count = 0
+        self._errors: deque[FarmError] = deque()
+        self._waiter = Waiter()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._flying or self._ready)
+
+    def clear(self) -> None:
+        """Forgets all that is out. Each lease still runs its calls in order."""
+        for container in (self._flying, self._backlog, self._ready, self._errors):
+            container.clear()
+        self._ready_count = 0
+        self._out[:] = False
+
+    def expect(self, calls: Sequence[Call]) -> None:
+        """Takes over one call for each shard, with all its envs."""
+        self._flying = {shard: (call, shard.ids) for shard, call in zip(self._shards, calls, strict=True)}
+        self._out[:] = True
+
+    def send(self, actions: Any, ids: Array) -> None:
+        self._check(ids)
+        if not len(ids):
+            return
+        if not (ids[1:] > ids[:-1]).all():
+            order = ids.argsort(kind="stable")
+            actions, ids = batches.take(self._action_space, actions, order), ids[order]
+            if (ids[1:] == ids[:-1]).any():
+                raise ValueError("env_id names an env twice. Send one action for each env.")
+        owners = self._owners[ids]
+        edges = [] if owners[0] == owners[-1] else (np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist()
+        spans = [slice(start, stop) for start, stop in zip([0, *edges], [*edges, len(ids)], strict=True)]
+        for span in spans:
+            shard = self._shards[owners[span.start]]
+            if isinstance(shard, NativeShard) and span.stop - span.start != len(shard.ids):
+                raise ValueError("With native=True a worker's envs step together: send for all of them.")
+        for span in spans:
+            shard, own = self._shards[owners[span.start]], batches.take(self._action_space, actions, span)
+            if shard in self._flying:
+                # Joining copies: the caller may reuse its arrays.
+                waiting = batches.join(self._action_space, [own]), ids[span].copy()
+                self._backlog.setdefault(shard, []).append(waiting)
+            else:
+                self._launch(shard, own, ids[span].copy())
+            self._out[ids[span]] = True
+
+    def recv(self, count: int) -> Rows:
+        if self._backlog:
+            self._collect(wait=False)
+        while self._ready_count < count and not self._errors:
+            if (out := int(np.count_nonzero(self._out))) < count:
+                raise ValueError(
+                    f"recv would wait forever for {count} envs: only {out} are out. "
+                    "Call async_reset first, and send an action for each env that recv returns."
+                )
+            self._collect(wait=True)
+        if self._errors:
+            raise self._errors.popleft()
+        pieces, missing = [], count
+        while missing:
+            piece = self._ready.popleft()
+            if len(piece.ids) > missing:
+                self._ready.appendleft(piece.select(self._observation_space, slice(missing, None)))
+                piece = piece.select(self._observation_space, slice(missing))
+            pieces.append(piece)
+            missing -= len(piece.ids)
+        self._ready_count -= count
+        batch = rows.join(self._observation_space, pieces)
+        self._out[batch.ids] = False
+        return batch
+
+    def _check(self, ids: Array) -> None:
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise ValueError("env_id must be a list of env indices, such as recv's info['env_id'].")
+        if len(ids) and not (ids.min() >= 0 and ids.max() < len(self._out)):
+            raise ValueError(f"env_id must lie between 0 and {len(self._out) - 1}.")
+        if len(ids) and self._out[ids].any():
+            early = ids[self._out[ids]].tolist()
+            raise ValueError(f"Envs {early} have a step under way. Wait until recv returns them.")
+
+    def _launch(self, shard: Shard, actions: Any, ids: Array) -> None:
+        whole = ids is shard.ids or (len(ids) == len(shard.ids) and shard not in self._backlog)
+        self._flying[shard] = shard.step(actions, None if whole else ids - shard.span.start), ids
+
+    def _collect(self, *, wait: bool) -> None:
+        """Takes in every reply that has come, so that no worker is starved by a quicker one."""
+        now = time.monotonic()
+        watched: dict[Wire, Shard] = {}
+        due: list[Shard] = []
+        deadline = now + 3600
+        for shard, (call, _) in self._flying.items():
+            if wire := shard.lease.awaited(call, now):
+                watched[wire] = shard
+                deadline = min(deadline, shard.lease.group.stream.deadline)
+            else:
+                due.append(shard)
+        ready = self._waiter.any_of(list(watched), deadline if wait and not due else 0)
+        for shard in [watched[wire] for wire in ready] + due:
+            self._land(shard)
+
+    def _land(self, shard: Shard) -> None:
+        call, ids = self._flying[shard]
+        pieces = shard.rows(shard.lease.finish(call))
+        del self._flying[shard]
+        if call.errors:  # those envs are no longer out; the others' rows wait for the next recv
+            self._errors += call.errors
+            self._out[ids] = False
+        for piece in pieces:
+            self._ready.append(piece)
+            self._ready_count += len(piece.ids)
+            if call.errors:
+                self._out[piece.ids] = True
+        if waiting := self._backlog.get(shard):
+            actions, id_lists = zip(*waiting, strict=True)
+            self._launch(shard, batches.join(self._action_space, actions), np.concatenate(id_lists))
+            del self._backlog[shard]

@@ -1,0 +1,199 @@
+"""Calls on one lease, in order, with what happens when its worker dies or is due to be replaced.
+
+env, vector env, stock proxy
+    -> Lease   queues calls, applies on_crash
+    -> Group   rebuilds and moves the envs     (recovery.py)
+    -> Stream  reconnects and resends          (stream.py)
+    -> Wire    frames on a socket              (wire.py)
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from farm_client.protocol import limits
+from farm_client.protocol.errors import FarmError, LeaseLost, ProtocolError
+from farm_client.protocol.messages import JOURNALLED, STEPS, Notes, Op
+from farm_client.protocol.text import printable
+from farm_client.protocol.values import decode, encode
+from farm_client.recovery import Group
+from farm_client.stream import Crashed, Request
+from farm_client.wire import Wire
+
+log = logging.getLogger("farm_client")
+
+_CRASHES_PER_CALL = 4
+
+
+@dataclass(slots=True, eq=False)
+class Call(Request):
+    parts: list[Any] = field(default_factory=list)
+    errors: Sequence[FarmError] = ()  # one for each env that raised
+    parked: dict[int, bytes] | None = None
+    crashes: int = 0
+    ran: bool = False
+    done: bool = False
+
+
+class Lease:
+    """Thread-safe. A call that is interrupted stays at the head of the queue, so it runs exactly once."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._calls: deque[Call] = deque()
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+
+    @property
+    def id(self) -> str:
+        return self.group.stream.grant.lease
+
+    def call(self, op: int, *args: Any) -> list[Any]:
+        return self.result(self.submit(op, args))
+
+    def submit(self, op: int, args: Any, name: str = "arguments", repeats: int = 1) -> Call:
+        """Sends the call if the worker is free, and otherwise queues it. Never waits for the worker."""
+        group = self.group
+        call = Call(op, encode(args, name), None if repeats == 1 else repeats * group.stream.timeout)
+        if os.getpid() != self._pid:
+            raise FarmError("This env belongs to the process that made it. Make another one after forking.")
+        with self._lock:
+            if group.closed:
+                raise LeaseLost("This env is closed. Make a new one.")
+            if self._calls:
+                limits.check("The queue of calls", len(self._calls) + 1, limits.QUEUED_CALLS, "Collect some.")
+            self._calls.append(call)
+            if len(self._calls) == 1:
+                self._send(call)
+        return call
+
+    def finish(self, call: Call) -> Call:
+        """Waits for the call. What its envs raised is left in `call.errors`."""
+        with self._lock:
+            calls = self._calls
+            while not call.done:
+                self._complete(calls[0])
+                calls.popleft()
+                if calls:
+                    self._send(calls[0])
+            if calls and calls[0] is call:  # an interrupt came between the last two steps
+                calls.popleft()
+        return call
+
+    def result(self, call: Call) -> list[Any]:
+        if self.finish(call).errors:
+            raise call.errors[0]
+        return call.parts
+
+    def awaited(self, call: Call, now: float) -> Wire | None:
+        """The wire to watch until `finish(call)` has something to do, or None if it has already."""
+        stream = self.group.stream
+        if call.done or stream.broken or self.group.down or now > stream.deadline:
+            return None
+        return stream.wire
+
+    def close(self) -> None:
+        """Never raises, and does not wait for a call that another thread has in flight."""
+        if self.group.closed or os.getpid() != self._pid:
+            return
+        free = self._lock.acquire(blocking=False)
+        try:
+            self.group.close(in_use=not free)
+        finally:
+            if free:
+                self._lock.release()
+
+    def _send(self, call: Call) -> None:
+        group = self.group
+        if not group.down and not group.closed:
+            group.stream.send(call)
+            if group.former:
+                group.former.send(call)
+
+    def _complete(self, call: Call) -> None:
+        group = self.group
+        while not call.done:
+            if group.closed:
+                raise LeaseLost("This env is closed. Make a new one.")
+            try:
+                if group.down:
+                    self._rebuild(call)
+                    continue
+                if not call.ran:
+                    self._run(call)
+                if call.parked:
+                    self._take_in(call, *group.move(call.parked, call.op))
+                    call.parked = None
+                call.done = True
+            except Crashed as crashed:
+                self._survive(call, crashed)
+
+    def _rebuild(self, call: Call) -> None:
+        try:
+            self.group.rebuild(call.parked or ())
+        except FarmError as error:  # no worker has this call, so it can fail for good
+            call.errors, call.done = [error], True
+
+    def _run(self, call: Call) -> None:
+        group = self.group
+        parts, notes = group.stream.exchange(call)
+        if notes is None and group.former is None and call.op != Op.SET:
+            call.parts, call.ran = parts, True
+            group.seen.add(call.op, parts)
+            return
+        replies = [(parts, notes), group.former.exchange(call)] if group.former else [(parts, notes)]
+        call.ran = True
+        if group.build.track and call.op in JOURNALLED:
+            group.journal.record(Request(call.op, call.message, call.seconds))
+        for reply in replies:
+            self._take_in(call, *reply)
+        if call.op == Op.SET:
+            self._remember_attribute(call)
+
+    def _take_in(self, call: Call, parts: list[Any], notes: Notes | None) -> None:
+        group = self.group
+        call.parts = call.parts + parts
+        group.seen.add(call.op, parts)
+        if notes is None:
+            return
+        try:
+            group.journal.note(notes)
+        except ValueError as error:
+            raise ProtocolError(f"{group.where()} sent malformed digests.") from error
+        if notes.parked:
+            call.parked = (call.parked or {}) | notes.parked
+        if notes.failures:
+            errors = [f.to_error(group.where(f.index), group.index(f.index)) for f in notes.failures]
+            call.errors = [*call.errors, *errors]
+        for warning in notes.warnings:
+            warnings.warn(f"{group.where()}: {printable(warning)}", stacklevel=2)
+
+    def _remember_attribute(self, call: Call) -> None:
+        name, values, *_ = decode(call.message)
+        for place, was_set in call.parts:
+            if was_set:
+                self.group.attributes.setdefault(place, {})[name] = values[place]
+
+    def _survive(self, call: Call, crashed: Crashed) -> None:
+        group, mode = self.group, self.group.options.on_crash
+        culprit = crashed.crash.index if crashed.crash.index in range(group.size) else None
+        error = crashed.to_error(group.where(culprit))
+        log.warning("%s", error)
+        group.abandon()
+        call.crashes += 1
+        nothing_lost = len(call.parked or ()) == group.size
+        limit = _CRASHES_PER_CALL if call.op in STEPS else 2
+        if call.crashes >= limit or (mode == "raise" and not nothing_lost):
+            call.errors, call.done = [error], True
+            if call.parked:
+                group.journal.forget(call.parked)
+        elif call.crashes > 1:  # the step crashed it again: give up that env's episode, then all of them
+            spare_others = call.crashes == 2 and culprit is not None
+            group.journal.forget([culprit or 0] if spare_others else range(group.size))

@@ -1,0 +1,30 @@
+"""A progress bar for slow starts, on a terminal only."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+_PATIENCE_SECONDS = 2.0
+_WIDTH = 24
+
+
+@contextlib.contextmanager
+def starting(total: int, *, show: bool) -> Iterator[Callable[[int], None] | None]:
+    if not show or sys.stderr is None or not sys.stderr.isatty():
+        yield None
+        return
+    show_at = time.monotonic() + _PATIENCE_SECONDS
+
+    def draw(done: int) -> None:
+        if time.monotonic() > show_at:
+            bar = "#" * (_WIDTH * done // total)
+            print(f"\rStarting workers [{bar:<{_WIDTH}}] {done}/{total}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield draw
+    finally:
+        if time.monotonic() > show_at:
+            print("\r" + " " * (_WIDTH + 32) + "\r", end="", file=sys.stderr, flush=True)

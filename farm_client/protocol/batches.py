@@ -1,0 +1,86 @@
+"""Batches of observations and actions, shaped as Gymnasium's vector envs shape them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Space
+
+Index = slice | np.ndarray[Any, Any]
+
+# Tested first, since `isinstance` on an abstract base such as Dict is slow.
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def stack(space: Space[Any], items: Sequence[Any]) -> Any:
+    if isinstance(space, _ARRAYS):
+        shape = (len(items), *(space.shape or ()))
+        batch = np.array(items)  # several times quicker than np.stack
+        if batch.dtype == space.dtype and batch.shape == shape:
+            return batch
+        return np.stack(items, out=np.zeros(shape, space.dtype))
+    if isinstance(space, spaces.Dict):
+        return {key: stack(member, [item[key] for item in items]) for key, member in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(stack(member, [item[i] for item in items]) for i, member in enumerate(space))
+    return tuple(items)
+
+
+def unstack(space: Space[Any], batch: Any) -> Iterable[Any]:
+    if not isinstance(space, _ARRAYS):
+        if isinstance(space, spaces.Dict):
+            columns = [unstack(member, batch[key]) for key, member in space.items()]
+            return [dict(zip(space.spaces, row, strict=True)) for row in zip(*columns, strict=True)]
+        if isinstance(space, spaces.Tuple):
+            return zip(*(unstack(member, batch[i]) for i, member in enumerate(space)), strict=True)
+    items: Iterable[Any] = batch
+    return items
+
+
+def take(space: Space[Any], batch: Any, index: Index) -> Any:
+    if isinstance(batch, np.ndarray):
+        return batch[index]
+    if isinstance(space, spaces.Dict):
+        return {key: take(member, batch[key], index) for key, member in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(take(member, batch[i], index) for i, member in enumerate(space))
+    return tuple(batch[index]) if isinstance(index, slice) else tuple(batch[i] for i in index)
+
+
+def join(space: Space[Any], batches: Sequence[Any]) -> Any:
+    if isinstance(space, _ARRAYS):
+        dtype = getattr(batches[0], "dtype", None)
+        if all(isinstance(batch, np.ndarray) and batch.dtype == dtype for batch in batches):
+            return np.concatenate(batches)
+    elif isinstance(space, spaces.Dict):
+        return {key: join(member, [batch[key] for batch in batches]) for key, member in space.items()}
+    elif isinstance(space, spaces.Tuple):
+        return tuple(join(member, [batch[i] for batch in batches]) for i, member in enumerate(space))
+    return tuple(item for batch in batches for item in batch)
+
+
+def checked(space: Space[Any], batch: Any, count: int, path: str = "actions") -> Any:
+    """`batch` in a form that `take` accepts, or a ValueError if it is not `count` items of `space`."""
+    if isinstance(space, _ARRAYS):
+        if not isinstance(batch, np.ndarray | list | tuple):
+            batch = np.asarray(batch)
+        try:
+            shape: Any = np.shape(batch)
+        except ValueError:
+            shape = "ragged"
+        if shape != (wanted := (count, *(space.shape or ()))):
+            raise ValueError(f"{path} must have the shape {wanted}, not {shape}.")
+        return batch
+    if isinstance(space, spaces.Dict):
+        if not hasattr(batch, "keys") or any(key not in batch for key in space):
+            raise ValueError(f"{path} must be a dict of batches with the keys {list(space)}.")
+        return {key: checked(m, batch[key], count, f"{path}[{key!r}]") for key, m in space.items()}
+    length = len(space) if isinstance(space, spaces.Tuple) else count
+    if not isinstance(batch, np.ndarray | list | tuple) or len(batch) != length:
+        raise ValueError(f"{path} must be a sequence of {length} items.")
+    if isinstance(space, spaces.Tuple):
+        return tuple(checked(m, batch[i], count, f"{path}[{i}]") for i, m in enumerate(space))
+    return batch

@@ -1,0 +1,164 @@
+"""The errors that users catch, and how they cross the wire without pickle."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import traceback
+from typing import Any
+
+import gymnasium.error
+import msgspec
+
+from farm_client.protocol.text import printable, quoted
+
+
+class FarmError(Exception):
+    """The base of every error that envfarm raises."""
+
+
+class FarmUnavailable(FarmError):
+    """No farm answered at the address."""
+
+
+class AuthError(FarmError):
+    """The farm refused the token, or its certificate is not the expected one."""
+
+
+class NotAllowed(FarmError):
+    """The farm's operator has not allowed this."""
+
+
+class FarmFull(FarmError):
+    """No room came free in time, or the request can never fit."""
+
+
+class UnknownEnv(FarmError):
+    """The farm does not serve this env."""
+
+
+class LeaseLost(FarmError):
+    """The lease was released, taken back or taken over."""
+
+
+class LimitExceeded(FarmError):
+    """A message or a request is past one of the documented limits."""
+
+
+class ProtocolError(FarmError):
+    """The peer sent something that the protocol does not allow."""
+
+
+class Untravelable(FarmError, TypeError):
+    """A value of a type that the wire does not carry."""
+
+
+class EnvError(FarmError):
+    """The env raised. Also an instance of the original class, if that is a builtin or Gymnasium's."""
+
+    type_name = ""
+    remote_traceback = ""
+    index: int | None = None  # the env's place in its vector
+
+    # Some builtins demand several arguments, or print a repr: keep the plain behaviour.
+    def __init__(self, message: str) -> None:
+        Exception.__init__(self, message)
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _env_error, (_trusted_base(type(self)), str(self)), self.__dict__
+
+
+class EnvCrashed(FarmError):
+    """The env's process died."""
+
+
+class EnvTimeout(EnvCrashed):
+    """A call passed its deadline, and the env's process was killed."""
+
+
+# The builtin that stands for each error over Pyro5, which carries no other classes.
+_BUILTIN: dict[type[FarmError], type[Exception]] = {
+    FarmUnavailable: ConnectionError,
+    AuthError: PermissionError,
+    NotAllowed: PermissionError,
+    FarmFull: RuntimeError,
+    UnknownEnv: LookupError,
+    LeaseLost: LookupError,
+    LimitExceeded: ValueError,
+    ProtocolError: ValueError,
+    EnvError: RuntimeError,
+    EnvTimeout: TimeoutError,
+    EnvCrashed: RuntimeError,
+}
+_BY_NAME = {kind.__name__: kind for kind in _BUILTIN}
+_REFUSALS = (NotAllowed, UnknownEnv, LeaseLost, LimitExceeded, ProtocolError)
+_TRUSTED = {
+    f"{module.__name__}.{name}": kind
+    for module in (builtins, gymnasium.error)
+    for name, kind in vars(module).items()
+    if isinstance(kind, type) and issubclass(kind, Exception) and name not in ("Exception", "ExceptionGroup")
+}
+
+
+def to_builtin(error: FarmError) -> Exception:
+    kind = next((kind for kind in _BUILTIN if isinstance(error, kind)), ProtocolError)
+    return _BUILTIN[kind](f"{kind.__name__}: {error}")
+
+
+def from_text(text: str, farm: str) -> FarmError:
+    """The reverse of `to_builtin`, from the exception's text."""
+    name, _, message = text.partition(": ")
+    if name in _BY_NAME:
+        return _BY_NAME[name](f"Farm {farm}: {printable(message)}")
+    return ProtocolError(f"Farm {farm} could not serve the call: {printable(text)}")
+
+
+def _trusted_base(kind: type) -> str:
+    names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
+    return next((name for name in names if name in _TRUSTED), "")
+
+
+@functools.cache
+def _env_error_class(base: str) -> type[EnvError]:
+    return type("EnvError", (EnvError, _TRUSTED[base]), {"__module__": "farm_client"})
+
+
+def _env_error(base: str, message: str) -> EnvError:
+    return (_env_error_class(base) if base in _TRUSTED else EnvError)(message)
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """An exception in a worker, as data."""
+
+    error: str
+    message: str
+    index: int | None = None  # the env's place in its worker
+    type_name: str = ""
+    base: str = ""
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: Exception, index: int | None = None) -> Failure:
+        name = type(error).__name__
+        try:
+            message = str(error)[:10_000]
+        except Exception:
+            message = "(its text could not be read)"
+        if type(error) in _REFUSALS:
+            return cls(name, message, index)
+        trace = "".join(traceback.format_exception(error))[-50_000:]
+        return cls("EnvError", message, index, name, _trusted_base(type(error)), trace)
+
+    def to_error(self, where: str, index: int | None = None) -> FarmError:
+        message = printable(self.message)
+        if self.error != "EnvError":
+            kind = _BY_NAME.get(self.error)
+            return (kind if kind in _REFUSALS else ProtocolError)(f"{where}: {message}")
+        error = _env_error(
+            self.base, f"{where} raised {printable(self.type_name)}: {message}\n{quoted(self.traceback)}"
+        )
+        error.type_name, error.remote_traceback, error.index = self.type_name, self.traceback, index
+        return error

@@ -1,0 +1,28 @@
+"""Every bound on what a peer can ask of us. docs/security.md states the same figures."""
+
+from farm_client.protocol.errors import LimitExceeded
+
+MESSAGE_BYTES = 1 << 30  # on a stream, before and after decompression
+CALL_BYTES = 16 << 20  # one Pyro5 message
+HANDSHAKE_BYTES = 4096  # all that a peer can make us read before its token is checked
+HANDSHAKE_SECONDS = 5.0
+NESTING = 64
+ENVS = 1 << 20  # in one vector env
+ENVS_PER_WORKER = 1 << 14  # built one by one; a native vector env counts as one
+WAITING_ACQUIRES = 1024
+CONNECTIONS = 4096  # past the token check, each with at most one call in flight
+STRANGERS = 256  # connections that have not shown a token yet
+QUEUED_CALLS = 1 << 16  # uncollected calls on one lease
+
+
+def check(what: str, value: int, limit: int, remedy: str) -> None:
+    if value > limit:
+        raise LimitExceeded(f"{what} is {value:,}, and the limit is {limit:,}. {remedy}")
+
+
+def check_message(size: int) -> None:
+    check("The size of a message in bytes", size, MESSAGE_BYTES, "Send less at once, or pack fewer envs.")
+
+
+def check_nesting(depth: int) -> None:
+    check("The nesting of a value", depth, NESTING, "Flatten it, and check that it does not contain itself.")

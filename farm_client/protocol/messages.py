@@ -1,0 +1,152 @@
+"""The vocabulary of a stream, and the records that the daemon hands to clients."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from farm_client.protocol.errors import Failure, ProtocolError
+
+T = TypeVar("T")
+Autoreset = Literal["NextStep", "SameStep", "Disabled"]
+
+
+class Op:
+    """What a frame asks for. Plain ints, since an enum is slow to compare and to pack."""
+
+    HELLO = 1
+    REPLY = 2
+    GOODBYE = 3  # from the worker, unasked: the lease has ended, and why
+    PREPARE = 4
+    BUILD = 5
+    DESCRIBE = 6
+    CLOSE = 7
+    RESET = 8
+    STEP = 9
+    STEP_MANY = 10
+    RESET_BATCH = 11
+    STEP_BATCH = 12
+    CALL = 13
+    GET = 14
+    HAS = 15
+    SET = 16
+    SPACE = 17
+    RESTORE = 18
+    REPLAY = 19
+    LOSE = 20
+    ARRIVE = 21
+
+
+STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH})
+RESETS = frozenset({Op.RESET, Op.RESET_BATCH})
+BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH})
+JOURNALLED = STEPS | RESETS | {Op.CALL, Op.SET}
+
+
+def parse(value: Any, kind: type[T]) -> T:
+    """Checks what a peer sent. Unknown fields are ignored, so later versions may add some."""
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise ProtocolError(f"The peer sent a malformed {kind.__name__}: {error}") from None
+
+
+def fields(record: Struct) -> dict[str, Any]:
+    """The reverse of `parse`. Fields that may hold any value are left as they are."""
+    return {
+        name: [fields(item) for item in value]
+        if isinstance(value, list) and value and isinstance(value[0], Struct)
+        else value
+        for name, value in msgspec.structs.asdict(record).items()
+    }
+
+
+class Hello(Struct, frozen=True):
+    lease: str
+    holder: str  # random; tells a reconnection from a takeover
+    resume: bool
+    timeout: float
+    compress: bool | Literal["auto"]
+
+
+class WrapperRecipe(Struct, frozen=True):
+    """By name where the farm allows that, else as code."""
+
+    name: str | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    code: bytes | None = None
+
+
+class Recipe(Struct, frozen=True):
+    """How to build one env."""
+
+    env: str | None = None
+    factory: bytes | None = None
+    kwargs: dict[str, Any] = {}
+    code_kwargs: bytes | None = None  # those that cannot travel as data
+    wrappers: list[WrapperRecipe] = []
+    python: str | None = None  # the minor version that made the pickles
+    api: str = "gymnasium"  # or "native", whose kwargs hold `num_envs`
+
+
+class Build(Struct, frozen=True):
+    recipes: list[bytes]
+    timeout: float = 600.0  # for each constructor
+    autoreset: Autoreset = "Disabled"
+    track: bool = False  # report checkpoints and digests
+    vacant: bool = False  # the envs wait for a RESTORE, LOSE or ARRIVE
+
+
+class Description(Struct, frozen=True):
+    observation_space: Any
+    action_space: Any
+    metadata: dict[Any, Any]
+    render_mode: str | None
+    spec: dict[str, Any] | None
+    recipes: list[bytes]
+    exact: bool  # a checkpoint holds all that outlives an episode
+
+
+class Notes(Struct):
+    """What a reply says beside its results. Envs go by their place in the worker."""
+
+    failures: list[Failure] = []
+    warnings: list[str] = []
+    digests: list[int | None] = []
+    checkpoints: dict[int, bytes] = {}
+    parked: dict[int, bytes] = {}  # envs that stopped before a reset, to go on in another worker
+
+
+class Offer(Struct, frozen=True):
+    """What a farm has to give."""
+
+    farm: str  # tells that two addresses are one farm
+    cores: int
+    capacity: int
+    room: int
+
+
+class Crash(Struct, frozen=True):
+    """Why a worker died."""
+
+    worker: str
+    env: str
+    cause: str
+    timed_out: bool = False
+    index: int | None = None  # the env that was running, if a call was
+    log: str = ""
+    time: float = 0.0
+
+
+class Grant(Struct, frozen=True):
+    """A lease's worker and a ticket for one stream to it, or else how that worker died."""
+
+    lease: str
+    env: str
+    worker: str
+    call_timeout: float
+    ticket: str = ""
+    crash: Crash | None = None

@@ -1,0 +1,64 @@
+"""The envelope of a Pyro5 message, checked before anything reads its payload.
+
+Pyro5 would inflate a compressed payload without bound and decode it with whichever serializer the
+peer names, marshal included. Both ends therefore vet the header here first.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, NamedTuple
+
+from farm_client.protocol import limits
+from farm_client.protocol.errors import NotAllowed, ProtocolError
+
+HEADER = struct.Struct("!4sHBBHHII16sHH")
+CONNECT, CONNECT_OK, CONNECT_FAIL, INVOKE, RESULT, PING = range(1, 7)
+SERPENT, JSON, MSGPACK = 1, 3, 4
+EXCEPTION = 1
+
+_VERSION, _MAGIC = 502, 0x4DC5
+_BATCH, _CORRELATION_ID = 8, 64
+
+
+class Envelope(NamedTuple):
+    kind: int
+    serializer: int
+    flags: int
+    number: int
+    annotations_size: int
+    size: int  # annotations included
+
+
+def pack(kind: int, payload: bytes, serializer: int = JSON, number: int = 0, flags: int = 0) -> bytes:
+    header = HEADER.pack(b"PYRO", _VERSION, kind, serializer, flags, number, len(payload), 0, b"", 0, _MAGIC)
+    return header + payload
+
+
+def unpack(header: bytes) -> Envelope:
+    if len(header) != HEADER.size:
+        raise ProtocolError("The peer does not speak Pyro5.")
+    tag, version, kind, serializer, flags, number, size, annotations, _, _, magic = HEADER.unpack(header)
+    if (tag, version, magic) != (b"PYRO", _VERSION, _MAGIC):
+        raise ProtocolError("The peer does not speak Pyro5.")
+    return Envelope(kind, serializer, flags, number, annotations, size + annotations)
+
+
+def check(envelope: Envelope, limit: int) -> None:
+    limits.check("The size of a Pyro5 message in bytes", envelope.size, limit, "Use farm_client for bulk.")
+    if envelope.flags & ~(EXCEPTION | _BATCH | _CORRELATION_ID):
+        raise NotAllowed("Compressed, oneway and blob messages are refused. Send plain Pyro5 calls.")
+    if envelope.kind != PING and envelope.serializer not in (SERPENT, JSON, MSGPACK):
+        raise NotAllowed("This serializer is refused. Use serpent, json or msgpack.")
+
+
+def check_plain(value: Any, depth: int = 0) -> None:
+    """Refuses what Pyro5 would turn into an object: a proxy would make us connect out."""
+    if isinstance(value, dict):
+        if "__class__" in value and value != {"__class__": "float", "value": "nan"}:  # serpent's NaN
+            raise NotAllowed("Only plain data is accepted: numbers, strings, lists and dicts.")
+        value = list(value.values())
+    if isinstance(value, list | tuple | set):
+        limits.check_nesting(depth + 1)
+        for item in value:
+            check_plain(item, depth + 1)

@@ -1,0 +1,182 @@
+"""Gymnasium's spaces as lists of values, and a stand-in for custom ones."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Space
+
+from farm_client.protocol import limits
+from farm_client.protocol.errors import FarmError, LeaseLost, Untravelable
+
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
+
+
+class CustomSpace(Space[Any]):
+    """Stands in for a space whose class exists on the farm alone.
+
+    While its env is open, the real space answers `sample` and `contains`. After that, or once
+    pickled, it goes by a few samples that came with it.
+    """
+
+    def __init__(self, type_name: str, shape: Any, dtype: str | None, examples: list[Any]) -> None:
+        super().__init__(shape, dtype)
+        self.type_name = type_name
+        self.examples = examples
+        self.ask: Callable[..., Any] | None = None
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        if self.ask is not None:
+            given = {k: v for k, v in (("mask", mask), ("probability", probability)) if v is not None}
+            with contextlib.suppress(LeaseLost):
+                sample, self._np_random = self.ask("sample", self.np_random, given)
+                return sample
+        if not self.examples:
+            raise FarmError(f"{self} can be sampled only while its env is open.")
+        return copy.deepcopy(self.examples[self.np_random.integers(len(self.examples))])
+
+    def contains(self, x: Any) -> bool:
+        if self.ask is not None:
+            with contextlib.suppress(LeaseLost, Untravelable):
+                return bool(self.ask("contains", x))
+        return any(type(x) is type(example) for example in self.examples)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CustomSpace) and self._identity() == other._identity()
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.type_name, self.shape, str(self.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CustomSpace:
+        twin = copy.copy(self)
+        twin.ask, twin._np_random = self.ask, copy.deepcopy(self._np_random, memo)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"ask": None}
+
+    def __repr__(self) -> str:
+        return f"CustomSpace({self.type_name})"
+
+
+def custom_spaces(*roots: Space[Any] | None) -> Iterator[Space[Any]]:
+    """The custom spaces under `roots`, in an order that both ends agree on."""
+    for space in roots:
+        match space:
+            case spaces.Dict():
+                yield from custom_spaces(*space.spaces.values())
+            case spaces.Tuple() | spaces.OneOf():
+                yield from custom_spaces(*space.spaces)
+            case spaces.Sequence():
+                yield from custom_spaces(space.feature_space)
+            case spaces.Graph():
+                yield from custom_spaces(space.node_space, space.edge_space)
+            case Space() if not isinstance(space, _LEAVES):
+                yield space
+
+
+def take_apart(space: Space[Any]) -> tuple[Any, ...]:
+    """The arguments for `assemble`. The generator comes too, since an env may seed its own spaces."""
+    generator = getattr(space, "_np_random", None)
+    return (generator if isinstance(generator, np.random.Generator) else None, *_fields(space))
+
+
+def _fields(space: Any) -> tuple[Any, ...]:
+    match space:
+        case spaces.Box():
+            return "Box", space.low, space.high, space.bounded_below, space.bounded_above
+        case spaces.Discrete():
+            return "Discrete", int(space.n), int(space.start), np.dtype(space.dtype).name
+        case spaces.MultiDiscrete():
+            return "MultiDiscrete", space.nvec, space.start
+        case spaces.MultiBinary():
+            return "MultiBinary", space.n
+        case spaces.Text():
+            return "Text", space.min_length, space.max_length, tuple(space.character_list)
+        case spaces.Dict():
+            return "Dict", dict(space.spaces)
+        case spaces.Tuple():
+            return "Tuple", *space.spaces
+        case spaces.OneOf():
+            return "OneOf", *space.spaces
+        case spaces.Sequence():
+            return "Sequence", space.feature_space, space.stack
+        case spaces.Graph():
+            return "Graph", space.node_space, space.edge_space
+    dtype = None if space.dtype is None else np.dtype(space.dtype).str
+    if isinstance(space, CustomSpace):
+        return "Custom", space.type_name, space.shape, dtype, space.examples
+    return "Custom", type(space).__name__, space.shape, dtype, _examples(space)
+
+
+def _examples(space: Space[Any]) -> list[Any]:
+    with contextlib.suppress(Exception):  # a custom space need not implement `sample`
+        twin = copy.deepcopy(space)  # sampling the real one would advance its generator
+        samples = [twin.sample() for _ in range(8)]
+        return [s for s in samples if isinstance(s, str | bytes | int | float | np.generic | np.ndarray)]
+    return []
+
+
+def assemble(generator: np.random.Generator | None, kind: str, *fields: Any) -> Space[Any]:
+    space: Space[Any] = _ASSEMBLE[kind](*fields)
+    if isinstance(generator, np.random.Generator):
+        space._np_random = generator
+    return space
+
+
+def _box(low: Any, high: Any, bounded_below: Any, bounded_above: Any) -> Space[Any]:
+    box = spaces.Box(low, high, low.shape, low.dtype)
+    # Integer bounds cannot hold an infinity, so only these say how to sample.
+    box.bounded_below, box.bounded_above = bounded_below, bounded_above
+    return box
+
+
+def _discrete(n: int, start: int, dtype: str) -> Space[Any]:
+    if dtype == "int64":  # older Gymnasiums have no other, and no such argument
+        return spaces.Discrete(n, start=start)
+    space = spaces.Discrete(n, start=start)
+    space.dtype = np.dtype(dtype)
+    if space.dtype.kind not in "iu":
+        raise ValueError("not an integer dtype")
+    space.n, space.start = space.dtype.type(n), space.dtype.type(start)
+    return space
+
+
+def _multi_binary(n: int | tuple[int, ...]) -> Space[Any]:
+    # Batching one allocates its bounds, though none were sent.
+    size = math.prod(map(int.__int__, n)) if isinstance(n, tuple) else int.__int__(n)
+    limits.check("The size of a MultiBinary space", size, 1 << 24, "Use a Box.")
+    return spaces.MultiBinary(n)
+
+
+def _text(min_length: int, max_length: int, characters: tuple[str, ...]) -> Space[Any]:
+    text = spaces.Text(max_length, min_length=min_length, charset="".join(characters))
+    # Sampling and flattening go by this order, which a set's hash decided on the farm.
+    text._char_list = tuple(characters)
+    text._char_index = {c: np.int32(i) for i, c in enumerate(characters)}
+    return text
+
+
+_ASSEMBLE: dict[str, Callable[..., Space[Any]]] = {
+    "Box": _box,
+    "Discrete": _discrete,
+    "MultiDiscrete": lambda nvec, start: spaces.MultiDiscrete(nvec, nvec.dtype, start=start),
+    "MultiBinary": _multi_binary,
+    "Text": _text,
+    "Dict": lambda members: spaces.Dict(list(members.items())),  # a list of pairs is not sorted
+    "Tuple": lambda *members: spaces.Tuple(members),
+    "OneOf": lambda *members: spaces.OneOf(members),
+    "Sequence": lambda member, stack: spaces.Sequence(member, stack=stack),
+    "Graph": spaces.Graph,
+    "Custom": CustomSpace,
+}

@@ -1,0 +1,65 @@
+"""The envs of a vector that one lease holds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from farm_client.lease import Call, Lease
+from farm_client.protocol import infos
+from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.infos import Array
+from farm_client.protocol.messages import Op
+from farm_client.protocol.rows import Rows
+
+
+class Shard:
+    """Envs that a worker steps one by one and answers for in columns."""
+
+    def __init__(self, lease: Lease, start: int, stop: int) -> None:
+        self.lease = lease
+        self.span = slice(start, stop)
+        self.ids = np.arange(start, stop)
+
+    def reset(self, seeds: list[int | None], options: dict[str, Any] | None, mask: Array | None) -> Call:
+        chosen = None if mask is None else mask[self.span]
+        return self.lease.submit(Op.RESET_BATCH, (seeds[self.span], options, chosen), "reset")
+
+    def step(self, actions: Any, places: Array | None = None) -> Call:
+        """Steps the envs at `places` in the worker, or all."""
+        return self.lease.submit(Op.STEP_BATCH, (actions, places), "actions")
+
+    def rows(self, call: Call) -> list[Rows]:
+        """Of a finished call. Envs that raised have no row."""
+        try:
+            return [self._read(part) for part in call.parts]
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            raise ProtocolError(f"{self.lease.group.where()} sent a malformed batch.") from error
+
+    def _read(self, part: Any) -> Rows:
+        return Rows.read(part, self.ids)
+
+
+class NativeShard(Shard):
+    """A vector env of the simulator's own. Its worker hosts it as one env whose values are batches."""
+
+    def reset(self, seeds: list[int | None], options: dict[str, Any] | None, mask: Array | None) -> Call:
+        if mask is not None:
+            raise ValueError("native=True takes no reset_mask. Reset all envs, or leave native off.")
+        return self.lease.submit(Op.RESET, {"seed": seeds[self.span.start], "options": options}, "reset")
+
+    def step(self, actions: Any, places: Array | None = None) -> Call:
+        if places is not None:
+            raise ValueError("With native=True a worker's envs step together: send for all that recv gave.")
+        return self.lease.submit(Op.STEP, actions, "actions")
+
+    def _read(self, part: Any) -> Rows:
+        count = len(self.ids)
+        observations, *outcome, info = part
+        rewards, terminated, truncated = outcome or (np.zeros(count), *np.zeros((2, count), np.bool_))
+        if "env_id" in info:  # an EnvPool counts from 0 in every worker
+            info["env_id"] = info["env_id"] + self.span.start
+        everyone = slice(0, count)
+        tables = [(everyone if r is None else r, c) for r, c in infos.from_vector_info(info, count)]
+        return Rows(observations, self.ids, rewards, terminated, truncated, tables)

@@ -1,0 +1,189 @@
+"""Many envs on a farm or a fleet, as a `gymnasium.vector.VectorEnv`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from farm_client import packing
+from farm_client.first_ready import FirstReady
+from farm_client.lease import Call, Lease
+from farm_client.parallel import in_parallel
+from farm_client.protocol import batches, infos, rows
+from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.infos import Array
+from farm_client.protocol.messages import Description, Op
+from farm_client.protocol.rows import Rows
+from farm_client.protocol.values import encode
+from farm_client.shard import NativeShard, Shard
+from farm_client.spec import without_token
+
+Seed = int | Sequence[int | None] | None
+Steps = tuple[Any, Array, Array, Array, dict[str, Any]]
+
+
+class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
+    """Made by `make_vec`. Step it in lockstep with `step`, or first-ready with `send` and `recv`."""
+
+    def __init__(
+        self, shards: list[Shard], description: Description, autoreset_mode: AutoresetMode, batch_size: int
+    ) -> None:
+        self.num_envs = sum(len(shard.ids) for shard in shards)
+        self.batch_size = batch_size
+        self.autoreset_mode = AutoresetMode(description.metadata.get("autoreset_mode", autoreset_mode))
+        self.single_observation_space = description.observation_space
+        self.single_action_space = description.action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.metadata = description.metadata | {"autoreset_mode": self.autoreset_mode}
+        self.render_mode = description.render_mode
+        self._shards = shards
+        self._spec: EnvSpec | None = None
+        self._first_ready = FirstReady(shards, self.single_observation_space, self.single_action_space)
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        self._spec = without_token(spec)
+
+    @property
+    def np_random_seed(self) -> Any:
+        return self.get_attr("np_random_seed")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        return self.get_attr("np_random")
+
+    def reset(
+        self, *, seed: Seed = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        batch = self.reset_rows(seed, options)
+        return batch.observations, infos.merge(batch.tables, self.num_envs)
+
+    def step(self, actions: Any) -> Steps:
+        return _as_steps(self.gather(self.start_step(actions)))
+
+    def async_reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
+        """Starts a reset of all envs, and forgets the steps that are under way."""
+        if options and "reset_mask" in options:
+            raise ValueError("async_reset resets every env. Use reset for a reset_mask.")
+        self._first_ready.expect(self._start_reset(seed, options))
+
+    def send(self, actions: Any, env_id: Any = None) -> None:
+        """Starts a step of the envs in `env_id`, or of all."""
+        ids = np.arange(self.num_envs) if env_id is None else np.asarray(env_id)
+        self._first_ready.send(batches.checked(self.single_action_space, actions, ids.size), ids)
+
+    def recv(self) -> Steps:
+        """The first `batch_size` results to come. `info["env_id"]` says whose they are."""
+        batch = self._first_ready.recv(self.batch_size)
+        steps = _as_steps(batch)
+        steps[4]["env_id"] = batch.ids
+        return steps
+
+    def render(self) -> tuple[Any, ...]:
+        frames = self.call("render")
+        return tuple(itertools.chain(*frames)) if isinstance(self._shards[0], NativeShard) else frames
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's result of the method `name`, or its value if that is no method."""
+        return tuple(part[1] for part in self.each(Op.CALL, name, args, kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or a tuple gives each env its own value."""
+        sizes = [shard.lease.group.size for shard in self._shards]
+        each = iter(packing.per_env("values", values, sum(sizes)))
+        encode(values, "values")  # all travel, or none is set
+        self._finish([
+            shard.lease.submit(Op.SET, (name, list(itertools.islice(each, size)), True))
+            for shard, size in zip(self._shards, sizes, strict=True)
+        ])  # fmt: skip
+
+    def close_extras(self, **kwargs: Any) -> None:
+        in_parallel(Lease.close, [shard.lease for shard in self._shards])
+
+    def __del__(self) -> None:
+        """Older Gymnasiums close here, where no thread may be started. The grace time frees the envs."""
+
+    def __enter__(self) -> RemoteVectorEnv:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    # For our adapters, which want each env's own info and must not invoke attributes.
+
+    def reset_rows(self, seed: Seed, options: dict[str, Any] | None) -> Rows:
+        return self.gather(self._start_reset(seed, options))
+
+    def start_step(self, actions: Any) -> list[Call]:
+        if self._first_ready.busy:
+            raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
+        space = self.single_action_space
+        actions = batches.checked(space, actions, self.num_envs)
+        if type(actions) is not np.ndarray or actions.dtype.hasobject:
+            encode(actions, "actions")  # all travel, or no env steps
+        return [shard.step(batches.take(space, actions, shard.span)) for shard in self._shards]
+
+    def gather(self, calls: list[Call]) -> Rows:
+        self._finish(calls)
+        space = self.single_observation_space
+        pieces = [
+            piece for shard, call in zip(self._shards, calls, strict=True) for piece in shard.rows(call)
+        ]
+        batch = rows.join(space, pieces)
+        if len(batch.ids) != self.num_envs:
+            raise ProtocolError(f"The farm sent {len(batch.ids)} rows for {self.num_envs} envs.")
+        # A worker that is being replaced answers in pieces, out of order.
+        return batch if len(pieces) == len(calls) else batch.select(space, batch.ids.argsort())
+
+    def each(self, op: int, *args: Any) -> list[Any]:
+        """Every env's answer to one request, in order."""
+        calls = [shard.lease.submit(op, args) for shard in self._shards]
+        self._finish(calls)
+        return [part for call in calls for part in sorted(call.parts, key=lambda part: part[0])]
+
+    def _start_reset(self, seed: Seed, options: dict[str, Any] | None) -> list[Call]:
+        if isinstance(seed, int | np.integer):
+            seed = range(int(seed), int(seed) + self.num_envs)
+        given = packing.per_env("seed", None if seed is None else list(seed), self.num_envs)
+        seeds = [int(one) if isinstance(one, np.integer) else one for one in given]
+        mask = None
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
+        calls = [shard.reset(seeds, options, mask) for shard in self._shards]
+        self._first_ready.clear()
+        return calls
+
+    def _finish(self, calls: list[Call]) -> None:
+        for shard, call in zip(self._shards, calls, strict=True):
+            shard.lease.finish(call)
+        for call in calls:
+            if call.errors:
+                raise call.errors[0]
+
+
+def _as_steps(batch: Rows) -> Steps:
+    info = infos.merge(batch.tables, len(batch.ids)) if batch.tables else {}
+    return batch.observations, batch.rewards, batch.terminated, batch.truncated, info
+
+
+def _checked_mask(mask: Any, count: int) -> Array:
+    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
+        raise TypeError("options['reset_mask'] must be a numpy array of bools.")
+    if mask.shape != (count,) or not mask.any():
+        raise ValueError(f"options['reset_mask'] must have the shape ({count},) and at least one True.")
+    return mask

@@ -1,0 +1,174 @@
+"""Frames over one socket. Both ends of a stream use it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import ssl
+import weakref
+from collections.abc import Callable, Sequence
+from time import monotonic, perf_counter
+from typing import Any
+
+from farm_client.protocol.frames import Frame, FrameReader, FrameWriter
+from farm_client.protocol.values import Buffer, Message
+
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_READ, _WRITE = 1, 4  # POLLIN and POLLOUT
+_LONGEST_SLEEP = 3600.0  # poll() refuses a timeout of weeks
+_SPIN_SECONDS = 0.001
+_yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: None)
+_open_wires: weakref.WeakSet[Wire] = weakref.WeakSet()
+
+
+class _Select:
+    """As much of `select.poll` as we use, for Windows."""
+
+    def __init__(self) -> None:
+        self._events: dict[int, int] = {}
+
+    def register(self, fd: int, events: int) -> None:
+        self._events[fd] = events
+
+    def poll(self, milliseconds: float) -> list[tuple[int, int]]:
+        writers = [fd for fd, events in self._events.items() if events & _WRITE]
+        readable, writable, _ = select.select(list(self._events), writers, [], milliseconds / 1000)
+        return [(fd, _READ) for fd in readable] + [(fd, _WRITE) for fd in writable]
+
+
+_new_poller: Callable[[], Any] = getattr(select, "poll", _Select)
+
+
+class Waiter:
+    """Waits on sockets. Waking a process costs more than a cheap step, so it spins while waits are short."""
+
+    def __init__(self) -> None:
+        self._typical = 0.0
+
+    def wait(self, poller: Any, deadline: float) -> list[tuple[int, int]]:
+        events: list[tuple[int, int]] = poller.poll(0)
+        start = perf_counter()
+        if self._typical < _SPIN_SECONDS / 2:
+            until = start + _SPIN_SECONDS
+            while not events and perf_counter() < until:
+                _yield_core()  # whoever shares this core may be the one we wait for
+                events = poller.poll(0)
+        while not events and (left := deadline - monotonic()) > 0:
+            events = poller.poll(min(left, _LONGEST_SLEEP) * 1000)
+        self._typical += (min(perf_counter() - start, 2 * _SPIN_SECONDS) - self._typical) / 8
+        return events
+
+    def any_of(self, wires: Sequence[Wire], deadline: float) -> list[Wire]:
+        """Those of `wires` that can make progress, once there is one or the deadline has passed."""
+        poller = _new_poller()
+        for wire in wires:
+            poller.register(wire.fd, _READ | _WRITE if wire.sending else _READ)
+        ready = {fd for fd, _ in self.wait(poller, deadline)}
+        return [wire for wire in wires if wire.fd in ready]
+
+
+class Wire:
+    """Raises OSError once the connection is gone."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.fd = sock.fileno()
+        self.reader = FrameReader()
+        self.writer = FrameWriter()
+        self.sending: list[Buffer] = []
+        self.waiting = False  # an exception raised while this is set has torn nothing
+        self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
+        self._wake: int | None = None
+        self._waiter = Waiter()
+        self._poller = _new_poller()
+        self._poller.register(self.fd, _READ)
+        _open_wires.add(self)
+
+    def wake_on(self, fd: int) -> None:
+        self._wake = fd
+        self._poller.register(fd, _READ)
+
+    def send(self, op: int, number: int, message: Message) -> None:
+        """Never blocks: `receive` sends what does not fit now."""
+        self.sending += self.writer.write(op, number, message)
+        self._flush()
+
+    def receive(self, deadline: float) -> Frame | None:
+        """The next frame, or None at the deadline or when the descriptor given to `wake_on` is readable."""
+        if self.reader.holds_bytes and (frame := self.reader.filled(0)):
+            return frame
+        while True:
+            if not (self._tls and self._tls.pending()) and not self._wait(deadline):
+                return None
+            try:
+                count = self.socket.recv_into(self.reader.room())
+            except _NOT_NOW:
+                continue
+            if not count:
+                raise ConnectionResetError("the peer closed the connection")
+            if frame := self.reader.filled(count):
+                return frame
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def interrupt(self) -> None:
+        """Ends the connection, and with it another thread's wait."""
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+
+    def _wait(self, deadline: float) -> bool:
+        sending = bool(self.sending)
+        if sending:
+            self._poller.register(self.fd, _READ | _WRITE)
+        try:
+            self.waiting = True
+            events = self._waiter.wait(self._poller, deadline)
+            self.waiting = False
+        finally:
+            if sending:
+                self._poller.register(self.fd, _READ)
+        for fd, _ in events:
+            if fd == self._wake:
+                return False
+        if sending:
+            self._flush()
+        return bool(events)
+
+    def _flush(self) -> None:
+        sending = self.sending
+        try:
+            while sending:
+                sent = self.socket.send(sending[0])
+                if sent == len(sending[0]):
+                    del sending[0]
+                else:
+                    sending[0] = memoryview(sending[0])[sent:]
+        except _NOT_NOW:
+            pass
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def keep_alive(sock: socket.socket, seconds: int) -> None:
+    """Sends small messages at once, and finds a vanished host within about `seconds` of silence."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    probes = {"KEEPIDLE": seconds // 2, "KEEPALIVE": seconds // 2, "KEEPINTVL": seconds // 10, "KEEPCNT": 5}
+    for name, value in probes.items():
+        if option := getattr(socket, f"TCP_{name}", None):
+            sock.setsockopt(socket.IPPROTO_TCP, option, max(1, value))
+
+
+def _close_inherited() -> None:
+    # A forked child's copy of a socket would hide its parent's death from the peer.
+    for wire in list(_open_wires):
+        wire.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)

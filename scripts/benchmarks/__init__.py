@@ -1,0 +1,1 @@
+"""Each module with a `run(bench)` is a suite. docs/performance.md gives the method."""

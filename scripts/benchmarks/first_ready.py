@@ -1,0 +1,38 @@
+"""First-ready stepping and native vector envs, against what the cores can do at best."""
+
+from functools import partial
+
+import gymnasium
+
+import farm
+import farm_client
+from benchmarks import contestants
+from benchmarks.harness import Bench
+
+BARE = "every core stepping bare envs"
+
+
+def run(bench: Bench) -> None:
+    with farm.local(workers=16) as local:
+        make = partial(farm_client.make_vec, address=local.address)
+        for name, count in (("CartPole", 256), ("Humanoid", 32), ("Pong", 16)):
+            env_id = contestants.NAMES[name]
+            ours = contestants.first_ready(partial(make, env_id, count, batch_size=count // 2))
+            rates = bench.race({"farm": ours, BARE: contestants.bare_cores(env_id, count)})
+            bench.ratio(f"{name} x{count}, first-ready {count // 2}", rates, "farm", BARE, 0.8)
+
+        rates = bench.race({
+            "farm": contestants.lockstep(partial(make, "CartPole-v1", 8192, native=True)),
+            "the same in process": contestants.lockstep(partial(gymnasium.make_vec, "CartPole-v1", 8192)),
+        })  # fmt: skip
+        bench.ratio("Native CartPole x8192, lockstep", rates, "farm", "the same in process", 0.8)
+
+    with farm.local(workers=32) as local:
+        make = partial(farm_client.make_vec, partial(contestants.Sleeper, 0.001, 0.05, 20), 16, local.address)
+        rates = bench.race({
+            "farm": contestants.first_ready(partial(make, batch_size=4)),
+            "the same in lockstep": contestants.lockstep(make),
+        })  # fmt: skip
+        bench.ratio(
+            "16 envs of 1 ms, 1 step in 20 of 50 ms, first-ready 4", rates, "farm", "the same in lockstep", 3
+        )

@@ -1,0 +1,41 @@
+"""Keeps the table and the plot of docs/performance.md current."""
+
+import re
+from pathlib import Path
+
+from benchmarks.harness import Row
+
+DOCS = Path(__file__).parents[2] / "docs"
+HEADER = "| Work | envfarm | Against | Theirs | Ratio | Target |\n|---|--:|---|--:|--:|---|\n"
+
+
+def write(suite: str, rows: list[Row]) -> None:
+    """Replaces the suite's rows. Each begins with a comment that names its suite."""
+    page = DOCS / "performance.md"
+    before, _, rest = page.read_text().partition(HEADER)
+    table, _, after = rest.partition("\n\n")
+    mark = f"| <!--{suite}-->"
+    lines = table.splitlines()
+    at = next((number for number, line in enumerate(lines) if line.startswith(mark)), len(lines))
+    lines = [line for line in lines if not line.startswith(mark)]
+    lines[at:at] = [mark + str(row)[2:] for row in rows]
+    page.write_text(before + HEADER + "\n".join(lines) + "\n\n" + after)
+    if suite == "lockstep":
+        plot(rows)
+
+
+def plot(rows: list[Row]) -> None:
+    from matplotlib.figure import Figure
+
+    works = list(dict.fromkeys(row.work for row in rows))
+    figure = Figure(figsize=(11, 2.6), layout="constrained")
+    for axes, work in zip(figure.subplots(1, len(works), sharey=True), works, strict=True):
+        own = [row for row in rows if row.work == work]
+        rates = {"envfarm": own[0].ours} | {row.against.replace("`", ""): row.theirs for row in own}
+        values = [int(re.sub(r"\D", "", rate)) for rate in rates.values()]
+        bars = axes.barh(list(rates), values, color=["#1f6feb"] + ["#9aa4b2"] * len(own))
+        axes.bar_label(bars, [f"{value:,}" for value in values], padding=3, fontsize=9)
+        axes.set(title=work, xlabel="steps a second", xticks=[], xlim=(0, 1.25 * max(values)))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.axes[0].invert_yaxis()
+    figure.savefig(DOCS / "performance.png", dpi=110)
