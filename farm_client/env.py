@@ -60,6 +60,11 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         return self._lease.id
 
     @property
+    def bytes_moved(self) -> int:
+        """Both ways, on the stream that is open now."""
+        return self._lease.bytes_moved
+
+    @property
     def spec(self) -> EnvSpec | None:
         return self._spec
 

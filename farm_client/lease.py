@@ -55,6 +55,11 @@ class Lease:
     def id(self) -> str:
         return self.group.stream.grant.lease
 
+    @property
+    def bytes_moved(self) -> int:
+        wire = self.group.stream.wire
+        return wire.bytes_moved if wire else 0
+
     def call(self, op: int, *args: Any) -> list[Any]:
         return self.result(self.submit(op, args))
 

@@ -25,8 +25,9 @@ from farm_client.protocol.errors import (
     UnknownEnv,
 )
 from farm_client.protocol.messages import Build, Crash, Description, Grant, Op, fields, parse
+from farm_client.protocol.replies import Reply
 from farm_client.protocol.text import printable
-from farm_client.stream import Crashed, Reply, Stream
+from farm_client.stream import Crashed, Stream
 
 log = logging.getLogger("farm_client")
 

@@ -19,7 +19,8 @@ from farm_client.protocol.errors import (
     LeaseLost,
     ProtocolError,
 )
-from farm_client.protocol.messages import Crash, Grant, Hello, Notes, Op, fields, parse
+from farm_client.protocol.messages import Crash, Grant, Hello, Op, fields, parse
+from farm_client.protocol.replies import Reply, decode_reply
 from farm_client.protocol.text import printable, quoted
 from farm_client.protocol.values import Message, decode, encode
 from farm_client.wire import Wire
@@ -28,8 +29,6 @@ from farm_client.wire import Wire
 _SLACK_SECONDS = 0.75
 _HELLO_SECONDS = 2.0
 _CLOSE_SECONDS = 3.0
-
-Reply = tuple[list[Any], Notes | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -149,10 +148,7 @@ class Stream:
             return
         if frame.op != Op.REPLY or frame.number != self._number:
             raise self._unexpected(frame.op, frame.message)
-        reply = decode(frame.message)
-        if type(reply) is not tuple or len(reply) != 2 or type(reply[0]) is not list:
-            raise ProtocolError(f"Farm {self.farm.name} sent a malformed reply.")
-        self._reply = reply if reply[1] is None else (reply[0], parse(reply[1], Notes))
+        self._reply = decode_reply(frame.message)
         self.broken = False
 
     def _unexpected(self, op: int, message: Message) -> FarmError:

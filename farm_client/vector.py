@@ -48,6 +48,11 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._first_ready = FirstReady(shards, self.single_observation_space, self.single_action_space)
 
     @property
+    def bytes_moved(self) -> int:
+        """Both ways, on the streams that are open now."""
+        return sum(shard.lease.bytes_moved for shard in self._shards)
+
+    @property
     def spec(self) -> EnvSpec | None:
         return self._spec
 

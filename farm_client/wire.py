@@ -79,6 +79,7 @@ class Wire:
         self.reader = FrameReader()
         self.writer = FrameWriter()
         self.sending: list[Buffer] = []
+        self.bytes_moved = 0
         self.waiting = False  # an exception raised while this is set has torn nothing
         self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
         self._wake: int | None = None
@@ -109,6 +110,7 @@ class Wire:
                 continue
             if not count:
                 raise ConnectionResetError("the peer closed the connection")
+            self.bytes_moved += count
             if frame := self.reader.filled(count):
                 return frame
 
@@ -143,6 +145,7 @@ class Wire:
         try:
             while sending:
                 sent = self.socket.send(sending[0])
+                self.bytes_moved += sent
                 if sent == len(sending[0]):
                     del sending[0]
                 else:

@@ -15,7 +15,8 @@ from farm.worker.hosted import Context, Hosted, Parked, Step
 from farm.worker.native import NativeEnv
 from farm_client.protocol import batches, infos
 from farm_client.protocol.errors import Failure, LimitExceeded, ProtocolError, Untravelable
-from farm_client.protocol.messages import BATCHES, JOURNALLED, RESETS, STEPS, Op, fields
+from farm_client.protocol.messages import BATCHES, JOURNALLED, RESETS, STEPS, Op
+from farm_client.protocol.replies import encode_reply, encode_step
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import Message, decode, dumps, encode, loads
 
@@ -65,15 +66,17 @@ class Host:
         context = self.context
         if context.track:
             context.note().digests = [env.digest if env.here else None for env in self.envs]
+        elif op == Op.STEP and context.notes is None and parts and (flat := encode_step(parts[0])):
+            return flat
         try:
             try:
-                reply = encode((parts, context.notes and fields(context.notes)))
+                reply = encode_reply(parts, context.notes)
             except (Untravelable, LimitExceeded):
                 parts = [self._travelling(op, part) for part in parts]
-                reply = encode((parts, context.notes and fields(context.notes)))
+                reply = encode_reply(parts, context.notes)
         except (Untravelable, LimitExceeded) as error:
             self._fail(error, 0 if len(self.envs) == 1 else None)
-            reply = encode(([], fields(context.note())))
+            reply = encode_reply([], context.notes)
         context.notes = None
         return reply
 

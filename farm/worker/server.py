@@ -17,12 +17,13 @@ from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import STEPS, Hello, Op, parse
+from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import Message, decode, encode
 from farm_client.wire import Wire, keep_alive
 
 CLOSE_SECONDS = 10.0
 _SILENCE_SECONDS = 50
-_NOTHING = encode(([], None))
+_NOTHING = encode_reply([])
 _TAKEN_OVER = "Another holder has attached to this lease."
 
 

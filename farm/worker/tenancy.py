@@ -24,8 +24,9 @@ from farm.worker.wear import Wear
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure, NotAllowed, ProtocolError, UnknownEnv
 from farm_client.protocol.messages import Build, Description, Notes, Op, Recipe, fields, parse
+from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.spaces import custom_spaces
-from farm_client.protocol.values import Message, decode, dumps, encode, loads, with_stand_ins
+from farm_client.protocol.values import Message, decode, dumps, loads, with_stand_ins
 
 
 class Tenancy:
@@ -46,7 +47,7 @@ class Tenancy:
             return self.host.answer(op, message)
         try:
             if op == Op.PREPARE:
-                return encode(([self.prepare(*decode(message))], None))
+                return encode_reply([self.prepare(*decode(message))])
             if op == Op.BUILD:
                 self._host(parse(decode(message)[0], Build))
             if self.host is None:
@@ -54,7 +55,7 @@ class Tenancy:
             return self.host.reply(op, [fields(self._describe(self.host))])
         except Exception as error:
             place = len(self._envs) if op == Op.BUILD and len(self._envs) < len(self._recipes) else None
-            return encode(([], fields(Notes([Failure.of(error, place)]))))
+            return encode_reply([], Notes([Failure.of(error, place)]))
 
     def prepare(self, env: str) -> bool:
         """Builds a listed env ahead of need. Returns whether the env may share a process."""

@@ -1,0 +1,131 @@
+"""`farm bench`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import click
+import gymnasium
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+import farm_client
+from farm.cli import trial
+from farm_client import FarmError, FarmFull, RemoteEnv, RemoteVectorEnv
+
+_ROW = "{:<52}{:>12}{:>10}{:>10}{:>10}{:>12}"
+
+
+@dataclass(frozen=True)
+class _Result:
+    rate: float
+    milliseconds: Any  # the 50th, 90th and 99th percentile of a call
+    bytes_per_step: float | None
+
+
+@click.command()
+@click.argument("env")
+@click.argument("address", required=False)
+@trial.import_option
+@click.option(
+    "--envs", default=16, type=click.IntRange(min=2), show_default=True, help="How many in a vector."
+)
+@click.option(
+    "--seconds", default=1.0, type=click.FloatRange(0.01, 3600), show_default=True, help="For each row."
+)
+def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, seconds: float) -> None:
+    """Measure an env here and on a farm, and name the settings that were best.
+
+    Without ADDRESS it starts an embedded farm. Exits with 0 once measured, 1 if the env cannot be
+    played, and 2 for a usage error.
+
+    \b
+    Example:
+      farm bench ALE/Pong-v5 farm://TOKEN@box:20099 --envs 32
+    """
+    with trial.farm_and_twin(env, address, imports) as (address, make_local):
+        one = _measure(functools.partial(farm_client.make, env, address), seconds)
+        click.echo(_ROW.format("", "steps/s", "p50 ms", "p90 ms", "p99 ms", "bytes/step"))
+        if make_local:
+            _show("local, one env", _measure(make_local, seconds))
+            vector = functools.partial(gymnasium.vector.SyncVectorEnv, [make_local] * envs)
+            _show(f"local, SyncVectorEnv of {envs}", _measure(vector, seconds))
+        _show("farm, one env", one)
+        rates: dict[str, float] = {}
+        for settings in _candidates(envs):
+            text = ", ".join(f"{name}={value!r}" for name, value in {"num_envs": envs, **settings}.items())
+            try:
+                make = functools.partial(
+                    farm_client.make_vec, env, envs, address, acquire_timeout=0, **settings
+                )
+                result = _measure(make, seconds)
+            except FarmError as error:
+                why = "no room" if isinstance(error, FarmFull) else "not for this env"
+                click.echo(f"{'farm, ' + text:<52}{why:>12}")
+                continue
+            _show(f"farm, {text}", result)
+            if "native" not in settings:
+                rates[text] = result.rate
+    if rates:
+        best = max(rates, key=rates.__getitem__)
+        click.echo(f"\nBest with exact results: make_vec({env!r}, {best})")
+        if "envs_per_worker" in best:
+            click.echo("Pack envs into one worker only if they share no global state.")
+
+
+def _candidates(envs: int) -> Iterator[dict[str, Any]]:
+    half = envs // 2
+    yield from ({}, {"compress": False}, {"batch_size": half})
+    for size in sorted({1, max(1, envs // 4), half}):
+        yield {"envs_per_worker": size}
+    yield {"envs_per_worker": max(1, envs // 4), "batch_size": half}
+    yield {"native": True}
+
+
+def _measure(make: Callable[[], Any], seconds: float) -> _Result:
+    with contextlib.closing(make()) as env:
+        step, steps = _stepper(env)
+        _time(step, seconds / 5)
+        before = _traffic(env)
+        durations = _time(step, seconds)
+        sent = (_traffic(env) - before) / (len(durations) * steps)
+    percentiles = np.percentile(durations, [50, 90, 99]) * 1e3
+    return _Result(steps * len(durations) / sum(durations), percentiles, sent or None)
+
+
+def _stepper(env: Any) -> tuple[Callable[[], object], int]:
+    """One call, and how many env steps it makes."""
+    single = isinstance(env, gymnasium.Env)
+    count = 1 if single else getattr(env, "batch_size", env.num_envs)
+    space = env.action_space if single else batch_space(env.single_action_space, count)
+    actions = itertools.cycle([space.sample() for _ in range(101)])
+    if not single and count < env.num_envs:
+        env.async_reset(seed=0)
+        return lambda: env.send(next(actions), env.recv()[4]["env_id"]), count
+    env.reset(seed=0)
+    if single:
+        return lambda: any(env.step(next(actions))[2:4]) and env.reset(), count
+    return lambda: env.step(next(actions)), count
+
+
+def _time(step: Callable[[], object], seconds: float) -> list[float]:
+    marks = [time.perf_counter()]
+    while marks[-1] - marks[0] < seconds:
+        step()
+        marks.append(time.perf_counter())
+    return [later - earlier for earlier, later in itertools.pairwise(marks)]
+
+
+def _traffic(env: object) -> int:
+    return env.bytes_moved if isinstance(env, RemoteEnv | RemoteVectorEnv) else 0
+
+
+def _show(label: str, result: _Result) -> None:
+    size = "" if result.bytes_per_step is None else f"{result.bytes_per_step:,.0f}"
+    click.echo(_ROW.format(label, f"{result.rate:,.0f}", *(f"{ms:.3f}" for ms in result.milliseconds), size))

@@ -1,0 +1,49 @@
+"""What `farm check` and `farm bench` share: a farm to try, and the same env in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+import gymnasium
+
+import farm
+from farm.worker import builder
+from farm.worker.config import Config
+from farm_client import FarmError, UnknownEnv
+from farm_client.protocol.messages import Recipe
+from farm_client.protocol.text import printable
+
+MakeLocal = Callable[[], gymnasium.Env[Any, Any]]
+
+import_option = click.option(
+    "--import", "imports", multiple=True, metavar="MODULE", help="A module that registers ENV. Repeatable."
+)
+
+
+@contextlib.contextmanager
+def farm_and_twin(
+    env: str, address: str | None, imports: tuple[str, ...]
+) -> Iterator[tuple[str, MakeLocal | None]]:
+    """The farm's address, and how to make the env here: None if it is not installed here."""
+    sys.path.append(os.getcwd())
+    config, recipe = Config(allow_code=True), Recipe(env)
+    make_local: MakeLocal | None = None
+    try:
+        for module in imports:
+            importlib.import_module(module)
+        with contextlib.suppress(UnknownEnv, gymnasium.error.DependencyNotInstalled):
+            builder.build(config, recipe).close()
+            make_local = lambda: builder.build(config, recipe)  # noqa: E731
+    except Exception as error:
+        raise click.ClickException(printable(f"{env} cannot be built here: {error!r}")) from None
+    try:
+        with contextlib.ExitStack() as stack:
+            yield address or stack.enter_context(farm.local(imports=imports)).address, make_local
+    except (FarmError, ValueError) as error:
+        raise click.ClickException(str(error)) from None

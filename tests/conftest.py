@@ -1,0 +1,55 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+for name in [name for name in os.environ if name.startswith("FARM_")]:
+    del os.environ[name]
+os.environ.update(
+    SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1"
+)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("harness")
+
+from harness import Box  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def shared_box(tmp_path_factory):
+    """For tests that only use envs. It keeps its workers, since starting one takes half a second."""
+    box = Box(tmp_path_factory.mktemp("shared"), "--allow-code", "--workers", 16)
+    yield box
+    box.stop()
+
+
+@pytest.fixture(scope="session")
+def address(shared_box):
+    return shared_box.address
+
+
+@pytest.fixture(scope="session")
+def reusing_box(tmp_path_factory):
+    """Like `shared_box`, but one process serves any number of tests' factories, which is far quicker.
+
+    A second lease with the very same recipe gets the first one's env object.
+    """
+    box = Box(tmp_path_factory.mktemp("reusing"), "--allow-code", "--reuse", "--workers", 16)
+    yield box
+    box.stop()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts farms of the test's own: `serve("--workers", 1)`."""
+    boxes = []
+
+    def start(*flags, **options):
+        boxes.append(Box(tmp_path / f"box{len(boxes)}", *flags, **options))
+        return boxes[-1]
+
+    yield start
+    for box in boxes:
+        box.stop()
