@@ -36,7 +36,9 @@ class Daemon:
     def start(self) -> None:
         settings = self.settings
         with contextlib.ExitStack() as parts:
-            sock = parts.enter_context(listener.bind(settings.host, settings.port))
+            # The port closes last: that tells `farm stop` that the next daemon can start.
+            port_parts = parts.enter_context(contextlib.ExitStack())
+            sock = port_parts.enter_context(listener.bind(settings.host, settings.port))
             host = socket.gethostname() if settings.host in ("0.0.0.0", "::", "") else settings.host
             port = sock.getsockname()[1]
             self.state.open(port)
@@ -49,12 +51,12 @@ class Daemon:
             self.supervisor = Supervisor(settings, self.state, self._launch)
             self.farm = Farm(self.supervisor, str(self.address), self.request_stop)
             gate = Gate(self.farm, self.token)
-            parts.callback(gate.close)
+            port_parts.callback(gate.close)
             entrance = listener.Listener(sock, gate, self.farm.tickets, tls)
             self.adopted = self.supervisor.start()
             parts.callback(lambda: self.supervisor.stop(keep_workers=self._keep_workers))
             entrance.start()
-            parts.callback(entrance.stop)
+            port_parts.callback(entrance.stop)
             self._parts = parts.pop_all()
 
     def log_start(self) -> None:

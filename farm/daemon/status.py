@@ -20,6 +20,7 @@ def snapshot(supervisor: Supervisor, started: float) -> dict[str, Any]:
         workers = [_worker(supervisor, pool.workers[name]) for name in supervisor.processes]
         status = {
             "protocol": VERSION,
+            "started": started,
             "uptime": time.time() - started,
             "cores": supervisor.settings.cores,
             "capacity": pool.capacity,
@@ -46,11 +47,14 @@ def _worker(supervisor: Supervisor, worker: Worker) -> dict[str, Any]:
         State.IDLE,
         State.HELD,
     )
+    deadline = status[page.DEADLINE]
+    began = deadline - status[page.ALLOWED_SECONDS]
     return {
         "name": worker.name,
         "slot": worker.slot,
         "pid": int(status[page.PID]) or None,
         "state": "starting" if starting else worker.state.value,
+        "busy": max(0.0, time.monotonic() - began) if deadline else 0.0,
         "env": worker.env,
         "envs": int(status[page.ENVS]) if lease else 0,
         "lease": lease and lease.short,

@@ -1,0 +1,163 @@
+"""`farm ping`, `logs`, `release`, `renew`, `drain` and `stop`."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import click
+
+from farm.cli import farms
+from farm.daemon.model import SHORT
+from farm_client.connection import Connection, attempts
+from farm_client.protocol.errors import FarmError, FarmUnavailable
+from farm_client.protocol.text import printable
+
+_STOP_SECONDS = 60.0
+_THIS_BOX = "localhost"  # and not FARM_ADDRESS, which may name a whole fleet
+
+
+@click.command()
+@click.argument("addresses", nargs=-1, metavar="[ADDRESS]...")
+def ping(addresses: tuple[str, ...]) -> None:
+    """Check that farms answer and accept the token.
+
+    The default is FARM_ADDRESS, then localhost. Exits with 0 if every farm answered within 5 s, 1 if one
+    did not, and 2 for a usage error.
+
+    \b
+    Example:
+      farm ping box1 box2:20100
+    """
+
+    def timed(farm: Connection) -> str:
+        start = time.monotonic()
+        farm.call("ping")
+        return f"answered in {1e3 * (time.monotonic() - start):.1f} ms."
+
+    farms.tell(addresses, timed)
+
+
+@click.command()
+@click.argument("worker")
+@click.argument("address", required=False)
+def logs(worker: str, address: str | None) -> None:
+    """Print a worker's output, also after its death.
+
+    WORKER is a name from `farm status`, the daemon's log or a crash's message. Control characters are
+    spelled out. Exits with 0 if a farm knows the worker, 1 if none does, and 2 for a usage error.
+
+    \b
+    Example:
+      farm logs w3f9a12c4 box
+    """
+    text: str = farms.search(
+        address,
+        lambda farm: farm.call("logs", worker=worker),
+        f"There is no worker named {printable(worker, 40)!r}. `farm status` lists workers and crashes.",
+    )
+    for line in text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else ():
+        click.echo("\t".join(printable(part, len(part)) for part in line.split("\t")))
+
+
+@click.command()
+@click.argument("lease", metavar="ID")
+@click.argument("address", required=False)
+def release(lease: str, address: str | None) -> None:
+    """Free a lease, whoever holds it.
+
+    ID is the short id that `farm status` shows, or the whole one. The holder's next call raises
+    LeaseLost. Exits with 0 if it was freed, 1 if no farm has it, and 2 for a usage error.
+
+    \b
+    Example:
+      farm release 5d41402a box
+    """
+    short = printable(lease[:SHORT])
+    name = farms.search(
+        address,
+        lambda farm: farm.name if farm.call("release", 10, id=lease) else None,
+        f"There is no lease with the id {short!r}. `farm status` lists them under LEASE.",
+    )
+    click.echo(f"{name} released {short}.")
+
+
+@click.command()
+@click.argument("address", required=False)
+@click.option("--workers", type=click.IntRange(min=1), help="The most worker processes from now on.")
+def renew(address: str | None, workers: int | None) -> None:
+    """Replace all workers, so that they load new code.
+
+    Idle workers go now and held ones at their next reset, so nobody's episode ends. The default is
+    FARM_ADDRESS, then localhost. Exits with 0 if every farm has begun, 1 if one could not be told, and 2
+    for a usage error.
+
+    \b
+    Example:
+      farm renew box --workers 64
+    """
+
+    def order(farm: Connection) -> str:
+        farm.call("renew", workers=workers)
+        return "is renewing its workers" + (f", and now runs at most {workers}." if workers else ".")
+
+    farms.tell(address, order)
+
+
+@click.command()
+@click.argument("address", required=False)
+@click.option("--wait", is_flag=True, help="Return only once the last lease has left.")
+def drain(address: str | None, wait: bool) -> None:
+    """Refuse new leases, and move held ones to other farms.
+
+    Each env moves at its next reset. The default is localhost, whatever FARM_ADDRESS says. Exits with 0
+    if the farm is draining, 1 if it could not be told, and 2 for a usage error.
+
+    \b
+    Example:
+      farm drain box --wait && farm stop box
+    """
+
+    def order(farm: Connection) -> str:
+        farm.call("drain")
+        while (leases := farm.call("status")["leases"]) and wait:
+            time.sleep(0.25)
+        return f"is draining, with {leases} lease{'s' * (leases != 1)} left."
+
+    farms.tell(address or _THIS_BOX, order)
+
+
+@click.command()
+@click.argument("address", required=False)
+@click.option("--keep-workers", is_flag=True, help="Episodes go on, and the next `farm serve` adopts them.")
+def stop(address: str | None, keep_workers: bool) -> None:
+    """Stop a farm, and wait until its daemon has gone.
+
+    A new `farm serve` can follow at once. The default is localhost, whatever FARM_ADDRESS says. Exits
+    with 0 once the daemon has gone, 1 if it could not be told or has not gone after 60 s, and 2 for a
+    usage error.
+
+    \b
+    Example:
+      farm stop --keep-workers && farm serve
+    """
+
+    def order(farm: Connection) -> str:
+        offer = farm.call("offer")
+        with contextlib.suppress(FarmUnavailable):  # it may be gone before it can reply
+            farm.call("stop", keep_workers=keep_workers)
+        if not any(_has_gone(farm, offer["farm"]) for _ in attempts(time.monotonic() + _STOP_SECONDS)):
+            raise FarmUnavailable(f"Farm {farm.name} has not stopped in {_STOP_SECONDS:g} s. See its log.")
+        return "has stopped" + (", and its workers live on." if keep_workers else ".")
+
+    farms.tell(address or _THIS_BOX, order)
+
+
+def _has_gone(farm: Connection, identity: str) -> bool:
+    """A daemon closes its port last of all. A service manager may have started the next one already."""
+    try:
+        return bool(farm.call("offer")["farm"] != identity)
+    except FarmUnavailable as error:  # or else it is stopping, or silent
+        return isinstance(error.__context__, ConnectionError)
+    except FarmError:  # the next one, with another token or certificate
+        return True

@@ -1,0 +1,107 @@
+"""`farm status`. docs/monitoring.md describes its JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.live import Live
+
+from farm.cli import farms, tables
+from farm_client.protocol.errors import FarmError
+
+Report = list[dict[str, Any]]
+
+_FIRST_SECONDS = 0.5  # a rate takes two looks
+_WATCH_SECONDS = 1.0
+
+
+@click.command()
+@click.argument("addresses", nargs=-1, metavar="[ADDRESS]...")
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON in place of the tables.")
+@click.option("--watch", is_flag=True, help="Update every second, until Ctrl-C.")
+def status(addresses: tuple[str, ...], as_json: bool, watch: bool) -> None:
+    """Show the workers and latest crashes of a farm or a fleet.
+
+    The default is FARM_ADDRESS, then localhost. Exits with 0 if every farm answered, 1 if one did not,
+    and 2 for a usage error. --watch outlasts restarts, and exits with 0 on Ctrl-C.
+
+    \b
+    Example:
+      farm status box1 box2 --watch
+    """
+    terminal = sys.stdout.isatty()
+    console = Console(force_terminal=terminal, width=None if terminal else 10_000, highlight=False)
+
+    def show(report: Report) -> None:
+        if as_json:
+            click.echo(json.dumps({"farms": report}))
+        elif terminal:
+            console.print(tables.fleet(report))
+        else:
+            with console.capture() as captured:
+                console.print(tables.fleet(report))
+            click.echo("\n".join(map(str.rstrip, captured.get().splitlines())) + "\n" * watch)
+
+    reports = _reports(addresses)
+    if not watch:
+        report = next(reports)
+        failures = [farm["error"] for farm in report if farm["error"]]
+        if len(failures) == len(report) and not as_json:
+            raise click.ClickException("\n".join(failures))
+        show(report)
+        raise click.exceptions.Exit(1 if failures else 0)
+    with contextlib.suppress(KeyboardInterrupt):
+        if terminal and not as_json:
+            with Live(console=console, auto_refresh=False) as live:
+                for report in reports:
+                    live.update(tables.fleet(report), refresh=True)
+        else:
+            for report in reports:
+                show(report)
+
+
+def _reports(addresses: tuple[str, ...]) -> Iterator[Report]:
+    report = _look(addresses, [])
+    if any(farm.get("leases") for farm in report):
+        time.sleep(_FIRST_SECONDS)
+        report = _look(addresses, report, silent={farm["address"]: farm for farm in report if farm["error"]})
+    while True:
+        yield report
+        time.sleep(_WATCH_SECONDS)
+        report = _look(addresses, report)
+
+
+def _look(addresses: tuple[str, ...], earlier: Report, silent: dict[str, Any] | None = None) -> Report:
+    """`silent` farms have just failed to answer, and are not waited for again."""
+    found, silent = farms.find(addresses), silent or {}
+    answers = farms.ask(found, lambda farm: silent.get(farm.name) or farm.call("status"))
+    before = {farm["address"]: farm for farm in earlier if not farm["error"]}
+    report: Report = []
+    for farm, answer in zip(found, answers, strict=True):
+        fields = {"error": str(answer)} if isinstance(answer, FarmError) else answer
+        report.append({"address": farm.name, "error": None} | fields)
+        if not report[-1]["error"]:
+            _add_rates(report[-1], before.get(farm.name, report[-1]))
+    return report
+
+
+def _add_rates(now: dict[str, Any], before: dict[str, Any]) -> None:
+    if before["started"] != now["started"]:  # a new daemon counts afresh
+        before = now
+    seconds = now["uptime"] - before["uptime"]
+    known = {worker["name"]: worker for worker in before["workers"]}
+    now["steps_per_second"] = (now["steps"] - before["steps"]) / seconds if seconds > 0 else 0.0
+    for worker in now["workers"]:
+        old = known.get(worker["name"], {"steps": 0, "step_seconds": 0.0})
+        steps, spent = worker["steps"] - old["steps"], worker["step_seconds"] - old["step_seconds"]
+        worker["steps_per_second"] = steps / seconds if seconds > 0 else 0.0
+        if not (steps and spent):  # at rest, so its whole life is the best guess
+            steps, spent = worker["steps"], worker["step_seconds"]
+        worker["step_time"] = spent / steps if steps else None

@@ -1,0 +1,106 @@
+"""Envs for the tests of the commands and the page. Importing this registers them."""
+
+import mmap
+import os
+import random
+import socket
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+MARKUP = "<img src=x onerror=document.title='owned'>[bold]x[/red]\x1b[31m"
+
+
+class Plain(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (4,), np.float64)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, render_mode=None, farewell=None):
+        self.render_mode, self.farewell = render_mode, farewell
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(4), {}
+
+    def step(self, action):
+        return np.zeros(4), 0.0, False, False, {}
+
+    def say(self, text):
+        print(text)
+
+    def die(self, last_words):
+        print(last_words)
+        os._exit(3)
+
+    def wait_for(self, path):
+        while not os.path.exists(path):
+            time.sleep(0.01)
+
+    def close(self):
+        if self.farewell:
+            time.sleep(0.3)
+            Path(self.farewell).write_text("closed")
+
+
+class Meddler(Plain):
+    """Its `render` changes all that its steps depend on, inside the process and outside."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 30}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, fault=None):
+        super().__init__(render_mode)
+        self.fault, self.steps, self.renders = fault, 0, 0
+        self.shared = mmap.mmap(-1, 1)
+        self.ours, self.simulator = socket.socketpair()
+
+    def reset(self, *, seed=None, options=None):
+        self.steps, self.own = 0, random.Random(seed)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.steps += 1
+        self.ours.send(b".")
+        outside = len(self.simulator.recv(100)) + self.shared[0]
+        return (
+            np.array([self.np_random.random(), self.own.random(), self.renders, outside]),
+            0,
+            False,
+            False,
+            {},
+        )
+
+    def render(self):
+        self.renders += 1
+        self.np_random.random(), self.own.random()
+        os.write(self.ours.fileno(), b"draw")
+        if self.fault == "shares":
+            self.shared[0] += 1
+        if self.fault == "aborts":
+            os.abort()
+        if self.fault == "raises":
+            raise RuntimeError(MARKUP)
+        if self.fault == "hangs":
+            time.sleep(100)
+        return np.full((6, 8, 3), (self.steps % 256, 20, 30), np.uint8)
+
+
+class Drifter(Plain):
+    """From its third step on, it shows which process it is in."""
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.steps += 1
+        return np.array([0.0, 0.0, os.getpid() * (self.steps >= 3), 0.0]), 0.0, False, False, {}
+
+
+def unbuildable():
+    raise RuntimeError("no licence\nfor this simulator")
+
+
+for kind in (Plain, Meddler, Drifter):
+    gymnasium.register(f"{kind.__name__}-v0", kind, disable_env_checker=True)
