@@ -15,13 +15,15 @@ from typing import Any
 from farm_client import tls, tokens
 from farm_client.address import Address
 from farm_client.protocol import errors, limits, pyro
-from farm_client.protocol.errors import AuthError, FarmUnavailable, ProtocolError
+from farm_client.protocol.errors import AuthError, FarmUnavailable, LimitExceeded, NotAllowed, ProtocolError
 from farm_client.protocol.frames import STREAM_PREFIX
 from farm_client.wire import keep_alive
 
 CALL_SECONDS = 5.0
 _SILENCE_SECONDS = 15
 _FIRST_CONTACT_SECONDS = 2.5  # spans a restart, yet a mistyped address fails quickly
+_LONGEST_TIMEOUT = 1e6  # a socket refuses far longer ones
+_CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _reached: set[str] = set()
 
 
@@ -47,15 +49,12 @@ class Connection:
     def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
         """One attempt, which takes at most `seconds`."""
         start = time.monotonic()
+        patience = min(seconds, CALL_SECONDS)
         try:
-            with (
-                self._dial(min(seconds, CALL_SECONDS)) as raw,
-                self.secure(raw, start + CALL_SECONDS) as sock,
-            ):
-                token = tokens.choose(self.address, sock)
-                hello = {"handshake": token, "object": "farm"}
-                self._exchange(sock, pyro.CONNECT, hello, start + min(seconds, CALL_SECONDS))
-                tokens.remember(self.address, token)
+            with self._dial(patience) as raw, self.secure(raw, start + patience) as sock:
+                hello = {"handshake": tokens.choose(self.address, sock), "object": "farm"}
+                self._exchange(sock, pyro.CONNECT, hello, start + patience)
+                tokens.remember(self.address)
                 _reached.add(self.name)
                 self.down_since = None
                 request = {"object": "farm", "method": method, "params": [], "kwargs": kwargs}
@@ -92,7 +91,7 @@ class Connection:
     def secure(self, sock: socket.socket, deadline: float) -> socket.socket:
         if not self.address.tls:
             return sock
-        sock.settimeout(max(deadline - time.monotonic(), 0.001))
+        sock.settimeout(min(max(deadline - time.monotonic(), 0.001), _LONGEST_TIMEOUT))
         return tls.secure(sock, self.address, self._context)
 
     @functools.cached_property
@@ -102,9 +101,8 @@ class Connection:
     def _dial(self, seconds: float) -> socket.socket:
         sock = socket.create_connection((self.address.ip or self.address.host, self.address.port), seconds)
         keep_alive(sock, _SILENCE_SECONDS)
-        if option := getattr(
-            socket, "TCP_USER_TIMEOUT", None
-        ):  # keepalive rests while data is unacknowledged
+        # Keepalive rests while data is unacknowledged.
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
             sock.setsockopt(socket.IPPROTO_TCP, option, _SILENCE_SECONDS * 1000)
         return sock
 
@@ -117,15 +115,16 @@ class Connection:
                 header += read_exactly(sock, pyro.HEADER.size - 4, deadline)
             envelope = pyro.unpack(header)
             pyro.check(envelope, limits.CALL_BYTES)
-            reply = json.loads(read_exactly(sock, envelope.size, deadline)[envelope.annotations_size :])
-            if envelope.kind != pyro.CONNECT_FAIL and not envelope.flags & pyro.EXCEPTION:
-                return reply
-            text = str(reply if envelope.kind == pyro.CONNECT_FAIL else reply["args"][0])
-        except (ProtocolError, errors.NotAllowed, ValueError, LookupError, TypeError, RecursionError):
+            reply, refusal = pyro.read_reply(kind, envelope, read_exactly(sock, envelope.size, deadline))
+        except (ProtocolError, NotAllowed):
             raise ProtocolError(
                 f"The server at {self.name} is not a farm. Check the host and port."
             ) from None
-        raise errors.from_text(text, self.name)
+        except LimitExceeded as error:
+            raise LimitExceeded(f"Farm {self.name} sent too much. {error}") from None
+        if refusal is not None:
+            raise errors.from_text(refusal, self.name)
+        return reply
 
     def _explain(self, error: OSError) -> errors.FarmError:
         reason = str(getattr(error, "reason", ""))
@@ -133,7 +132,7 @@ class Connection:
             return AuthError(
                 f"Farm {self.name} wants a client certificate that it trusts. Add &cert=F&key=F."
             )
-        if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+        if isinstance(error, ssl.SSLError) and not isinstance(error, _CUT_OFF) and "EOF" not in reason:
             return ProtocolError(
                 f"The server at {self.name} does not speak TLS ({reason}). Start the farm with --tls, "
                 "or use a farm:// URL."
@@ -151,7 +150,7 @@ def read_exactly(sock: socket.socket, size: int, deadline: float | None) -> byte
         if deadline is not None:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError("timed out")
-            sock.settimeout(min(left, 1e6))
+            sock.settimeout(min(left, _LONGEST_TIMEOUT))
         if not (chunk := sock.recv(min(size - len(data), 1 << 16))):
             raise ConnectionResetError("the connection was closed")
         data += chunk

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import socket
+import time
 from pathlib import Path
 
 from farm_client.address import Address, is_loopback
@@ -21,23 +22,47 @@ def default_state_dir() -> Path:
 
 
 def choose(address: Address, sock: socket.socket) -> str:
-    return address.token or os.environ.get("FARM_TOKEN", "").strip() or _stored(address, sock)
+    return _given(address) or _stored(address, sock)
 
 
-def remember(address: Address, token: str) -> None:
-    _accepted[address.host, address.port, address.tls, address.pin] = token
+def remember(address: Address) -> None:
+    if token := _given(address):  # not the stored one, which must pass its check each time
+        _accepted[address.host, address.port, address.tls, address.pin] = token
 
 
 def recall(address: Address) -> str | None:
     return _accepted.get((address.host, address.port, address.tls, address.pin))
 
 
+def _given(address: Address) -> str:
+    return address.token or os.environ.get("FARM_TOKEN", "").strip()
+
+
 def _stored(address: Address, sock: socket.socket) -> str:
-    """The token of this machine's farm, for that farm alone: another port may be a tunnel to elsewhere."""
+    """The token of this machine's farm, for that farm alone.
+
+    Another port may be a tunnel to elsewhere, and so may its own port while its daemon is not running.
+    """
     peer = sock.getpeername()[0]
     if is_loopback(peer) or peer == sock.getsockname()[0]:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RuntimeError):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError):
             state = default_state_dir()
-            if json.loads((state / "farm.json").read_text())["port"] == address.port:
+            record = json.loads((state / "farm.json").read_text())
+            if record["port"] == address.port and _has_daemon(state):
                 return (state / "token").read_text().strip()
     return ""
+
+
+def _has_daemon(state: Path) -> bool:
+    import fcntl  # Unix only, as are daemons
+
+    for _ in range(10):  # a daemon that is starting has its port a moment before its lock
+        try:
+            with open(state / "lock", "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        time.sleep(0.02)
+    return False

@@ -23,11 +23,14 @@ def prepare(settings: Settings, state: StateDir) -> TlsFiles | None:
         cert, key = state.path / "cert.pem", state.path / "key.pem"
         if not (cert.exists() and key.exists()):
             _make(cert, key)
-    client_ca = str(settings.tls_client_ca.absolute()) if settings.tls_client_ca else None
-    files = TlsFiles(str(cert.absolute()), str(key.absolute()), client_ca)
+    ca = settings.tls_client_ca
     try:
-        files.context()
-    except OSError as error:
+        TlsFiles(str(cert), str(key), str(ca) if ca else None).context()
+        # Workers read these for each stream. With copies, renewing the originals breaks no running farm.
+        copies = _copy(cert, state, "cert"), _copy(key, state, "key"), _copy(ca, state, "ca") if ca else None
+        files = TlsFiles(*copies)
+        pin(files)
+    except (OSError, LookupError) as error:
         raise CannotServe(
             f"The TLS files cannot be used ({error}). Check that {cert} and {key} are a matching, "
             "unencrypted PEM pair, and that any --tls-client-ca is a PEM file."
@@ -41,6 +44,12 @@ def pin(files: TlsFiles) -> str:
         f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", Path(files.cert).read_text("latin-1"), re.DOTALL
     )[0]
     return hashlib.sha256(ssl.PEM_cert_to_DER_cert(pem)).hexdigest()
+
+
+def _copy(source: Path, state: StateDir, name: str) -> str:
+    target = state.path / f"serving-{name}.pem"
+    write_private(target, source.read_bytes())
+    return str(target)
 
 
 def _make(cert: Path, key: Path) -> None:

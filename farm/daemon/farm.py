@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import math
 import secrets
 import select
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ from farm.daemon.stock import Stock
 from farm.daemon.supervisor import Supervisor
 from farm.daemon.tickets import Tickets
 from farm.worker import files, policy
-from farm_client.protocol import VERSION, errors
+from farm_client.protocol import VERSION, errors, limits
 from farm_client.protocol.errors import FarmError, FarmFull, LeaseLost, ProtocolError
 from farm_client.protocol.messages import Crash, Grant, Offer
 from farm_client.protocol.text import printable
@@ -73,6 +73,8 @@ class Farm:
     ) -> str:
         peer = Pyro5.api.current_context.client_sock_addr
         holder = f"pyro:{peer[0]}" if peer else "pyro"
+        if not isinstance(env_kwargs, dict | None):
+            raise ProtocolError(f"env_kwargs must be a dict, not a {type(env_kwargs).__name__}.")
         kwargs = (env_kwargs or {}) | kwargs
         return self.stock.acquire(env, wrappers, kwargs, holder, call_timeout, acquire_timeout)
 
@@ -161,6 +163,7 @@ class Farm:
             raise ProtocolError(f"The client speaks protocol {protocol!r} and this farm {VERSION}. Upgrade.")
         if type(count) is not int or count < 1:
             raise ProtocolError(f"count must be a whole number above 0, not {count!r}.")
+        limits.check("The number of workers in a request", count, limits.ENVS, "Ask for fewer.")
         if env is not None and _text(env).startswith("<"):
             policy.check_factory(self._config)
         else:
@@ -182,14 +185,14 @@ class Farm:
             if lease.stock != bool(stock):
                 lease.stock = bool(stock)
                 self._supervisor.state.save(lease)
-            return self.tickets.grant(lease, worker)
+            return self.tickets.grant(lease, None if worker is None else _text(worker))
 
     @remote
     def expire(self, id: str, worker: str) -> Grant:
         """Kills a worker that has not answered in time, and says where it hung."""
         with self._supervisor.changing():
             lease = self._find(id)
-            if worker in (lease.worker, lease.former):
+            if _text(worker) in (lease.worker, lease.former):
                 process.order(self._supervisor.processes[worker].orders, files.EXPIRE)
         self._supervisor.wait_for(lambda: worker not in self._supervisor.processes, 3)
         with self._supervisor.changing():
@@ -202,14 +205,14 @@ class Farm:
         with self._supervisor.changing() as pool:
             if (lease := pool.find(_text(id))) is None:
                 return None
-            request = pool.replace(lease, worker, reason, time.monotonic())
+            request = pool.replace(lease, _text(worker), _text(reason), time.monotonic())
         return self._await(request, seconds)[0]
 
     @remote
     def leave(self, id: str, worker: str) -> None:
         with self._supervisor.changing() as pool:
             if lease := pool.leases.get(_text(id)):
-                pool.leave(lease, worker, time.monotonic())
+                pool.leave(lease, _text(worker), time.monotonic())
 
     def _find(self, lease_id: str) -> Lease:
         if (lease := self._supervisor.pool.find(_text(lease_id))) is None:
@@ -257,6 +260,6 @@ def _text(value: object) -> str:
 
 
 def _seconds(value: object) -> float:
-    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+    if not isinstance(value, int | float) or not 0 <= value <= sys.float_info.max:
         raise ProtocolError(f"A timeout must be a number of seconds, not {value!r}.")
     return float(value)

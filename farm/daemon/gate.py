@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import hmac
 import io
 import json
 import socket
 import time
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import Pyro5.api
@@ -23,11 +25,20 @@ from farm_client.protocol import errors, limits, pyro
 from farm_client.protocol.errors import AuthError, FarmError, NotAllowed, ProtocolError
 
 _MESSAGE_SECONDS = 60.0
+
+
+def _read_msgpack(data: bytes) -> Any:
+    # Pyro5 would also rebuild an object that a repeated key hides from our check.
+    if b"__class__" in data:
+        raise NotAllowed(pyro.NOT_PLAIN)
+    return msgspec.msgpack.decode(msgspec.msgpack.decode(data, type=msgspec.Raw))  # lengths first
+
+
 # These give plain data and nothing else, unlike Pyro5's serializers on top of them.
 _PARSERS: dict[int, Callable[[bytes], Any]] = {
     pyro.SERPENT: serpent.loads,
-    pyro.JSON: json.loads,
-    pyro.MSGPACK: lambda data: msgspec.msgpack.decode(msgspec.msgpack.decode(data, type=msgspec.Raw)),
+    pyro.JSON: lambda data: json.loads(data.decode()),
+    pyro.MSGPACK: _read_msgpack,
 }
 
 
@@ -44,16 +55,23 @@ class Metadata:
         return {"methods": self._methods, "attrs": [], "oneway": []}
 
 
-class _Vetted:
-    """A Pyro5 connection that yields only the message that we have checked."""
+class Vetted(NamedTuple):
+    """A message that Pyro5 may see."""
 
-    def __init__(self, sock: socket.socket, message: bytes) -> None:
+    data: Any
+    message: bytes
+
+
+class _Connection:
+    """For Pyro5: it yields one vetted message, and takes the reply."""
+
+    def __init__(self, sock: socket.socket, vetted: Vetted) -> None:
         self.sock = sock
-        self.recv = io.BytesIO(message).read
+        self.recv = io.BytesIO(vetted.message).read
 
-    def send(self, data: bytes) -> None:
+    def send(self, reply: bytes) -> None:
         self.sock.settimeout(_MESSAGE_SECONDS)
-        self.sock.sendall(data)
+        self.sock.sendall(_without_traceback(reply))
 
 
 def refuse(sock: socket.socket, error: FarmError) -> None:
@@ -68,49 +86,48 @@ class Gate:
         self._unused = socket.socketpair()
         self._daemon = Pyro5.api.Daemon(connected_socket=self._unused[0], interface=Metadata)
         self._daemon.register(farm, "farm")
+        # Serpent is read by Python's compiler, whose warnings would let a stranger write to our log.
+        warnings.filterwarnings("ignore", module="<unknown>")
 
-    def check_token(self, sock: socket.socket, start: bytes, deadline: float) -> bytes:
+    def check_token(self, sock: socket.socket, start: bytes, deadline: float) -> Vetted:
         """The peer's handshake, of which `start` has been read."""
         header = start + read_exactly(sock, pyro.HEADER.size - len(start), deadline)
         envelope = pyro.unpack(header)
         pyro.check(envelope, limits.HANDSHAKE_BYTES)
-        payload = read_exactly(sock, envelope.size, deadline)
-        hello = _parse(envelope, payload)
-        if envelope.kind != pyro.CONNECT or not isinstance(hello, dict):
+        hello = vet(envelope, read_exactly(sock, envelope.size, deadline))
+        if envelope.kind != pyro.CONNECT or not isinstance(hello.data, dict):
             raise ProtocolError("A connection must start with a handshake.")
-        offered = hello.get("handshake")
+        offered = hello.data.get("handshake")
         if self._token and not (type(offered) is str and hmac.compare_digest(_digest(offered), self._token)):
             raise AuthError(
                 "The token is missing or wrong. Use the URL that `farm serve` printed, or set FARM_TOKEN "
                 "(for a Pyro5 proxy, _pyroHandshake) to the token."
             )
-        return header + payload
+        return hello
 
-    def serve(self, sock: socket.socket, handshake: bytes) -> None:
+    def serve(self, sock: socket.socket, handshake: Vetted) -> None:
         """Answers calls until the peer leaves."""
-        if not self._daemon._handshake(_Vetted(sock, handshake)):
+        if not self._daemon._handshake(_Connection(sock, handshake)):
             return
         while True:
             sock.settimeout(None)
-            header = read_exactly(sock, pyro.HEADER.size, None)
-            envelope, payload = pyro.unpack(header), None
+            envelope, payload = pyro.unpack(read_exactly(sock, pyro.HEADER.size, None)), None
             try:
                 pyro.check(envelope, limits.CALL_BYTES)
                 payload = read_exactly(sock, envelope.size, time.monotonic() + _MESSAGE_SECONDS)
-                if envelope.kind != pyro.PING:
-                    _parse(envelope, payload)
-                self._daemon.handleRequest(_Vetted(sock, header + payload))
+                self._daemon.handleRequest(_Connection(sock, vet(envelope, payload)))
             except Pyro5.errors.PyroError:
                 return
             except FarmError as error:
+                # A proxy takes no answer in another serializer than its own, even if that one is refused.
                 serializer = serializers_by_id.get(envelope.serializer, serializers_by_id[pyro.JSON])
                 reply = serializer.dumps(errors.to_builtin(error))
+                sock.settimeout(_MESSAGE_SECONDS)
                 sock.sendall(
                     pyro.pack(pyro.RESULT, reply, serializer.serializer_id, envelope.number, pyro.EXCEPTION)
                 )
                 if payload is None:
                     _discard(sock, envelope.size)
-                    return
 
     def close(self) -> None:
         for sock in self._unused:
@@ -122,19 +139,42 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="surrogatepass")).digest()
 
 
-def _parse(envelope: pyro.Envelope, payload: bytes) -> Any:
-    if envelope.serializer not in _PARSERS.keys() & serializers_by_id.keys():
+def vet(envelope: pyro.Envelope, payload: bytes) -> Vetted:
+    """Annotations are dropped: we have no use for them, and Pyro5 keeps them from one call to the next."""
+    payload = payload[envelope.annotations_size :]
+    data = None if envelope.kind == pyro.PING else _parse(envelope.serializer, payload)
+    flags = envelope.flags & pyro.BATCH
+    return Vetted(data, pyro.pack(envelope.kind, payload, envelope.serializer, envelope.number, flags))
+
+
+def _parse(serializer: int, payload: bytes) -> Any:
+    if serializer not in _PARSERS or serializer not in serializers_by_id:
         raise NotAllowed("This serializer is refused or not installed on the farm. Use serpent or json.")
     try:
-        data = _PARSERS[envelope.serializer](payload[envelope.annotations_size :])
-    except (RecursionError, MemoryError):
-        raise errors.LimitExceeded(
-            f"The nesting of a value is far past the limit of {limits.NESTING}."
-        ) from None
-    except Exception:
+        data = _PARSERS[serializer](payload)
+    except FarmError:
+        raise
+    except Exception as error:
+        if isinstance(error, RecursionError | MemoryError) or "too many nested" in str(error):
+            raise limits.far_too_deep() from None
         raise ProtocolError("The message's payload is malformed.") from None
     pyro.check_plain(data)
     return data
+
+
+def _without_traceback(reply: bytes) -> bytes:
+    """Pyro5 adds the daemon's stack, with its paths, to an exception. In a batch, that is the last result."""
+    envelope = pyro.unpack(reply[: pyro.HEADER.size])
+    if not envelope.flags & (pyro.EXCEPTION | pyro.BATCH) or b"_pyroTraceback" not in reply:
+        return reply
+    read = msgspec.msgpack.decode if envelope.serializer == pyro.MSGPACK else _PARSERS[envelope.serializer]
+    data = read(reply[pyro.HEADER.size + envelope.annotations_size :])
+    with contextlib.suppress(LookupError, TypeError):  # the word was in a result
+        del (data if envelope.flags & pyro.EXCEPTION else data[-1]["exception"])["attributes"][
+            "_pyroTraceback"
+        ]
+    payload = serializers_by_id[envelope.serializer].dumps(data)
+    return pyro.pack(envelope.kind, payload, envelope.serializer, envelope.number, envelope.flags)
 
 
 def _discard(sock: socket.socket, size: int) -> None:

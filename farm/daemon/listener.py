@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import resource
 import select
 import socket
 import threading
@@ -23,6 +24,7 @@ from farm_client.wire import keep_alive
 
 _TLS_RECORD = b"\x16"
 _SILENCE_SECONDS = 50
+_QUIET_SECONDS = 10.0
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -55,7 +57,7 @@ class Listener:
         self._lock = threading.Lock()
         self._strangers: dict[socket.socket, _Stranger] = {}  # oldest first
         self._trusted: set[socket.socket] = set()
-        self._quiet_until = 0.0
+        self._quiet_until: dict[str, float] = {}
         self._running = True
         self._thread = threading.Thread(target=self._accept, name="farm-listener", daemon=True)
 
@@ -76,13 +78,13 @@ class Listener:
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         while self._running:
-            self._evict(room_for=0)
+            self._evict(keep=limits.STRANGERS)
             if not poller.poll(250 if self._strangers else 1000):
                 continue
             sock = None
             try:
                 sock, peer = self._socket.accept()
-                self._evict(room_for=1)
+                self._evict(keep=_most_strangers() - 1)
                 stranger = _Stranger(peer[0], time.monotonic() + limits.HANDSHAKE_SECONDS)
                 with self._lock:
                     self._strangers[sock] = stranger
@@ -94,16 +96,17 @@ class Listener:
                     self._forget(sock)
                 if self._running:
                     self._note("cannot accept", reason=str(error))
-                    self._evict(room_for=limits.STRANGERS - len(self._strangers) * 3 // 4)
+                    self._evict(keep=len(self._strangers) * 3 // 4)
                     time.sleep(0.02)
 
-    def _evict(self, room_for: int) -> None:
+    def _evict(self, keep: int) -> None:
+        """Those past their deadline, then the oldest from the host that has the most."""
         with self._lock:
             strangers, now = self._strangers, time.monotonic()
             while strangers:
                 victim = next(iter(strangers))
                 if strangers[victim].deadline > now:
-                    if len(strangers) + room_for <= limits.STRANGERS:
+                    if len(strangers) <= keep:
                         return
                     ((crowded, _),) = Counter(one.ip for one in strangers.values()).most_common(1)
                     victim = next(sock for sock, one in strangers.items() if one.ip == crowded)
@@ -172,10 +175,16 @@ class Listener:
             sock.close()
 
     def _note(self, event: str, **fields: str) -> None:
-        """At most one line a second: strangers must not be able to fill the log."""
-        if time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + 1
+        """Now and then only: strangers must not be able to fill the log."""
+        if time.monotonic() > self._quiet_until.get(event, 0):
+            self._quiet_until[event] = time.monotonic() + _QUIET_SECONDS
             events.warning(event, **fields)
+
+
+def _most_strangers() -> int:
+    """A stranger takes up to two descriptors, and most must be left for clients and workers."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return limits.STRANGERS if descriptors < 0 else max(4, min(limits.STRANGERS, descriptors // 8))
 
 
 def _shut(sock: socket.socket, how: int) -> None:

@@ -41,6 +41,8 @@ class Tickets:
 
     def redeem(self, ticket: str, sock: socket.socket, tls: TlsFiles | None) -> None:
         """Passes a copy of `sock` to the worker, if the ticket is good."""
+        if ticket not in self._issued:  # a stranger must not even cost the supervisor its lock
+            return
         with self._supervisor.lock:
             expiry, lease_id, name = self._issued.pop(ticket, (0.0, "", ""))
             lease = self._supervisor.pool.leases.get(lease_id)

@@ -13,14 +13,20 @@ from farm.worker.config import Config
 from farm_client.protocol.errors import NotAllowed
 
 # These take a name as their argument, which would get past the check.
-_BY_NAME = ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr")
+_BY_NAME = (
+    "get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr", "get_attr", "set_attr", "call", "call_async",
+)  # fmt: skip
 
 
 def check_attribute(config: Config, name: object) -> None:
     if type(name) is not str:
         raise NotAllowed("An attribute's name must be a string.")
-    if not config.allow_code and (name.startswith("_") or "." in name or name in _BY_NAME):
+    if config.allow_code:
+        return
+    if name.startswith("_") or "." in name:
         raise NotAllowed(f"{name!r} is private or dotted, which needs a farm started with --allow-code.")
+    if name in _BY_NAME:
+        raise NotAllowed(f"{name!r} reaches any attribute, which needs a farm started with --allow-code.")
 
 
 def check_code(config: Config, what: str) -> None:
@@ -62,7 +68,10 @@ def wrapper_class(config: Config, name: str) -> type[gymnasium.Wrapper[Any, Any,
         raise NotAllowed(f"A wrapper's name must read 'module:Class', not {name!r}.")
     if attribute.startswith("_") or not names_module(config, module, "gymnasium.wrappers"):
         check_code(config, f"the wrapper {name}")
-    kind = getattr(importlib.import_module(module), attribute, None)
+    try:
+        kind = getattr(importlib.import_module(module), attribute, None)
+    except ModuleNotFoundError as error:
+        raise NotAllowed(f"The wrapper {name} cannot be found: {error}. Install it on the farm.") from None
     if not (isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper)):
         raise NotAllowed(f"{name} is not a subclass of gymnasium.Wrapper.")
     # An allowed module may have imported the class from anywhere.

@@ -4,14 +4,17 @@ from farm_client.protocol.errors import LimitExceeded
 
 MESSAGE_BYTES = 1 << 30  # on a stream, before and after decompression
 CALL_BYTES = 16 << 20  # one Pyro5 message
+SERPENT_BYTES = 2 << 20  # one in serpent, whose parser takes hundreds of times as much memory
 HANDSHAKE_BYTES = 4096  # all that a peer can make us read before its token is checked
 HANDSHAKE_SECONDS = 5.0
 NESTING = 64
+IMPLIED_ITEMS = 1 << 24  # what the spaces in one message may allocate beyond the bytes sent
 ENVS = 1 << 20  # in one vector env
 ENVS_PER_WORKER = 1 << 14  # built one by one; a native vector env counts as one
 WAITING_ACQUIRES = 1024
 CONNECTIONS = 4096  # past the token check, each with at most one call in flight
 STRANGERS = 256  # connections that have not shown a token yet
+GREETINGS = 8  # streams that have not shown a worker their lease's id yet
 QUEUED_CALLS = 1 << 16  # uncollected calls on one lease
 
 
@@ -26,3 +29,8 @@ def check_message(size: int) -> None:
 
 def check_nesting(depth: int) -> None:
     check("The nesting of a value", depth, NESTING, "Flatten it, and check that it does not contain itself.")
+
+
+def far_too_deep() -> LimitExceeded:
+    """For a parser that gave up before we could count."""
+    return LimitExceeded(f"The nesting of a value is far past the limit of {NESTING}. Flatten it.")

@@ -6,6 +6,7 @@ peer names, marshal included. Both ends therefore vet the header here first.
 
 from __future__ import annotations
 
+import json
 import struct
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ from farm_client.protocol.errors import NotAllowed, ProtocolError
 HEADER = struct.Struct("!4sHBBHHII16sHH")
 CONNECT, CONNECT_OK, CONNECT_FAIL, INVOKE, RESULT, PING = range(1, 7)
 SERPENT, JSON, MSGPACK = 1, 3, 4
-EXCEPTION = 1
+EXCEPTION, BATCH = 1, 8
+NOT_PLAIN = "Only plain data is accepted: numbers, strings, lists and dicts."
 
 _VERSION, _MAGIC = 502, 0x4DC5
-_BATCH, _CORRELATION_ID = 8, 64
+_CORRELATION_ID = 64
 
 
 class Envelope(NamedTuple):
@@ -46,17 +48,36 @@ def unpack(header: bytes) -> Envelope:
 
 def check(envelope: Envelope, limit: int) -> None:
     limits.check("The size of a Pyro5 message in bytes", envelope.size, limit, "Use farm_client for bulk.")
-    if envelope.flags & ~(EXCEPTION | _BATCH | _CORRELATION_ID):
+    if envelope.serializer == SERPENT:
+        limits.check(
+            "The size of a serpent message in bytes", envelope.size, limits.SERPENT_BYTES, "Use json."
+        )
+    if envelope.flags & ~(EXCEPTION | BATCH | _CORRELATION_ID):
         raise NotAllowed("Compressed, oneway and blob messages are refused. Send plain Pyro5 calls.")
     if envelope.kind != PING and envelope.serializer not in (SERPENT, JSON, MSGPACK):
         raise NotAllowed("This serializer is refused. Use serpent, json or msgpack.")
+
+
+def read_reply(asked: int, envelope: Envelope, payload: bytes) -> tuple[Any, str | None]:
+    """For a client: the result of a message of the kind `asked`, or else the text of the farm's refusal."""
+    try:
+        reply = json.loads(payload[envelope.annotations_size :])
+        if envelope.kind == CONNECT_FAIL:
+            return None, str(reply)
+        if envelope.kind == (CONNECT_OK if asked == CONNECT else RESULT):
+            return (None, str(reply["args"][0])) if envelope.flags & EXCEPTION else (reply, None)
+    except RecursionError:
+        raise limits.far_too_deep() from None
+    except (ValueError, LookupError, TypeError):
+        pass
+    raise ProtocolError("A Pyro5 reply is malformed.")
 
 
 def check_plain(value: Any, depth: int = 0) -> None:
     """Refuses what Pyro5 would turn into an object: a proxy would make us connect out."""
     if isinstance(value, dict):
         if "__class__" in value and value != {"__class__": "float", "value": "nan"}:  # serpent's NaN
-            raise NotAllowed("Only plain data is accepted: numbers, strings, lists and dicts.")
+            raise NotAllowed(NOT_PLAIN)
         value = list(value.values())
     if isinstance(value, list | tuple | set):
         limits.check_nesting(depth + 1)
