@@ -4,10 +4,11 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from farm.embedded import local
+    from farm.locks import exclusive
 
-__all__ = ["local"]
+__all__ = ["exclusive", "local"]
 
-_HOMES = {"local": "farm.embedded"}
+_HOMES = {"exclusive": "farm.locks", "local": "farm.embedded"}
 
 
 def __getattr__(name: str) -> object:

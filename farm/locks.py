@@ -1,0 +1,96 @@
+"""`farm.exclusive`: sole use of something that the workers of a box share.
+
+Envs import this, so it loads next to nothing until it is used.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+import time
+from contextlib import AbstractContextManager
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import filelock
+
+FOLDER_VARIABLE = "FARM_LOCK_DIR"
+_POLL_SECONDS = 0.005
+
+
+def exclusive(name: str, timeout: float | None = None) -> AbstractContextManager[None]:
+    """While it is entered, no other thread or process of this user on this box is inside one of that name.
+
+    It is re-entrant, and freed when its holder's process dies. Entering raises TimeoutError after
+    `timeout` seconds.
+    """
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"name must be a string that is not empty, not {name!r}.")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise ValueError(f"timeout must be a number of seconds or None, not {timeout!r}.")
+    return _Exclusive(name, timeout)
+
+
+class _Hold:
+    def __init__(self, lock: filelock.BaseFileLock) -> None:
+        self.lock = lock
+        self.thread = threading.current_thread()
+        self.depth = 0
+
+
+# By pid and name, since a forked child inherits its parent's entries and holds none of them.
+_holds: dict[tuple[int, str], _Hold] = {}
+
+
+class _Exclusive(AbstractContextManager[None]):
+    def __init__(self, name: str, timeout: float | None) -> None:
+        self._name = name
+        self._timeout = float("inf") if timeout is None else timeout
+
+    def __enter__(self) -> None:
+        key = os.getpid(), self._name
+        hold = _holds.get(key)
+        if hold is None or hold.thread is not threading.current_thread():
+            hold = _holds[key] = _Hold(_acquire(self._name, self._timeout))
+        hold.depth += 1
+
+    def __exit__(self, *exc_info: object) -> None:
+        key = os.getpid(), self._name
+        if hold := _holds.get(key):
+            hold.depth -= 1
+            if not hold.depth:
+                _holds.pop(key).lock.release()
+
+
+def _acquire(name: str, timeout: float) -> filelock.BaseFileLock:
+    import hashlib
+
+    import filelock
+
+    path = os.path.join(_folder(), hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32])
+    lock, line = (filelock.FileLock(path + end, thread_local=False) for end in (".lock", ".line"))
+    deadline = time.monotonic() + timeout
+    try:
+        # Only the first in line may try, or a holder that comes straight back would starve those who poll.
+        with line.acquire(timeout, _POLL_SECONDS):
+            lock.acquire(max(deadline - time.monotonic(), 0), _POLL_SECONDS / 5)
+    except filelock.Timeout:
+        raise TimeoutError(
+            f"{name!r} was still in use after {timeout:g} s. Hold it for less time, or raise the timeout."
+        ) from None
+    return lock
+
+
+def _folder() -> str:
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        os.makedirs(folder, exist_ok=True)
+        return folder
+    folder = f"/tmp/envfarm-locks-{os.getuid()}"  # not TMPDIR, which may differ between the farms of a box
+    os.makedirs(folder, 0o700, exist_ok=True)
+    found = os.lstat(folder)
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise PermissionError(
+            f"{folder} is not a folder of this user's. Remove it, or set {FOLDER_VARIABLE}."
+        )
+    return folder

@@ -1,0 +1,147 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+import farm
+import farm_client
+from collector_sims import TakesTurns, add_one
+from harness import clean_environment
+
+
+@pytest.fixture
+def name(tmp_path):
+    """One that no other test on this box uses."""
+    (tmp_path / "total").touch()
+    return str(tmp_path)
+
+
+def is_free(name):
+    """To another thread."""
+
+    def try_once():
+        with farm.exclusive(name, timeout=0):
+            pass
+
+    with ThreadPoolExecutor() as pool:
+        error = pool.submit(try_once).exception()
+    assert error is None or isinstance(error, TimeoutError)
+    return error is None
+
+
+def run_python(code, *arguments):
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.run(
+        command, env=clean_environment(), stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def test_workers_threads_and_a_local_env_all_take_turns(reusing_box, name, tmp_path):
+    def play(env, action):
+        env.reset()
+        for _ in range(20):
+            env.step(action)
+
+    with (
+        farm_client.make_vec(partial(TakesTurns, name), 2, reusing_box.address) as envs,
+        ThreadPoolExecutor() as pool,
+    ):
+        list(pool.map(play, [envs, TakesTurns(name), TakesTurns(name)], [[0, 0], 0, 0]))
+    assert (tmp_path / "total").read_text() == "80"
+
+
+def test_a_worker_times_out_on_it_and_its_holders_death_frees_it(reusing_box, name):
+    with farm_client.make(partial(TakesTurns, name), reusing_box.address) as env:
+        with farm.exclusive(name), pytest.raises(TimeoutError, match=r"still in use after 0\.05 s"):
+            env.call("seize", 0.05)
+        env.call("seize")
+        assert not is_free(name)
+        os.kill(reusing_box.pid_of(env), signal.SIGKILL)
+        with farm.exclusive(name, timeout=30):
+            assert not is_free(name)
+
+
+def test_it_is_reentrant_and_freed_by_the_outermost_exit_even_on_an_error(name):
+    screen = farm.exclusive(name, timeout=0)
+    with pytest.raises(KeyError), screen:
+        with farm.exclusive(name, timeout=0), screen:
+            assert not is_free(name)
+        assert not is_free(name)
+        raise KeyError
+    assert is_free(name)
+
+
+def test_a_holder_that_comes_straight_back_starves_nobody(name, tmp_path):
+    holding, done = threading.Event(), threading.Event()
+
+    def hog():
+        while not done.is_set():
+            with farm.exclusive(name):
+                holding.set()
+                add_one(tmp_path / "total")
+                done.wait(0.05)
+
+    turns = []
+    with ThreadPoolExecutor() as pool:
+        pool.submit(hog)
+        try:
+            for _ in range(5):
+                holding.wait()
+                with farm.exclusive(name, timeout=30):
+                    holding.clear()
+                    turns.append(int((tmp_path / "total").read_text()))
+        finally:
+            done.set()
+    assert turns[-1] <= 25  # five, unless this thread is kept from the core; by mere polling, hundreds
+
+
+def test_any_text_is_a_name_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("FARM_LOCK_DIR", str(tmp_path / "locks"))
+    names = ["a", "A", "../a", "a/b", "\0", "\udcff", "x" * 5000]
+    for held in names:
+        with farm.exclusive(held):
+            assert [other for other in names if not is_free(other)] == [held]
+    assert os.listdir(tmp_path) == ["locks"]
+
+
+@pytest.mark.parametrize("arguments", [("",), (3,), ("a", -1), ("a", float("nan")), ("a", "soon")])
+def test_bad_arguments_are_refused(arguments):
+    with pytest.raises(ValueError, match=r"(name|timeout) must be"):
+        farm.exclusive(*arguments)
+
+
+FORKS = """
+import os, sys, farm
+
+def is_free():
+    try:
+        with farm.exclusive(sys.argv[1], timeout=0):
+            return True
+    except TimeoutError:
+        return False
+
+with farm.exclusive(sys.argv[1]):
+    for _ in range(2):  # the first child leaves the block, which must free nothing
+        if not os.fork():
+            print(is_free())
+            sys.exit()
+        os.wait()
+"""
+
+
+def test_a_forked_child_neither_holds_nor_frees_it(name):
+    assert run_python(FORKS, name).split() == ["False", "False"]
+
+
+def test_importing_it_loads_nothing_heavy():
+    code = "import sys, farm; print(*sys.modules); farm.exclusive('a'); print(*sys.modules)"
+    at_first, later = (
+        {name.split(".")[0] for name in line.split()} for line in run_python(code).splitlines()
+    )
+    assert not at_first & {"farm_client", "numpy", "click", "filelock"}
+    assert later - at_first <= sys.stdlib_module_names
