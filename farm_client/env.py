@@ -16,7 +16,7 @@ from farm_client.fleet import Fleet
 from farm_client.lease import Call, Lease
 from farm_client.opening import attach_lease, open_leases
 from farm_client.options import JOURNAL_BYTES, OnCrash, Options
-from farm_client.protocol.frames import Compress
+from farm_client.protocol.compression import Compress
 from farm_client.protocol.messages import Build, Description, Op
 from farm_client.recipe import EnvLike, WrapperLike
 from farm_client.screen import Screen

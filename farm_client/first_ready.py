@@ -36,6 +36,8 @@ class FirstReady:
         self._ready_count = 0
         self._errors: deque[FarmError] = deque()
         self._waiter = Waiter()
+        # Recovery keeps a reply's arrays, so then the caller gets copies.
+        self._kept = shards[0].lease.group.options.on_crash != "raise"
 
     @property
     def busy(self) -> bool:
@@ -100,7 +102,9 @@ class FirstReady:
             pieces.append(piece)
             missing -= len(piece.ids)
         self._ready_count -= count
-        batch = rows.join(self._observation_space, pieces)
+        alone = len(pieces) == 1 and not self._kept
+        batch = pieces[0] if alone else rows.join(self._observation_space, pieces)
+        batch.ids = batch.ids.copy()
         self._out[batch.ids] = False
         return batch
 

@@ -21,6 +21,7 @@ from typing import Any
 from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmError, LeaseLost, ProtocolError
 from farm_client.protocol.messages import JOURNALLED, STEPS, Notes, Op
+from farm_client.protocol.replies import encode_action
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import decode, encode
 from farm_client.recovery import Group
@@ -30,6 +31,16 @@ from farm_client.wire import Wire
 log = logging.getLogger("farm_client")
 
 _CRASHES_PER_CALL = 4
+_pid = os.getpid()  # kept here, since asking for it at each step would be a system call
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 @dataclass(slots=True, eq=False)
@@ -49,7 +60,7 @@ class Lease:
         self.group = group
         self._calls: deque[Call] = deque()
         self._lock = threading.RLock()
-        self._pid = os.getpid()
+        self._pid = _pid
 
     @property
     def id(self) -> str:
@@ -66,8 +77,9 @@ class Lease:
     def submit(self, op: int, args: Any, name: str = "arguments", repeats: int = 1) -> Call:
         """Sends the call if the worker is free, and otherwise queues it. Never waits for the worker."""
         group = self.group
-        call = Call(op, encode(args, name), None if repeats == 1 else repeats * group.stream.timeout)
-        if os.getpid() != self._pid:
+        message = encode_action(args, name) if op == Op.STEP else encode(args, name)
+        call = Call(op, message, None if repeats == 1 else repeats * group.stream.timeout)
+        if _pid != self._pid:
             raise FarmError("This env belongs to the process that made it. Make another one after forking.")
         with self._lock:
             if group.closed:
@@ -106,7 +118,7 @@ class Lease:
 
     def close(self) -> None:
         """Never raises, and does not wait for a call that another thread has in flight."""
-        if self.group.closed or os.getpid() != self._pid:
+        if self.group.closed or _pid != self._pid:
             return
         free = self._lock.acquire(blocking=False)
         try:

@@ -16,7 +16,7 @@ from farm_client.lease import Lease
 from farm_client.opening import open_leases
 from farm_client.options import JOURNAL_BYTES, OnCrash, Options, positive
 from farm_client.parallel import in_parallel
-from farm_client.protocol.frames import Compress
+from farm_client.protocol.compression import Compress
 from farm_client.protocol.messages import Build, Description
 from farm_client.recipe import EnvLike
 from farm_client.shard import NativeShard, Shard

@@ -7,7 +7,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal
 
-from farm_client.protocol.frames import Compress
+from farm_client.protocol.compression import Compress
 
 OnCrash = Literal["raise", "truncate", "replay"]
 JOURNAL_BYTES = 256 << 20

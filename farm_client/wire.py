@@ -19,6 +19,7 @@ _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _READ, _WRITE = 1, 4  # POLLIN and POLLOUT
 _LONGEST_SLEEP = 3600.0  # poll() refuses a timeout of weeks
 _SPIN_SECONDS = 0.001
+_POLLS_PER_YIELD = range(8)
 _yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: None)
 _open_wires: weakref.WeakSet[Wire] = weakref.WeakSet()
 
@@ -45,19 +46,24 @@ class Waiter:
     """Waits on sockets. Waking a process costs more than a cheap step, so it spins while waits are short."""
 
     def __init__(self) -> None:
-        self._typical = 0.0
+        self._typical = self._last = 0.0
 
     def wait(self, poller: Any, deadline: float) -> list[tuple[int, int]]:
-        events: list[tuple[int, int]] = poller.poll(0)
+        # Now, not after the wait, when the caller is in a hurry.
+        self._typical += (min(self._last, 2 * _SPIN_SECONDS) - self._typical) / 8
+        poll = poller.poll
+        events: list[tuple[int, int]] = poll(0)
         start = perf_counter()
         if self._typical < _SPIN_SECONDS / 2:
             until = start + _SPIN_SECONDS
             while not events and perf_counter() < until:
                 _yield_core()  # whoever shares this core may be the one we wait for
-                events = poller.poll(0)
+                for _ in _POLLS_PER_YIELD:
+                    if events := poll(0):
+                        break
         while not events and (left := deadline - monotonic()) > 0:
-            events = poller.poll(min(left, _LONGEST_SLEEP) * 1000)
-        self._typical += (min(perf_counter() - start, 2 * _SPIN_SECONDS) - self._typical) / 8
+            events = poll(min(left, _LONGEST_SLEEP) * 1000)
+        self._last = perf_counter() - start
         return events
 
     def any_of(self, wires: Sequence[Wire], deadline: float) -> list[Wire]:
@@ -65,7 +71,7 @@ class Waiter:
         poller = _new_poller()
         for wire in wires:
             poller.register(wire.fd, _READ | _WRITE if wire.sending else _READ)
-        ready = {fd for fd, _ in self.wait(poller, deadline)}
+        ready = {fd for fd, _ in (self.wait(poller, deadline) if deadline else poller.poll(0))}
         return [wire for wire in wires if wire.fd in ready]
 
 
@@ -167,11 +173,20 @@ def keep_alive(sock: socket.socket, seconds: int) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, option, max(1, value))
 
 
+def _keep_freed_memory() -> None:
+    """Spares each step the page faults of fresh observation buffers, which cost more than copying them.
+
+    glibc returns large blocks to the kernel at once, until it has seen a still larger one freed.
+    """
+    bytes(16 << 20)
+
+
 def _close_inherited() -> None:
     # A forked child's copy of a socket would hide its parent's death from the peer.
     for wire in list(_open_wires):
         wire.close()
 
 
+_keep_freed_memory()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_inherited)

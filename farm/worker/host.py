@@ -16,7 +16,7 @@ from farm.worker.native import NativeEnv
 from farm_client.protocol import batches, infos
 from farm_client.protocol.errors import Failure, LimitExceeded, ProtocolError, Untravelable
 from farm_client.protocol.messages import BATCHES, JOURNALLED, RESETS, STEPS, Op
-from farm_client.protocol.replies import encode_reply, encode_step
+from farm_client.protocol.replies import decode_action, encode_reply, encode_step
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import Message, decode, dumps, encode, loads
 
@@ -56,7 +56,7 @@ class Host:
 
     def answer(self, op: int, message: Message) -> Message:
         try:
-            parts = self._run(op, message)
+            parts = self._step(decode_action(message)) if op == Op.STEP else self._run(op, message)
         except Exception as error:
             parts = []
             self._fail(error, 0 if len(self.envs) == 1 else None)

@@ -127,7 +127,7 @@ class Server:
             self._number = 0
         self._hang_up()
         self._hello, self._wire = hello, greeting
-        greeting.reader.limit, greeting.writer.compress = None, hello.compress
+        greeting.reader.limit, greeting.writer.compressor.mode = None, hello.compress
         greeting.wake_on(self._door.fileno())
         self.page[page.ATTACHED] = 1
         self._say(Op.HELLO, 0, encode({}))

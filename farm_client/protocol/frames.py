@@ -1,18 +1,14 @@
-"""Messages as frames on a byte stream, with lossless compression of their arrays."""
+"""Messages as frames on a byte stream."""
 
 from __future__ import annotations
 
 import struct
-from typing import Any, Literal, NamedTuple
-
-import lz4.block
-import numpy as np
+from typing import Any, NamedTuple
 
 from farm_client.protocol import VERSION, limits
+from farm_client.protocol.compression import WORTH_TRYING, Compressor, Decompressor
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.values import Buffer, Message
-
-Compress = bool | Literal["auto"]
 
 # A stream starts with this, then a ticket, in the clear: the daemon routes by it.
 STREAM_PREFIX = b"FARM" + bytes([VERSION])
@@ -21,10 +17,8 @@ TICKET_BYTES = 16
 # op, compressed?, call number, tree bytes, blob bytes as sent, blob bytes when decompressed
 HEADER = struct.Struct("<BBQIII")
 
-_WORTH_TRYING = 4096
-_PAYS = 3  # at this ratio lz4 is quick enough to beat a fast link
-_LZ4_BEST_RATIO = 255
-_NOTHING = np.empty(0, np.uint8)
+_new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
+_COPY_BYTES = 1 << 17  # up to here, one send of a joined frame beats two sends
 
 
 class Frame(NamedTuple):
@@ -33,48 +27,18 @@ class Frame(NamedTuple):
     message: Message
 
 
-def _xor(data: np.ndarray[Any, Any], previous: np.ndarray[Any, Any], out: np.ndarray[Any, Any]) -> None:
-    shared = min(len(data), len(previous))
-    np.bitwise_xor(data[:shared], previous[:shared], out=out[:shared])
-    out[shared:] = data[shared:]
-
-
 class FrameWriter:
-    """Compresses a blob as its XOR with the last compressed one, since frames differ little."""
-
-    def __init__(self, compress: Compress = False) -> None:
-        self.compress = compress
-        self._previous = self._delta = _NOTHING
-        self._poor = 0  # tries in a row that did not pay
-        self._rest = 0  # blobs to pass over before the next try
+    def __init__(self) -> None:
+        self.compressor = Compressor()
 
     def write(self, op: int, number: int, message: Message) -> list[Buffer]:
         tree, blob = message
         size = len(blob)
-        compressed = size >= _WORTH_TRYING and self._should_try()
+        compressed = size >= WORTH_TRYING and self.compressor.should_try()
         if compressed:
-            blob = self._compress(blob)
-        head = HEADER.pack(op, compressed, number, len(tree), len(blob), size)
-        return [b"".join((head, tree, blob))] if len(blob) < 1 << 18 else [head + tree, blob]
-
-    def _should_try(self) -> bool:
-        if self.compress != "auto":
-            return bool(self.compress)
-        self._rest -= 1
-        return self._rest < 0
-
-    def _compress(self, blob: Buffer) -> bytes:
-        data = np.frombuffer(blob, np.uint8)
-        if len(self._delta) != len(data):
-            self._delta = np.empty_like(data)
-        _xor(data, self._previous, self._delta)
-        self._previous = data
-        packed: bytes = lz4.block.compress(self._delta, store_size=False)
-        self._poor = 0 if len(packed) * _PAYS <= len(data) else self._poor + 1
-        # Tries come in pairs: the first has only an old blob to lean on.
-        if self._poor and self._poor % 2 == 0:
-            self._rest = 8 << min(self._poor, 8)
-        return packed
+            blob = self.compressor.compress(blob)
+        head = HEADER.pack(op, compressed, number, len(tree), len(blob), size) + tree
+        return [head + blob] if len(blob) < _COPY_BYTES else [head, blob]
 
 
 class FrameReader:
@@ -84,7 +48,7 @@ class FrameReader:
         self.limit: int | None = None  # a tighter one than the protocol's, for a handshake
         self._buffer = memoryview(bytearray(1 << 16))
         self._start = self._end = 0
-        self._previous = _NOTHING
+        self._decompress = Decompressor().decompress
 
     @property
     def holds_bytes(self) -> bool:
@@ -122,24 +86,13 @@ class FrameReader:
         else:
             self._start = end
         blob = self._decompress(buffer[blob_at:end], blob_size) if compressed else buffer[blob_at:end]
-        return Frame(op, number, Message(buffer[tree_at:blob_at], blob))
+        frame: Frame = _new(Frame, (op, number, _new(Message, (buffer[tree_at:blob_at], blob))))
+        return frame
 
     def _check(self, compressed: int, tree_size: int, sent_size: int, blob_size: int) -> None:
         limits.check_message(tree_size + blob_size)
         if self.limit is not None:
             limits.check("The size of a handshake", tree_size + blob_size, self.limit, "Send a hello first.")
-        possible = blob_size // _LZ4_BEST_RATIO <= sent_size <= blob_size + blob_size // 128 + 64
+        possible = sent_size <= blob_size + blob_size // 32 + 64
         if compressed != 1 or not possible or self.limit is not None:
             raise ProtocolError("A frame's header is malformed.")
-
-    def _decompress(self, packed: memoryview, size: int) -> memoryview:
-        try:
-            delta = lz4.block.decompress(packed, uncompressed_size=size, return_bytearray=True)
-        except (lz4.block.LZ4BlockError, ValueError) as error:
-            raise ProtocolError("A frame's compressed blob is malformed.") from error
-        if len(delta) != size:
-            raise ProtocolError("A frame's compressed blob is shorter than its header says.")
-        data = np.frombuffer(delta, np.uint8)
-        _xor(data, self._previous, data)
-        self._previous = data
-        return memoryview(delta)

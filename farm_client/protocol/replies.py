@@ -28,8 +28,29 @@ _NUMBERS: dict[str, tuple[type, str]] = {
 _CODES = {kind: code for code, (kind, _) in _NUMBERS.items()}
 
 
+def encode_action(action: Any, name: str = "action") -> Message:
+    """As `encode`. The few actions of a Discrete space are looked up, here and in `decode_action`."""
+    kind = type(action)
+    return _encode_int(action) if kind is int or kind is np.int64 else encode(action, name)
+
+
+def decode_action(message: Message) -> Any:
+    tree, blob = message
+    action = _decode_int(bytes(tree)) if len(tree) < 8 and not blob else None
+    return decode(message) if action is None else action
+
+
+_encode_int = functools.lru_cache(1024, typed=True)(encode)
+
+
+@functools.lru_cache(1024)
+def _decode_int(tree: bytes) -> int | np.int64 | None:
+    value = decode(Message(tree, b""))
+    return value if isinstance(value, int | np.int64) else None  # only what is immutable may be shared
+
+
 def encode_reply(parts: list[Any], notes: Notes | None = None) -> Message:
-    return encode((parts, notes and fields(notes)))
+    return encode((parts, notes and fields(notes)), borrow=True)
 
 
 def encode_step(step: tuple[Any, ...]) -> Message | None:
@@ -38,7 +59,7 @@ def encode_step(step: tuple[Any, ...]) -> Message | None:
     if type(observation) is not np.ndarray or type(info) is not dict:
         return None
     numbers = (reward, terminated, truncated, *info.values())
-    layout = _write_layout(observation.dtype, observation.shape, tuple(info), *map(type, numbers))
+    layout = _write_layout(observation.dtype, observation.shape, (*info,), *map(type, numbers))
     if layout is None:
         return None
     tree, packer, narrow = layout

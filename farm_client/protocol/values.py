@@ -1,6 +1,6 @@
 """Python and numpy values as data, by their actual type.
 
-A value becomes a *tree* (MessagePack) and a *blob* (the bytes of its arrays, in order). None, bools,
+A value becomes a *tree* (MessagePack) and a *blob* (the bytes of its large arrays, in order). None, bools,
 floats, bytes, most ints and strs, and dicts with str keys stand for themselves. Everything else is a
 list whose first item is a tag.
 """
@@ -40,6 +40,7 @@ _SPEC_FIELDS = (
     "id", "entry_point", "reward_threshold", "nondeterministic", "max_episode_steps", "order_enforce",
     "disable_env_checker", "kwargs", "vector_entry_point",
 )  # fmt: skip
+_INLINE_BYTES = 4096  # smaller arrays lie in the tree
 _LENGTH = struct.Struct("<I")
 _write_tree = msgspec.msgpack.Encoder().encode
 _read_tree = msgspec.msgpack.Decoder().decode
@@ -62,8 +63,11 @@ class Opaque:
         return f"<{self.type_name} left on the farm: {self.text}>"
 
 
-def encode(value: Any, name: str = "value") -> Message:
-    """A snapshot of `value`. `name` starts the path in the error for what cannot travel."""
+def encode(value: Any, name: str = "value", *, borrow: bool = False) -> Message:
+    """A snapshot of `value`. `name` starts the path in the error for what cannot travel.
+
+    With `borrow`, a lone large array is not copied, so it must stay as it is while the message lives.
+    """
     blob: list[Any] = []
     try:
         tree = _write_tree(_pack(value, blob, 0))
@@ -73,10 +77,10 @@ def encode(value: Any, name: str = "value") -> Message:
             f"{path} has the type {type(culprit).__name__}, which cannot travel. "
             "Convert it to numbers, strings, numpy arrays or containers of those."
         ) from None
-    size = len(tree) + sum(map(len, blob))
-    if size > limits.MESSAGE_BYTES:
-        limits.check_message(size)
-    return Message(tree, b"".join(blob))
+    if not blob and len(tree) <= limits.MESSAGE_BYTES:
+        return Message(tree, b"")
+    limits.check_message(len(tree) + sum(map(len, blob)))
+    return Message(tree, blob[0] if borrow and len(blob) == 1 else b"".join(blob))
 
 
 def decode(message: Message) -> Any:
@@ -194,9 +198,10 @@ def _pack_array(array: np.ndarray[Any, Any], blob: list[Any], depth: int) -> lis
         return _pack_items(OBJECTS, (array.shape, *array.flat), blob, depth)
     if dtype.hasobject or not dtype.itemsize:
         raise Untravelable
-    large = array.nbytes > 1 << 15 and array.flags.c_contiguous
-    blob.append(array.reshape(-1).view(np.uint8) if large else array.tobytes())
-    return [ARRAY, _describe_dtype(dtype), *array.shape]
+    if array.nbytes < _INLINE_BYTES:
+        return [ARRAY, _describe_dtype(dtype), array.shape, array.tobytes()]
+    blob.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return [ARRAY, _describe_dtype(dtype), array.shape, None]
 
 
 def _take_apart(value: Any) -> tuple[int, Iterable[Any]]:
@@ -252,7 +257,7 @@ class _Reader:
         if kind is list:
             tag = node[0]
             if tag == ARRAY:
-                return self.array(_read_dtype(node[1]), node[2:])
+                return self.array(_read_dtype(node[1]), node[2], node[3])
             if tag == FLOAT64:
                 return np.float64(float.__float__(node[1]))
             if tag == INT64:
@@ -273,20 +278,17 @@ class _Reader:
             return tuple(items)
         return items if tag == LIST else _ASSEMBLE[tag](*items)
 
-    def array(self, dtype: np.dtype[Any], shape: list[int]) -> np.ndarray[Any, Any]:
-        try:
-            # With a buffer given, numpy checks the size and allocates nothing.
-            view: np.ndarray[Any, Any] = np.ndarray(shape, dtype, self.blob, self.offset)
-        except (TypeError, ValueError):
-            size = math.prod(map(int.__int__, shape[:64])) * dtype.itemsize
-            left = len(self.blob) - self.offset
-            limits.check("An array's size in bytes", size, left, "An array cannot exceed the bytes sent.")
-            raise
-        self.offset += view.nbytes
-        if self.offset > len(self.blob) or -1 in shape:  # numpy lets an empty buffer and a -1 pass
-            limits.check("An array's end", self.offset, len(self.blob), "It cannot exceed the bytes sent.")
-            raise ValueError("negative dimension")
-        return view.copy()
+    def array(self, dtype: np.dtype[Any], shape: list[int], inline: bytes | None) -> np.ndarray[Any, Any]:
+        if type(shape) is not list or len(shape) > NESTING or (shape and min(shape) < 0):
+            raise ValueError("impossible shape")
+        size = math.prod(shape) * dtype.itemsize
+        data = inline if inline is not None else self.blob[self.offset : self.offset + size]
+        if size != len(data):
+            limits.check("An array's size in bytes", size, len(data), "It cannot exceed the bytes sent.")
+            raise ValueError("spare bytes")
+        if inline is None:
+            self.offset += size
+        return np.ndarray(shape, dtype, data).copy()
 
 
 @functools.lru_cache(256)

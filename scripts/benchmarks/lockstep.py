@@ -7,9 +7,11 @@ import farm_client
 from benchmarks import contestants
 from benchmarks.harness import ISOLATED, Bench
 
+WORK = (("CartPole", 64, 10), ("HalfCheetah", 16, 3), ("Pong", 16, 1.5))
+
 
 def run(bench: Bench) -> None:
-    for name, count, target in (("CartPole", 64, 10), ("HalfCheetah", 16, 3), ("Pong", 16, 1.5)):
+    for name, count, target in WORK:
         env_id, work = contestants.NAMES[name], f"{name} x{count}, lockstep"
         with farm.local() as local:
             ours = partial(farm_client.make_vec, env_id, count, local.address)
@@ -21,8 +23,16 @@ def run(bench: Bench) -> None:
             rates = bench.race({"farm": contestants.lockstep(ours), **rivals})
             for rival in rivals:
                 bench.ratio(work, rates, "farm", rival, target if "Async" in rival else None)
-            if ISOLATED:  # a race of its own: Ray's daemons take some CPU from whoever runs
-                with contestants.ray_cluster():
-                    actors = contestants.ray_actors(env_id, count)
-                    rates = bench.race({"farm": contestants.lockstep(ours), "packed Ray actors": actors})
-                    bench.ratio(work, rates, "farm", "packed Ray actors")
+    if ISOLATED:
+        race_ray(bench)
+        bench.rows.sort(key=lambda row: row.work)
+
+
+def race_ray(bench: Bench) -> None:
+    """Apart from the rest, since Ray's daemons take some CPU from whoever runs."""
+    with contestants.ray_cluster(), farm.local() as local:
+        for name, count, _ in WORK:
+            env_id = contestants.NAMES[name]
+            ours = contestants.lockstep(partial(farm_client.make_vec, env_id, count, local.address))
+            rates = bench.race({"farm": ours, "packed Ray actors": contestants.ray_actors(env_id, count)})
+            bench.ratio(f"{name} x{count}, lockstep", rates, "farm", "packed Ray actors")

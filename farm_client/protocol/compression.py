@@ -1,0 +1,86 @@
+"""Lossless compression of blobs: lz4 of the 8-byte words that differ from the last compressed blob.
+
+One image differs little from the next. Finding the changes takes a single pass over the blob, and
+the receiver only patches its copy: both are far quicker than lz4 over all the bytes.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import lz4.block
+import numpy as np
+
+from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.values import Buffer
+
+Compress = bool | Literal["auto"]
+Words = np.ndarray[Any, Any]
+
+WORTH_TRYING = 4096
+_PAYS = 3  # at this ratio compressing is quick enough to beat a fast link
+_LZ4_BEST_RATIO = 255
+
+
+def _grown(history: Words, size: int) -> Words:
+    """Room for `size` bytes. What has never been sent counts as zeros."""
+    words = -(-size // 8)
+    if len(history) >= words:
+        return history
+    return np.concatenate([history, np.zeros(words - len(history), np.uint64)])
+
+
+class Compressor:
+    def __init__(self) -> None:
+        self.mode: Compress = False
+        self._history: Words = np.zeros(0, np.uint64)
+        self._poor = 0  # tries in a row that did not pay
+        self._rest = 0  # blobs to pass over before the next try
+
+    def should_try(self) -> bool:
+        if self.mode != "auto":
+            return bool(self.mode)
+        self._rest -= 1
+        return self._rest < 0
+
+    def compress(self, blob: Buffer) -> bytes:
+        """A bit for each word, the words whose bit is set, and the bytes past the last whole word."""
+        count = len(blob) // 8
+        self._history = history = _grown(self._history, len(blob))
+        words = np.frombuffer(blob, np.uint64, count)
+        differs = words != history[:count]
+        changed = differs.nonzero()[0]
+        history[changed] = news = words[changed]
+        tail = bytes(blob[8 * count :])
+        history.view(np.uint8)[8 * count : len(blob)] = np.frombuffer(tail, np.uint8)
+        packed: bytes = lz4.block.compress(np.packbits(differs).tobytes() + news.tobytes() + tail)
+        self._poor = 0 if len(packed) * _PAYS <= len(blob) else self._poor + 1
+        # Tries come in pairs: the first has only an old blob to lean on.
+        if self._poor and self._poor % 2 == 0:
+            self._rest = 8 << min(self._poor, 8)
+        return packed
+
+
+class Decompressor:
+    def __init__(self) -> None:
+        self._history: Words = np.zeros(0, np.uint64)
+
+    def decompress(self, packed: memoryview, size: int) -> memoryview:
+        """The blob of `size` bytes, valid until the next one."""
+        count, tail = divmod(size, 8)
+        mask_size = -(-count // 8)
+        claimed = int.from_bytes(packed[:4], "little")
+        if not mask_size + tail <= claimed <= min(mask_size + size, len(packed) * _LZ4_BEST_RATIO):
+            raise ProtocolError("A compressed blob claims an impossible size.")
+        try:
+            data = np.frombuffer(lz4.block.decompress(packed), np.uint8)
+        except (lz4.block.LZ4BlockError, ValueError) as error:
+            raise ProtocolError("A compressed blob is malformed.") from error
+        changed = np.unpackbits(data[:mask_size], count=count).view(np.bool_).nonzero()[0]
+        if len(data) != mask_size + 8 * len(changed) + tail:
+            raise ProtocolError("A compressed blob's length does not match its changes.")
+        self._history = history = _grown(self._history, size)
+        history[changed] = data[mask_size : len(data) - tail].view(np.uint64)
+        blob = history.view(np.uint8)[:size]
+        blob[8 * count :] = data[len(data) - tail :]
+        return blob.data
