@@ -1,0 +1,214 @@
+"""Values, spaces and frames survive the wire with their types and bits."""
+
+import collections
+import enum
+import threading
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from farm_client import CustomSpace
+from farm_client.protocol import infos
+from farm_client.protocol.frames import FrameReader, FrameWriter
+from farm_client.protocol.replies import decode_action, decode_reply, encode_action, encode_step
+from farm_client.protocol.values import Message, decode, dumps, encode, loads
+from harness import assert_same
+
+dtypes = arrays.scalar_dtypes() | arrays.byte_string_dtypes() | arrays.unicode_string_dtypes()
+shapes = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
+scalars = arrays.scalar_dtypes().flatmap(arrays.from_dtype)
+keys = st.none() | st.booleans() | st.integers() | st.text(st.characters()) | st.binary()
+leaves = keys | st.floats() | st.complex_numbers() | scalars | arrays.arrays(dtypes, shapes)
+values = st.recursive(
+    leaves | st.sets(keys) | st.frozensets(keys) | st.binary().map(bytearray),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.lists(inner, max_size=3).map(tuple)
+        | st.dictionaries(keys | st.tuples(keys), inner, max_size=3)
+        | st.dictionaries(keys, inner, max_size=3).map(collections.OrderedDict)
+    ),
+    max_leaves=8,
+)
+small = st.integers(1, 4)
+plain_spaces = st.one_of(
+    st.builds(spaces.Discrete, small, start=st.integers(-3, 3)),
+    st.builds(spaces.MultiBinary, small | st.tuples(small, small)),
+    st.builds(
+        spaces.MultiDiscrete, st.lists(small, min_size=1, max_size=3), st.sampled_from([np.int32, np.int64])
+    ),
+    st.builds(
+        spaces.Box,
+        st.sampled_from([-np.inf, -2]),
+        st.sampled_from([np.inf, 3]),
+        st.lists(small, max_size=2).map(tuple),
+        st.sampled_from([np.float32, np.float64, np.int16]),
+    ),
+    st.builds(spaces.Text, small, charset=st.sampled_from(["zay", frozenset("qé1")])),
+    st.builds(
+        spaces.Graph, st.builds(lambda: spaces.Box(0, 1, (2,))), st.none() | st.builds(spaces.Discrete, small)
+    ),
+)
+any_space = st.recursive(
+    plain_spaces,
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=3).map(spaces.Tuple)
+        | st.lists(inner, min_size=1, max_size=3).map(spaces.OneOf)
+        | st.dictionaries(st.text("zab", max_size=2), inner, min_size=1).map(
+            lambda d: spaces.Dict(list(d.items()))
+        )
+        | st.builds(spaces.Sequence, inner)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=200)
+@given(values)
+def test_generated_values_keep_their_types_and_bits(value):
+    assert_same(loads(dumps(value)), value)
+
+
+@settings(max_examples=60)
+@given(any_space)
+def test_generated_spaces_are_equal_and_sample_alike(space):
+    twin = loads(dumps(space))
+    assert twin == space
+    assert repr(twin) == repr(space)
+    twin.seed(1)
+    space.seed(1)
+    assert_same(twin.sample(), space.sample())
+
+
+BIG = np.arange(6000, dtype=">f4").reshape(60, 100)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        BIG,
+        BIG[::2, ::-1],
+        (BIG.T, BIG, np.zeros(5000, "M8[s]")),
+        np.array([(1, [2.5, 3])], [("a", "u1"), ("b", "<f4", (2,))]),
+        np.array([None, {"a": 1}, (2,)], object),
+        np.frombuffer(b"\x01\x00\x80\x7f", np.float32)[0],
+        [np.str_("a"), np.bytes_(b"b"), np.datetime64("2020-01-01"), np.longdouble(3)],
+        collections.deque([1, 2], 5),
+        [range(3), -(10**5000), {"\ud800": "\x00\udfff"}],
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_unusual_values_keep_their_types_and_bits(value):
+    assert_same(loads(dumps(value)), value)
+
+
+def test_subclasses_that_the_peer_may_lack_travel_as_their_base():
+    point = collections.namedtuple("Point", "x y")(1, 2)
+    action, counts, twin = loads(dumps([enum.IntEnum("Move", "left").left, collections.Counter("aa"), point]))
+    assert_same([action, counts], [1, {"a": 2}])
+    assert (type(twin).__name__, twin.y) == ("Point", 2)
+
+
+def test_generators_and_specs_travel():
+    generator = np.random.default_rng(3)
+    twin, spec = loads(dumps((generator, gymnasium.spec("CartPole-v1"))))
+    assert twin.random() == generator.random()
+    assert spec == gymnasium.spec("CartPole-v1")
+
+
+def test_what_cannot_travel_is_named_by_path_and_type():
+    with pytest.raises(TypeError, match=r"action\['arm'\]\[1\] has the type lock"):
+        encode({"arm": [0, threading.Lock()]}, "action")
+
+
+def test_a_decoded_array_is_writable_and_shares_nothing():
+    message = encode((BIG, np.zeros(2)))
+    first, second = decode(message), decode(message)
+    for array, other in zip(first, second, strict=True):
+        array[...] = 1
+        assert not np.shares_memory(array, other)
+
+
+def test_a_custom_space_that_has_lost_its_env_goes_by_its_examples():
+    class Colour(spaces.Space):
+        def sample(self):
+            return "red"
+
+    space = loads(dumps(spaces.Dict(colour=Colour())))["colour"]
+    assert isinstance(space, CustomSpace)
+    assert space.sample() == "red"
+    assert "blue" in space
+    assert 3 not in space
+
+
+numbers = st.booleans() | st.integers() | st.floats() | scalars
+
+
+@given(arrays.arrays(dtypes, shapes), numbers, numbers, st.dictionaries(keys, numbers, max_size=3))
+def test_a_flat_step_is_as_exact_as_any_value(observation, reward, flag, info):
+    step = observation, reward, flag, False, info
+    if message := encode_step(step):
+        assert_same(decode_reply(message), ([step], None))
+    assert_same(decode_action(encode_action(reward)), reward)
+
+
+def test_real_steps_take_the_flat_form():
+    info = {"a": np.float64(1), "b": np.float32(2), "lives": 3}
+    step = np.ones((2, 3), np.float32), np.float64(0.5), np.False_, True, info
+    assert_same(decode_reply(encode_step(step)), ([step], None))
+
+
+@settings(max_examples=30)
+@given(
+    st.randoms(use_true_random=True),
+    st.sampled_from([False, True, "auto"]),
+    st.sampled_from([7, 5000, 1 << 20]),
+)
+def test_frames_survive_any_chunking_and_compression(random, mode, chunk):
+    writer, reader = FrameWriter(), FrameReader()
+    writer.compressor.mode = mode
+    picture = bytearray(70_000 if chunk > 7 else 4200)
+    sent = []
+    for number in range(8):
+        picture[random.randrange(4000)] = number
+        size = random.choice([0, 4096, 4099, len(picture)])
+        sent.append((9, number, b"tree", random.randbytes(size) if number == 3 else bytes(picture[:size])))
+    data = memoryview(b"".join(part for op, n, *body in sent for part in writer.write(op, n, Message(*body))))
+    received = []
+    while data:
+        room = reader.room()
+        count = min(len(room), len(data), chunk)
+        room[:count], data = data[:count], data[count:]
+        while frame := reader.filled(count):
+            received.append((frame.op, frame.number, *map(bytes, frame.message)))
+            count = 0
+    assert received == sent
+
+
+KINDS = {
+    "int": st.integers(-5, 5),
+    "float32": st.floats(width=32).map(np.float32),
+    "flag": st.booleans().map(np.bool_),
+    "text": st.text(max_size=2),
+    "array": arrays.arrays(np.int8, 2),
+    "final_obs": arrays.arrays(np.float32, 2),
+}
+an_info = st.fixed_dictionaries({}, optional=KINDS | {"nested": st.fixed_dictionaries({}, optional=KINDS)})
+
+
+@given(st.lists(an_info, min_size=1, max_size=5), st.integers(0, 5))
+def test_infos_merge_as_gymnasium_merges_them_however_they_are_split(per_env, cut):
+    oracle, expected = gymnasium.vector.VectorEnv(), {}
+    oracle.num_envs = len(per_env)
+    for index, info in enumerate(per_env):
+        expected = oracle._add_info(expected, info, index)
+    tables = []
+    for first, share in ((0, per_env[:cut]), (cut, per_env[cut:])):
+        for rows, columns in loads(dumps(infos.tabulate(share))):
+            tables.append((first + (np.arange(len(share)) if rows is None else rows), columns))
+    assert_same(infos.merge(tables, len(per_env)), expected)
+    assert_same(infos.split(tables, len(per_env)), per_env)
