@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import pty
@@ -137,7 +138,8 @@ def test_watch_keeps_a_terminal_live_through_a_restart_until_ctrl_c(serve):
     ours, theirs = pty.openpty()
     command = [*FARM, "status", box.address, "--watch"]
     environment = clean_environment(TERM="xterm", COLUMNS="160")
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as watch:
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment, preexec_fn=heed) as watch:
         os.close(theirs)
 
         def expect(text):

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import click
 
@@ -50,6 +51,13 @@ def size(text: Any) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
+def http_address(text: Any) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[(.+)\]:|([^:]+):)?([0-9]{1,5})", str(text).strip())
+    if not match or int(match[3]) > 65535:
+        raise click.BadParameter(f"{text!r} is not a port, or HOST:PORT such as 0.0.0.0:8080.")
+    return match[1] or match[2] or "127.0.0.1", int(match[3])
+
+
 def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], Any]:
     variable = "FARM_" + name.removeprefix("--").upper().replace("-", "_")
     attributes.setdefault("show_default", True)
@@ -78,6 +86,12 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
 @_flag("--tls-cert", type=_FILE, help="Your own certificate, as PEM.")
 @_flag("--tls-key", type=_FILE, help="Its key.")
 @_flag("--tls-client-ca", type=_FILE, help="Demand client certificates signed by this one.")
+@_flag(
+    "--http",
+    type=http_address,
+    metavar="[HOST:]PORT",
+    help="Serve health, metrics and a page. HOST defaults to loopback.",
+)
 @_flag("--call-timeout", default=600, type=timeout, metavar="SECONDS", help="A call's default deadline.")
 @_flag("--grace", default=10, type=seconds, help="How long a lease outlives its stream.")
 @_flag("--idle-timeout", default=1200, type=seconds, help="When an unused lease may go to a waiting client.")
@@ -94,7 +108,8 @@ def serve(owner: int | None, log_format: str, **flags: Any) -> None:
     """Run a farm, and print the URL to reach it by.
 
     The token is FARM_TOKEN, or else made once and kept in the state directory. SIGTERM and Ctrl-C stop
-    the workers too. After a crash, the same command adopts them.
+    the workers too. After a crash, the same command adopts them. Exits with 0 once stopped, 1 if it cannot
+    start, and 2 for a bad flag.
 
     \b
     Example:
@@ -107,6 +122,7 @@ def serve(owner: int | None, log_format: str, **flags: Any) -> None:
         _raise_descriptor_limit()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: threading.Thread(target=daemon.request_stop).start())
+        events.hold()
         daemon.start()
         try:
             _serve(daemon, owner, log_format)
@@ -129,7 +145,7 @@ def _serve(daemon: Daemon, owner: int | None, log_format: str) -> None:
                 failures.append(error)
             daemon.request_stop(keep_workers=daemon.adopted > 0)  # a slip in the flags must end no episode
         else:
-            events.log_to_stderr(log_format)  # only now, so that a failure is the one line
+            events.log_to_stderr(log_format)
             daemon.log_start()
             _print_url(daemon, bare=owner is not None)
 
@@ -143,11 +159,15 @@ def _serve(daemon: Daemon, owner: int | None, log_format: str) -> None:
 def _print_url(daemon: Daemon, *, bare: bool) -> None:
     on_terminal = sys.stdout.isatty()
     url = daemon.address.url(with_token=on_terminal)
-    if bare or on_terminal or daemon.token is None:
-        click.echo(url if bare else f"Serving on {url}")
-    else:
-        source = "FARM_TOKEN" if daemon.settings.token else daemon.state.token_file
-        click.echo(f"Serving on {url} with the token in {source}")
+    if bare:
+        click.echo(url)
+        return
+    banner, page = f"Serving on {url}", daemon.page_url
+    if daemon.token and not on_terminal:
+        banner += f" with the token in {'FARM_TOKEN' if daemon.settings.token else daemon.state.token_file}"
+    elif daemon.token and page:
+        page += f"#token={quote(daemon.token, safe='')}"  # a browser never sends a fragment
+    click.echo(f"{banner}\nWatch it at {page}" if page else banner)
 
 
 def _settings(

@@ -13,6 +13,8 @@ from farm.daemon.process import Launcher
 from farm.daemon.settings import CannotServe, Settings
 from farm.daemon.state import StateDir
 from farm.daemon.supervisor import Supervisor
+from farm.daemon.web.server import Server
+from farm.daemon.web.site import Site
 from farm_client.address import Address, is_loopback
 from farm_client.protocol.errors import EnvCrashed, FarmError, FarmFull
 
@@ -29,6 +31,7 @@ class Daemon:
         self.settings = settings
         self.state = StateDir(settings.state_dir)
         self.stop_requested = threading.Event()
+        self.page_url: str | None = None
         self._launch = launch
         self._keep_workers = False
         self._parts = contextlib.ExitStack()
@@ -41,6 +44,7 @@ class Daemon:
             sock = port_parts.enter_context(listener.bind(settings.host, settings.port))
             host = socket.gethostname() if settings.host in ("0.0.0.0", "::", "") else settings.host
             port = sock.getsockname()[1]
+            http = parts.enter_context(Server(*settings.http)) if settings.http else None
             self.state.open(port)
             parts.callback(self.state.close)
             self.token = None if settings.no_auth else settings.token or self.state.token()
@@ -57,11 +61,22 @@ class Daemon:
             parts.callback(lambda: self.supervisor.stop(keep_workers=self._keep_workers))
             entrance.start()
             port_parts.callback(entrance.stop)
+            if http:
+                self.page_url = http.start(
+                    Site(self.farm, self.supervisor, str(self.address), self.token), tls
+                )
+                parts.callback(http.stop)
             self._parts = parts.pop_all()
 
     def log_start(self) -> None:
         settings = self.settings
-        events.event("serving", address=str(self.address), capacity=settings.workers, adopted=self.adopted)
+        events.event(
+            "serving",
+            address=str(self.address),
+            http=self.page_url,
+            capacity=settings.workers,
+            adopted=self.adopted,
+        )
         if settings.no_auth:
             events.warning(
                 "no authentication", detail="--no-auth: ANYONE who can reach the port can use this farm"

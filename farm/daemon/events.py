@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import logging.handlers
 import re
 import sys
 from datetime import datetime, timezone
@@ -11,6 +12,7 @@ from typing import Any
 
 _log = logging.getLogger("farm")
 _log.addHandler(logging.NullHandler())
+_held = logging.handlers.MemoryHandler(capacity=1)  # it passes each event on at once, given a target
 _BARE = re.compile(r"[\w./:<>@-]+", re.ASCII)
 
 
@@ -39,10 +41,16 @@ class _Formatter(logging.Formatter):
         return " ".join((time, level, str(record.msg), *pairs))
 
 
-def log_to_stderr(log_format: str) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(log_format == "json"))
-    _log.addHandler(handler)
+def hold() -> None:
+    """Keeps events until `log_to_stderr`, so that a start that fails prints nothing but its reason."""
+    _log.addHandler(_held)
     _log.setLevel(logging.INFO)
     _log.propagate = False
     logging.getLogger("farm_client").addHandler(logging.NullHandler())  # we log each crash ourselves
+
+
+def log_to_stderr(log_format: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter(log_format == "json"))
+    _held.setTarget(handler)
+    _held.flush()

@@ -47,6 +47,7 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
+    http: tuple[str, int] | None = None  # host and port
     grace: float = 10.0
     idle_timeout: float = 1200.0
     orphan_timeout: float = 60.0

@@ -14,6 +14,21 @@ from farm.daemon.supervisor import Supervisor
 from farm.worker import page
 from farm_client.protocol import VERSION
 
+# Each count's name here, and in the supervisor's totals.
+_TOTALS = {
+    "acquires": "acquired",
+    "replacements": "replacing",
+    "starts": "worker started",
+    "deaths": "deaths",
+    "timeouts": "timeouts",
+}
+
+
+def steps(supervisor: Supervisor) -> int:
+    with supervisor.lock:
+        live = sum(int(process.page[page.STEPS]) for process in supervisor.processes.values())
+        return supervisor.totals["steps"] + live
+
 
 def snapshot(supervisor: Supervisor, started: float) -> dict[str, Any]:
     with supervisor.changing() as pool:
@@ -29,7 +44,9 @@ def snapshot(supervisor: Supervisor, started: float) -> dict[str, Any]:
             "waiting": len(pool.queue),
             "draining": pool.draining,
             "envs": list(supervisor.settings.worker.envs),
-            "steps": supervisor.totals["steps"] + sum(worker["steps"] for worker in workers),
+            "steps": steps(supervisor),
+            "resets": supervisor.totals["resets"] + sum(worker["resets"] for worker in workers),
+            **{field: supervisor.totals[total] for field, total in _TOTALS.items()},
             "workers": sorted(workers, key=lambda worker: worker["slot"]),
             "crashes": msgspec.to_builtins(list(supervisor.crashes)[-10:]),
         }

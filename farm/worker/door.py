@@ -14,10 +14,12 @@ from farm.worker.tls import TlsFiles
 
 
 class Knock(msgspec.Struct, frozen=True):
-    what: str  # "stream", which comes with a socket; or "clear"
+    what: str  # "stream", which comes with a socket; "clear"; or "picture"
     lease: str
     reason: str = ""
     tls: TlsFiles | None = None
+    place: int = 0  # the env to draw
+    reply_fd: int | None = None  # where the picture goes, which `answer` fills in
 
 
 @contextlib.contextmanager
@@ -57,7 +59,7 @@ def knock(folder: str, message: Knock, fds: Sequence[int] = ()) -> bool:
 
 
 def answer(door: socket.socket) -> tuple[Knock, socket.socket | None] | None:
-    """The next knock, with the socket that came with it. Waits as long as the door's timeout says."""
+    """The next knock, with the stream that came with it. Waits as long as the door's timeout says."""
     try:
         with door.accept()[0] as caller:
             caller.settimeout(1)
@@ -65,6 +67,9 @@ def answer(door: socket.socket) -> tuple[Knock, socket.socket | None] | None:
         passed = socket.socket(fileno=fds[0]) if fds else None
         if passed:
             passed.set_inheritable(False)
-        return msgspec.json.decode(data, type=Knock), passed
+        message = msgspec.json.decode(data, type=Knock)
+        if passed and message.what == "picture":
+            return msgspec.structs.replace(message, reply_fd=passed.detach()), None
+        return message, passed
     except (OSError, msgspec.DecodeError):
         return None

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import hmac
 import socket
 import struct
 import sys
 from time import monotonic
 
-from farm.worker import door, files, page
+from farm.worker import files, page, picture
 from farm.worker.config import Assignment
 from farm.worker.door import Knock
+from farm.worker.lobby import SILENCE_SECONDS, WRONG_ID, Arrival, Lobby, turn_away
 from farm.worker.tenancy import Tenancy
-from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import STEPS, Hello, Op, parse
+from farm_client.protocol.messages import STEPS, Hello, Op
 from farm_client.protocol.replies import encode_reply
-from farm_client.protocol.values import Message, decode, encode
-from farm_client.wire import Wire, keep_alive
+from farm_client.protocol.values import Message, encode
+from farm_client.wire import Wire
 
 CLOSE_SECONDS = 10.0
-_SILENCE_SECONDS = 50
 _NOTHING = encode_reply([])
 _TAKEN_OVER = "Another holder has attached to this lease."
 
@@ -33,7 +31,7 @@ class Server:
         self.tenancy = Tenancy(folder, assignment, self.page)
         self.running = True
         self._folder = folder
-        self._door = entrance
+        self._lobby = Lobby(entrance)
         self._wire: Wire | None = None
         self._hello: Hello | None = None  # the holder's
         self._ended = ""  # the last lease
@@ -50,7 +48,10 @@ class Server:
                     continue
                 if wire and _has_vanished(wire.socket):
                     raise TimeoutError
-            except (OSError, FarmError):
+            except OSError:
+                self._hang_up()
+            except FarmError as error:  # a frame that cannot be read, after which no other can
+                self._say(Op.GOODBYE, 0, encode(f"{type(error).__name__}: {error}"))
                 self._hang_up()
             if self.running:
                 self._attend_door()
@@ -85,54 +86,32 @@ class Server:
             wire.send(Op.REPLY, number, self._reply)
 
     def _attend_door(self) -> None:
-        self._door.settimeout(0 if self._wire else None)
-        if (caller := door.answer(self._door)) is None:
-            return
-        knock, sock = caller
-        if knock.what == "stream" and sock:
-            try:
-                self._admit(knock, sock)
-            except (OSError, FarmError):
-                sock.close()
-        elif knock.what == "clear" and knock.lease != self._ended:
-            self._end(knock.lease, Op.GOODBYE, 0, encode(knock.reason))
+        match self._lobby.attend(wait=self._wire is None):
+            case Arrival(wire, hello):
+                self._admit(wire, hello)
+            case Knock("clear", lease, reason) if lease != self._ended:
+                self._end(lease, Op.GOODBYE, 0, encode(reason))
+            case Knock("picture", place=place, reply_fd=int(fd)):
+                picture.send(self.tenancy.host, place, socket.socket(fileno=fd))
 
-    def _admit(self, knock: Knock, sock: socket.socket) -> None:
+    def _admit(self, wire: Wire, hello: Hello) -> None:
         """A new stream replaces the old one, whose unread requests are thereby void."""
-        if sock.family != socket.AF_UNIX:
-            keep_alive(sock, _SILENCE_SECONDS)
-        if knock.tls:
-            sock.settimeout(limits.HANDSHAKE_SECONDS)
-            sock = knock.tls.context().wrap_socket(sock, server_side=True)
-        greeting = Wire(sock)
-        greeting.reader.limit = limits.HANDSHAKE_BYTES
-        frame = greeting.receive(monotonic() + limits.HANDSHAKE_SECONDS)
-        if frame is None or frame.op != Op.HELLO:
-            raise ConnectionError("no hello")
-        hello = parse(decode(frame.message), Hello)
         same_holder = self._hello is not None and self._hello.holder == hello.holder
-        offered = hello.lease.encode(errors="replace")
-        if not hmac.compare_digest(offered, knock.lease.encode()) or knock.lease == self._ended:
-            refusal = "This lease has ended, or its id is wrong."
-        elif hello.resume and not same_holder:
-            refusal = _TAKEN_OVER
-        else:
-            refusal = ""
-        if refusal or not 0 < hello.timeout < float("inf"):
-            greeting.send(Op.GOODBYE, 0, encode(refusal or "The timeout must be a number above 0."))
-            greeting.close()
+        if hello.lease == self._ended or (hello.resume and not same_holder):
+            turn_away(wire, WRONG_ID if hello.lease == self._ended else _TAKEN_OVER)
             return
         if not same_holder:
             self._say(Op.GOODBYE, 0, encode(_TAKEN_OVER))
             self._number = 0
         self._hang_up()
-        self._hello, self._wire = hello, greeting
-        greeting.reader.limit, greeting.writer.compressor.mode = None, hello.compress
-        greeting.wake_on(self._door.fileno())
+        self._hello, self._wire = hello, wire
+        wire.writer.compressor.mode = hello.compress
+        wire.wake_on(self._lobby.fileno())
         self.page[page.ATTACHED] = 1
         self._say(Op.HELLO, 0, encode({}))
 
     def _end(self, lease: str, op: int, number: int, last_words: Message) -> None:
+        self._lobby.dismiss(lease)
         self._begin(CLOSE_SECONDS)
         if op == Op.GOODBYE:
             self._say(op, number, last_words)
@@ -174,4 +153,4 @@ def _has_vanished(sock: socket.socket) -> bool:
         return False
     info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 60)
     retransmits, probes, since_last_ack = struct.unpack("2xBB52xI", info)
-    return bool((retransmits or probes > 1) and since_last_ack > _SILENCE_SECONDS * 1000)
+    return bool((retransmits or probes > 1) and since_last_ack > SILENCE_SECONDS * 1000)

@@ -1,0 +1,70 @@
+"""Prometheus metrics. No label holds a client's text or a worker's name, so the series stay few."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from farm.daemon.model import State
+
+# Each metric's field in the status, and its help.
+_GAUGES = {
+    "farm_capacity": ("capacity", "The most worker processes."),
+    "farm_leases": ("leases", "Leases that count against the capacity."),
+    "farm_waiting_acquires": ("waiting", "Acquires that wait for room."),
+    "farm_draining": ("draining", "1 if the farm refuses new leases."),
+}
+_COUNTERS = {
+    "farm_steps": ("steps", "Env steps."),
+    "farm_resets": ("resets", "Env resets."),
+    "farm_acquires": ("acquires", "Times that a lease was given a worker."),
+    "farm_replacements": ("replacements", "Times that a lease asked for a new worker."),
+    "farm_worker_starts": ("starts", "Workers started."),
+}
+_BY_SLOT = {
+    "farm_worker_steps": (CounterMetricFamily, "steps", "Env steps of the worker in this slot."),
+    "farm_worker_step_seconds": (CounterMetricFamily, "step_seconds", "Time that it has spent stepping."),
+    "farm_worker_memory_bytes": (GaugeMetricFamily, "memory", "Its resident memory."),
+    "farm_worker_busy_seconds": (GaugeMetricFamily, "busy", "How long its current call has run."),
+}
+
+
+class _Farm(Collector):
+    def __init__(self, look: Callable[[], dict[str, Any]]) -> None:
+        self._look = look
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._look()
+        for name, (field, text) in _GAUGES.items():
+            yield GaugeMetricFamily(name, text, float(status[field]))
+        for name, (field, text) in _COUNTERS.items():
+            yield CounterMetricFamily(name, text, status[field])
+
+        crashes = CounterMetricFamily("farm_crashes", "Workers that died or timed out.", labels=["kind"])
+        crashes.add_metric(["death"], status["deaths"])
+        crashes.add_metric(["timeout"], status["timeouts"])
+        yield crashes
+
+        counts = Counter(worker["state"] for worker in status["workers"])
+        workers = GaugeMetricFamily("farm_workers", "Worker processes.", labels=["state"])
+        for state in ("starting", *(state.value for state in State)):
+            workers.add_metric([state], counts[state])
+        yield workers
+
+        for name, (kind, field, text) in _BY_SLOT.items():
+            family = kind(name, text, labels=["slot"])
+            for worker in status["workers"]:
+                family.add_metric([str(worker["slot"])], worker[field] or 0)
+            yield family
+
+
+def registry(look: Callable[[], dict[str, Any]]) -> CollectorRegistry:
+    own = CollectorRegistry()
+    own.register(_Farm(look))
+    ProcessCollector(registry=own)
+    return own
