@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -18,7 +20,7 @@ from farm_client.options import JOURNAL_BYTES, OnCrash, Options, positive
 from farm_client.parallel import in_parallel
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.messages import Build, Description
-from farm_client.recipe import EnvLike
+from farm_client.recipe import EnvLike, WrapperLike
 from farm_client.shard import NativeShard, Shard
 from farm_client.vector import RemoteVectorEnv
 
@@ -49,10 +51,7 @@ def make_vec(
     """
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
     mode = AutoresetMode(autoreset_mode)
-    if num_envs is None:
-        num_envs = next((len(given) for given in (env, env_kwargs) if isinstance(given, list | tuple)), 1)
-    count = positive("num_envs", num_envs)
-    packing.check(count, 1)
+    count = packing.count_envs("num_envs", num_envs, env, env_kwargs)
     batch_size = count if batch_size is None else positive("batch_size", batch_size)
     if batch_size > count:
         raise ValueError(f"batch_size is {batch_size}, but there are only {count} envs.")
@@ -63,41 +62,76 @@ def make_vec(
             raise ValueError("native=True takes one env with one set of kwargs, and no wrappers.")
         sizes = _native_sizes(fleet, count, batch_size, envs_per_worker, options)
         builds = _native_builds(env, sizes, (env_kwargs or {}) | kwargs, mode)  # type: ignore[arg-type,operator]
-        envs: list[Any] = [env]
+        shards, description = _open(fleet, env, builds, sizes, options, NativeShard)  # type: ignore[arg-type]
     else:
-        envs = packing.per_env("env", env, count)
-        own_wrappers = packing.per_env_wrappers(wrappers, count)
-        recipes = iter(_recipes(envs, own_wrappers, packing.per_env("env_kwargs", env_kwargs, count), kwargs))
-        packed = envs_per_worker is None and packing.may_pack(fleet, envs, own_wrappers, options)
-        workers = packing.packed_workers(fleet, count, batch_size, options) if packed else count
-        sizes = packing.sizes(count, envs_per_worker, workers)
-        packing.check(count, sizes[0])
-        track = on_crash == "replay"
-        builds = [Build(list(itertools.islice(recipes, n)), autoreset=mode.value, track=track) for n in sizes]
+        members = Members(
+            packing.per_env("env", env, count),
+            packing.per_env_wrappers(wrappers, count),
+            packing.per_env("env_kwargs", env_kwargs, count),
+            kwargs,
+        )
+        shards, description = open_shards(fleet, members, options, mode, batch_size, envs_per_worker)
+    with closed_on_error(shards):
+        return RemoteVectorEnv(shards, description, mode, batch_size)
 
-    opened = open_leases(fleet, recipe.label(envs[0]), builds, options, sizes)
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    kind = NativeShard if native else Shard
-    shards = [kind(lease, *edge) for (lease, _), edge in zip(opened, edges, strict=True)]
+
+@dataclass(frozen=True)
+class Members:
+    """What the envs of a vector are made of. The lists have an item for each env."""
+
+    envs: list[EnvLike]
+    wrappers: list[list[WrapperLike]]
+    own_kwargs: list[dict[str, Any] | None]
+    kwargs: dict[str, Any]
+    api: str = "gymnasium"
+
+    def recipes(self) -> Iterator[bytes]:
+        written: dict[tuple[int, ...], bytes] = {}  # envs that are alike are pickled once
+        for env, wrappers, own in zip(self.envs, self.wrappers, self.own_kwargs, strict=True):
+            key = id(env), id(wrappers), id(own)
+            if key not in written:
+                written[key] = recipe.write(env, wrappers, self.kwargs | (own or {}), self.api)
+            yield written[key]
+
+
+def open_shards(
+    fleet: Fleet,
+    members: Members,
+    options: Options,
+    mode: AutoresetMode,
+    batch_size: int,
+    envs_per_worker: int | None,
+) -> tuple[list[Shard], Description]:
+    """Spreads the envs over workers and builds them. The description is the first env's."""
+    count = len(members.envs)
+    recipes = iter(list(members.recipes()))  # what cannot travel fails before anything is acquired
+    packed = envs_per_worker is None and packing.may_pack(fleet, members.envs, members.wrappers, options)
+    workers = packing.packed_workers(fleet, count, batch_size, options) if packed else count
+    sizes = packing.sizes(count, envs_per_worker, workers)
+    packing.check(count, sizes[0])
+    track = options.on_crash == "replay"
+    builds = [Build(list(itertools.islice(recipes, n)), autoreset=mode.value, track=track) for n in sizes]
+    return _open(fleet, members.envs[0], builds, sizes, options, Shard)
+
+
+@contextlib.contextmanager
+def closed_on_error(shards: list[Shard]) -> Iterator[None]:
     try:
-        _check_spaces(shards, [description for _, description in opened])
-        return RemoteVectorEnv(shards, opened[0][1], mode, batch_size)
+        yield
     except BaseException:
-        in_parallel(Lease.close, [lease for lease, _ in opened])
+        in_parallel(Lease.close, [shard.lease for shard in shards])
         raise
 
 
-def _recipes(
-    envs: list[Any], wrappers: list[Any], own_kwargs: list[Any], kwargs: dict[str, Any]
-) -> list[bytes]:
-    written: dict[tuple[int, ...], bytes] = {}  # envs that are alike are pickled once
-    recipes = []
-    for env, own_wrappers, own in zip(envs, wrappers, own_kwargs, strict=True):
-        key = id(env), id(own_wrappers), id(own)
-        if key not in written:
-            written[key] = recipe.write(env, own_wrappers, kwargs | (own or {}), "gymnasium")
-        recipes.append(written[key])
-    return recipes
+def _open(
+    fleet: Fleet, env: EnvLike, builds: list[Build], sizes: list[int], options: Options, kind: type[Shard]
+) -> tuple[list[Shard], Description]:
+    opened = open_leases(fleet, recipe.label(env), builds, options, sizes)
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    shards = [kind(lease, *edge) for (lease, _), edge in zip(opened, edges, strict=True)]
+    with closed_on_error(shards):
+        _check_spaces(shards, [description for _, description in opened])
+    return shards, opened[0][1]
 
 
 def _native_sizes(

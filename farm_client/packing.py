@@ -11,9 +11,17 @@ from farm_client.fleet import Fleet
 from farm_client.opening import is_known
 from farm_client.options import Options, positive
 from farm_client.protocol import limits
+from farm_client.protocol.names import KNOWN_WRAPPERS
 from farm_client.recipe import EnvLike, WrapperLike
 
-_KNOWN_WRAPPERS = ("gymnasium.wrappers", "minigrid.wrappers")
+
+def count_envs(name: str, count: int | None, *given: Any) -> int:
+    """`count`, or else the length of the first list among `given`."""
+    if count is None:
+        count = next((len(one) for one in given if isinstance(one, list | tuple)), 1)
+    count = positive(name, count)
+    check(count, 1)
+    return count
 
 
 def per_env(name: str, value: Any, count: int) -> list[Any]:
@@ -25,12 +33,12 @@ def per_env(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
-def per_env_wrappers(wrappers: Any, count: int) -> list[list[WrapperLike]]:
-    """A list of lists gives each env its own wrappers."""
+def per_env_wrappers(wrappers: Any, count: int, outer: Sequence[WrapperLike] = ()) -> list[list[WrapperLike]]:
+    """A list of lists gives each env its own wrappers. The `outer` ones go around them all."""
     wrappers = recipe.as_list(wrappers)
     if wrappers and all(isinstance(item, list | tuple) for item in wrappers):
-        return [list(item) for item in per_env("wrappers", wrappers, count)]
-    return [wrappers] * count
+        return [[*item, *outer] for item in per_env("wrappers", wrappers, count)]
+    return [[*wrappers, *outer]] * count
 
 
 def may_pack(
@@ -40,7 +48,7 @@ def may_pack(
     if len(envs) == 1 or any(callable(env) for env in envs):
         return False
     distinct = {id(wrapper): wrapper for own in wrappers for wrapper in own}.values()
-    if not all(recipe.name_of(wrapper).startswith(_KNOWN_WRAPPERS) for wrapper in distinct):
+    if not all(recipe.name_of(wrapper).startswith(KNOWN_WRAPPERS) for wrapper in distinct):
         return False
     return all(is_known(fleet, recipe.label(env), options) for env in dict.fromkeys(envs))
 

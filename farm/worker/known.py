@@ -7,11 +7,12 @@ from typing import Any
 
 import gymnasium
 
+from farm_client.protocol.names import KNOWN_WRAPPERS
+
 _ENVS = (
     "gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "gymnasium.envs.mujoco",
     "gymnasium.envs.box2d", "ale_py.", "minigrid.",
 )  # fmt: skip
-_WRAPPERS = ("gymnasium.wrappers", "minigrid.wrappers")
 
 # Nothing that these keep from one episode shows in the next.
 _FORGETFUL = frozenset({
@@ -19,7 +20,7 @@ _FORGETFUL = frozenset({
     "DtypeObservation", "FilterObservation", "FlattenObservation", "FrameStackObservation",
     "GrayscaleObservation", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics",
     "RescaleAction", "RescaleObservation", "ReshapeObservation", "ResizeObservation", "StickyAction",
-    "TimeAwareObservation", "TimeLimit",
+    "TimeAwareObservation", "TimeLimit", "Monitor",
     "FlatObsWrapper", "FullyObsWrapper", "ImgObsWrapper", "OneHotPartialObsWrapper", "RGBImgObsWrapper",
     "RGBImgPartialObsWrapper", "ViewSizeWrapper",
 })  # fmt: skip
@@ -31,16 +32,16 @@ def is_known_entry_point(entry_point: object) -> bool:
 
 def is_known(env: gymnasium.Env[Any, Any]) -> bool:
     """It keeps no global state."""
-    known_wrappers = all(kind.__module__.startswith(_WRAPPERS) for kind in _wrapper_classes(env))
+    known_wrappers = all(kind.__module__.startswith(KNOWN_WRAPPERS) for kind in wrapper_classes(env))
     return known_wrappers and type(env.unwrapped).__module__.startswith(_ENVS)
 
 
 def is_exact(env: gymnasium.Env[Any, Any]) -> bool:
     """A checkpoint holds all that it carries from one episode into the next."""
-    return is_known(env) and all(kind.__name__ in _FORGETFUL for kind in _wrapper_classes(env))
+    return is_known(env) and all(kind.__name__ in _FORGETFUL for kind in wrapper_classes(env))
 
 
-def _wrapper_classes(env: gymnasium.Env[Any, Any]) -> Iterator[type]:
+def wrapper_classes(env: gymnasium.Env[Any, Any]) -> Iterator[type]:
     while isinstance(env, gymnasium.Wrapper):
         yield type(env)
         env = env.env

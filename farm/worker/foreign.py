@@ -1,0 +1,58 @@
+"""What it takes to host an object of another API as a `gymnasium.Env`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+
+class Foreign(gymnasium.Env[Any, Any]):
+    """Passes attributes through, and shows the object's generator, so that checkpoints carry both."""
+
+    def __init__(self, outer: Any) -> None:
+        self._outer = outer
+        self._core = getattr(outer, "unwrapped", outer)
+        self.metadata = dict(getattr(outer, "metadata", None) or {})
+        self.render_mode = getattr(outer, "render_mode", None)
+
+    @property
+    def np_random(self) -> np.random.Generator:
+        own = getattr(self._core, "np_random", None)
+        if isinstance(own, np.random.RandomState):
+            return np.random.Generator(own._bit_generator)  # a view of the same state
+        return own if isinstance(own, np.random.Generator) else super().np_random
+
+    @np_random.setter
+    def np_random(self, generator: np.random.Generator) -> None:
+        if isinstance(getattr(self._core, "np_random", None), np.random.Generator):
+            self._core.np_random = generator
+        else:
+            self._np_random = generator
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("_outer", "_core"):
+            raise AttributeError(name)
+        return self._attribute(name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        owner = self._owner(name)
+        if force or hasattr(owner, name):
+            setattr(owner, name, value)
+            return True
+        return False
+
+    def close(self) -> None:
+        if hasattr(self._outer, "close"):
+            self._outer.close()
+
+    def _attribute(self, name: str) -> Any:
+        return getattr(self._outer if hasattr(self._outer, name) else self._core, name)
+
+    def _owner(self, name: str) -> Any:
+        """The layer that holds `name`. Wrappers of these APIs forward reads, but keep assignments."""
+        layer = self._outer
+        while layer is not self._core and name not in getattr(layer, "__dict__", ()):
+            layer = getattr(layer, "__dict__", {}).get("env", self._core)
+        return layer

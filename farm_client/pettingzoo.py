@@ -1,0 +1,250 @@
+"""PettingZoo games on a farm. Their other half is farm/worker/games.py."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any, TypeVar
+
+from gymnasium.spaces import Space
+
+from farm_client import extras, recipe
+from farm_client.address import Addresses
+from farm_client.env import RemoteEnv
+from farm_client.fleet import Fleet
+from farm_client.opening import open_leases
+from farm_client.options import JOURNAL_BYTES, OnCrash, Options
+from farm_client.protocol.compression import Compress
+from farm_client.protocol.messages import Build
+from farm_client.recipe import EnvLike
+
+with extras.needed("pettingzoo"):
+    from pettingzoo import AECEnv, ParallelEnv
+
+__all__ = ["RemoteAECEnv", "RemoteParallelEnv", "aec_env", "parallel_env"]
+
+# The client has its own copy of these. Every other public attribute is the remote game's.
+_MIRRORED = frozenset({
+    "metadata", "render_mode", "possible_agents", "agents", "agent_selection", "rewards", "terminations",
+    "truncations", "infos",
+})  # fmt: skip
+
+
+class _RemoteGame:
+    agents: list[Any]
+    possible_agents: list[Any]
+
+    def __init__(self, env: RemoteEnv, options: Options) -> None:
+        self._env = env
+        self._survives = options.on_crash != "raise"
+        self._spaces: dict[tuple[str, Any], Space[Any]] = {}
+        self._earlier_spaces: dict[tuple[str, Any], Space[Any]] = {}
+        self._shared_spaces: dict[int, Space[Any]] = {}
+        self.metadata = env.metadata
+        self.render_mode = env.render_mode
+        if env.has_wrapper_attr("possible_agents"):
+            self.possible_agents = env.get_wrapper_attr("possible_agents")
+
+    @property
+    def lease_id(self) -> str:
+        return self._env.lease_id
+
+    def observation_space(self, agent: Any) -> Space[Any]:
+        return self._space("observation", agent)
+
+    def action_space(self, agent: Any) -> Space[Any]:
+        return self._space("action", agent)
+
+    def state(self) -> Any:
+        return self._env.call("state")
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def __enter__(self: G) -> G:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "possible_agents":
+            raise AttributeError(f"A remote game has no attribute {name!r}.")
+        if name in ("observation_spaces", "action_spaces"):
+            kind = name.removesuffix("_spaces")
+            return {agent: self._space(kind, agent) for agent in self.possible_agents}
+        return self._env.get_wrapper_attr(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in _MIRRORED or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            self._env.set_wrapper_attr(name, value)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
+        view, info = self._env.reset(seed=seed, options=options)
+        if "possible_agents" in info:
+            self.possible_agents = info["possible_agents"]
+        if info["new_spaces"]:
+            self._earlier_spaces = self._spaces or self._earlier_spaces
+            self._spaces, self._shared_spaces = {}, {}
+        return view, info["infos"]
+
+    def _space(self, kind: str, agent: Any) -> Space[Any]:
+        """One object for as long as the game's space stays the same, so that seeding it works."""
+        key = kind, agent
+        if key not in self._spaces:
+            identity, space = self._env.call("agent_space", kind, agent)
+            had = (self._earlier_spaces.get(key), self._shared_spaces.get(identity))
+            space = next((one for one in had if one is not None and one == space), space)
+            self._spaces[key] = self._shared_spaces[identity] = space
+        return self._spaces[key]
+
+
+G = TypeVar("G", bound=_RemoteGame)
+
+
+class RemoteParallelEnv(_RemoteGame, ParallelEnv[Any, Any, Any]):  # type: ignore[misc]
+    """Made by `parallel_env`."""
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        (self.agents, observations), infos = self._reset(seed, options)
+        return observations, infos
+
+    def step(self, actions: dict[Any, Any]) -> tuple[Any, Any, Any, Any, Any]:
+        view, _, _, crashed, info = self._env.step(actions)
+        if not crashed:
+            self.agents, observations, rewards, terminations, truncations = view
+            return observations, rewards, terminations, truncations, info["infos"]
+        agents, observations, *_ = view  # as last seen
+        self.agents = []
+        return (
+            {agent: observations[agent] for agent in agents if agent in observations},
+            dict.fromkeys(agents, 0.0),
+            dict.fromkeys(agents, False),
+            dict.fromkeys(agents, True),
+            {agent: dict(info) for agent in agents},
+        )
+
+
+class RemoteAECEnv(_RemoteGame, AECEnv[Any, Any, Any]):  # type: ignore[misc]
+    """Made by `aec_env`."""
+
+    _crashed = False  # the episode has died with its worker, so the agents' last turns are played here
+
+    def __init__(self, env: RemoteEnv, options: Options) -> None:
+        super().__init__(env, options)
+        self._observed: dict[Any, Any] = {}
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        self._show(*self._reset(seed, options))
+        self._crashed, self._observed = False, {}
+
+    def step(self, action: Any) -> None:
+        if not self._crashed:
+            view, _, _, crashed, info = self._env.step(("step", action))
+            if not crashed:
+                self._show(view, info["infos"])
+                return
+            agent = self.agent_selection
+            had_ended = self.terminations.get(agent) or self.truncations.get(agent)
+            self._truncate(info)
+            if not had_ended:
+                self._cumulative_rewards[agent] = 0.0  # it has seen them, and gets one more turn
+                return
+        if self.agents:
+            self._was_dead_step(action)
+
+    def observe(self, agent: Any) -> Any:
+        if not self._crashed:
+            observation, _, _, crashed, info = self._env.step(("observe", agent))
+            if not crashed:
+                if self._survives:
+                    self._observed[agent] = copy.deepcopy(observation)
+                return observation
+            self._truncate(info)
+        return self._observed.get(agent)
+
+    def _show(self, view: tuple[Any, ...], infos: dict[Any, Any]) -> None:
+        self.agents, self.agent_selection, self.rewards, self._cumulative_rewards, *flags = view
+        self.terminations, self.truncations = flags
+        self.infos = infos
+
+    def _truncate(self, info: dict[str, Any]) -> None:
+        self._crashed = True
+        self._skip_agent_selection = None
+        self.rewards = dict.fromkeys(self.agents, 0.0)
+        for agent in self.agents:
+            if not (self.terminations[agent] or self.truncations[agent]):
+                self.truncations[agent], self.infos[agent] = True, dict(info)
+
+
+def parallel_env(
+    env: EnvLike | ModuleType = None,
+    address: Addresses = None,
+    *,
+    token: str | None = None,
+    wrappers: Iterable[Callable[..., Any]] = (),
+    call_timeout: float | None = None,
+    acquire_timeout: float = 60,
+    on_crash: OnCrash = "raise",
+    compress: Compress = "auto",
+    journal_bytes: int = JOURNAL_BYTES,
+    env_kwargs: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> RemoteParallelEnv:
+    """Acquires a game on a farm, whose agents act at once.
+
+    `env` is an id such as "butterfly/pistonball-v6", a game's module or its name, or a factory.
+    The other arguments are as for `farm_client.make`; docs/trainers.md has the rest.
+    """
+    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
+    kwargs = (env_kwargs or {}) | kwargs
+    return _open(RemoteParallelEnv, "parallel", Fleet(address, token), env, wrappers, kwargs, options)
+
+
+def aec_env(
+    env: EnvLike | ModuleType = None,
+    address: Addresses = None,
+    *,
+    token: str | None = None,
+    wrappers: Iterable[Callable[..., Any]] = (),
+    call_timeout: float | None = None,
+    acquire_timeout: float = 60,
+    on_crash: OnCrash = "raise",
+    compress: Compress = "auto",
+    journal_bytes: int = JOURNAL_BYTES,
+    env_kwargs: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> RemoteAECEnv:
+    """Acquires a game on a farm, whose agents take turns. The arguments are as for `parallel_env`."""
+    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
+    kwargs = (env_kwargs or {}) | kwargs
+    return _open(RemoteAECEnv, "aec", Fleet(address, token), env, wrappers, kwargs, options)
+
+
+def _open(
+    kind: type[G],
+    api: str,
+    fleet: Fleet,
+    env: EnvLike | ModuleType,
+    wrappers: Iterable[Callable[..., Any]],
+    kwargs: dict[str, Any],
+    options: Options,
+) -> G:
+    source = env.__name__ if isinstance(env, ModuleType) else env
+    human = kwargs.get("render_mode") == "human"
+    if human:
+        kwargs["render_mode"] = "rgb_array"
+    written = recipe.write(source, recipe.as_list(wrappers), kwargs, api)
+    build = Build([written], track=options.on_crash == "replay")
+    ((lease, description),) = open_leases(fleet, recipe.label(source), [build], options)
+    try:
+        return kind(RemoteEnv(lease, description, {}, human=human), options)
+    except BaseException:
+        lease.close()
+        raise
