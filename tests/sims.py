@@ -195,6 +195,16 @@ class Scripted(gymnasium.Env):
         return self.observation_space.sample(), 1.0, self.time == 3, False, {"echo": (action,)}
 
 
+def fail_on_one(env, action):
+    return np.zeros(2), 1 / (1 - int(action)), False, False, {}
+
+
+def picture(env, noisy):
+    frame = env.np_random.integers(256, size=(200, 200), dtype=np.uint8) * np.uint8(noisy)
+    frame[env.time] = 255
+    return frame
+
+
 def build(kind, kwargs, nonce):
     return kind(**kwargs)
 

@@ -1,0 +1,215 @@
+"""The pool's state machine, driven at random against a model of workers and clients."""
+
+import contextlib
+import dataclasses
+import itertools
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from farm.daemon.model import Activity, Clear, Forget, Request, Save, Start, State, Stop, Worker
+from farm.daemon.pool import Pool, Rules
+from farm_client import FarmFull, LeaseLost
+from farm_client.protocol.messages import Crash
+
+RULES = Rules(grace=10, idle_timeout=100, spares=2, warm=("a",))
+some = st.integers(0, 20)
+
+
+def pick(items, number):
+    items = list(items)
+    return items[number % len(items)]
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.pool, self.now, self.keys = Pool(3, RULES), 0.0, itertools.count()
+        self.pages = {}  # of the processes that are alive
+        self.slots, self.saved = {}, {}
+        self.to_clear, self.to_stop = {}, set()
+        self.dirty = {}  # worker: the lease whose env is in it
+        self.requests, self.ended = [], set()
+        self.most = 3
+
+    def advance(self):
+        pool = self.pool
+        pool.advance(self.pages, self.now)
+        for effect in pool.effects:
+            match effect:
+                case Start(worker):
+                    assert worker.slot not in self.slots.values()
+                    self.pages[worker.name], self.slots[worker.name] = (
+                        Activity(quiet_since=self.now),
+                        worker.slot,
+                    )
+                case Stop(name):
+                    self.to_stop.add(name)
+                case Clear(name, lease):
+                    self.to_clear[name] = lease
+                case Save(lease) if lease.id in pool.leases:
+                    assert lease.id not in self.ended, "an id came back"
+                    self.saved[lease.id] = lease.__copy__()
+                case Forget(lease):
+                    self.saved.pop(lease.id, None)
+                    self.ended.add(lease.id)
+        pool.effects.clear()
+        for lease in pool.leases.values():
+            if lease.worker:
+                assert self.dirty.setdefault(lease.worker, lease.id) == lease.id, "an env was inherited"
+                assert lease.worker not in self.to_stop
+
+    def change(self, name, **fields):
+        self.pages[name] = dataclasses.replace(self.pages[name], **fields)
+
+    def die(self, name, failed_to_start=False):
+        del self.pages[name], self.slots[name]
+        self.to_clear.pop(name, None)
+        self.to_stop.discard(name)
+        self.pool.exited(name, Crash(name, "", "died"), failed_to_start, self.now)
+
+    @rule(env=st.sampled_from("ab"), count=st.integers(1, 4), stock=st.booleans())
+    def acquire(self, env, count, stock):
+        try:
+            self.requests.append(
+                self.pool.request(Request(str(next(self.keys)), env, count, stock=stock), self.now)
+            )
+        except FarmFull:
+            assert count > self.pool.capacity or self.pool.draining
+
+    @precondition(lambda self: any(not request.settled for request in self.requests))
+    @rule(number=some, give_up=st.booleans())
+    def retry_or_give_up(self, number, give_up):
+        request = pick((request for request in self.requests if not request.settled), number)
+        if give_up:
+            self.pool.withdraw(request, self.now)
+            self.requests.remove(request)
+        elif not request.admitted:
+            assert self.pool.request(Request(request.key, request.env, request.count), self.now) is request
+
+    @precondition(lambda self: self.pool.leases)
+    @rule(number=some)
+    def release(self, number):
+        self.pool.end(pick(self.pool.leases.values(), number), "released", self.now)
+
+    @precondition(lambda self: self.pool.leases)
+    @rule(number=some, reason=st.sampled_from(["crash", "move", "overlap"]))
+    def replace(self, number, reason):
+        lease = pick(self.pool.leases.values(), number)
+        with contextlib.suppress(FarmFull):
+            self.pool.replace(lease, lease.worker or "dead", reason, self.now)
+
+    @precondition(lambda self: any(lease.former for lease in self.pool.leases.values()))
+    @rule(number=some)
+    def finish_a_move(self, number):
+        lease = pick((lease for lease in self.pool.leases.values() if lease.former), number)
+        self.pool.leave(lease, lease.former, self.now)
+
+    @precondition(lambda self: self.pages)
+    @rule(number=some, attached=st.booleans(), busy=st.booleans())
+    def use(self, number, attached, busy):
+        self.change(pick(self.pages, number), attached=attached, busy=busy, quiet_since=self.now)
+
+    @precondition(lambda self: self.pages)
+    @rule(number=some, failed_to_start=st.booleans())
+    def crash(self, number, failed_to_start):
+        self.die(pick(self.pages, number), failed_to_start)
+
+    @rule(keep=st.booleans())
+    def workers_obey(self, keep):
+        for name in self.to_stop & self.pages.keys():
+            self.die(name)
+        for name, lease in list(self.to_clear.items()):
+            if keep:
+                self.change(name, ended=lease[:8], cleared=True, attached=False, busy=False)
+                del self.to_clear[name]
+                self.dirty.pop(name, None)
+            else:
+                self.die(name)
+
+    @rule(seconds=st.sampled_from([1, 11, 101]))
+    def wait(self, seconds):
+        protected = [
+            lease.id
+            for lease in self.pool.leases.values()
+            if lease.worker
+            and (self.pages[lease.worker].busy or (self.is_held(lease) and not self.pool.queue))
+        ]
+        self.now += seconds
+        self.advance()
+        assert self.pool.leases.keys() >= set(protected), "a lease in use was taken"
+
+    def is_held(self, lease):
+        return lease.stock or self.pages[lease.worker].attached
+
+    @rule(capacity=st.none() | st.integers(1, 5))
+    def renew(self, capacity):
+        held = {lease.id: lease.worker for lease in self.pool.leases.values()}
+        self.pool.renew(capacity, self.now)
+        self.most = max(self.most, self.pool.capacity)
+        assert {lease.id: lease.worker for lease in self.pool.leases.values()} == held
+
+    @precondition(lambda self: len(self.ended) > 3)
+    @rule()
+    def drain(self):
+        self.pool.drain(self.now)
+
+    @rule()
+    def restart(self):
+        held = {lease.id: lease.worker for lease in self.pool.leases.values() if lease.worker}
+        self.pool, self.requests = Pool(self.pool.capacity, RULES), []
+        workers = [Worker(name, slot, None, self.now) for name, slot in self.slots.items()]
+        self.pool.adopt(workers, [lease.__copy__() for lease in self.saved.values()], self.now)
+        assert {lease.id: lease.worker for lease in self.pool.leases.values() if lease.worker} == held
+
+    @invariant()
+    def the_books_balance(self):
+        self.advance()
+        pool = self.pool
+        names = [name for lease in pool.leases.values() for name in (lease.worker, lease.former) if name]
+        assert sorted(names) == sorted(w.name for w in pool.workers.values() if w.state is State.HELD)
+        assert pool.workers.keys() == self.pages.keys()
+        assert sum(lease.seated for lease in pool.leases.values()) <= self.most
+        assert len(
+            [w for w in pool.workers.values() if w.state in (State.IDLE, State.HELD)]
+        ) <= self.most + sum(bool(lease.former) for lease in pool.leases.values())
+        assert len({id(own) for request in pool.queue for own in request.leases}) == sum(
+            len(request.leases) for request in pool.queue
+        ), "a lease waits twice"
+        waiting = [not request.admitted for request in self.requests if not request.error]
+        assert waiting == sorted(waiting), "someone jumped the queue"
+        assert all(len(request.leases) == request.count * request.admitted for request in self.requests)
+
+    def teardown(self):
+        """Whatever has happened, once all leases are released the whole farm can be had again."""
+        self.advance()
+        while self.pool.leases:
+            lease = next(iter(self.pool.leases.values()))
+            self.pool.end(lease, "released", self.now)
+            self.advance()
+            with contextlib.suppress(LeaseLost):
+                self.pool.find(lease.id)
+                raise AssertionError("an ended lease was found")
+        assert not self.pool.queue
+        if not self.pool.draining:
+            request = self.pool.request(Request("last", "b", self.pool.capacity, stock=True), self.now)
+            for _ in range(4):
+                self.workers_obey(keep=True)
+                self.wait(11)
+            assert request.settled and not request.error
+
+
+TestPool = Machine.TestCase
+TestPool.settings = settings(max_examples=100, stateful_step_count=40)
+
+
+def test_a_warm_env_that_cannot_start_is_retried_ever_more_rarely():
+    pool, starts = Pool(2, RULES), []
+    for second in range(600):
+        pool.advance({}, second)
+        for name in list(pool.workers):
+            starts.append(second)
+            pool.exited(name, Crash(name, "a", "died"), True, second)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
+    assert gaps[:7] == [2, 4, 8, 16, 32, 60, 60]

@@ -1,0 +1,119 @@
+"""Leaky workers are replaced between episodes, and the holder does not notice."""
+
+import os
+import warnings
+from functools import partial
+
+import ale_py
+import gymnasium
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import farm_client
+from harness import is_alive, play_alike, wait_until
+from sims import Walk
+
+gymnasium.register_envs(ale_py)
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+def restarts(box):
+    return max(worker["restarts"] for worker in box.held())
+
+
+@pytest.mark.parametrize(
+    ("flag", "limit", "episodes_each"),
+    [("--recycle-resets", 3, 3), slow("--recycle-steps", 15, 2), ("--recycle-memory", "15MiB", 3)],
+)
+def test_a_leaky_env_is_replaced_between_episodes_and_its_seeded_stream_goes_on(
+    serve, flag, limit, episodes_each
+):
+    box = serve("--import", "sims", flag, limit)
+    local, pids = Walk(remember=False), []
+    with farm_client.make("Walk-v0", box.address, remember=False, leak=1 << 20) as env:
+        lease, local.drift = env.lease_id, 2.0
+        env.set_wrapper_attr("drift", 2.0)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            play_alike(env, local, 20 * episodes_each + 5, before_step=lambda _: pids.append(env.call("pid")))
+        assert env.lease_id == lease
+    assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [10 * episodes_each] * 2 + [5]
+    assert ["starts afresh" in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "on_crash"),
+    [
+        ("CartPole-v1", AutoresetMode.NEXT_STEP, "raise"),
+        ("CartPole-v1", AutoresetMode.SAME_STEP, "replay"),
+        slow("Humanoid-v5", AutoresetMode.SAME_STEP, "raise"),
+        slow("ALE/Breakout-v5", AutoresetMode.NEXT_STEP, "replay"),
+    ],
+)
+def test_packed_envs_move_one_by_one_and_go_on_bit_for_bit(serve, name, mode, on_crash):
+    box = serve("--recycle-resets", 3, "--workers", 1)
+    limits = [{"max_episode_steps": limit} for limit in (11, 17, 29)]
+    local = SyncVectorEnv([partial(gymnasium.make, name, **own) for own in limits], autoreset_mode=mode)
+    overlapped = []
+    with farm_client.make_vec(
+        name, 3, box.address, env_kwargs=limits, autoreset_mode=mode, on_crash=on_crash
+    ) as envs:
+        play_alike(envs, local, 100, before_step=lambda _: overlapped.append(len(box.held()) == 2))
+        assert restarts(box) >= 2
+    assert any(overlapped)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_replay_outlasts_a_crash_in_the_middle_of_a_move(serve, victim):
+    box = serve("--recycle-resets", 2)
+    limits = [{"max_episode_steps": limit} for limit in (5, 40)]
+    local = SyncVectorEnv([partial(gymnasium.make, "Pendulum-v1", **own) for own in limits])
+    kwargs = {"env_kwargs": limits, "envs_per_worker": 2, "on_crash": "replay"}
+    with farm_client.make_vec("Pendulum-v1", 2, box.address, **kwargs) as envs:
+
+        def kill(step):
+            if step == 15:
+                workers = sorted(box.held(), key=lambda worker: worker["age"])
+                assert len(workers) == 2
+                os.kill(workers[victim]["pid"], 9)
+
+        play_alike(envs, local, 45, before_step=kill)
+
+
+def test_a_reused_env_is_recycled_across_leases_of_one_episode_each(serve):
+    box = serve("--import", "sims", "--reuse", "--recycle-resets", 2, "--workers", 1)
+    pids = []
+    for _ in range(5):
+        with farm_client.make("Walk-v0", box.address) as env:
+            env.reset()
+            pids.append(env.call("pid"))
+    assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [2, 2, 1]
+
+
+def test_a_due_recycle_waits_for_the_daemon(serve):
+    box = serve("--recycle-resets", 1)
+    local = gymnasium.make("CartPole-v1")
+    with farm_client.make("CartPole-v1", box.address) as env:
+        pid = box.pid_of(env)
+        box.kill()
+        play_alike(env, local, 100)
+        assert is_alive(pid)
+        box.start()
+        wait_until(lambda: env.reset() and not is_alive(pid))
+
+
+def test_renew_replaces_idle_workers_now_and_held_ones_at_their_next_reset(serve):
+    box = serve("--workers", 2)
+    with farm_client.make("Pendulum-v1", box.address, max_episode_steps=10) as env, box.proxy() as proxy:
+        proxy.release(proxy.acquire("CartPole-v1"))
+        held, idle = (worker["pid"] for worker in box.status()["workers"])
+
+        def renew(step):
+            if step == 3:
+                proxy.renew(workers=5)
+                wait_until(lambda: not is_alive(idle) and len(box.status()["workers"]) == 2)
+            assert is_alive(held) == (step < 10)
+
+        play_alike(env, gymnasium.make("Pendulum-v1", max_episode_steps=10), 25, before_step=renew)
+        assert (box.status()["capacity"], restarts(box)) == (5, 1)
