@@ -105,23 +105,23 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a method of the remote env or of one of its wrappers."""
-        return self._lease.call(Op.CALL, name, args, kwargs)[0][1]
+        return self._ask(Op.CALL, name, args, kwargs)[1]
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return name in _OURS or bool(self._lease.call(Op.HAS, name)[0][1])
+        return name in _OURS or bool(self._ask(Op.HAS, name)[1])
 
     def get_wrapper_attr(self, name: str) -> Any:
         """A copy of the remote attribute; for a method, a function that calls it."""
         if name in _OURS:
             return getattr(self, name)
-        _, is_method, value = self._lease.call(Op.GET, name)[0]
+        *_, is_method, value = self._ask(Op.GET, name)
         return functools.partial(self.call, name) if is_method else value
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         if name in _OURS:
             setattr(self, name, value)
             return True
-        return bool(self._lease.call(Op.SET, name, [value], force)[0][1])
+        return bool(self._ask(Op.SET, name, [value], force)[1])
 
     def close(self) -> None:
         """Releases the lease. It never raises, and a second call does nothing."""
@@ -133,8 +133,11 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
     def __getstate__(self) -> None:
         raise TypeError("A remote env cannot be copied or pickled. Pass on its lease_id, and `attach` to it.")
 
+    def _ask(self, op: int, *args: Any) -> Any:
+        return self._lease.only(self._lease.submit(op, args))
+
     def _collect(self, call: Call) -> Any:
-        result = self._lease.result(call)[0]
+        result = self._lease.only(call)
         if self._screen:
             self._screen.show()
         return result

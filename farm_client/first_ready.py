@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -81,16 +82,22 @@ class FirstReady:
                 self._launch(shard, own, ids[span].copy())
             self._out[ids[span]] = True
 
-    def recv(self, count: int) -> Rows:
+    def wait(self, count: int, until: float) -> bool:
         if self._backlog:
-            self._collect(wait=False)
+            self._collect(0)
         while self._ready_count < count and not self._errors:
             if (out := int(np.count_nonzero(self._out))) < count:
                 raise ValueError(
                     f"recv would wait forever for {count} envs: only {out} are out. "
                     "Call async_reset first, and send an action for each env that recv returns."
                 )
-            self._collect(wait=True)
+            self._collect(until)
+            if time.monotonic() >= until:
+                break
+        return self._ready_count >= count or bool(self._errors)
+
+    def recv(self, count: int) -> Rows:
+        self.wait(count, math.inf)  # each call that it waits for has a deadline
         if self._errors:
             raise self._errors.popleft()
         pieces, missing = [], count
@@ -121,19 +128,19 @@ class FirstReady:
         whole = ids is shard.ids or (len(ids) == len(shard.ids) and shard not in self._backlog)
         self._flying[shard] = shard.step(actions, None if whole else ids - shard.span.start), ids
 
-    def _collect(self, *, wait: bool) -> None:
+    def _collect(self, until: float) -> None:
         """Takes in every reply that has come, so that no worker is starved by a quicker one."""
         now = time.monotonic()
         watched: dict[Wire, Shard] = {}
         due: list[Shard] = []
-        deadline = now + 3600
+        deadline = until
         for shard, (call, _) in self._flying.items():
             if wire := shard.lease.awaited(call, now):
                 watched[wire] = shard
                 deadline = min(deadline, shard.lease.group.stream.deadline)
             else:
                 due.append(shard)
-        ready = self._waiter.any_of(list(watched), deadline if wait and not due else 0)
+        ready = self._waiter.any_of(list(watched), 0 if due else deadline)
         for shard in [watched[wire] for wire in ready] + due:
             self._land(shard)
 

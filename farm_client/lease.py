@@ -31,6 +31,11 @@ from farm_client.wire import Wire
 log = logging.getLogger("farm_client")
 
 _CRASHES_PER_CALL = 4
+_WHAT_FOLLOWS = {
+    "raise": "The next reset starts a new worker.",
+    "truncate": "Its episodes end, and a new worker takes over.",
+    "replay": "A new worker replays its episodes.",
+}
 _pid = os.getpid()  # kept here, since asking for it at each step would be a system call
 
 
@@ -109,6 +114,16 @@ class Lease:
             raise call.errors[0]
         return call.parts
 
+    def only(self, call: Call, length: int = 2) -> Any:
+        """The result of a call on a single env: a tuple of at least `length` items."""
+        parts = self.result(call)
+        if len(parts) != 1 or type(parts[0]) is not tuple or len(parts[0]) < length:
+            raise self.malformed()
+        return parts[0]
+
+    def malformed(self) -> ProtocolError:
+        return ProtocolError(f"{self.group.where()} sent a malformed reply.")
+
     def awaited(self, call: Call, now: float) -> Wire | None:
         """The wire to watch until `finish(call)` has something to do, or None if it has already."""
         stream = self.group.stream
@@ -151,6 +166,10 @@ class Lease:
                 call.done = True
             except Crashed as crashed:
                 self._survive(call, crashed)
+            except (LookupError, TypeError, AttributeError, ValueError) as error:
+                if isinstance(error, FarmError) or not call.ran:
+                    raise
+                call.errors, call.done = [self.malformed()], True
 
     def _rebuild(self, call: Call) -> None:
         try:
@@ -180,10 +199,7 @@ class Lease:
         group.seen.add(call.op, parts)
         if notes is None:
             return
-        try:
-            group.journal.note(notes)
-        except ValueError as error:
-            raise ProtocolError(f"{group.where()} sent malformed digests.") from error
+        group.journal.note(notes)
         if notes.parked:
             call.parked = (call.parked or {}) | notes.parked
         if notes.failures:
@@ -200,13 +216,15 @@ class Lease:
 
     def _survive(self, call: Call, crashed: Crashed) -> None:
         group, mode = self.group, self.group.options.on_crash
+        limit = _CRASHES_PER_CALL if call.op in STEPS else 2
         culprit = crashed.crash.index if crashed.crash.index in range(group.size) else None
-        error = crashed.to_error(group.where(culprit))
+        error = crashed.to_error(
+            group.where(culprit), _WHAT_FOLLOWS[mode if call.crashes + 1 < limit else "raise"]
+        )
         log.warning("%s", error)
         group.abandon()
         call.crashes += 1
         nothing_lost = len(call.parked or ()) == group.size
-        limit = _CRASHES_PER_CALL if call.op in STEPS else 2
         if call.crashes >= limit or (mode == "raise" and not nothing_lost):
             call.errors, call.done = [error], True
             if call.parked:

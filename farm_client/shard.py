@@ -8,7 +8,6 @@ import numpy as np
 
 from farm_client.lease import Call, Lease
 from farm_client.protocol import infos
-from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Op
 from farm_client.protocol.rows import Rows
@@ -35,7 +34,7 @@ class Shard:
         try:
             return [self._read(part) for part in call.parts]
         except (TypeError, ValueError, LookupError, AttributeError) as error:
-            raise ProtocolError(f"{self.lease.group.where()} sent a malformed batch.") from error
+            raise self.lease.malformed() from error
 
     def _read(self, part: Any) -> Rows:
         return Rows.read(part, self.ids)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import secrets
 from dataclasses import dataclass
 from time import monotonic
@@ -29,6 +30,7 @@ from farm_client.wire import Wire
 _SLACK_SECONDS = 0.75
 _HELLO_SECONDS = 2.0
 _CLOSE_SECONDS = 3.0
+NO_DEADLINE = 1e9  # seconds; a farm that grants this cannot end a call, so we do not try to
 
 
 @dataclass(slots=True, eq=False)
@@ -44,11 +46,11 @@ class Crashed(Exception):
     def __init__(self, crash: Crash) -> None:
         self.crash = crash
 
-    def to_error(self, where: str) -> EnvCrashed:
+    def to_error(self, where: str, remedy: str = "Its log or `farm status` may tell why.") -> EnvCrashed:
         crash = self.crash
         text = f"{where}: worker {printable(crash.worker)} {printable(crash.cause)}. "
         text += "Raise call_timeout if it is only slow. " if crash.timed_out else ""
-        text += "The next reset starts a new worker; on_crash='truncate' or 'replay' carries on unasked."
+        text += remedy
         if crash.log.strip():
             text += f" The end of its log:\n{quoted(crash.log)}"
         return (EnvTimeout if crash.timed_out else EnvCrashed)(text)
@@ -58,7 +60,8 @@ class Stream:
     def __init__(self, fleet: Fleet, farm: Connection, grant: Grant, options: Options) -> None:
         self.farm = farm
         self.grant = grant
-        self.timeout = float(options.call_timeout or grant.call_timeout)
+        asked = options.call_timeout if grant.call_timeout < NO_DEADLINE else None
+        self.timeout = float(asked or grant.call_timeout)
         # Starting is slower than stepping, so a tight call_timeout alone does not end it.
         self.start_timeout = max(self.timeout, float(options.acquire_timeout))
         self.deadline = 0.0
@@ -110,6 +113,7 @@ class Stream:
     def close(self, *, in_use: bool = False) -> None:
         """Gives the worker back, within seconds. `in_use` says that another thread waits on the wire."""
         deadline = monotonic() + _CLOSE_SECONDS
+        self.farm.streams.discard(self)
         if not in_use:
             self._read_goodbye()
         if self.lost:  # after a takeover the lease is another holder's
@@ -173,7 +177,7 @@ class Stream:
                 continue
             except FarmUnavailable as error:
                 problem = error
-                if monotonic() > patience:
+                if monotonic() > min(patience, self._fleet.patience(self.farm, math.inf)):
                     break
             else:
                 self.deadline = monotonic() + seconds  # the request may only now have reached the worker

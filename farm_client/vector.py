@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,6 +88,10 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         """Starts a step of the envs in `env_id`, or of all."""
         ids = np.arange(self.num_envs) if env_id is None else np.asarray(env_id)
         self._first_ready.send(batches.checked(self.single_action_space, actions, ids.size), ids)
+
+    def poll(self, timeout: float = 0) -> bool:
+        """Waits up to `timeout` seconds for `recv` to have a batch or an error, and says whether it has."""
+        return self._first_ready.wait(self.batch_size, time.monotonic() + timeout)
 
     def recv(self) -> Steps:
         """The first `batch_size` results to come. `info["env_id"]` says whose they are."""

@@ -43,7 +43,7 @@ def test_deadlines_hold_without_a_daemon_and_the_next_one_knows_the_cause(serve)
         box.kill()
         with pytest.raises(EnvTimeout):
             env.step(0)
-        wait_until(lambda: not any(map(is_alive, pids)) and not box.processes())
+        wait_until(lambda: not any(map(is_alive, pids)) and list(box.state.glob("workers/*/exit")))
         box.start()
         (crash,) = box.status()["crashes"]
         assert crash["timed_out"] and "spin_holding_the_lock" in crash["log"]

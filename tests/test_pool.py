@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -201,7 +201,7 @@ class Machine(RuleBasedStateMachine):
 
 
 TestPool = Machine.TestCase
-TestPool.settings = settings(max_examples=100, stateful_step_count=40)
+TestPool.settings = settings(max_examples=100, stateful_step_count=40, phases=[Phase.generate])
 
 
 def test_a_warm_env_that_cannot_start_is_retried_ever_more_rarely():

@@ -116,8 +116,8 @@ class Pool:
 
     def replace(self, lease: Lease, old: str, reason: str, now: float) -> Request:
         """Gives the lease a worker in place of `old`. With the reason "overlap", `old` lives on meanwhile."""
-        request = Request("", lease.env, 1, leases=[lease], admitted=lease.seated)
-        if lease.worker not in (None, old):  # a retry
+        request = self._queued(lease) or Request("", lease.env, 1, leases=[lease], admitted=lease.seated)
+        if lease.worker not in (None, old) or request in self.queue:  # a retry
             return request
         if self.draining and reason != "crash":
             raise FarmFull(_DRAINING)
@@ -148,7 +148,7 @@ class Pool:
     def end(self, lease: Lease, reason: str, now: float) -> None:
         for worker in self._workers_of(lease):
             self._clear(worker, reason, now)
-        for request in [request for request in self.queue if any(own is lease for own in request.leases)]:
+        if request := self._queued(lease):
             self.queue.remove(request)
             request.error = LeaseLost(reason)
         lease.worker, lease.former, lease.wants_worker = None, None, False
@@ -361,6 +361,9 @@ class Pool:
     def _new_id(self) -> str:
         shown = {lease.short for lease in self.leases.values()}
         return next(one for one in iter(lambda: secrets.token_hex(20), None) if one[:SHORT] not in shown)
+
+    def _queued(self, lease: Lease) -> Request | None:
+        return next((request for request in self.queue if any(own is lease for own in request.leases)), None)
 
     def _seated(self) -> int:
         return sum(lease.seated for lease in self.leases.values())

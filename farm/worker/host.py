@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any
@@ -53,6 +54,10 @@ class Host:
             Op.LOSE: self._lose,
             Op.ARRIVE: self._arrive,
         }
+
+    @functools.cached_property
+    def _batched_actions(self) -> gymnasium.Space[Any]:
+        return batches.in_batch_order(self._action_space)
 
     def answer(self, op: int, message: Message) -> Message:
         try:
@@ -145,7 +150,8 @@ class Host:
         def reset(env: Hosted) -> Step:
             if mask is None or mask[env.place]:
                 self._renew_deadline()
-                return env.reset(seeds[env.place], copy.deepcopy(options))
+                own = options[env.place] if type(options) is list else copy.deepcopy(options)
+                return env.reset(seeds[env.place], own)
             if env.last is None:
                 raise gymnasium.error.ResetNeeded(
                     "The first reset must be of all envs: leave reset_mask out."
@@ -159,7 +165,7 @@ class Host:
         envs = self.envs if places is None else [self.envs[place] for place in places.tolist()]
         steps: list[Step] = []
         absent: list[Hosted] = []
-        for env, action in zip(envs, batches.unstack(self._action_space, actions), strict=True):
+        for env, action in zip(envs, batches.unstack(self._batched_actions, actions), strict=True):
             if not env.here:
                 absent.append(env)
                 continue
