@@ -24,7 +24,7 @@ from farm.cli import main
 from farm_client.connection import Connection
 from farm_client.protocol import VERSION
 from harness import FARM, TOKEN, Box, clean_environment, play_alike, run_farm, wait_until
-from watched import MARKUP
+from watched import MARKED_UP_NAME, MARKUP
 
 
 def farm(*arguments, **environment):
@@ -117,7 +117,7 @@ def test_status_counts_waiting_acquires(box):
 
 
 def test_status_and_logs_tell_of_a_crash_and_keep_its_text_as_text(serve):
-    box = serve("--env", f"x{MARKUP.replace('=', '')}=watched:Plain")
+    box = serve("--env", f"{MARKED_UP_NAME}=watched:Plain")
     with farm_client.make(None, box.address) as env:
         (worker,) = box.held()
         env.call("say", "alive\tand well")
@@ -127,7 +127,7 @@ def test_status_and_logs_tell_of_a_crash_and_keep_its_text_as_text(serve):
         env.reset()
         status = farm("status", box.address).output
     assert re.search(rf"{worker['name']} +\d+s ago .* exited with code 3", status)
-    assert re.search(rf"{env.lease_id[:8]} .*\[bold\]x\[/red\]\\x1b\[31m .* 1$", status, re.MULTILINE)
+    assert re.search(rf"{env.lease_id[:8]} +{re.escape(MARKED_UP_NAME)} .* 1$", status, re.MULTILINE)
     logs = farm("logs", worker["name"], box.address).output
     assert logs.endswith("[bold]x[/red]\\x1b[31m\n") and "\x1b" not in status + logs
 

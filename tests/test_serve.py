@@ -43,9 +43,14 @@ def test_http_is_on_loopback_unless_a_host_is_named():
 
 @SLOW
 def test_variables_configure_a_real_farm_and_flags_win(serve):
-    variables = {"FARM_WORKERS": "3", "FARM_ENV": "CartPole-v1, Acrobot-v1", "FARM_PORT": "1"}
+    variables = {
+        "FARM_WORKERS": "3",
+        "FARM_ENV": "CartPole-v1, Acrobot-v1",
+        "FARM_PORT": "1",
+        "FARM_CORES": "5",
+    }
     box = serve(environment=variables)
-    assert box.port != 1
+    assert box.port != 1 and box.status()["cores"] == 5
     assert (box.status()["capacity"], box.status()["envs"]) == (3, ["CartPole-v1", "Acrobot-v1"])
 
 

@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 
 MARKUP = "<img src=x onerror=document.title='owned'>[bold]x[/red]\x1b[31m"
+MARKED_UP_NAME = "Mine <img src>[bold]x[/red]"
 
 
 class Plain(gymnasium.Env):

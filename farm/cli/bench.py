@@ -34,10 +34,15 @@ class _Result:
 @click.argument("address", required=False)
 @trial.import_option
 @click.option(
-    "--envs", default=16, type=click.IntRange(min=2), show_default=True, help="How many in a vector."
+    "--envs", default=16, type=click.IntRange(min=2), metavar="N", show_default=True, help="Envs in a vector."
 )
 @click.option(
-    "--seconds", default=1.0, type=click.FloatRange(0.01, 3600), show_default=True, help="For each row."
+    "--seconds",
+    default=1.0,
+    type=click.FloatRange(0.01, 3600),
+    metavar="SECONDS",
+    show_default=True,
+    help="The time to measure each row.",
 )
 def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, seconds: float) -> None:
     """Measure an env here and on a farm, and name the settings that were best.

@@ -23,10 +23,20 @@ _STEP = ("observation", "reward", "terminated", "truncated", "info")
 @click.argument("address", required=False)
 @trial.import_option
 @click.option(
-    "--episodes", default=3, type=click.IntRange(min=1), show_default=True, help="Each has its own seed."
+    "--episodes",
+    default=3,
+    type=click.IntRange(min=1),
+    metavar="N",
+    show_default=True,
+    help="Episodes to play.",
 )
 @click.option(
-    "--steps", default=1000, type=click.IntRange(min=1), show_default=True, help="The most in an episode."
+    "--steps",
+    default=1000,
+    type=click.IntRange(min=1),
+    metavar="N",
+    show_default=True,
+    help="The most steps in each.",
 )
 def check(env: str, address: str | None, imports: tuple[str, ...], episodes: int, steps: int) -> None:
     """Play seeded episodes here and on a farm, and report the first difference.

@@ -84,7 +84,9 @@ def release(lease: str, address: str | None) -> None:
 
 @click.command()
 @click.argument("address", required=False)
-@click.option("--workers", type=click.IntRange(min=1), help="The most worker processes from now on.")
+@click.option(
+    "--workers", type=click.IntRange(min=1), metavar="N", help="The most worker processes from now on."
+)
 def renew(address: str | None, workers: int | None) -> None:
     """Replace all workers, so that they load new code.
 

@@ -27,7 +27,7 @@ from farm_client.tokens import default_state_dir
 if TYPE_CHECKING:
     from farm.daemon.daemon import Daemon
 
-_COUNT = click.IntRange(min=1)
+_COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -65,9 +65,12 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
 
 
 @click.command()
-@_flag("--host", default="0.0.0.0", help="The interface to listen on.")
-@_flag("--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), help="0 takes a free one.")
-@_flag("--workers", type=_COUNT, show_default="4 per usable core", help="The most worker processes.")
+@_flag("--host", default="0.0.0.0", metavar="HOST", help="The interface to listen on.")
+@_flag(
+    "--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), metavar="PORT", help="0 takes a free one."
+)
+@_flag("--workers", **_COUNT, show_default="4 per core", help="The most worker processes.")
+@_flag("--cores", **_COUNT, show_default="the usable ones", help="What clients count on to spread envs.")
 @_flag(
     "--state-dir",
     type=Path,
@@ -96,11 +99,11 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
 @_flag("--grace", default=10, type=seconds, help="How long a lease outlives its stream.")
 @_flag("--idle-timeout", default=1200, type=seconds, help="When an unused lease may go to a waiting client.")
 @_flag("--orphan-timeout", default=60, type=seconds, help="How long a worker outlives daemon and holder.")
-@_flag("--recycle-resets", type=_COUNT, help="Replace a worker after this many resets of an env.")
-@_flag("--recycle-steps", type=_COUNT, help="Replace a worker after this many steps for each env.")
+@_flag("--recycle-resets", **_COUNT, help="Replace a worker after this many resets of an env.")
+@_flag("--recycle-steps", **_COUNT, help="Replace a worker after this many steps for each env.")
 @_flag("--recycle-memory", type=size, help="Replace a worker that has grown this much, such as 2GiB.")
-@_flag("--threads", default=1, type=_COUNT, help="BLAS and OpenMP threads in each worker.")
-@_flag("--start-concurrency", type=_COUNT, show_default="4 per core, at least 16", help="Envs built at once.")
+@_flag("--threads", default=1, **_COUNT, help="BLAS and OpenMP threads in each worker.")
+@_flag("--start-concurrency", **_COUNT, show_default="4 per core, at least 16", help="Envs built at once.")
 @_flag("--log-format", default="text", type=click.Choice(["text", "json"]), help="Of the log on stderr.")
 @click.option("--owner", type=int, hidden=True)  # these two are for `farm.local`
 @click.option("--path", multiple=True, hidden=True)
@@ -174,6 +177,7 @@ def _settings(
     envs: tuple[str, ...], imports: tuple[str, ...], path: tuple[str, ...], **flags: Any
 ) -> Settings:
     flags["start_concurrency"] = flags["start_concurrency"] or max(16, 4 * usable_cores())
+    flags["workers"] = flags["workers"] or 4 * (flags["cores"] or usable_cores())
     flags["state_dir"] = flags["state_dir"] or default_state_dir()
     for_workers = {name: flags.pop(name) for name in Config.__struct_fields__ if name in flags}
     config = Config(
@@ -192,7 +196,8 @@ def _split(values: tuple[str, ...]) -> list[str]:
 
 def _listed_env(text: str) -> tuple[str, str | None]:
     name, named, target = text.partition("=")
-    if not name or name.startswith("<") or (named and not re.fullmatch(r"[\w.]+:[\w.]+", target)):
+    fit = name and name.isprintable() and not name.startswith("<")
+    if not fit or (named and not re.fullmatch(r"[\w.]+:[\w.]+", target)):
         raise CannotServe(f"--env {text!r} must be an env's id, or read NAME=module:callable.")
     return name, target or None
 

@@ -56,6 +56,7 @@ $("#login").onsubmit = (event) => {
   const text = $("#token").value.trim(), inUrl = text.match(/^farms?:\/\/(.+)@/);
   sessionStorage.token = inUrl ? decodeURIComponent(inUrl[1]) : text;
   $("#token").value = "";
+  refresh();
 };
 
 function askForToken() {
@@ -168,7 +169,8 @@ function look(worker) {
     };
   }
   fill(figure, { ".env": worker.env, ".name": worker.name });
-  Object.assign($(".place", figure), { max: worker.envs - 1, hidden: worker.envs < 2 });
+  $(".place", figure).max = worker.envs - 1;
+  $(".which", figure).hidden = worker.envs < 2;
   figure.scrollIntoView({ block: "nearest" });
   draw(figure);
 }
@@ -195,25 +197,28 @@ async function draw(figure) {
   }
 }
 
-async function watch() {
-  for (let before; ; await sleep(1)) {
-    if (document.hidden) continue;
-    takeTokenFromUrl();
-    try {
-      const response = await get("status");
-      if (response.status === 401) {
-        askForToken();
-        continue;
-      }
-      const farm = await response.json();
-      show(farm, before);
-      before = farm;
-    } catch (error) {
-      console.error(error);
-      setHealth("down", "no answer, retrying");
-    }
+let shown;
+
+async function refresh() {
+  takeTokenFromUrl();
+  try {
+    const response = await get("status");
+    if (response.status === 401) return askForToken();
+    const farm = await response.json();
+    show(farm, shown);
+    shown = farm;
+  } catch (error) {
+    console.error(error);
+    setHealth("down", "no answer, retrying");
   }
 }
 
-takeTokenFromUrl();
+async function watch() {
+  await refresh();
+  for (;;) {
+    await sleep(1);
+    if (!document.hidden) await refresh();
+  }
+}
+
 watch();
