@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
+from farm_client.parallel import in_parallel
 from farm_client.protocol.text import printable
 
 DEFAULT_PORT = 20099
@@ -21,6 +22,10 @@ Addresses = str | Sequence[str] | None
 _FORMS = "Use host, host:port, [v6]:port or farm://TOKEN@host:port."
 _HOST = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?")
 _OPTIONS = ("pin", "ca", "cert", "key")
+_SEPARATORS = r"\s,;\"'\ufeff\u200b"  # with those that spreadsheets and copying leave behind
+_WORD = re.compile(f"[^{_SEPARATORS}]+")
+_COMMENT = re.compile(f"(?<![^{_SEPARATORS}])#|#(?![^{_SEPARATORS}]*@)")  # but a token may hold a #
+_LOWEST_PORT = 1024
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,11 @@ class Address:
     cert: str | None = None
     key: str | None = None
     max_workers: int | None = None
-    ip: str | None = None  # one of several records of `host`
+    ip: str | None = None  # a record of `host`. A lease stays with it, whatever becomes of the name
+    one_of_several: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
-        return _location(self.ip or self.host, self.port)
+        return _location(self.ip if self.ip and self.one_of_several else self.host, self.port)
 
     def url(self, *, with_token: bool = False) -> str:
         token = f"{quote(self.token, safe='')}@" if with_token and self.token else ""
@@ -52,6 +58,8 @@ def _location(host: str, port: int) -> str:
 
 def parse(text: str) -> Address:
     """One address. No error repeats the token."""
+    if not text.strip().isprintable():
+        raise ValueError(f"The address holds a character that is not printable. {_FORMS}")
     scheme, has_scheme, rest = text.strip().partition("://")
     if not has_scheme:
         scheme, rest = "farm", scheme
@@ -78,7 +86,8 @@ def _split_location(location: str) -> tuple[str, int]:
         host, port = location.split(":")
     else:
         host, port = location, None
-    if _as_ip(host) is None and not (len(host) < 254 and _HOST.fullmatch(host)):
+    is_name = len(host) < 254 and _HOST.fullmatch(host) and not host.replace(".", "").isdigit()
+    if _as_ip(host) is None and not is_name:
         raise ValueError(f"{printable(host, 80)!r} is not a host name or an IP address. {_FORMS}")
     if port is not None and not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
         raise ValueError(f"The port after {printable(host)!r} must be a number from 1 to 65535. {_FORMS}")
@@ -118,26 +127,36 @@ def without_tokens(addresses: Addresses) -> str | list[str]:
     return clean[0] if len(clean) == 1 else clean
 
 
-def resolve(addresses: Addresses) -> list[Address]:
-    """The farms that `addresses` stands for right now: files and DNS names are read afresh."""
-    found: list[Address] = []
+def anchored(entry: str) -> str:
+    """The same farms, even after a change of the working directory."""
+    return f"@{os.path.abspath(os.path.expanduser(entry[1:]))}" if entry.startswith("@") else entry
+
+
+def resolve(addresses: Addresses, before: Sequence[Address] = ()) -> list[Address]:
+    """The farms that `addresses` stands for right now: files and DNS names are read afresh.
+
+    A name that cannot be looked up keeps the records that it has in `before`.
+    """
+    listed: list[Address] = []
     for entry in entries(addresses):
-        for address in read_file(Path(entry[1:]).expanduser()) if entry.startswith("@") else [parse(entry)]:
-            found += _records(address)
+        listed += read_file(Path(anchored(entry)[1:])) if entry.startswith("@") else [parse(entry)]
+    names = list({one.host for one in listed if one.host != "localhost" and not _as_ip(one.host)})
+    records = dict(zip(names, in_parallel(_look_up, names), strict=True))
+    found: list[Address] = []
+    for address in listed:
+        ips = records.get(address.host, [])
+        if isinstance(ips, Exception):
+            ips = sorted({one.ip for one in before if one.ip and one.host == address.host})
+        pinned = [dataclasses.replace(address, ip=ip, one_of_several=len(ips) > 1) for ip in ips]
+        found += pinned or [address]  # dialling a name with no records reports the failure
     return list(dict.fromkeys(found))
 
 
-def _records(address: Address) -> list[Address]:
-    if address.host == "localhost" or _as_ip(address.host):
-        return [address]
-    try:
-        records = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return [address]  # dialling it reports the failure
+def _look_up(name: str) -> list[str]:
+    records = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     # A box with both kinds of address is still one farm.
     records = [record for record in records if record[0] == socket.AF_INET] or records
-    ips = sorted({str(record[4][0]) for record in records})
-    return [dataclasses.replace(address, ip=ip) for ip in ips] if len(ips) > 1 else [address]
+    return sorted({str(record[4][0]) for record in records})
 
 
 def read_file(path: Path) -> list[Address]:
@@ -145,18 +164,28 @@ def read_file(path: Path) -> list[Address]:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise ValueError(f"The farm file {path} cannot be read: {error.strerror}.") from None
+        raise ValueError(f"The farm file {printable(str(path))} cannot be read: {error.strerror}.") from None
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    lines = re.split(r"\r*\n|\r", data.decode("utf-16" if utf16 else "utf-8", "replace").rstrip("\x1a"))
     addresses = []
-    for number, line in enumerate(data.decode("utf-16" if utf16 else "utf-8-sig", "replace").splitlines(), 1):
-        words = re.findall(r"[^\s,;\"']+", line.partition("#")[0])
-        if not words:
-            continue
-        try:
-            if len(words) > 2 or not all(re.fullmatch("[0-9]{1,9}", word) for word in words[1:]):
-                raise ValueError("Write one address a line, then perhaps the most workers to take from it.")
-            limit = int(words[1]) if words[1:] else None
-            addresses.append(dataclasses.replace(parse(words[0]), max_workers=limit))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
+    for number, line in enumerate(lines, 1):
+        if words := _WORD.findall(_COMMENT.split(line)[0]):
+            try:
+                addresses.append(_read_line(*words))
+            except ValueError as error:
+                raise ValueError(f"{printable(str(path))}, line {number}: {error}") from None
     return addresses
+
+
+def _read_line(text: str, limit: str | None = None, *rest: str) -> Address:
+    address = parse(text)
+    if limit is None:
+        return address
+    if rest or not re.fullmatch("[0-9]{1,9}", limit):
+        raise ValueError("Write one address a line, then perhaps the most workers to take from it.")
+    if int(limit) >= _LOWEST_PORT and not re.search(f":0*{address.port}/*([?]|$)", text):
+        raise ValueError(
+            f"{limit} looks like a port, but stands where the most workers go. "
+            f"Write {_location(address.host, int(limit))}, or else {address} {limit}."
+        )
+    return dataclasses.replace(address, max_workers=int(limit))

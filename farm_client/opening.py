@@ -10,12 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from farm_client import progress
-from farm_client.fleet import Fleet
+from farm_client.fleet import LACKING, Fleet
 from farm_client.lease import Lease
 from farm_client.options import Options
 from farm_client.parallel import in_parallel
-from farm_client.protocol.errors import FarmError, LeaseLost, NotAllowed, UnknownEnv
-from farm_client.protocol.messages import Build, Description, Grant, Op, parse
+from farm_client.protocol.messages import Build, Description, Op
 from farm_client.protocol.spaces import CustomSpace, custom_spaces
 from farm_client.recovery import Group
 from farm_client.stream import Crashed, Stream
@@ -28,79 +27,86 @@ def open_leases(
 ) -> list[tuple[Lease, Description]]:
     """One lease for each build, started in parallel. For a vector, `sizes` counts the envs of each."""
     options = dataclasses.replace(options, journal_bytes=max(options.journal_bytes // len(builds), 1))
-    opened = _with_workers(fleet, env, builds, options, Group.start, sizes)
+
+    def acquire(timeout: float) -> list[Group]:
+        granted = fleet.acquire(env, len(builds), timeout)
+        firsts = itertools.accumulate(sizes, initial=0) if sizes else [None]
+        return [
+            Group(fleet, Stream(fleet, farm, grant, options), build, options, first)
+            for (farm, grant), build, first in zip(granted, builds, firsts, strict=False)
+        ]
+
+    opened = _with_workers(acquire, Group.start, options.acquire_timeout, show_progress=bool(sizes))
     return [(_bind(Lease(group), description), description) for group, description in opened]
 
 
 def is_known(fleet: Fleet, env: str | None, options: Options) -> bool:
-    """Whether the farm's env of this id may share a process. It also warms a worker up for it."""
+    """Whether the env of this id may share a process on every farm that has it. It warms workers up, too."""
+
+    def acquire(timeout: float) -> list[Group]:
+        return [
+            Group(fleet, Stream(fleet, farm, grant, options), Build([]), options, None)
+            for farm, grant in fleet.sample(env, timeout)
+        ]
 
     def prepare(group: Group) -> bool:
         stream = group.stream
         seconds = stream.start_timeout + stream.grant.call_timeout
         return group.checked(stream.call(Op.PREPARE, stream.grant.env, seconds=seconds)) == [True]
 
-    ((group, known),) = _with_workers(fleet, env, [Build([])], options, prepare, ())
-    group.close()
-    return known
+    groups, known = zip(*_with_workers(acquire, prepare, options.acquire_timeout), strict=True)
+    in_parallel(Group.close, groups)
+    return all(known)
 
 
 def attach_lease(fleet: Fleet, lease_id: str, options: Options) -> tuple[Lease, Description]:
-    refusal: FarmError = LeaseLost("The address lists no farm.")
-    for farm in fleet.farms():
-        try:
-            until = fleet.patience(farm, options.acquire_timeout)
-            grant = parse(farm.insist("connect", until, id=lease_id), Grant)
-        except FarmError as error:
-            refusal = error
-            continue
-        group = Group(fleet, Stream(fleet, farm, grant, options), Build([]), options, None)
-        try:
-            if grant.crash:
-                raise Crashed(grant.crash)
-            description = group.describe(group.stream.call(Op.DESCRIBE))
-        except Crashed as crashed:
-            raise crashed.to_error(group.where()) from None
-        group.build = Build(description.recipes)
-        return _bind(Lease(group), description), description
-    raise refusal
+    farm, grant = fleet.find(lease_id, options.acquire_timeout)
+    group = Group(fleet, Stream(fleet, farm, grant, options), Build([]), options, None)
+    try:
+        if grant.crash:
+            raise Crashed(grant.crash)
+        description = group.describe(group.stream.call(Op.DESCRIBE))
+    except Crashed as crashed:
+        raise crashed.to_error(group.where()) from None
+    group.build = Build(description.recipes)
+    return _bind(Lease(group), description), description
+
+
+class _TryElsewhere(Exception):
+    """One farm is at fault, and the fleet has others."""
 
 
 def _with_workers(
-    fleet: Fleet,
-    env: str | None,
-    builds: Sequence[Build],
-    options: Options,
+    acquire: Callable[[float], list[Group]],
     start: Callable[[Group], T],
-    sizes: Sequence[int],
+    timeout: float,
+    *,
+    show_progress: bool = False,
 ) -> list[tuple[Group, T]]:
-    deadline = time.monotonic() + options.acquire_timeout
-    lacking: list[FarmError] = []
+    deadline = time.monotonic() + timeout
 
     def run(group: Group) -> T:
+        fleet, farm = group.fleet, group.stream.farm
         try:
             return start(group)
         except Crashed as crashed:
+            if farm.down_since and fleet.alone() is not farm and time.monotonic() < deadline:
+                raise _TryElsewhere from None
             raise crashed.to_error(group.where()) from None
-        except (UnknownEnv, NotAllowed) as error:
-            if fleet.pass_over(group.stream.farm, error):
-                lacking.append(error)
+        except LACKING as error:
+            if fleet.pass_over(farm, error):
+                raise _TryElsewhere from None
             raise
 
     while True:
-        granted = fleet.acquire(env, len(builds), max(deadline - time.monotonic(), 0))
-        firsts = itertools.accumulate(sizes, initial=0) if sizes else [None]
-        groups = [
-            Group(fleet, Stream(fleet, farm, grant, options), build, options, first)
-            for (farm, grant), build, first in zip(granted, builds, firsts, strict=False)
-        ]
+        groups = acquire(max(deadline - time.monotonic(), 0))
         try:
-            with progress.starting(len(groups), show=bool(sizes)) as report:
+            with progress.starting(len(groups), show=show_progress) as report:
                 results: list[Any] = in_parallel(run, groups, report, fail_fast=True)
             return list(zip(groups, results, strict=True))
         except BaseException as error:
             in_parallel(functools.partial(Group.close, in_use=len(groups) > 1), groups)
-            if error not in lacking:
+            if not isinstance(error, _TryElsewhere):
                 raise
 
 
