@@ -222,3 +222,10 @@ def test_a_crash_gives_every_agent_of_a_turn_based_game_its_last_turn(box, aec, 
             game.step(None)
         assert ends == {agent: [0, False, True, {"env_crashed": True}] for agent in game.possible_agents}
         take_turns_alike(game, local(TICTACTOE).env(), 0)
+
+
+def test_a_farm_without_pettingzoo_names_the_extra(aec, serve, tmp_path):
+    (tmp_path / "box0").mkdir()
+    (tmp_path / "box0" / "without.py").write_text("import sys\nsys.modules['pettingzoo'] = None\n")
+    with pytest.raises(farm_client.UnknownEnv, match=r"pip install 'envfarm\[pettingzoo\]'` there"):
+        aec(RPS, address=serve("--import", "without").address)

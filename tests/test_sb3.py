@@ -136,6 +136,16 @@ def test_monitor_files_are_written_at_the_trainer(sb3, remote, tmp_path):
         assert read(tmp_path / "ours" / name) == read(tmp_path / "theirs" / name) != []
 
 
+def test_seeds_and_options_apply_to_the_next_explicit_reset_only(pair):
+    both = pair("Corridor-v0", 3)
+    for options in ([{"start": 1}, {}, {"start": 3}], {"start": 2}):
+        for envs in both:
+            envs.seed(11)
+            envs.set_options(options)
+        play_alike(*both, 12)
+        play_alike(*both, 1)
+
+
 def test_attributes_and_methods_go_by_index(remote):
     envs = remote("Corridor-v0", 3, env_kwargs=[{"length": 4}, None, {"length": 8}])
     assert envs.get_attr("length") == [4, 6, 8]
