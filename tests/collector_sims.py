@@ -87,17 +87,14 @@ class TakesTurns(Counter):
 
     def step(self, action):
         with farm.exclusive(self.folder):
-            add_one(Path(self.folder, "total"))
+            path = Path(self.folder, "total")
+            total = int(path.read_text() or 0)
+            time.sleep(0.002)
+            path.write_text(str(total + 1))
         return super().step(action)
 
     def seize(self, timeout=None):
         farm.exclusive(self.folder, timeout).__enter__()
-
-
-def add_one(path):
-    total = int(path.read_text() or 0)
-    time.sleep(0.002)
-    path.write_text(str(total + 1))
 
 
 class Debugged(Counter):

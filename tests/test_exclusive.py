@@ -1,17 +1,18 @@
+import contextlib
 import os
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import filelock
 import pytest
 
 import farm
 import farm_client
-from collector_sims import TakesTurns, add_one
-from harness import clean_environment
+from collector_sims import TakesTurns
+from harness import clean_environment, wait_until
 
 
 @pytest.fixture
@@ -76,28 +77,26 @@ def test_it_is_reentrant_and_freed_by_the_outermost_exit_even_on_an_error(name):
     assert is_free(name)
 
 
-def test_a_holder_that_comes_straight_back_starves_nobody(name, tmp_path):
-    holding, done = threading.Event(), threading.Event()
-
-    def hog():
-        while not done.is_set():
-            with farm.exclusive(name):
-                holding.set()
-                add_one(tmp_path / "total")
-                done.wait(0.05)
-
+def test_a_holder_that_comes_straight_back_goes_behind_one_that_waited(tmp_path, monkeypatch):
+    monkeypatch.setenv("FARM_LOCK_DIR", str(tmp_path))
     turns = []
+
+    def take_turn(who):
+        with farm.exclusive("screen"):
+            turns.append(who)
+
+    def someone_waits():
+        with contextlib.suppress(filelock.Timeout), filelock.FileLock(next(tmp_path.glob("*.line")), 0):
+            return False
+        return True
+
     with ThreadPoolExecutor() as pool:
-        pool.submit(hog)
-        try:
-            for _ in range(5):
-                holding.wait()
-                with farm.exclusive(name, timeout=30):
-                    holding.clear()
-                    turns.append(int((tmp_path / "total").read_text()))
-        finally:
-            done.set()
-    assert turns[-1] <= 25  # five, unless this thread is kept from the core; by mere polling, hundreds
+        for _ in range(5):
+            with farm.exclusive("screen"):
+                pool.submit(take_turn, "waiter")
+                wait_until(someone_waits)
+            take_turn("holder")
+    assert turns == ["waiter", "holder"] * 5
 
 
 def test_any_text_is_a_name_of_its_own(tmp_path, monkeypatch):
