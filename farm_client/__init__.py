@@ -8,6 +8,7 @@ import importlib
 from types import ModuleType
 
 from farm_client import registration
+from farm_client.collector import Collector, collect
 from farm_client.env import RemoteEnv, attach, make
 from farm_client.making import make_vec
 from farm_client.protocol.errors import (
@@ -26,10 +27,12 @@ from farm_client.protocol.errors import (
 )
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Opaque
+from farm_client.segments import Segment
 from farm_client.vector import RemoteVectorEnv
 
 __all__ = [
     "AuthError",
+    "Collector",
     "CustomSpace",
     "EnvCrashed",
     "EnvError",
@@ -44,8 +47,10 @@ __all__ = [
     "ProtocolError",
     "RemoteEnv",
     "RemoteVectorEnv",
+    "Segment",
     "UnknownEnv",
     "attach",
+    "collect",
     "make",
     "make_vec",
 ]

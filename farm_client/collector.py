@@ -1,0 +1,227 @@
+"""`collect`: a thread that keeps envs stepping while the caller learns.
+
+envs.recv -> Cutter -> queue -> the caller
+    ^          |
+envs.send <- policy
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from farm_client.options import positive
+from farm_client.protocol import batches
+from farm_client.protocol.infos import Array
+from farm_client.segments import Cutter, Segment
+from farm_client.vector import RemoteVectorEnv, Seed
+
+log = logging.getLogger("farm_client")
+
+Policy = Callable[[Any], Any]
+
+_POLL_SECONDS = 0.02  # how long a slow env can keep the thread from seeing a pause or a close
+_CLOSE_SECONDS = 1.0
+_in_use: weakref.WeakSet[RemoteVectorEnv] = weakref.WeakSet()
+
+
+def collect(
+    envs: RemoteVectorEnv,
+    policy: Policy,
+    n_steps: int = 5,
+    *,
+    seed: Seed = None,
+    options: dict[str, Any] | None = None,
+    max_queued: int | None = None,
+) -> Collector:
+    """Resets `envs`, steps them in the background, and yields each env's segments in order.
+
+    `policy(observations)` gets the first `envs.batch_size` envs that are ready. It returns their actions,
+    or the actions and a dict of extras with a row for each env. Stepping waits while `max_queued`
+    segments (by default two for each env) are unread. docs/collector.md has the rest.
+    """
+    if not isinstance(envs, RemoteVectorEnv):
+        raise TypeError(
+            f"collect needs a vector env from farm_client.make_vec, not a {type(envs).__name__}. "
+            "Give wrappers to make_vec, which runs them on the farm."
+        )
+    if envs.autoreset_mode is AutoresetMode.DISABLED:
+        raise ValueError(
+            "collect needs envs that reset themselves. Use AutoresetMode.NEXT_STEP or SAME_STEP."
+        )
+    if envs in _in_use:
+        raise ValueError("These envs have a collector already. Close that one first.")
+    _check_policy(policy)
+    n_steps = positive("n_steps", n_steps)
+    max_queued = 2 * envs.num_envs if max_queued is None else positive("max_queued", max_queued)
+    envs.async_reset(seed=seed, options=options)
+    return Collector(envs, policy, n_steps, max_queued)
+
+
+class Collector:
+    """Made by `collect`: an iterator of segments and a context manager. Any thread may call its methods."""
+
+    def __init__(self, envs: RemoteVectorEnv, policy: Policy, n_steps: int, max_queued: int) -> None:
+        same_step = envs.autoreset_mode is AutoresetMode.SAME_STEP
+        self._envs = envs
+        self._cutter = Cutter(envs.single_observation_space, envs.single_action_space, n_steps, same_step)
+        self._max_queued = max_queued
+        self._changed = threading.Condition()  # guards all that follows
+        self._policy, self._version = policy, 0
+        self._queue: deque[Segment] = deque()
+        self._working = False  # the thread is in the policy or the envs
+        self._paused = False
+        self._closed = False
+        self._error: BaseException | None = None
+        self._error_seen = False
+        self._thread = threading.Thread(target=self._run, name="farm-collector", daemon=True)
+        self._thread.start()
+        _in_use.add(envs)
+
+    @property
+    def version(self) -> int:
+        """Of the current policy: 0 at first, and one more with each `set_policy`."""
+        return self._version
+
+    def get(self, timeout: float | None = None) -> Segment | None:
+        """The next segment, or None after `timeout` seconds or once closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed or self._error is not None, timeout)
+            if self._queue:
+                self._changed.notify_all()
+                return self._queue.popleft()
+            if self._error is not None and not self._closed:
+                self._error_seen = True
+                raise self._error
+            return None
+
+    def set_policy(self, policy: Policy) -> int:
+        """Takes effect with the next batch. Returns the version that its steps will record."""
+        _check_policy(policy)
+        with self._changed:
+            self._policy, self._version = policy, self._version + 1
+            return self._version
+
+    def pause(self) -> None:
+        """Returns once neither the policy nor the envs are being called. They are not until `resume`."""
+        with self._changed:
+            self._paused = True
+            if threading.current_thread() is not self._thread:
+                self._changed.wait_for(lambda: not self._working or not self._paused or self._closed)
+
+    def resume(self) -> None:
+        with self._changed:
+            self._paused = False
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """Drops the unread segments and waits for no env. The envs stay open, and need a reset."""
+        with self._changed:
+            if self._closed:
+                return
+            self._closed = True
+            self._queue.clear()
+            self._changed.notify_all()
+            if self._error is not None and not self._error_seen:
+                log.warning("The collector had failed before it was closed.", exc_info=self._error)
+        _in_use.discard(self._envs)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_CLOSE_SECONDS)
+
+    def __iter__(self) -> Collector:
+        return self
+
+    def __next__(self) -> Segment:
+        if (segment := self.get()) is None:
+            raise StopIteration
+        return segment
+
+    def __enter__(self) -> Collector:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _run(self) -> None:
+        failure: BaseException | None = None
+        try:
+            self._collect()
+        except StopIteration as error:  # it would pass for the end of the segments
+            failure = RuntimeError("The policy raised StopIteration.")
+            failure.__cause__ = error
+        except BaseException as error:
+            failure = error
+        with self._changed:
+            self._working, self._error = False, failure
+            self._changed.notify_all()
+
+    def _collect(self) -> None:
+        envs, cutter = self._envs, self._cutter
+        while self._hand_over([]):
+            if not envs.poll(_POLL_SECONDS) or self._closed:
+                continue
+            steps = envs.recv()
+            ids = steps[4]["env_id"]
+            if not self._hand_over(cutter.took(steps)):  # before the policy, which may be newer by then
+                return
+            with self._changed:
+                policy, version = self._policy, self._version
+            actions, extras = _read(policy(steps[0]), envs.single_action_space, len(ids))
+            if self._closed:  # the envs are the caller's again
+                return
+            envs.send(actions, ids)
+            if cut_short := cutter.chose(actions, extras, version):
+                self._hand_over(cut_short)
+
+    def _hand_over(self, segments: list[Segment]) -> bool:
+        """Queues them as room comes, and waits out a pause. False once closed."""
+        with self._changed:
+            self._working = False
+            waiting = deque(segments)
+            while not self._closed:
+                while waiting and len(self._queue) < self._max_queued:
+                    self._queue.append(waiting.popleft())
+                if segments or self._paused:
+                    self._changed.notify_all()
+                if not waiting and not self._paused:
+                    self._working = True
+                    break
+                self._changed.wait()
+            return self._working
+
+
+def _check_policy(policy: object) -> None:
+    if not callable(policy):
+        raise TypeError(f"policy must be a function of the observations, not a {type(policy).__name__}.")
+
+
+def _read(result: Any, space: spaces.Space[Any], count: int) -> tuple[Any, dict[Any, Array]]:
+    """What a policy returned, as actions and a copy of the extras."""
+    if isinstance(space, spaces.Tuple):  # its actions may be a pair that ends with a dict, too
+        with contextlib.suppress(ValueError):
+            return batches.checked(space, result, count), {}
+    paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)
+    actions, given = result if paired else (result, None)
+    try:
+        actions = batches.checked(space, actions, count)
+    except ValueError as error:
+        raise ValueError(
+            f"The policy must return actions, or actions and a dict of extras, for {count} envs: {error}"
+        ) from None
+    extras = {key: np.asarray(column).copy() for key, column in (given or {}).items()}
+    for key, column in extras.items():
+        if column.shape[:1] != (count,):
+            raise ValueError(
+                f"The policy's extra {key!r} must have a row for each of the {count} envs, "
+                f"but has the shape {column.shape}."
+            )
+    return actions, extras

@@ -1,0 +1,146 @@
+"""Cuts the steps of a vector env, which come in any order of envs, into each env's segments."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Space
+
+from farm_client.protocol import batches
+from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.infos import Array
+from farm_client.vector import Steps
+
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Segment:
+    """Consecutive steps of one episode of one env. The fields named in the plural have a row for each."""
+
+    env_id: int
+    observations: Any  # what the policy saw
+    actions: Any
+    rewards: Array
+    extras: dict[Any, Array]
+    versions: Array  # of the policy that chose each action
+    infos: list[dict[Any, Any]]
+    next_observation: Any  # after the last step, and never of the next episode: bootstrap from it
+    terminated: bool
+    truncated: bool
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+
+class _Choice(NamedTuple):
+    observation: Any
+    action: Any
+    version: int
+    row: int
+    extras: Mapping[Any, Array]  # of the whole batch
+    shapes: dict[Any, tuple[int, ...]]  # of one row of each
+
+
+class Cutter:
+    """Call `took` with what `recv` gave, then `chose` with what the policy made of it, and so on."""
+
+    def __init__(
+        self, observation_space: Space[Any], action_space: Space[Any], n_steps: int, same_step: bool
+    ):
+        self._observation_space = observation_space
+        self._action_space = action_space
+        self._n_steps = n_steps
+        self._same_step = same_step
+        self._batch: list[tuple[int, Any]] = []  # envs that wait for an action, with their observations
+        self._resetting: set[int] = set()  # their next step is an autoreset's filler
+        self._under_way: dict[int, _Choice] = {}
+        self._open: dict[int, list[tuple[_Choice, float, dict[Any, Any]]]] = {}
+
+    def took(self, steps: Steps) -> list[Segment]:
+        """The segments that these steps complete."""
+        observations, rewards, terminated, truncated, merged = steps
+        ids = merged["env_id"].tolist()
+        own = copy.deepcopy(observations)  # the policy may edit what it is given
+        self._batch = list(zip(ids, batches.unstack(self._observation_space, own), strict=True))
+        outcomes = zip(rewards.tolist(), terminated.tolist(), truncated.tolist(), strict=True)
+        complete = []
+        for (env, observation), (reward, *flags), info in zip(
+            self._batch, outcomes, _split(merged, len(ids)), strict=True
+        ):
+            if (choice := self._under_way.pop(env, None)) is None:  # a reset, which is no step
+                self._resetting.discard(env)
+                continue
+            ended = any(flags)
+            if ended and self._same_step:
+                observation, info = self._final(env, info)
+            elif ended:
+                self._resetting.add(env)
+            taken = self._open.setdefault(env, [])
+            taken.append((choice, reward, info))
+            if ended or len(taken) == self._n_steps:
+                complete.append(self._cut(env, observation, *flags))
+        return complete
+
+    def chose(self, actions: Any, extras: Mapping[Any, Array], version: int) -> list[Segment]:
+        """The segments that end here because their extras would not stack with these."""
+        own = batches.unstack(self._action_space, copy.deepcopy(actions))  # the policy may reuse its arrays
+        shapes = {key: column.shape[1:] for key, column in extras.items()}
+        complete = []
+        for row, ((env, observation), action) in enumerate(zip(self._batch, own, strict=True)):
+            if env in self._resetting:
+                continue
+            if (taken := self._open.get(env)) and taken[-1][0].shapes != shapes:
+                complete.append(self._cut(env, observation, False, False))
+            self._under_way[env] = _Choice(observation, action, version, row, extras, shapes)
+        return complete
+
+    def _final(self, env: int, info: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
+        if "final_obs" not in info:
+            raise ProtocolError(f"Env {env} ended without info['final_obs']. Use AutoresetMode.NEXT_STEP.")
+        space = self._observation_space
+        (observation,) = batches.unstack(space, batches.stack(space, [info.pop("final_obs")]))  # as any row
+        return observation, info.get("final_info", info)
+
+    def _cut(self, env: int, following: Any, terminated: bool, truncated: bool) -> Segment:
+        choices, rewards, infos = zip(*self._open.pop(env), strict=True)
+        observations, actions, versions, *_ = zip(*choices, strict=True)
+        return Segment(
+            env,
+            _stack(self._observation_space, observations),
+            _stack(self._action_space, actions),
+            np.array(rewards, np.float64),
+            {key: np.array([one.extras[key][one.row] for one in choices]) for key in choices[0].extras},
+            np.array(versions, np.int64),
+            list(infos),
+            copy.deepcopy(following),  # the next segment starts with it
+            terminated,
+            truncated,
+        )
+
+
+def _stack(space: Space[Any], items: Sequence[Any]) -> Any:
+    """Unlike `batches.stack` it keeps the dtype, so an action is recorded as the env got it."""
+    if isinstance(space, _ARRAYS):
+        return np.array(items)
+    if isinstance(space, spaces.Dict):
+        return {key: _stack(member, [item[key] for item in items]) for key, member in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_stack(member, [item[i] for item in items]) for i, member in enumerate(space))
+    return tuple(items)
+
+
+def _split(merged: dict[Any, Any], count: int) -> list[dict[Any, Any]]:
+    """Each row's own info, from a vector env's."""
+    infos: list[dict[Any, Any]] = [{} for _ in range(count)]
+    for key, column in merged.items():
+        if (mask := merged.get(f"_{key}")) is not None:  # the masks themselves have none
+            values = _split(column, count) if isinstance(column, dict) else column
+            for row in np.flatnonzero(mask).tolist():
+                infos[row][key] = values[row]
+    return infos
