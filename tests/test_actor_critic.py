@@ -1,0 +1,27 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from harness import TESTS, clean_environment
+
+pytestmark = pytest.mark.slow
+
+
+def train(folder, *arguments):
+    pytest.importorskip("matplotlib")
+    command = [sys.executable, TESTS.parent / "examples" / "actor_critic.py", *arguments]
+    output = subprocess.check_output(command, cwd=folder, env=clean_environment(), text=True)
+    assert (folder / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+    return float(re.search(r"mean return (\d+\.\d)", output)[1])
+
+
+def test_a_brief_run_on_an_embedded_farm_learns(tmp_path):
+    assert train(tmp_path, "--steps", "30000") > 60  # chance gets about 22
+
+
+def test_it_runs_on_the_farm_that_it_is_given(tmp_path, serve):
+    box = serve()
+    assert train(tmp_path, "--steps", "2000", "--address", box.address) > 0
+    assert "acquired" in box.log
