@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import copy
+import dataclasses
 import os
 import secrets
 import select
@@ -10,92 +13,148 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import click
+import msgspec
+
+from farm import locks
+from farm.cli import serve
 from farm.daemon import process
+from farm.daemon.settings import CannotServe
 from farm.worker import files
+from farm.worker.config import close_matches
+from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmUnavailable
 from farm_client.protocol.text import printable
 
 _START_SECONDS = 900.0  # it builds the listed envs first
 _STOP_SECONDS = 20.0
-_RENAMED = {"imports": "import", "envs": "env"}
+_OURS = ("host", "state_dir", "owner", "path")  # they make the farm private, and let us clean up after it
 
 
 class LocalFarm:
-    """Use it as a context manager, or call `close`. `address` is a URL with the token in it."""
+    """Made by `local`. Use it as a context manager, or call `close`."""
 
-    def __init__(self, flags: list[str]) -> None:
-        token, folder = secrets.token_hex(24), Path(tempfile.mkdtemp(prefix="envfarm-"))
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}
-        # Workers see the modules that we see, so factories can be pickled by reference.
-        path = [f"--path={os.path.abspath(entry)}" for entry in sys.path]
-        command = [sys.executable, process.BOOT, "farm.cli", "serve", "--host=127.0.0.1", "--port=0"]
-        with open(folder / "daemon.log", "wb") as log:
-            daemon = subprocess.Popen(
-                [*command, f"--state-dir={folder}", f"--owner={os.getpid()}", *path, *flags],
-                env=environment | {"FARM_TOKEN": token},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C is for the owner, which may want to save and close first
-            )
-        self.close = weakref.finalize(self, _stop, daemon, folder, os.getpid())
-        _running.add(self)
-        assert daemon.stdout
-        try:
-            with daemon.stdout:
-                poller = select.poll()
-                poller.register(daemon.stdout, select.POLLIN)
-                url = daemon.stdout.readline().decode().strip() if poller.poll(_START_SECONDS * 1000) else ""
-            if "://" not in url:
-                lines = (folder / "daemon.log").read_text(errors="replace").strip().splitlines() or [
-                    "no word"
-                ]
-                raise FarmUnavailable(f"The local farm did not start. {printable(lines[-1])}")
-        except BaseException:
-            self.close()
-            raise
-        self.address = url.replace("://", f"://{token}@", 1)
+    def __init__(self, address: str, parts: contextlib.ExitStack) -> None:
+        self.address = address  # a URL with the token in it
+        self._parts = parts
+        self._owner = os.getpid()
+        atexit.register(self.close)  # which also keeps `farm.local().address` from the garbage collector
+
+    def close(self) -> None:
+        """Stops the farm and removes its folder. In a forked child it does nothing."""
+        if os.getpid() == self._owner:
+            self._parts.close()
+            atexit.unregister(self.close)
 
     def __enter__(self) -> LocalFarm:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-        _running.discard(self)
 
 
-_running: set[LocalFarm] = set()  # `farm.local().address` must not lose its farm to the garbage collector
-
-
-def local(workers: int | None = None, **settings: Any) -> LocalFarm:
+def local(
+    workers: int | None = None, *, isolation: Literal["process", "thread"] = "process", **settings: Any
+) -> LocalFarm:
     """Starts a farm on a free loopback port. It allows code, and stops when this process exits or dies.
 
     `settings` are the flags of `farm serve`, such as `reuse=True`, `recycle_resets=50`,
-    `imports=["my_envs"]` or `envs=["Mine=my_envs:make"]`.
+    `imports=["my_envs"]` or `envs=["Mine=my_envs:make"]`. With `isolation="thread"` the envs run in
+    threads of this process, where breakpoints work, and deadlines and crash isolation are off.
     """
+    if isolation not in ("process", "thread"):
+        raise ValueError(f"isolation must be 'process' or 'thread', not {isolation!r}.")
+    flags = ["--host=127.0.0.1", *_flags({"port": 0, "allow_code": True, "workers": workers, **settings})]
+    parsed = _parse(flags)
+    token = secrets.token_hex(24)
+    with contextlib.ExitStack() as parts:
+        folder = Path(tempfile.mkdtemp(prefix="envfarm-"))
+        parts.callback(shutil.rmtree, folder, ignore_errors=True)
+        try:
+            if isolation == "thread":
+                url = _start_here(parsed, token, folder, parts)
+            else:
+                url = _start_apart(flags, token, folder, parts)
+        except CannotServe as error:
+            raise FarmUnavailable(f"The local farm did not start. {printable(str(error))}") from None
+        return LocalFarm(url.replace("://", f"://{token}@", 1), parts.pop_all())
+
+
+def _flags(settings: dict[str, Any]) -> list[str]:
+    options = {one.name: one for one in serve.serve.params if one.name and isinstance(one, click.Option)}
     flags = []
-    settings = {"allow_code": True, "workers": workers, **settings}
     for name, value in settings.items():
-        flag = "--" + _RENAMED.get(name, name).replace("_", "-")
-        if isinstance(value, Mapping):
-            value = [f"{key}={target}" for key, target in value.items()]
-        if value is True:
-            flags.append(flag)
-        elif value is not None and value is not False:
-            several = isinstance(value, Iterable) and not isinstance(value, str)
-            flags += [f"{flag}={one}" for one in (value if several else [value])]
-    return LocalFarm(flags)
+        if name in _OURS:
+            raise TypeError(f"A local farm chooses its own {name}. Use `farm serve` to set it.")
+        if name not in options:
+            hint = close_matches(name, options.keys() - _OURS)
+            raise TypeError(f"farm.local has no setting {name!r}.{hint} It takes the flags of `farm serve`.")
+        option, flag = options[name], options[name].opts[0]
+        if value is None:
+            continue
+        if option.is_flag:
+            if not isinstance(value, bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}.")
+            flags += [flag] * value
+        elif option.multiple and isinstance(value, Mapping):
+            flags += [f"{flag}={key}={target}" for key, target in value.items()]
+        elif option.multiple and isinstance(value, Iterable) and not isinstance(value, str):
+            flags += [f"{flag}={one}" for one in value]
+        else:
+            flags.append(f"{flag}={value}")
+    return flags
 
 
-def _stop(daemon: subprocess.Popen[bytes], folder: Path, owner: int) -> None:
-    if os.getpid() != owner:  # a forked child is exiting
-        return
+def _parse(flags: list[str]) -> dict[str, Any]:
+    """As `farm serve` would, but deaf to the FARM_* variables, which are meant for other farms."""
+    options = [copy.copy(option) for option in serve.serve.params]
+    for option in options:
+        option.envvar = None
+    try:
+        return click.Command("local", params=options).make_context("local", list(flags)).params
+    except click.BadParameter as error:
+        name = error.param.name if error.param else "a setting"
+        raise ValueError(f"farm.local got a bad value for {name}: {printable(error.message)}") from None
+
+
+def _start_apart(flags: list[str], token: str, folder: Path, parts: contextlib.ExitStack) -> str:
+    """The daemon watches its owner, and cleans up by itself if we are killed."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("FARM_") or name == locks.FOLDER_VARIABLE
+    }
+    # Workers see the modules that we see, so factories can be pickled by reference.
+    path = [f"--path={os.path.abspath(entry)}" for entry in sys.path]
+    command = [sys.executable, process.BOOT, "farm.cli", "serve", f"--state-dir={folder}"]
+    with open(folder / "daemon.log", "wb") as log:
+        daemon = subprocess.Popen(
+            [*command, f"--owner={os.getpid()}", *path, *flags],
+            env=environment | {"FARM_TOKEN": token},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C is for the owner, which may want to save and close first
+        )
+    parts.callback(_stop, daemon, folder)
+    assert daemon.stdout
+    with daemon.stdout:
+        poller = select.poll()
+        poller.register(daemon.stdout, select.POLLIN)
+        url = daemon.stdout.readline().decode().strip() if poller.poll(_START_SECONDS * 1000) else ""
+    if "://" not in url:
+        last = (folder / "daemon.log").read_text(errors="replace").strip().rpartition("\n")[2]
+        raise CannotServe(last.removeprefix("Error: ") or "Its daemon gave no reason.")
+    return url
+
+
+def _stop(daemon: subprocess.Popen[bytes], folder: Path) -> None:
     daemon.terminate()
     try:
         daemon.wait(_STOP_SECONDS)
@@ -104,9 +163,28 @@ def _stop(daemon: subprocess.Popen[bytes], folder: Path, owner: int) -> None:
         daemon.wait()
     deadline = time.monotonic() + _STOP_SECONDS
     for worker in folder.glob("workers/*"):  # left only if the daemon had been killed
-        while (orders := process.open_orders(worker)) is not None and time.monotonic() < deadline:
+        while time.monotonic() < deadline and (orders := process.open_orders(worker)) is not None:
             process.order(orders, files.STOP)
             os.close(orders)
             time.sleep(0.02)
-    with contextlib.suppress(OSError):
-        shutil.rmtree(folder)
+
+
+def _start_here(parsed: dict[str, Any], token: str, folder: Path, parts: contextlib.ExitStack) -> str:
+    from farm.daemon.daemon import Daemon  # an owner whose daemon runs apart has no use for Pyro5
+    from farm.in_thread import ThreadWorker
+
+    settings = serve._settings(**{name: parsed[name] for name in parsed.keys() - {"owner", "log_format"}})
+    config = msgspec.structs.replace(settings.worker, own_process=False, call_timeout=limits.NO_DEADLINE)
+    daemon = Daemon(dataclasses.replace(settings, worker=config, token=token, state_dir=folder), ThreadWorker)
+
+    def stop_when_asked() -> None:  # by `close`, or by `farm stop`
+        daemon.stop_requested.wait()
+        daemon.stop()
+
+    daemon.start()
+    stopper = threading.Thread(target=stop_when_asked, name="farm-daemon", daemon=True)
+    stopper.start()
+    parts.callback(stopper.join)
+    parts.callback(daemon.request_stop)
+    daemon.try_out()
+    return daemon.address.url(with_token=False)
