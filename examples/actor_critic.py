@@ -1,6 +1,6 @@
 """An actor-critic in plain numpy that solves CartPole, learning while `farm_client.collect` steps the envs.
 
-python examples/actor_critic.py [--address URL] [--steps N] [--plot FILE]
+python examples/actor_critic.py [ADDRESS] [--steps N] [--plot FILE]
 """
 
 import argparse
@@ -119,7 +119,7 @@ def plot(ends, returns, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--address", help="of a farm; by default an embedded one is started")
+    parser.add_argument("address", nargs="?", help="default: an embedded farm")
     parser.add_argument("--steps", type=int, default=1_000_000, help="give up after this many")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", default="learning_curve.png", metavar="FILE")

@@ -28,9 +28,9 @@ from farm.daemon import process
 from farm.daemon.settings import CannotServe
 from farm.worker import files
 from farm.worker.config import close_matches
-from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmUnavailable
 from farm_client.protocol.text import printable
+from farm_client.stream import NO_DEADLINE
 
 _START_SECONDS = 900.0  # it builds the listed envs first
 _STOP_SECONDS = 20.0
@@ -70,7 +70,9 @@ def local(
     """
     if isolation not in ("process", "thread"):
         raise ValueError(f"isolation must be 'process' or 'thread', not {isolation!r}.")
-    flags = ["--host=127.0.0.1", *_flags({"port": 0, "allow_code": True, "workers": workers, **settings})]
+    if ours := settings.keys() & _OURS:
+        raise TypeError(f"A local farm chooses its own {min(ours)}. Use `farm serve` to set it.")
+    flags = ["--host=127.0.0.1", *as_flags({"port": 0, "allow_code": True, "workers": workers, **settings})]
     parsed = _parse(flags)
     token = secrets.token_hex(24)
     with contextlib.ExitStack() as parts:
@@ -86,15 +88,14 @@ def local(
         return LocalFarm(url.replace("://", f"://{token}@", 1), parts.pop_all())
 
 
-def _flags(settings: dict[str, Any]) -> list[str]:
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
+    """Keyword arguments as flags of `farm serve`."""
     options = {one.name: one for one in serve.serve.params if one.name and isinstance(one, click.Option)}
     flags = []
     for name, value in settings.items():
-        if name in _OURS:
-            raise TypeError(f"A local farm chooses its own {name}. Use `farm serve` to set it.")
         if name not in options:
             hint = close_matches(name, options.keys() - _OURS)
-            raise TypeError(f"farm.local has no setting {name!r}.{hint} It takes the flags of `farm serve`.")
+            raise TypeError(f"There is no setting {name!r}.{hint} Settings are the flags of `farm serve`.")
         option, flag = options[name], options[name].opts[0]
         if value is None:
             continue
@@ -142,7 +143,7 @@ def _start_apart(flags: list[str], token: str, folder: Path, parts: contextlib.E
             stderr=log,
             start_new_session=True,  # Ctrl-C is for the owner, which may want to save and close first
         )
-    parts.callback(_stop, daemon, folder)
+    parts.callback(stop_daemon, daemon, folder)
     assert daemon.stdout
     with daemon.stdout:
         poller = select.poll()
@@ -154,7 +155,8 @@ def _start_apart(flags: list[str], token: str, folder: Path, parts: contextlib.E
     return url
 
 
-def _stop(daemon: subprocess.Popen[bytes], folder: Path) -> None:
+def stop_daemon(daemon: subprocess.Popen[bytes], folder: Path) -> None:
+    """Ends the daemon and its workers, and removes `folder`, its state directory."""
     daemon.terminate()
     try:
         daemon.wait(_STOP_SECONDS)
@@ -167,6 +169,7 @@ def _stop(daemon: subprocess.Popen[bytes], folder: Path) -> None:
             process.order(orders, files.STOP)
             os.close(orders)
             time.sleep(0.02)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _start_here(parsed: dict[str, Any], token: str, folder: Path, parts: contextlib.ExitStack) -> str:
@@ -174,7 +177,7 @@ def _start_here(parsed: dict[str, Any], token: str, folder: Path, parts: context
     from farm.in_thread import ThreadWorker
 
     settings = serve._settings(**{name: parsed[name] for name in parsed.keys() - {"owner", "log_format"}})
-    config = msgspec.structs.replace(settings.worker, own_process=False, call_timeout=limits.NO_DEADLINE)
+    config = msgspec.structs.replace(settings.worker, own_process=False, call_timeout=NO_DEADLINE)
     daemon = Daemon(dataclasses.replace(settings, worker=config, token=token, state_dir=folder), ThreadWorker)
 
     def stop_when_asked() -> None:  # by `close`, or by `farm stop`

@@ -23,5 +23,5 @@ def test_a_brief_run_on_an_embedded_farm_learns(tmp_path):
 
 def test_it_runs_on_the_farm_that_it_is_given(tmp_path, serve):
     box = serve()
-    assert train(tmp_path, "--steps", "2000", "--address", box.address) > 0
+    assert train(tmp_path, "--steps", "2000", box.address) > 0
     assert "acquired" in box.log
