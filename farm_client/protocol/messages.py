@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeVar
+import sys
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from gymnasium.envs.registration import parse_env_id
+from gymnasium.spaces import Space
 from msgspec import Struct
 
 from farm_client.protocol.errors import Failure, ProtocolError
+from farm_client.protocol.text import printable
 
 T = TypeVar("T")
 Autoreset = Literal["NextStep", "SameStep", "Disabled"]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 
 class Op:
@@ -49,8 +54,8 @@ def parse(value: Any, kind: type[T]) -> T:
     """Checks what a peer sent. Unknown fields are ignored, so later versions may add some."""
     try:
         return msgspec.convert(value, kind)
-    except (msgspec.ValidationError, ValueError) as error:
-        raise ProtocolError(f"The peer sent a malformed {kind.__name__}: {error}") from None
+    except Exception as error:  # msgspec takes an array or a range for a mapping, and lets its errors through
+        raise ProtocolError(f"The peer sent a malformed {kind.__name__}: {printable(str(error))}") from None
 
 
 def fields(record: Struct) -> dict[str, Any]:
@@ -69,6 +74,9 @@ class Hello(Struct, frozen=True):
     resume: bool
     timeout: float
     compress: bool | Literal["auto"]
+
+    def __repr__(self) -> str:  # debuggers and crash reporters show locals, and the whole id is a secret
+        return f"Hello({self.lease[:8]!r}...)"
 
 
 class WrapperRecipe(Struct, frozen=True):
@@ -109,6 +117,13 @@ class Description(Struct, frozen=True):
     recipes: list[bytes]
     exact: bool  # a checkpoint holds all that outlives an episode
 
+    def __post_init__(self) -> None:
+        for space in (self.observation_space, self.action_space):
+            if not isinstance(space, Space):
+                raise TypeError(f"An env's spaces must be Gymnasium's, and one is a {type(space).__name__}.")
+        if self.spec:
+            parse_env_id(self.spec["id"])
+
 
 class Notes(Struct):
     """What a reply says beside its results. Envs go by their place in the worker."""
@@ -147,6 +162,9 @@ class Grant(Struct, frozen=True):
     lease: str
     env: str
     worker: str
-    call_timeout: float
+    call_timeout: Seconds
     ticket: str = ""
     crash: Crash | None = None
+
+    def __repr__(self) -> str:
+        return f"Grant({self.lease[:8]!r}..., {self.env!r}, {self.worker!r})"

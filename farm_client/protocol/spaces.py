@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces import Space
 
-from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmError, LeaseLost, Untravelable
+from farm_client.protocol.text import printable
 
+_ITEMS_PER_SPACE = 4096  # copying a space object costs about as much as so many items
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
 
 
@@ -110,7 +113,7 @@ def _fields(space: Any) -> tuple[Any, ...]:
         case spaces.OneOf():
             return "OneOf", *space.spaces
         case spaces.Sequence():
-            return "Sequence", space.feature_space, space.stack
+            return "Sequence", space.feature_space, bool(space.stack)
         case spaces.Graph():
             return "Graph", space.node_space, space.edge_space
     dtype = None if space.dtype is None else np.dtype(space.dtype).str
@@ -127,14 +130,53 @@ def _examples(space: Space[Any]) -> list[Any]:
     return []
 
 
+def implied_items(generator: Any, kind: str, *fields: Any) -> int:
+    """What assembling or batching this space would allocate, though its bytes were never sent."""
+    if kind == "MultiBinary":
+        return abs(math.prod(_sizes(fields[0] if isinstance(fields[0], tuple) else fields[:1])))
+    # A stacked Sequence keeps a batched copy of its member, so nested ones double at each level.
+    return _weight(fields[0]) if kind == "Sequence" and fields[1] else 0
+
+
+def _weight(space: Any) -> int:
+    members: Iterable[Any] = ()
+    match space:
+        case spaces.Dict():
+            members = space.spaces.values()
+        case spaces.Tuple() | spaces.OneOf():
+            members = space.spaces
+        case spaces.Sequence():
+            members = [space.feature_space] * (1 + space.stack)
+        case spaces.Graph():
+            members = (space.node_space, space.edge_space)
+        case spaces.Text():
+            return _ITEMS_PER_SPACE + 16 * len(space.character_list)
+        case spaces.Box() | spaces.MultiDiscrete() | spaces.MultiBinary():
+            return _ITEMS_PER_SPACE + math.prod(space.shape)
+    return _ITEMS_PER_SPACE + sum(map(_weight, members))
+
+
 def assemble(generator: np.random.Generator | None, kind: str, *fields: Any) -> Space[Any]:
-    space: Space[Any] = _ASSEMBLE[kind](*fields)
+    """The fields are a peer's, and Gymnasium would expand a range of any length: so types come first."""
+    build, *kinds = _ASSEMBLE[kind]
+    kinds = [Space] * len(fields) if kind in ("Tuple", "OneOf") else kinds
+    if not all(isinstance(field, wanted) for field, wanted in zip(fields, kinds, strict=True)):
+        raise TypeError("a field of the wrong type")
+    space: Space[Any] = build(*fields)
     if isinstance(generator, np.random.Generator):
         space._np_random = generator
     return space
 
 
+def _sizes(shape: tuple[Any, ...]) -> tuple[int, ...]:
+    if len(shape) > 64:
+        raise ValueError("too many dimensions")
+    return tuple(map(operator.index, shape))
+
+
 def _box(low: Any, high: Any, bounded_below: Any, bounded_above: Any) -> Space[Any]:
+    if len({np.shape(field) for field in (low, high, bounded_below, bounded_above)}) > 1:
+        raise ValueError("bounds of different shapes")
     box = spaces.Box(low, high, low.shape, low.dtype)
     # Integer bounds cannot hold an infinity, so only these say how to sample.
     box.bounded_below, box.bounded_above = bounded_below, bounded_above
@@ -144,19 +186,18 @@ def _box(low: Any, high: Any, bounded_below: Any, bounded_above: Any) -> Space[A
 def _discrete(n: int, start: int, dtype: str) -> Space[Any]:
     if dtype == "int64":  # older Gymnasiums have no other, and no such argument
         return spaces.Discrete(n, start=start)
+    if not re.fullmatch("u?int(8|16|32|64)", dtype):
+        raise ValueError("not an integer dtype")
     space = spaces.Discrete(n, start=start)
     space.dtype = np.dtype(dtype)
-    if space.dtype.kind not in "iu":
-        raise ValueError("not an integer dtype")
     space.n, space.start = space.dtype.type(n), space.dtype.type(start)
     return space
 
 
-def _multi_binary(n: int | tuple[int, ...]) -> Space[Any]:
-    # Batching one allocates its bounds, though none were sent.
-    size = math.prod(map(int.__int__, n)) if isinstance(n, tuple) else int.__int__(n)
-    limits.check("The size of a MultiBinary space", size, 1 << 24, "Use a Box.")
-    return spaces.MultiBinary(n)
+def _custom(type_name: str, shape: Any, dtype: str | None, examples: list[Any]) -> Space[Any]:
+    if dtype is not None and not re.fullmatch(r"[<>|][a-zA-Z]\d*(\[\w+\])?", dtype):
+        raise ValueError("unknown dtype")
+    return CustomSpace(printable(type_name, 200), shape, dtype, examples)
 
 
 def _text(min_length: int, max_length: int, characters: tuple[str, ...]) -> Space[Any]:
@@ -167,16 +208,23 @@ def _text(min_length: int, max_length: int, characters: tuple[str, ...]) -> Spac
     return text
 
 
-_ASSEMBLE: dict[str, Callable[..., Space[Any]]] = {
-    "Box": _box,
-    "Discrete": _discrete,
-    "MultiDiscrete": lambda nvec, start: spaces.MultiDiscrete(nvec, nvec.dtype, start=start),
-    "MultiBinary": _multi_binary,
-    "Text": _text,
-    "Dict": lambda members: spaces.Dict(list(members.items())),  # a list of pairs is not sorted
-    "Tuple": lambda *members: spaces.Tuple(members),
-    "OneOf": lambda *members: spaces.OneOf(members),
-    "Sequence": lambda member, stack: spaces.Sequence(member, stack=stack),
-    "Graph": spaces.Graph,
-    "Custom": CustomSpace,
+_BOUND = np.ndarray | np.generic  # comparing 0-d arrays gives scalars
+
+# How to build each kind, and the types of its fields.
+_ASSEMBLE: dict[str, tuple[Any, ...]] = {
+    "Box": (_box, _BOUND, _BOUND, _BOUND, _BOUND),
+    "Discrete": (_discrete, int, int, str),
+    "MultiDiscrete": (
+        lambda nvec, start: spaces.MultiDiscrete(nvec, nvec.dtype, start=start),
+        _BOUND,
+        _BOUND,
+    ),
+    "MultiBinary": (spaces.MultiBinary, int | np.integer | tuple),
+    "Text": (_text, int, int, tuple),
+    "Dict": (lambda members: spaces.Dict(list(members.items())), dict),  # a list of pairs is not sorted
+    "Tuple": (lambda *members: spaces.Tuple(members),),
+    "OneOf": (lambda *members: spaces.OneOf(members),),
+    "Sequence": (lambda member, stack: spaces.Sequence(member, stack=stack), Space, bool),
+    "Graph": (spaces.Graph, Space, (Space, type(None))),
+    "Custom": (_custom, str, tuple | None, str | None, list),
 }

@@ -7,39 +7,40 @@ list whose first item is a tag.
 
 from __future__ import annotations
 
-import functools
 import math
-import re
 import struct
-from collections import OrderedDict, deque, namedtuple
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from gymnasium.envs.registration import EnvSpec, WrapperSpec
-from gymnasium.spaces import GraphInstance, Space
 
 from farm_client.protocol import limits, spaces
+from farm_client.protocol.dtypes import describe_dtype, read_dtype
 from farm_client.protocol.errors import FarmError, LimitExceeded, ProtocolError, Untravelable
+from farm_client.protocol.kinds import (
+    ARRAY,
+    ASSEMBLE,
+    BIG_INT,
+    FLOAT64,
+    INT64,
+    LIST,
+    OBJECTS,
+    RAW_STR,
+    SCALAR,
+    SPACE,
+    TUPLE,
+    take_apart,
+)
+from farm_client.protocol.kinds import Opaque as Opaque
 from farm_client.protocol.limits import NESTING
 
 Buffer = bytes | bytearray | memoryview
 
-(
-    TUPLE, LIST, ARRAY, FLOAT64, INT64, SCALAR, DICT, ORDERED_DICT, SET, FROZENSET, BIG_INT, RAW_STR,
-    COMPLEX, BYTEARRAY, OBJECTS, NAMED_TUPLE, GRAPH, DEQUE, RANGE, GENERATOR, SPACE, OPAQUE, SPEC,
-) = range(23)  # fmt: skip
 
 _ITSELF = frozenset({type(None), bool, float, bytes})
 _LEAVES = _ITSELF | {int, str}
-_DTYPE = re.compile(r"[<>|][biufcSUVmM][1-9]\d{0,8}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
-_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
-_SPEC_FIELDS = (
-    "id", "entry_point", "reward_threshold", "nondeterministic", "max_episode_steps", "order_enforce",
-    "disable_env_checker", "kwargs", "vector_entry_point",
-)  # fmt: skip
 _INLINE_BYTES = 4096  # smaller arrays lie in the tree
 _LENGTH = struct.Struct("<I")
 _write_tree = msgspec.msgpack.Encoder().encode
@@ -50,17 +51,6 @@ _skim_tree = msgspec.msgpack.Decoder(msgspec.Raw).decode
 class Message(NamedTuple):
     tree: Buffer
     blob: Buffer
-
-
-@dataclass(frozen=True)
-class Opaque:
-    """Stands in an info dict for a value that could not travel."""
-
-    type_name: str
-    text: str
-
-    def __repr__(self) -> str:
-        return f"<{self.type_name} left on the farm: {self.text}>"
 
 
 def encode(value: Any, name: str = "value", *, borrow: bool = False) -> Message:
@@ -91,7 +81,7 @@ def decode(message: Message) -> Any:
     except FarmError:
         raise
     except RecursionError:
-        raise LimitExceeded(f"The nesting of a value is far past the limit of {NESTING}.") from None
+        raise limits.far_too_deep() from None
     except Exception as error:
         raise ProtocolError(f"A value on the wire is malformed ({type(error).__name__}).") from error
 
@@ -170,7 +160,7 @@ def _pack(value: Any, blob: list[Any], depth: int) -> Any:
     for base, convert in _SUBCLASSES:
         if isinstance(value, base) and not isinstance(value, np.generic | np.ma.MaskedArray):
             return _pack(convert(value), blob, depth)
-    return _pack_items(*_take_apart(value), blob, depth)
+    return _pack_items(*take_apart(value), blob, depth)
 
 
 # The peer may lack a subclass (an IntEnum, np.matrix), so it travels as its base.
@@ -199,65 +189,24 @@ def _pack_array(array: np.ndarray[Any, Any], blob: list[Any], depth: int) -> lis
     if dtype.hasobject or not dtype.itemsize:
         raise Untravelable
     if array.nbytes < _INLINE_BYTES:
-        return [ARRAY, _describe_dtype(dtype), array.shape, array.tobytes()]
+        return [ARRAY, describe_dtype(dtype), array.shape, array.tobytes()]
     blob.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return [ARRAY, _describe_dtype(dtype), array.shape, None]
-
-
-def _take_apart(value: Any) -> tuple[int, Iterable[Any]]:
-    """The tag and the items of a rarer type. `_ASSEMBLE` is the reverse."""
-    match value:
-        case np.str_():
-            return SCALAR, ("U", str(value))
-        case np.bytes_():
-            return SCALAR, ("S", bytes(value))
-        case np.generic():
-            return SCALAR, ("0-d", np.asarray(value))
-        case dict():
-            tag = ORDERED_DICT if isinstance(value, OrderedDict) else DICT
-            return tag, [item for pair in value.items() for item in pair]
-        case GraphInstance():
-            return GRAPH, value
-        case tuple() if hasattr(value, "_fields"):
-            return NAMED_TUPLE, (type(value).__name__, tuple(value._fields), *value)
-        case tuple() | list():
-            return TUPLE if isinstance(value, tuple) else LIST, value
-        case set() | frozenset():
-            return SET if isinstance(value, set) else FROZENSET, value
-        case complex():
-            return COMPLEX, (value.real, value.imag)
-        case bytearray():
-            return BYTEARRAY, (bytes(value),)
-        case deque():
-            return DEQUE, (value.maxlen, *value)
-        case range():
-            return RANGE, (value.start, value.stop, value.step)
-        case np.random.Generator() if type(value.bit_generator).__name__ in _BIT_GENERATORS:
-            return GENERATOR, (value.bit_generator.state,)
-        case Space():
-            return SPACE, spaces.take_apart(value)
-        case EnvSpec():
-            wrappers = [(w.name, w.entry_point, w.kwargs) for w in value.additional_wrappers]
-            kept = {name: getattr(value, name) for name in _SPEC_FIELDS}
-            return SPEC, ({name: None if callable(v) else v for name, v in kept.items()}, wrappers)
-        case Opaque():
-            return OPAQUE, (value.type_name, value.text)
-    raise Untravelable
+    return [ARRAY, describe_dtype(dtype), array.shape, None]
 
 
 class _Reader:
-    __slots__ = ("blob", "offset")
+    __slots__ = ("blob", "implied", "offset")
 
     def __init__(self, blob: Buffer) -> None:
         self.blob = blob
-        self.offset = 0
+        self.offset = self.implied = 0
 
     def unpack(self, node: Any, depth: int) -> Any:
         kind = type(node)
         if kind is list:
             tag = node[0]
             if tag == ARRAY:
-                return self.array(_read_dtype(node[1]), node[2], node[3])
+                return self.array(read_dtype(node[1]), node[2], node[3])
             if tag == FLOAT64:
                 return np.float64(float.__float__(node[1]))
             if tag == INT64:
@@ -276,7 +225,16 @@ class _Reader:
             items.append(item if type(item) in _LEAVES else self.unpack(item, depth))
         if tag == TUPLE:
             return tuple(items)
-        return items if tag == LIST else _ASSEMBLE[tag](*items)
+        if tag == LIST:
+            return items
+        if tag == SPACE:
+            self.imply(spaces.implied_items(*items))
+        return ASSEMBLE[tag](*items)
+
+    def imply(self, count: int) -> None:
+        self.implied += count
+        what = "The number of items that a value implies without carrying them"
+        limits.check(what, self.implied, limits.IMPLIED_ITEMS, "Use a smaller space or shape.")
 
     def array(self, dtype: np.dtype[Any], shape: list[int], inline: bytes | None) -> np.ndarray[Any, Any]:
         if type(shape) is not list or len(shape) > NESTING or (shape and min(shape) < 0):
@@ -286,97 +244,8 @@ class _Reader:
         if size != len(data):
             limits.check("An array's size in bytes", size, len(data), "It cannot exceed the bytes sent.")
             raise ValueError("spare bytes")
-        if inline is None:
+        if not size:  # iterating over it would still yield each of its empty rows
+            self.imply(math.prod(shape[: shape.index(0)]) * (shape[0] > 0))
+        elif inline is None:
             self.offset += size
         return np.ndarray(shape, dtype, data).copy()
-
-
-@functools.lru_cache(256)
-def _describe_dtype(dtype: np.dtype[Any]) -> Any:
-    if dtype.subdtype is not None:
-        return {"base": _describe_dtype(dtype.base), "shape": dtype.shape}
-    if dtype.fields is None or dtype.names is None:
-        return dtype.str
-    fields = [dtype.fields[name] for name in dtype.names]
-    return {
-        "names": dtype.names,
-        "formats": [_describe_dtype(field[0]) for field in fields],
-        "offsets": [field[1] for field in fields],
-        "itemsize": dtype.itemsize,
-    }
-
-
-def _read_dtype(node: Any) -> np.dtype[Any]:
-    if type(node) is str:
-        return _simple_dtype(node)
-    dtype: np.dtype[Any]
-    if "base" in node:
-        dtype = np.dtype((_read_dtype(node["base"]), tuple(node["shape"])))
-    else:
-        layout: Any = {key: node[key] for key in ("names", "offsets", "itemsize")}
-        dtype = np.dtype(layout | {"formats": [_read_dtype(item) for item in node["formats"]]})
-    if dtype.itemsize <= 0:
-        raise ValueError("empty dtype")
-    return dtype
-
-
-@functools.lru_cache(256)
-def _simple_dtype(text: str) -> np.dtype[Any]:
-    if not _DTYPE.fullmatch(text):  # above all no "O": it would read pointers from the wire
-        raise ValueError("unknown dtype")
-    return np.dtype(text)
-
-
-def _scalar(form: str, data: Any) -> Any:
-    if form == "U":
-        return np.str_(str.__str__(data))
-    if form == "S":
-        return np.bytes_(b"" + data)
-    if form == "0-d":
-        return data[()]
-    (scalar,) = np.frombuffer(data, _simple_dtype(form))
-    return scalar
-
-
-def _objects(shape: tuple[int, ...], *items: Any) -> np.ndarray[Any, Any]:
-    return np.fromiter(items, object, len(items)).reshape(shape)
-
-
-@functools.lru_cache(256)
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    return namedtuple(name, fields, rename=True)
-
-
-def _generator(state: dict[str, Any]) -> np.random.Generator:
-    name = state["bit_generator"]
-    # numpy uses these positions as indices without checking them.
-    position = state["state"]["pos"] if name == "MT19937" else state.get("buffer_pos", 0)
-    if name not in _BIT_GENERATORS or not 0 <= position <= (624 if name == "MT19937" else 4):
-        raise ValueError("unknown generator")
-    bits = getattr(np.random, name)(0)
-    bits.state = state
-    return np.random.Generator(bits)
-
-
-_ASSEMBLE: dict[int, Callable[..., Any]] = {
-    SCALAR: _scalar,
-    DICT: lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
-    ORDERED_DICT: lambda *items: OrderedDict(zip(items[::2], items[1::2], strict=True)),
-    SET: lambda *items: set(items),
-    FROZENSET: lambda *items: frozenset(items),
-    BIG_INT: lambda digits: int(digits, 16),
-    RAW_STR: lambda data: data.decode("utf-8", "surrogatepass"),
-    COMPLEX: complex,
-    BYTEARRAY: lambda data: bytearray(b"" + data),
-    OBJECTS: _objects,
-    NAMED_TUPLE: lambda name, fields, *items: _named_tuple(str.__str__(name), () + fields)(*items),  # noqa: RUF005
-    GRAPH: GraphInstance,
-    DEQUE: lambda maxlen, *items: deque(items, maxlen),
-    RANGE: range,
-    GENERATOR: _generator,
-    SPACE: spaces.assemble,
-    OPAQUE: Opaque,
-    SPEC: lambda kept, wrappers: EnvSpec(
-        **kept, additional_wrappers=tuple(WrapperSpec(*w) for w in wrappers)
-    ),
-}
