@@ -11,7 +11,7 @@ import msgspec
 
 from farm_client.address import parse
 from farm_client.connection import Connection, read_exactly
-from farm_client.protocol import VERSION, frames, pyro, values
+from farm_client.protocol import VERSION, frames, kinds, pyro, values
 from farm_client.protocol.messages import Description, Hello, Op, fields
 from farm_client.protocol.replies import decode_reply, encode_reply
 from farm_client.protocol.values import encode
@@ -200,4 +200,4 @@ def tree(node, blob=b""):
 
 
 def array_claiming(size):
-    return tree([values.ARRAY, "|u1", size], b"x")
+    return tree([kinds.ARRAY, "|u1", [size], None], b"x")

@@ -1,0 +1,1 @@
+"""Feeds our parsers malformed input. Run it with scripts/fuzz."""

@@ -1,0 +1,104 @@
+"""Well-formed inputs of every kind, for the fuzzer to start from."""
+
+import json
+from collections import OrderedDict, deque, namedtuple
+
+import msgspec
+import numpy as np
+import serpent
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
+
+from farm_client.protocol import pyro
+from farm_client.protocol.errors import Failure
+from farm_client.protocol.frames import FrameWriter
+from farm_client.protocol.messages import Build, Description, Hello, Notes, Op, Recipe, WrapperRecipe, fields
+from farm_client.protocol.replies import encode_reply, encode_step
+from farm_client.protocol.spaces import CustomSpace
+from farm_client.protocol.values import Message, Opaque, encode
+
+_BOX = spaces.Box(-1, np.inf, (2, 2))
+_GENERATORS = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
+
+SPACES = [
+    _BOX,
+    spaces.Box(0, 255, (), np.uint8),
+    spaces.Discrete(3, start=-1, seed=0),
+    spaces.MultiDiscrete([2, 3]),
+    spaces.MultiBinary(3),
+    spaces.MultiBinary((2, 3)),
+    spaces.Text(5, charset="abc"),
+    spaces.Dict(z=_BOX, a=spaces.MultiBinary(2)),
+    spaces.Tuple([spaces.Discrete(2), spaces.Text(2, charset="a")]),
+    spaces.OneOf([spaces.Discrete(2), _BOX]),
+    spaces.Sequence(spaces.MultiBinary(2), stack=True, seed=0),
+    spaces.Sequence(spaces.Sequence(spaces.Discrete(2))),
+    spaces.Graph(_BOX, spaces.Discrete(2)),
+    CustomSpace("Mission", (1,), "<f4", ["go"]),
+]
+VALUES = [
+    (None, True, -1, 0.5, "text", "\ud800\n", b"bytes", 1 << 80, 1j, bytearray(b"ab"), range(3)),
+    {"a": [1, {2: 3}], "b": OrderedDict(c={1, 2}, d=frozenset([3])), "e": deque([1], 2)},
+    [np.float64(1), np.int64(2), np.float32(3), np.bool_(True), np.str_("a"), np.bytes_(b"b")],
+    np.datetime64("2020-01-01"),
+    np.arange(6, dtype=">i2").reshape(2, 3),
+    np.zeros((0, 3)),
+    np.array(["ab", "c"]),
+    np.array([None, "a"], object),
+    np.zeros(2, [("a", "<f4", (2,)), ("b", [("c", "u1")])]),
+    namedtuple("Point", "x y")(1, 2),
+    spaces.GraphInstance(np.zeros(1), None, None),
+    Opaque("Lock", "<lock>"),
+    EnvSpec("A-v0", "a:B", kwargs={"c": 1}, additional_wrappers=(WrapperSpec("W", "a:W", {}),)),
+    *(np.random.Generator(kind(0)) for kind in _GENERATORS),
+    fields(Hello("0" * 40, "holder", False, 1.0, "auto")),
+    fields(Recipe("A-v0", kwargs={"a": 1}, wrappers=[WrapperRecipe("a:W", (1,))])),
+    fields(Build([b"recipe"])),
+    fields(Description(_BOX, spaces.Discrete(2), {}, None, {"id": "A-v0"}, [b"recipe"], True)),
+]
+ADDRESSES = [
+    "box", "box:1", "[::1]:20099", "::ffff:127.0.0.1", "farm://a%40b@box.example:2/", "a, b c",
+    f"farms://t@box?pin={'ab' * 32}&ca=ca.pem&cert=c&key=k", "box 4 # remark\nfarm://t@[::1]:3\n",
+]  # fmt: skip
+
+
+def replies() -> list[Message]:
+    steps = [
+        (np.zeros(4, np.float32), 1.0, False, False, {}),
+        (np.zeros((2, 2), np.uint8), np.float32(1), np.True_, False, {"lives": 3, "x": np.float64(1)}),
+    ]
+    failures = [
+        Failure("NotAllowed", "no"),
+        Failure("EnvError", "bad", 0, "Mine", "builtins.UnicodeDecodeError", "Traceback\n  here"),
+    ]
+    notes = Notes(failures, ["mind"], [1, None], {0: b"a"}, {1: b"b"})
+    return [*filter(None, map(encode_step, steps)), encode_reply(steps), encode_reply([], notes)]
+
+
+def streams() -> list[bytes]:
+    """What a FrameWriter sends, plain and compressed."""
+    messages = [encode(VALUES[0]), encode(np.zeros(5000, np.uint8)), encode(np.ones(4100, np.uint8))]
+    compressing = FrameWriter()
+    compressing.compressor.mode = True
+    return [
+        b"".join(part for message in chosen for part in writer.write(Op.REPLY, 1, message))
+        for writer, chosen in [(FrameWriter(), messages[:1] * 2), (compressing, messages)]
+    ]
+
+
+def pyro_messages() -> list[bytes]:
+    hello = {"handshake": "token", "object": "farm"}
+    call = ["farm", "step", ["id", [0.5, 1, None, float("nan")]], {"a": {"__class__": "x"}}]
+    writers = {
+        pyro.SERPENT: serpent.dumps,
+        pyro.JSON: lambda data: json.dumps(data).encode(),
+        pyro.MSGPACK: msgspec.msgpack.encode,
+    }
+    return [
+        *(pyro.pack(pyro.CONNECT, write(hello), serializer) for serializer, write in writers.items()),
+        *(pyro.pack(pyro.INVOKE, write(call), serializer) for serializer, write in writers.items()),
+        pyro.pack(pyro.PING, b"ping"),
+        pyro.pack(pyro.CONNECT_FAIL, b'"AuthError: no"'),
+        pyro.pack(pyro.RESULT, b'{"args": ["FarmFull: wait"]}', flags=pyro.EXCEPTION),
+        pyro.pack(pyro.RESULT, b'{"lease": "a", "env": "b", "worker": "c", "call_timeout": 1}'),
+    ]

@@ -1,0 +1,128 @@
+"""What is fuzzed. A target returns if its input was read or refused with a typed error, and else raises."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gymnasium.spaces import Space
+
+from farm.daemon import gate
+from farm_client import address
+from farm_client.protocol import errors, limits, pyro, values
+from farm_client.protocol.errors import FarmError
+from farm_client.protocol.frames import FrameReader
+from farm_client.protocol.messages import Build, Description, Grant, Hello, Offer, Recipe, parse
+from farm_client.protocol.replies import decode_action, decode_reply
+from farm_client.protocol.spaces import custom_spaces
+from fuzzing import seeds, trees
+
+
+@contextlib.contextmanager
+def typed_errors() -> Iterator[None]:
+    """A parser that hit the memory cap has failed, whatever it then raises."""
+    try:
+        yield
+    except FarmError as error:
+        cause: BaseException | None = error
+        while cause := cause.__context__:
+            if isinstance(cause, MemoryError):
+                raise
+
+
+def frame(data: bytes) -> None:
+    whole = _frames(data, len(data))
+    assert whole == _frames(data, 7), "the result depends on how the bytes were cut"
+    for _, _, tree, blob in whole:
+        with typed_errors():
+            values.decode(values.Message(tree, blob))
+
+
+def _frames(data: bytes, piece: int) -> list[tuple[int, int, bytes, bytes]]:
+    reader, found, at = FrameReader(), [], 0
+    with typed_errors():
+        while at < len(data):
+            room = reader.room()
+            part = data[at : at + min(piece, len(room))]
+            room[: len(part)] = part
+            at += (count := len(part))
+            while got := reader.filled(count):
+                found.append((got.op, got.number, bytes(got.message.tree), bytes(got.message.blob)))
+                count = 0
+    return found
+
+
+def value(data: bytes) -> None:
+    with typed_errors():
+        decode_action(trees.split(data))
+        decoded = values.loads(data)
+        for record in (Hello, Build, Recipe, Description):
+            with typed_errors():
+                parse(decoded, record)
+
+
+def space(data: bytes) -> None:
+    with typed_errors():
+        if isinstance(decoded := values.loads(data), Space):
+            for custom in custom_spaces(decoded):
+                assert repr(custom).isprintable()
+
+
+def reply(data: bytes) -> None:
+    with typed_errors():
+        _, notes = decode_reply(trees.split(data))
+        for failure in notes.failures if notes else ():
+            error = failure.to_error("Env")
+            assert isinstance(error, FarmError) and str(error).replace("\n", "").isprintable()
+
+
+def envelope(data: bytes) -> None:
+    """As the daemon reads a Pyro5 message, and as a client does."""
+    with typed_errors():
+        header, payload = pyro.unpack(data[: pyro.HEADER.size]), data[pyro.HEADER.size :]
+        pyro.check(header, limits.CALL_BYTES)
+        with contextlib.suppress(FarmError):  # Python's compiler calls a deep nest a MemoryError
+            gate.vet(header, payload)
+        result, refusal = pyro.read_reply(pyro.INVOKE, header, payload)
+        assert refusal is None or str(errors.from_text(refusal, "farm")).isprintable()
+        for record in (Grant, Offer):
+            with typed_errors():
+                parse(result, record)
+
+
+def addresses(data: bytes) -> None:
+    """A bad address is the caller's own mistake, so its error is a plain ValueError. No name is looked up."""
+    with _plain_value_errors():
+        for entry in address.entries(data.decode(errors="surrogateescape")):
+            parsed = address.parse(entry)
+            assert address.parse(parsed.url(with_token=True)) == parsed, "a URL does not read back"
+    with _plain_value_errors(), tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(data)
+        address.read_file(Path(file.name))
+
+
+@contextlib.contextmanager
+def _plain_value_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if type(error) is not ValueError or not str(error).isprintable():
+            raise
+
+
+@dataclass(frozen=True)
+class Target:
+    run: Callable[[bytes], None]
+    seeds: Callable[[], list[bytes]]
+    is_tree: bool = False
+
+
+TARGETS = {
+    "frame": Target(frame, seeds.streams),
+    "value": Target(value, lambda: [values.dumps(one) for one in seeds.VALUES], is_tree=True),
+    "reply": Target(reply, lambda: [trees.join(*one) for one in seeds.replies()], is_tree=True),
+    "space": Target(space, lambda: [values.dumps(one) for one in seeds.SPACES], is_tree=True),
+    "envelope": Target(envelope, seeds.pyro_messages),
+    "address": Target(addresses, lambda: [one.encode() for one in seeds.ADDRESSES]),
+}
