@@ -19,9 +19,12 @@ from Pyro5.serializers import serializers
 
 import farm_client
 from farm.daemon import gate
+from farm.daemon.daemon import Daemon
+from farm.daemon.settings import CannotServe, Settings
+from farm.worker.config import Config
 from farm_client.protocol import limits, pyro
 from farm_client.protocol.frames import STREAM_PREFIX, TICKET_BYTES
-from harness import TOKEN, Box, play_alike, run_farm, wait_until
+from harness import TOKEN, Box, play_alike, wait_until
 from peers import Server, claiming, dial, hello, is_closed, read_to_end, refusal_of
 
 
@@ -205,8 +208,8 @@ def test_no_auth_warns_loudly_and_lets_anyone_in(serve):
     assert box.call("ping") == "pong"
 
 
-@pytest.mark.slow
-def test_no_auth_with_allow_code_is_refused_beyond_loopback(tmp_path):
-    # A documentation address: should the guard fail, nothing can be bound there either.
-    run = run_farm("serve", "--no-auth", "--allow-code", "--host", "192.0.2.1", "--state-dir", tmp_path)
-    assert run.returncode and "--no-auth with --allow-code" in run.stderr
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "box.invalid"])
+def test_no_auth_with_allow_code_is_refused_beyond_loopback(tmp_path, host):
+    # Never started, so that nothing listens should the guard fail.
+    with pytest.raises(CannotServe, match="--no-auth with --allow-code"):
+        Daemon(Settings(Config(allow_code=True), host, state_dir=tmp_path, no_auth=True))

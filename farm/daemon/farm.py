@@ -230,7 +230,9 @@ class Farm:
             left = deadline + _PLACING_SECONDS * request.admitted - time.monotonic()
             if left <= 0:
                 break
-            self._supervisor.wait_for(lambda: request.settled, min(left, 0.25))
+            # We wake only to see whether the caller has left, and a long queue must not keep us busy.
+            pause = 0.25 + len(self._supervisor.pool.queue) / 500
+            self._supervisor.wait_for(lambda: request.settled, min(left, pause))
         with self._supervisor.changing() as pool:
             request.callers -= 1
             if request.settled and not request.error:
