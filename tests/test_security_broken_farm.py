@@ -91,6 +91,7 @@ REPLIES = {
     "pickle": (replying(Message(pickle.dumps(print), b"")), ProtocolError),
     "huge space": (replying(tree([kinds.SPACE, None, "MultiBinary", 1 << 30])), LimitExceeded),
     "no reply": (replying(encode("text")), ProtocolError),
+    "no result": (replying(encode_reply([])), ProtocolError),
     "another call's": (lambda number: framed(encode_reply([(1, {})]), number + 1), ProtocolError),
 }
 

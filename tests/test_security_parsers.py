@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
-from farm_client import LimitExceeded, ProtocolError
+from farm_client import LimitExceeded, ProtocolError, address
 from farm_client.protocol import kinds, values
 from farm_client.protocol.messages import Hello, parse
 from farm_client.protocol.replies import decode_reply
@@ -93,3 +94,16 @@ def test_no_constructor_gets_a_field_of_the_wrong_type(case):
 def test_a_few_bytes_cannot_imply_a_vast_value(case):
     with pytest.raises(LimitExceeded, match="implies"):
         values.decode(tree(IMPLYING[case]))
+
+
+@pytest.mark.parametrize("text", ["farm://a\udcfe@box", "farms://box?ca=\udcfe"])
+def test_an_address_with_a_byte_that_is_no_text_is_refused(text):
+    with pytest.raises(ValueError, match="not printable"):
+        address.parse(text)
+
+
+@pytest.mark.parametrize("sort_keys", [True, False])
+def test_a_dict_space_is_batched_in_the_same_order_as_the_original(sort_keys):
+    original = spaces.Dict([("z", spaces.Discrete(2)), ("a", spaces.Discrete(2))])
+    original.sort_keys = sort_keys
+    assert list(batch_space(values.loads(values.dumps(original)))) == list(batch_space(original))

@@ -107,7 +107,7 @@ def _fields(space: Any) -> tuple[Any, ...]:
         case spaces.Text():
             return "Text", space.min_length, space.max_length, tuple(space.character_list)
         case spaces.Dict():
-            return "Dict", dict(space.spaces)
+            return "Dict", dict(space.spaces), bool(getattr(space, "sort_keys", True))
         case spaces.Tuple():
             return "Tuple", *space.spaces
         case spaces.OneOf():
@@ -194,6 +194,12 @@ def _discrete(n: int, start: int, dtype: str) -> Space[Any]:
     return space
 
 
+def _dict(members: dict[Any, Space[Any]], sort_keys: bool) -> Space[Any]:
+    space = spaces.Dict(list(members.items()))  # a list of pairs is not sorted
+    space.sort_keys = sort_keys  # batching goes by it. Older Gymnasiums have no such argument
+    return space
+
+
 def _custom(type_name: str, shape: Any, dtype: str | None, examples: list[Any]) -> Space[Any]:
     if dtype is not None and not re.fullmatch(r"[<>|][a-zA-Z]\d*(\[\w+\])?", dtype):
         raise ValueError("unknown dtype")
@@ -221,7 +227,7 @@ _ASSEMBLE: dict[str, tuple[Any, ...]] = {
     ),
     "MultiBinary": (spaces.MultiBinary, int | np.integer | tuple),
     "Text": (_text, int, int, tuple),
-    "Dict": (lambda members: spaces.Dict(list(members.items())), dict),  # a list of pairs is not sorted
+    "Dict": (_dict, dict, bool),
     "Tuple": (lambda *members: spaces.Tuple(members),),
     "OneOf": (lambda *members: spaces.OneOf(members),),
     "Sequence": (lambda member, stack: spaces.Sequence(member, stack=stack), Space, bool),
