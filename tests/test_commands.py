@@ -137,7 +137,7 @@ def test_watch_keeps_a_terminal_live_through_a_restart_until_ctrl_c(serve):
     box = serve()
     ours, theirs = pty.openpty()
     command = [*FARM, "status", box.address, "--watch"]
-    environment = clean_environment(TERM="xterm", COLUMNS="160")
+    environment = clean_environment(TERM="xterm", COLUMNS="80")
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment, preexec_fn=heed) as watch:
         os.close(theirs)
@@ -154,6 +154,7 @@ def test_watch_keeps_a_terminal_live_through_a_restart_until_ctrl_c(serve):
             expect("No farm answers")
             box.start()
             with farm_client.make("CartPole-v1", box.address) as env:
+                expect("CartPole-v1")  # in one piece, though the terminal is narrow
                 expect(env.lease_id[:8])
         finally:
             watch.send_signal(signal.SIGINT)

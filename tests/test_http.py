@@ -214,6 +214,19 @@ def test_each_env_of_a_packed_worker_can_be_watched_in_full_flight(box):
 
 
 @pytest.mark.slow
+def test_a_pettingzoo_game_is_drawn_too(serve):
+    pytest.importorskip("pettingzoo")
+    box = serve("--http", 0, "--env", "Game=pettingzoo.classic.tictactoe_v3:env")
+    with contextlib.closing(
+        farm_client.pettingzoo.aec_env("Game", box.address, render_mode="rgb_array")
+    ) as game:
+        game.reset()
+        empty = pixels(frame(box))
+        game.step(4)
+        assert (pixels(frame(box)) != empty).any()
+
+
+@pytest.mark.slow
 def test_under_tls_the_token_is_not_taken_in_plaintext_from_the_network(serve):
     box = serve("--tls", "--http", "0.0.0.0:0")
     tls = ssl.create_default_context(cafile=box.state / "cert.pem")

@@ -45,7 +45,7 @@ class _Result:
     help="The time to measure each row.",
 )
 def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, seconds: float) -> None:
-    """Measure an env here and on a farm, and name the settings that were best.
+    """Measure an env here and on a farm, and name the best settings.
 
     Without ADDRESS it starts an embedded farm. Exits with 0 once measured, 1 if the env cannot be
     played, and 2 for a usage error.

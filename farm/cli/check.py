@@ -39,10 +39,11 @@ _STEP = ("observation", "reward", "terminated", "truncated", "info")
     help="The most steps in each.",
 )
 def check(env: str, address: str | None, imports: tuple[str, ...], episodes: int, steps: int) -> None:
-    """Play seeded episodes here and on a farm, and report the first difference.
+    """Test that an env plays the same on a farm as here.
 
-    Without ADDRESS it starts an embedded farm. Exits with 0 if all bits and types agree, 1 if they
-    differ or the env cannot be played, and 2 for a usage error.
+    It plays seeded episodes in both places, and reports the first difference. Without ADDRESS it starts
+    an embedded farm. Exits with 0 if all bits and types agree, 1 if they differ or the env cannot be
+    played, and 2 for a usage error.
 
     \b
     Example:

@@ -43,10 +43,10 @@ def status(addresses: tuple[str, ...], as_json: bool, watch: bool) -> None:
         if as_json:
             click.echo(json.dumps({"farms": report}))
         elif terminal:
-            console.print(tables.fleet(report))
+            console.print(tables.fleet(report, console.width))
         else:
             with console.capture() as captured:
-                console.print(tables.fleet(report))
+                console.print(tables.fleet(report, console.width))
             click.echo("\n".join(map(str.rstrip, captured.get().splitlines())) + "\n" * watch)
 
     reports = _reports(addresses)
@@ -61,7 +61,7 @@ def status(addresses: tuple[str, ...], as_json: bool, watch: bool) -> None:
         if terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
                 for report in reports:
-                    live.update(tables.fleet(report), refresh=True)
+                    live.update(tables.fleet(report, console.width), refresh=True)
         else:
             for report in reports:
                 show(report)

@@ -15,14 +15,15 @@ _WORKERS = ("WORKER", "LEASE", "ENV", "HOLDER", "STATE", "STEPS/S", "STEP", "MEM
 _CRASHES = ("CRASHED", "WHEN", "ENV", "CAUSE")
 _NUMBERS = ("STEPS/S", "STEP", "MEMORY", "AGE", "RESTARTS")
 _MAY_SHRINK = ("ENV", "HOLDER", "CAUSE")  # an id is of no use cut short
+_MAY_GO = ("AGE", "RESTARTS", "STEP", "MEMORY")  # in this order, on a narrow terminal
 _COLOURS = {"held": "green", "idle": "dim"}
 _BUSY_SECONDS = 2.0  # a call that has run this long is worth pointing out
 
 
-def fleet(report: Sequence[dict[str, Any]]) -> Group:
+def fleet(report: Sequence[dict[str, Any]], width: int) -> Group:
     parts: list[RenderableType] = []
     for farm in report:
-        for part in _farm(farm):
+        for part in _farm(farm, width):
             parts += [part, Text()]
     if len(report) > 1:
         up = [farm for farm in report if not farm["error"]]
@@ -32,7 +33,7 @@ def fleet(report: Sequence[dict[str, Any]]) -> Group:
     return Group(*parts[:-1])
 
 
-def _farm(farm: dict[str, Any]) -> Iterator[RenderableType]:
+def _farm(farm: dict[str, Any], width: int) -> Iterator[RenderableType]:
     title = _text(farm["address"], "bold")
     if farm["error"]:
         yield Text("  ").join([title, _text(farm["error"], "red")])
@@ -40,10 +41,10 @@ def _farm(farm: dict[str, Any]) -> Iterator[RenderableType]:
     summary = _text(f"  {_load(farm)}, up {duration(farm['uptime'])}")
     yield Text.assemble(title, summary, (", draining" * farm["draining"], "yellow"))
     if farm["workers"]:
-        yield _table(_WORKERS, map(_worker, farm["workers"]))
+        yield _table(_WORKERS, map(_worker, farm["workers"]), width)
     if farm["crashes"]:
         now = farm["started"] + farm["uptime"]  # by the farm's clock
-        yield _table(_CRASHES, (_crash(crash, now) for crash in reversed(farm["crashes"])))
+        yield _table(_CRASHES, (_crash(crash, now) for crash in reversed(farm["crashes"])), width)
 
 
 def _load(farm: dict[str, Any]) -> str:
@@ -74,12 +75,17 @@ def _crash(crash: dict[str, Any], now: float) -> list[Text]:
     return [_text(crash["worker"]), _text(when), _text(crash["env"]), _text(crash["cause"], "red")]
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[Text]]) -> Table:
+def _table(columns: Sequence[str], rows: Iterable[Sequence[Text]], width: int) -> Table:
+    cells = dict(zip(columns, zip(*rows, strict=True), strict=True))
+    widths = {name: 2 + max(len(name), *(cell.cell_len for cell in cells[name])) for name in columns}
+    for name in _MAY_GO:
+        if sum(widths.values()) - 2 > width:
+            widths.pop(name, None)
     table = Table(box=None, pad_edge=False, header_style="dim")
-    for name in columns:
+    for name in widths:
         justify: Any = "right" if name in _NUMBERS else "left"
         table.add_column(name, justify=justify, no_wrap=name not in _MAY_SHRINK, overflow="fold")
-    for row in rows:
+    for row in zip(*(cells[name] for name in widths), strict=True):
         table.add_row(*row)
     return table
 

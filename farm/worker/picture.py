@@ -24,6 +24,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from farm.worker.foreign import Foreign
 from farm.worker.host import Host
 from farm.worker.native import NativeEnv
 
@@ -93,16 +94,21 @@ def _answer(host: Host | None, place: int) -> bytes:
 def _render(env: gymnasium.Env[Any, Any]) -> Any:
     if isinstance(env, NativeEnv):
         raise _NoPicture("A native vector env can only draw all its envs at once, so it is not drawn.")
-    if env.render_mode == "rgb_array":
+    core: Any = env.unwrapped
+    if isinstance(core, Foreign):
+        core = core._core
+    elif env.render_mode == "rgb_array":
         return env.render()
     if "rgb_array" not in env.unwrapped.metadata.get("render_modes", ()):
         raise _NoPicture("This env has no rgb_array render mode.")
-    env.unwrapped.render_mode = "rgb_array"
-    return env.unwrapped.render()
+    core.render_mode = "rgb_array"
+    return core.render()
 
 
 def _png(frame: Any) -> bytes:
     """By hand, since these few lines spare every box an imaging library."""
+    if frame is None:
+        raise _NoPicture("render gave nothing. Make this env with render_mode='rgb_array'.")
     pixels = np.asarray(frame)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or not pixels.size:
         raise _NoPicture(f"render gave {pixels.dtype}{pixels.shape}, not an RGB image of uint8.")
