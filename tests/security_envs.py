@@ -18,7 +18,7 @@ class Probe(gymnasium.Env):
         self.public, self._private = 1, 2
 
     def reset(self, *, seed=None, options=None):
-        return 0, {}
+        return 0, {"raw": b"\xff"} if options else {}
 
     def step(self, action):
         return 0, 0.0, False, False, {}

@@ -6,6 +6,7 @@ from functools import partial
 import gymnasium
 import Pyro5.api
 import pytest
+import serpent
 from Pyro5.serializers import serializers
 
 import farm_client
@@ -209,6 +210,15 @@ def test_errors_carry_no_traceback_of_the_daemon(box, serializer):
 def test_malformed_arguments_get_a_typed_error(box, method, arguments):
     with box.proxy() as proxy, pytest.raises(ValueError, match=r"^ProtocolError: "):
         getattr(proxy, method)(**arguments)
+
+
+@pytest.mark.parametrize("serializer", PLAIN_SERIALIZERS)
+def test_bytes_in_an_info_do_not_cost_a_proxy_its_connection(box, serializer):
+    with box.proxy() as proxy:
+        proxy._pyroSerializer = serializer
+        lease = proxy.acquire("Probe-v0")
+        assert serpent.tobytes(proxy.reset(lease, options={"raw": True})[1]["raw"]) == b"\xff"
+        proxy.release(lease)
 
 
 def test_logs_reads_nothing_but_a_workers_log(box):

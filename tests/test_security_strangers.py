@@ -190,12 +190,15 @@ def test_running_out_of_descriptors_is_survived(serve):
     _, hard = daemon.rlimit(psutil.RLIMIT_NOFILE)
     with farm_client.make("CartPole-v1", box.address) as running, contextlib.ExitStack() as stack:
         daemon.rlimit(psutil.RLIMIT_NOFILE, (8, hard))
-        for _ in range(100):
-            stack.enter_context(dial(box))
+        silent = [stack.enter_context(dial(box)) for _ in range(100)]
         wait_until(lambda: "cannot accept" in box.log)
         play_alike(running, gymnasium.make("CartPole-v1"), 50)
         # With few to go round, strangers must leave enough of them to start a worker.
         daemon.rlimit(psutil.RLIMIT_NOFILE, (64, hard))
+        wait_until(lambda: is_closed(silent[0]))
+        with box.proxy() as proxy:
+            assert proxy.ping() == "pong"  # so all before it have been accepted
+        assert sum(not is_closed(sock) for sock in silent) <= 8
         with farm_client.make("CartPole-v1", box.address) as env:
             play_alike(env, gymnasium.make("CartPole-v1"), 5)
     assert not box.status()["crashes"]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import base64
 from collections import deque
 from typing import Any
 
 import numpy as np
+import Pyro5.api
 from gymnasium import spaces
 
+from farm_client.protocol import pyro
 from farm_client.protocol.errors import ProtocolError
 
 _ARRAYS = (spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -22,6 +25,8 @@ def value(item: Any) -> Any:
         case np.ndarray() | np.generic():
             listed = item.tolist()
             return listed if item.dtype.kind in "biuf" and item.dtype.itemsize <= 8 else _odd(listed)
+        case bytes() if Pyro5.api.current_context.serializer_id == pyro.JSON:  # as serpent sends them
+            return {"data": base64.b64encode(item).decode(), "encoding": "base64"}
         case None | bool() | int() | float() | str() | bytes():
             return item
         case dict():
@@ -40,7 +45,7 @@ def _odd(listed: Any) -> Any:
 
 
 def _key(key: Any) -> Any:
-    key = value(key)
+    key = repr(key) if isinstance(key, bytes) else value(key)
     if key == "__class__":  # Pyro5 would try to build an object from the dict
         return "_class_"
     return key if key is None or isinstance(key, str | int | float) else repr(key)

@@ -117,9 +117,10 @@ def _fields(space: Any) -> tuple[Any, ...]:
         case spaces.Graph():
             return "Graph", space.node_space, space.edge_space
     dtype = None if space.dtype is None else np.dtype(space.dtype).str
+    shape = None if space.shape is None else tuple(space.shape)
     if isinstance(space, CustomSpace):
-        return "Custom", space.type_name, space.shape, dtype, space.examples
-    return "Custom", type(space).__name__, space.shape, dtype, _examples(space)
+        return "Custom", space.type_name, shape, dtype, space.examples
+    return "Custom", type(space).__name__, shape, dtype, _examples(space)
 
 
 def _examples(space: Space[Any]) -> list[Any]:
@@ -175,8 +176,6 @@ def _sizes(shape: tuple[Any, ...]) -> tuple[int, ...]:
 
 
 def _box(low: Any, high: Any, bounded_below: Any, bounded_above: Any) -> Space[Any]:
-    if len({np.shape(field) for field in (low, high, bounded_below, bounded_above)}) > 1:
-        raise ValueError("bounds of different shapes")
     box = spaces.Box(low, high, low.shape, low.dtype)
     # Integer bounds cannot hold an infinity, so only these say how to sample.
     box.bounded_below, box.bounded_above = bounded_below, bounded_above
@@ -218,7 +217,7 @@ _BOUND = np.ndarray | np.generic  # comparing 0-d arrays gives scalars
 
 # How to build each kind, and the types of its fields.
 _ASSEMBLE: dict[str, tuple[Any, ...]] = {
-    "Box": (_box, _BOUND, _BOUND, _BOUND, _BOUND),
+    "Box": (_box, _BOUND, _BOUND | float | int, _BOUND, _BOUND),
     "Discrete": (_discrete, int, int, str),
     "MultiDiscrete": (
         lambda nvec, start: spaces.MultiDiscrete(nvec, nvec.dtype, start=start),
