@@ -5,6 +5,7 @@ Envs import this, so it loads next to nothing until it is used.
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
 import threading
@@ -69,7 +70,7 @@ def _acquire(name: str, timeout: float) -> filelock.BaseFileLock:
     import filelock
 
     path = os.path.join(_folder(), hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32])
-    lock, line = (filelock.FileLock(path + end, thread_local=False) for end in (".lock", ".line"))
+    lock, line = (_lock_class()(path + end, thread_local=False) for end in (".lock", ".line"))
     deadline = time.monotonic() + timeout
     try:
         # Only the first in line may try, or a holder that comes straight back would starve those who poll.
@@ -80,6 +81,17 @@ def _acquire(name: str, timeout: float) -> filelock.BaseFileLock:
             f"{name!r} was still in use after {timeout:g} s. Hold it for less time, or raise the timeout."
         ) from None
     return lock
+
+
+@functools.cache
+def _lock_class() -> type[filelock.BaseFileLock]:
+    import filelock
+
+    class Lock(filelock.UnixFileLock):
+        def __del__(self, *_: object) -> None:
+            """Older filelocks release here, so a forked child's exit would free its parent's lock."""
+
+    return Lock
 
 
 def _folder() -> str:
