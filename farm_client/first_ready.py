@@ -16,8 +16,8 @@ from farm_client.protocol import batches, rows
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.rows import Rows
-from farm_client.shard import NativeShard, Shard
-from farm_client.wire import Waiter, Wire
+from farm_client.shard import NativeShard, Shard, answered
+from farm_client.wire import Waiter
 
 
 class FirstReady:
@@ -31,11 +31,13 @@ class FirstReady:
         self._action_space = action_space
         self._owners = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards])
         self._out = np.zeros(len(self._owners), np.bool_)
-        self._flying: dict[Shard, tuple[Call, Array]] = {}  # a call for each busy worker, and its envs
+        self._flying: dict[Shard, Call] = {}  # for each busy worker
+        self._aboard: dict[Shard, Array] = {}  # the envs of that call
         self._backlog: dict[Shard, list[tuple[Any, Array]]] = {}  # sent as one, when the worker is free
         self._ready: deque[Rows] = deque()
         self._ready_count = 0
         self._errors: deque[FarmError] = deque()
+        self._whole = {shard.ids.tobytes(): shard for shard in shards}
         self._waiter = Waiter()
         # Recovery keeps a reply's arrays, so then the caller gets copies.
         self._kept = shards[0].lease.group.options.on_crash != "raise"
@@ -53,10 +55,17 @@ class FirstReady:
 
     def expect(self, calls: Sequence[Call]) -> None:
         """Takes over one call for each shard, with all its envs."""
-        self._flying = {shard: (call, shard.ids) for shard, call in zip(self._shards, calls, strict=True)}
+        self._flying = dict(zip(self._shards, calls, strict=True))
+        self._aboard = {shard: shard.ids for shard in self._shards}
         self._out[:] = True
 
     def send(self, actions: Any, ids: Array) -> None:
+        # The usual case is the quickest to check: actions for all the envs of one idle worker.
+        shard = self._whole.get(ids.tobytes()) if ids.ndim == 1 and ids.dtype == int else None
+        if shard and shard not in self._flying and not self._out[shard.span].any():
+            self._launch(shard, actions, shard.ids)
+            self._out[shard.span] = True
+            return
         self._check(ids)
         if not len(ids):
             return
@@ -125,32 +134,22 @@ class FirstReady:
             raise ValueError(f"Envs {early} have a step under way. Wait until recv returns them.")
 
     def _launch(self, shard: Shard, actions: Any, ids: Array) -> None:
-        whole = ids is shard.ids or (len(ids) == len(shard.ids) and shard not in self._backlog)
-        self._flying[shard] = shard.step(actions, None if whole else ids - shard.span.start), ids
+        whole = len(ids) == len(shard.ids) and shard not in self._backlog  # a backlog is in no order
+        self._aboard[shard] = ids
+        self._flying[shard] = shard.step(actions, None if whole else ids - shard.span.start)
 
     def _collect(self, until: float) -> None:
         """Takes in every reply that has come, so that no worker is starved by a quicker one."""
-        now = time.monotonic()
-        watched: dict[Wire, Shard] = {}
-        due: list[Shard] = []
-        deadline = until
-        for shard, (call, _) in self._flying.items():
-            if wire := shard.lease.awaited(call, now):
-                watched[wire] = shard
-                deadline = min(deadline, shard.lease.group.stream.deadline)
-            else:
-                due.append(shard)
-        ready = self._waiter.any_of(list(watched), 0 if due else deadline)
-        for shard in [watched[wire] for wire in ready] + due:
+        for shard in answered(self._flying, self._waiter, until):
             self._land(shard)
 
     def _land(self, shard: Shard) -> None:
-        call, ids = self._flying[shard]
+        call = self._flying[shard]
         pieces = shard.rows(shard.lease.finish(call))
         del self._flying[shard]
         if call.errors:  # those envs are no longer out; the others' rows wait for the next recv
             self._errors += call.errors
-            self._out[ids] = False
+            self._out[self._aboard[shard]] = False
         for piece in pieces:
             self._ready.append(piece)
             self._ready_count += len(piece.ids)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -17,13 +18,14 @@ from farm_client.first_ready import FirstReady
 from farm_client.lease import Call, Lease
 from farm_client.parallel import in_parallel
 from farm_client.protocol import batches, infos, rows
-from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.errors import EnvCrashed, ProtocolError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Description, Op
 from farm_client.protocol.rows import Rows
 from farm_client.protocol.values import encode
-from farm_client.shard import NativeShard, Shard
+from farm_client.shard import NativeShard, Shard, answered
 from farm_client.spec import without_token
+from farm_client.wire import Waiter
 
 Seed = int | Sequence[int | None] | None
 Steps = tuple[Any, Array, Array, Array, dict[str, Any]]
@@ -45,6 +47,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.metadata = description.metadata | {"autoreset_mode": self.autoreset_mode}
         self.render_mode = description.render_mode
         self._shards = shards
+        self._waiter = Waiter()
         self._spec: EnvSpec | None = None
         self._first_ready = FirstReady(shards, self.single_observation_space, self.single_action_space)
 
@@ -179,8 +182,13 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return calls
 
     def _finish(self, calls: list[Call]) -> None:
-        for shard, call in zip(self._shards, calls, strict=True):
-            shard.lease.finish(call)
+        """In the order that they answer, so that a slow worker hides no other's death."""
+        waiting = dict(zip(self._shards, calls, strict=True))
+        while waiting:
+            for shard in answered(waiting, self._waiter, math.inf) if len(waiting) > 1 else list(waiting):
+                errors = shard.lease.finish(waiting.pop(shard)).errors
+                if errors and isinstance(errors[0], EnvCrashed):
+                    raise errors[0]
         for call in calls:
             if call.errors:
                 raise call.errors[0]

@@ -310,3 +310,12 @@ def test_replay_outlasts_a_crash_in_a_reset_and_a_hang(box, tmp_path, stage, fau
     with farm_client.make("Faulty-v0", box.address, on_crash="replay", call_timeout=2, **kwargs) as env:
         play_alike(env, Walk(), 40, before_step=lambda step: step == 15 and fuse.touch())
     assert not fuse.exists()
+
+
+def test_a_slow_worker_hides_no_others_death(box):
+    with farm_client.make_vec(
+        "Faulty-v0", None, box.address, env_kwargs=[{"at": -1, "pause": 1000}, {}]
+    ) as envs:
+        envs.reset()
+        with pytest.raises(EnvCrashed, match="Env 1 "):
+            envs.step([0, 0])

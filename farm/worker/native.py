@@ -29,7 +29,7 @@ class NativeEnv(gymnasium.Env[Any, Any]):
         return self.envs.reset(seed=seed, options=options) if self._takes_seed else self.envs.reset()
 
     def step(self, action: Any) -> Any:
-        return self.envs.step(np.asarray(action) if isinstance(action, list) else action)
+        return self.envs.step(np.asarray(action) if self.action_space.shape is not None else action)
 
     def filler(self, observations: Any, info: dict[str, Any], *, truncated: bool) -> tuple[Any, ...]:
         """A step in which no env stepped."""

@@ -77,7 +77,7 @@ def checked(space: Space[Any], batch: Any, count: int, path: str = "actions") ->
         if not isinstance(batch, np.ndarray | list | tuple):
             batch = np.asarray(batch)
         try:
-            shape: Any = np.shape(batch)
+            shape: Any = batch.shape if type(batch) is np.ndarray else np.shape(batch)
         except ValueError:
             shape = "ragged"
         if shape != (wanted := (count, *(space.shape or ()))):
