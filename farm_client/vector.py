@@ -39,7 +39,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     ) -> None:
         self.num_envs = sum(len(shard.ids) for shard in shards)
         self.batch_size = batch_size
-        self.autoreset_mode = AutoresetMode(description.metadata.get("autoreset_mode", autoreset_mode))
+        own = description.metadata.get("autoreset_mode") if isinstance(shards[0], NativeShard) else None
+        self.autoreset_mode = AutoresetMode(own or autoreset_mode)
         self.single_observation_space = description.observation_space
         self.single_action_space = description.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
