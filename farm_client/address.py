@@ -182,7 +182,7 @@ def _read_line(text: str, limit: str | None = None, *rest: str) -> Address:
     if limit is None:
         return address
     if rest or not re.fullmatch("[0-9]{1,9}", limit):
-        raise ValueError("Write one address a line, then perhaps the most workers to take from it.")
+        raise ValueError("Write one address a line, then perhaps the most workers as a whole number.")
     if int(limit) >= _LOWEST_PORT and not re.search(f":0*{address.port}/*([?]|$)", text):
         raise ValueError(
             f"{limit} looks like a port, but stands where the most workers go. "

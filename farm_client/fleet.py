@@ -88,7 +88,7 @@ class Fleet:
         self._lacking[farm.identity or farm.name] = reason
         others = [one for one in self._listed if one is not farm and one.identity not in self._lacking]
         if left := any(one.identity or not (one.failure or one.silent) for one in others):
-            self._warn((farm, LACKING), f"Passing over a farm that lacks the env. {reason}")
+            self._warn((farm, LACKING), f"Passing over a farm that cannot build the env. {reason}")
         return left
 
     def free(self, timeout: float) -> tuple[int, int]:

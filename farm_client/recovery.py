@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from farm_client.connection import Connection
-from farm_client.fleet import Fleet, Granted
+from farm_client.fleet import LACKING, Fleet, Granted
 from farm_client.journal import Journal, LastSeen
 from farm_client.options import Options
 from farm_client.protocol.errors import (
@@ -159,11 +159,13 @@ class Group:
             old.drop()
         try:
             self._start_on(farm, grant)
-        except (UnknownEnv, NotAllowed, EnvError) as error:
+        except (UnknownEnv, NotAllowed, EnvError, Crashed) as error:
+            if farm is old.farm and isinstance(error, Crashed):
+                raise
             if farm is old.farm:
                 raise Crashed(Crash(grant.worker, grant.env, f"could not build the env ({error})")) from None
-            self.fleet.pass_over(farm, error)
-            self.stream.close()
+            self.fleet.pass_over(farm, error.to_error(self.where()) if isinstance(error, Crashed) else error)
+            self.stream.close()  # the envs are still whole where they were
             self.stream, self.former = old, None
         self.down = False
         if self.stream is not old and not self.exact and not self._warned:
@@ -183,10 +185,10 @@ class Group:
             )
             try:
                 return self._start_on(farm, grant)
-            except (UnknownEnv, NotAllowed) as error:
-                self.stream.close()
+            except LACKING as error:
                 if not self.fleet.pass_over(farm, error):
                     raise
+                self.stream.close()
 
     def _replacement(self) -> Granted | None:
         """A new worker under the same id, unless the farm is gone or has forgotten the lease."""

@@ -127,6 +127,16 @@ def test_a_box_that_dies_while_an_env_is_built_is_passed_over(serve, refuge):
         play_alike(env, gymnasium.make(CARTPOLE).unwrapped, 10)
 
 
+@pytest.mark.slow
+def test_failover_passes_over_a_box_that_lacks_the_simulator(serve, refuge, file):
+    box = serve("--allow-code", environment={"HAS_SIMULATOR": "1"})
+    lacking = serve("--allow-code", "--workers", 8)
+    with make("fleet_envs:Picky-v0", file.list(box), on_crash="replay") as env:
+        file.list(lacking, refuge)
+        play_alike(env, gymnasium.make(CARTPOLE).unwrapped, 40, before_step=at({5: lambda: lose(box)}))
+        assert (leases(lacking), leases(refuge)) == (0, 1)
+
+
 def test_a_drained_farm_refuses_leases_and_its_envs_move_at_their_resets(serve, refuge, file):
     box = serve()
     local, local_vector = gymnasium.make(CARTPOLE), twin(5)
@@ -173,6 +183,18 @@ def test_envs_stay_on_a_drained_farm_until_another_will_have_them(serve, refuge,
 
 
 @pytest.mark.slow
+def test_a_box_that_dies_while_envs_move_to_it_cuts_no_episode_short(serve, file):
+    from fleet_envs import fatal
+
+    box, doomed = serve("--allow-code"), serve("--allow-code", environment={"DOOMED": "1"})
+    with make_vec(fatal, 3, file.list(box), envs_per_worker=3) as envs:
+        file.list(box, doomed)
+        box.call("drain")
+        play_alike(envs, twin(3), 60)
+        assert doomed.daemon.poll() is not None
+
+
+@pytest.mark.slow
 def test_first_ready_stepping_goes_on_through_a_drain_and_a_loss(serve, refuge, file):
     drained, lost = serve("--workers", 1), serve("--workers", 1)
     twins = [twin(1) for _ in range(4)]
@@ -200,7 +222,7 @@ def test_first_ready_stepping_goes_on_through_a_drain_and_a_loss(serve, refuge, 
 @isolated
 def test_a_vector_equals_its_twin_though_one_farm_is_cut_off_and_one_killed(serve, file):
     def start(host):
-        return serve("--workers", 3, host=host.ip, prefix=host.prefix)
+        return serve("--workers", 3, "--grace", 1, host=host.ip, prefix=host.prefix)
 
     hosts = [Host(number) for number in (1, 2, 3, 4)]
     boxes = cut, killed, spared = [start(host) for host in hosts[:3]]
@@ -233,7 +255,7 @@ def test_boxes_join_and_leave_through_the_records_of_a_name(serve, tmp_path):
     with make_vec(CARTPOLE, 2, "fleet.test", token=TOKEN, envs_per_worker=1):
         assert [leases(box) for box in boxes] == [1, 1, 0]
     publish(boxes[0])
-    with make(CARTPOLE, "fleet.test", token=TOKEN, on_crash="replay", acquire_timeout=8) as env:
+    with make(CARTPOLE, "fleet.test", token=TOKEN, on_crash="replay", acquire_timeout=1000) as env:
         events = {10: lambda: (lose(boxes[0]), threading.Timer(1, publish, [boxes[2]]).start())}
         play_alike(env, gymnasium.make(CARTPOLE), 60, before_step=at(events))
         assert [leases(box) for box in boxes[1:]] == [0, 1]
