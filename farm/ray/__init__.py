@@ -1,0 +1,14 @@
+"""A fleet on a Ray cluster. Ray starts and schedules the farms; no step goes through it.
+
+launch() -> Manager, an actor on the caller's node -> a Station actor on each node -> `farm serve`
+            it keeps the farm file current            it holds the CPUs, restarts the daemon
+"""
+
+try:
+    import ray as _ray  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("farm.ray needs Ray. Install envfarm with its `ray` extra.") from error
+
+from farm.ray.launching import RayFleet, find, launch
+
+__all__ = ["RayFleet", "find", "launch"]

@@ -1,0 +1,155 @@
+"""The actor that gives each chosen node a station, and lists their farms in the farm file."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from farm.daemon.state import write_private
+from farm.ray.station import Report, Station
+from farm_client.address import parse
+
+log = logging.getLogger("farm.ray")
+
+HEADING = "# Kept current by farm.ray. Edits are overwritten.\n"
+_TICK_SECONDS = 0.25
+_STOP_SECONDS = 45.0
+# Ray would SIGKILL a daemon whose station ends, and so leave its workers behind.
+_SPARE_CHILDREN = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
+
+
+@dataclass(frozen=True)
+class Plan:
+    file: Path
+    token: str = field(repr=False)
+    cpus: int | None = None
+    resource: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    flags: list[str] = field(default_factory=list)
+
+    def cpus_on(self, node: dict[str, Any]) -> int:
+        """0 for a node that gets no farm."""
+        resources, labels = node["Resources"], node.get("Labels") or {}
+        has_resource = self.resource is None or resources.get(self.resource)
+        if not (node["Alive"] and has_resource and self.labels.items() <= labels.items()):
+            return 0
+        there = int(resources.get("CPU", 0))
+        return min(self.cpus or there, there)
+
+
+@dataclass
+class Site:
+    """One chosen node."""
+
+    host: str
+    cpus: int
+    report: Report | None = None  # None until Ray has found the CPUs
+
+
+@dataclass
+class _Post:
+    site: Site
+    station: Any
+    asked: Any = None
+
+
+nodes: Callable[[], list[dict[str, Any]]] = ray.nodes
+
+
+def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node_id, soft=False)
+
+
+class Manager:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._posts: dict[str, _Post] = {}
+        self._written: str | None = None
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._tend()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def plan(self) -> Plan:
+        return self._plan
+
+    def sites(self) -> list[Site]:
+        with self._lock:
+            return [dataclasses.replace(post.site) for post in self._posts.values()]
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped.set()
+            self._plan.file.unlink(missing_ok=True)
+            # A station that still waits for its CPUs has nothing to stop, and would never answer.
+            stops = [post.station.stop.remote() for post in self._posts.values() if post.site.report]
+            ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
+            while self._posts:
+                ray.kill(self._posts.popitem()[1].station)
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_TICK_SECONDS):
+            try:
+                self._tend()
+            except Exception:  # a full disk, say: the farms still need their manager
+                log.exception("The fleet could not be brought up to date.")
+                self._stopped.wait(5)
+
+    def _tend(self) -> None:
+        chosen = {node["NodeID"]: node for node in nodes() if self._plan.cpus_on(node)}
+        with self._lock:
+            if self._stopped.is_set():
+                return
+            for node_id in self._posts.keys() - chosen.keys():
+                ray.kill(self._posts.pop(node_id).station)
+            for node_id, node in chosen.items():
+                if node_id not in self._posts:
+                    site = Site(node["NodeManagerAddress"], self._plan.cpus_on(node))
+                    self._posts[node_id] = _Post(site, self._station(node_id, site))
+                self._listen(node_id, self._posts[node_id])
+            self._write()
+
+    def _station(self, node_id: str, site: Site) -> Any:
+        options = {"num_cpus": site.cpus, "scheduling_strategy": on_node(node_id)}
+        station: Any = ray.remote(Station)
+        placed = station.options(runtime_env=_SPARE_CHILDREN, **options)
+        return placed.remote(site.host, site.cpus, self._plan.token, self._plan.flags)
+
+    def _listen(self, node_id: str, post: _Post) -> None:
+        """Never waits: one slow node must not hold up the others."""
+        if post.asked is not None:
+            if not ray.wait([post.asked], timeout=0)[0]:
+                return
+            try:
+                post.site.report = ray.get(post.asked)
+            except RayError as error:
+                was_up = post.site.report and post.site.report.url
+                reason = str(error).strip().rpartition("\n")[2]
+                post.site.report = None if was_up else Report(problem=reason)
+                with contextlib.suppress(RayError):
+                    ray.kill(post.station)
+                post.station = self._station(node_id, post.site)
+        post.asked = post.station.report.remote()
+
+    def _write(self) -> None:
+        urls = urls_of([post.site for post in self._posts.values()], self._plan.token)
+        text = HEADING + "".join(f"{url}\n" for url in urls)
+        if text != self._written or not self._plan.file.exists():
+            self._plan.file.parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_private(self._plan.file, text.encode())
+            self._written = text
+
+
+def urls_of(sites: list[Site], token: str) -> list[str]:
+    addresses = [parse(site.report.url) for site in sites if site.report and site.report.url]
+    return [dataclasses.replace(address, token=token).url(with_token=True) for address in addresses]
