@@ -21,7 +21,7 @@ from farm_client.wire import keep_alive
 
 CALL_SECONDS = 5.0
 _SILENCE_SECONDS = 15
-_FIRST_CONTACT_SECONDS = 2.5  # spans a restart, yet a mistyped address fails quickly
+FIRST_CONTACT_SECONDS = 2.5  # spans a restart, yet a mistyped address fails quickly
 _LONGEST_TIMEOUT = 1e6  # a socket refuses far longer ones
 _CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _reached: set[str] = set()
@@ -65,7 +65,7 @@ class Connection:
 
     def insist(self, method: str, deadline: float, /, *, waits: bool = False, **kwargs: Any) -> Any:
         """Calls until the daemon answers. A method that `waits` is told how long it may."""
-        first_contact = time.monotonic() + _FIRST_CONTACT_SECONDS
+        first_contact = time.monotonic() + FIRST_CONTACT_SECONDS
         for _ in attempts(deadline):
             left = max(0.0, deadline - time.monotonic())
             try:

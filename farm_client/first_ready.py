@@ -24,7 +24,7 @@ class FirstReady:
     """An env is *out* from the moment that its action is sent until `recv` has returned its row."""
 
     def __init__(
-        self, shards: Sequence[Shard], observation_space: Space[Any], action_space: Space[Any]
+        self, shards: Sequence[Shard], observation_space: Space[Any], action_space: Space[Any], waiter: Waiter
     ) -> None:
         self._shards = shards
         self._observation_space = observation_space
@@ -38,9 +38,9 @@ class FirstReady:
         self._ready_count = 0
         self._errors: deque[FarmError] = deque()
         self._whole = {shard.ids.tobytes(): shard for shard in shards}
-        self._waiter = Waiter()
+        self._waiter = waiter
         # Recovery keeps a reply's arrays, so then the caller gets copies.
-        self._kept = shards[0].lease.group.options.on_crash != "raise"
+        self._kept = shards[0].lease.group.options.carries_on
 
     @property
     def busy(self) -> bool:

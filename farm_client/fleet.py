@@ -16,7 +16,7 @@ from gymnasium.error import DependencyNotInstalled
 
 from farm_client import address as addressing
 from farm_client.address import Address, Addresses
-from farm_client.connection import Connection, attempts
+from farm_client.connection import FIRST_CONTACT_SECONDS, Connection, attempts
 from farm_client.member import FAILOVER_SECONDS, PROBE_SECONDS, Member
 from farm_client.parallel import in_parallel
 from farm_client.protocol import VERSION
@@ -35,7 +35,6 @@ log = logging.getLogger("farm_client")
 
 # How a farm tells that it lacks an env which another may have. An `EnvError` can be of the last two.
 LACKING = (UnknownEnv, NotAllowed, ImportError, DependencyNotInstalled)
-_FIRST_CONTACT_SECONDS = 2.5
 
 Granted = tuple[Connection, Grant]
 Offers = dict[Member, Offer]
@@ -167,7 +166,7 @@ class Fleet:
 
     def _rounds(self, wanted: int, deadline: float, avoid: Collection[Connection] = ()) -> Iterator[Offers]:
         """Fresh offers, at least once. If no farm has ever answered, the address is taken to be wrong."""
-        first_contact = time.monotonic() + _FIRST_CONTACT_SECONDS
+        first_contact = time.monotonic() + FIRST_CONTACT_SECONDS
         for _ in attempts(deadline):
             self.farms()
             due = [member for member in self._listed if not member.resting and member not in avoid]

@@ -32,6 +32,11 @@ class Options:
             raise ValueError(f"acquire_timeout must be a number of seconds, not {self.acquire_timeout!r}.")
         positive("journal_bytes", self.journal_bytes)
 
+    @property
+    def carries_on(self) -> bool:
+        """Whether a crash is met without raising, which takes each env's last observation."""
+        return self.on_crash != "raise"
+
 
 def _is_finite(value: object) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)

@@ -30,7 +30,10 @@ def in_parallel(
         run(0)
     else:
         for index in range(len(items)):
-            threading.Thread(target=run, args=(index,), name="farm-client", daemon=True).start()
+            try:
+                threading.Thread(target=run, args=(index,), name="farm-client", daemon=True).start()
+            except RuntimeError:  # no thread can start while the interpreter shuts down
+                run(index)
     results: dict[int, R | Exception] = {}
     while len(results) < len(items):
         try:

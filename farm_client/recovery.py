@@ -27,7 +27,8 @@ from farm_client.protocol.errors import (
 from farm_client.protocol.messages import Build, Crash, Description, Grant, Op, fields, parse
 from farm_client.protocol.replies import Reply
 from farm_client.protocol.text import printable
-from farm_client.stream import Crashed, Stream
+from farm_client.protocol.values import encode
+from farm_client.stream import Crashed, Request, Stream
 
 log = logging.getLogger("farm_client")
 
@@ -52,10 +53,11 @@ class Group:
         self.closed = False
         self.journal = Journal(options.journal_bytes)
         self.attributes: dict[int, dict[str, Any]] = {}  # what the holder set, by place
-        self.seen = LastSeen(keep_copies=options.on_crash != "raise")
+        self.seen = LastSeen(keep_copies=options.carries_on)
         self.exact = True
         self._staying: set[int] = set()  # the envs on `former`
         self._stay_until = 0.0
+        self._arrival: Request | None = None
         self._awaits_arrivals = False  # `stream` is fresh, and envs parked before it was started
         self._warned = False
 
@@ -89,7 +91,7 @@ class Group:
 
     def abandon(self) -> None:
         """After a crash. If the envs were moving, both workers go, and one successor takes all."""
-        self.down = True
+        self.down, self._arrival = True, None
         former, self.former = self.former, None
         self.stream.drop()
         if former and former.grant.lease != self.stream.grant.lease:
@@ -122,12 +124,14 @@ class Group:
 
     def move(self, parked: dict[int, bytes], op: int) -> Reply:
         """Runs the resets before which envs have parked, on a successor if one can be had."""
-        if not (self.former or self._awaits_arrivals) and time.monotonic() > self._stay_until:
-            start = time.monotonic()
-            if not self._begin_move():  # ask again at a later reset, but spend little time on asking
-                self._stay_until = time.monotonic() + max(10 * (time.monotonic() - start), 0.05)
-        reply = self.stream.call(Op.ARRIVE, parked, op, seconds=self.stream.timeout)
-        self._awaits_arrivals = False
+        if self._arrival is None:  # else an interrupt came, and the resets may be running
+            if not (self.former or self._awaits_arrivals) and time.monotonic() > self._stay_until:
+                start = time.monotonic()
+                if not self._begin_move():  # ask again at a later reset, but spend little time on asking
+                    self._stay_until = time.monotonic() + max(10 * (time.monotonic() - start), 0.05)
+            self._arrival = Request(Op.ARRIVE, encode((parked, op)), self.stream.timeout * len(parked))
+        reply = self.stream.exchange(self._arrival)
+        self._arrival, self._awaits_arrivals = None, False
         self._staying -= parked.keys()
         if self.former and not self._staying:
             former, self.former = self.former, None
@@ -160,11 +164,12 @@ class Group:
         try:
             self._start_on(farm, grant)
         except (UnknownEnv, NotAllowed, EnvError, Crashed) as error:
-            if farm is old.farm and isinstance(error, Crashed):
-                raise
-            if farm is old.farm:
-                raise Crashed(Crash(grant.worker, grant.env, f"could not build the env ({error})")) from None
-            self.fleet.pass_over(farm, error.to_error(self.where()) if isinstance(error, Crashed) else error)
+            failure = error.to_error(self.where()) if isinstance(error, Crashed) else error
+            log.warning("A successor could not build the env. %s", failure)
+            if self.former is None:
+                raise Crashed(Crash(grant.worker, grant.env, "could not build the env")) from None
+            if farm is not old.farm:
+                self.fleet.pass_over(farm, failure)
             self.stream.close()  # the envs are still whole where they were
             self.stream, self.former = old, None
         self.down = False
@@ -233,7 +238,7 @@ class Group:
         if places:
             self.journal.forget(places)
             lost = {place: (self.attributes.get(place, {}), self.seen.of(place)) for place in places}
-            self.checked(self.stream.call(Op.LOSE, lost, self.options.on_crash != "raise"))
+            self.checked(self.stream.call(Op.LOSE, lost, self.options.carries_on))
 
     def checked(self, reply: Reply) -> list[Any]:
         parts, notes = reply

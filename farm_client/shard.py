@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from farm_client.lease import Call, Lease
+from farm_client.parallel import in_parallel
 from farm_client.protocol import infos
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Op
@@ -26,7 +27,7 @@ class Shard:
 
     def reset(self, seeds: list[int | None], options: dict[str, Any] | None, mask: Array | None) -> Call:
         chosen = None if mask is None else mask[self.span]
-        return self.lease.submit(Op.RESET_BATCH, (seeds[self.span], options, chosen), "reset")
+        return self.lease.submit(Op.RESET_BATCH, (seeds[self.span], options, chosen), "reset", len(self.ids))
 
     def step(self, actions: Any, places: Array | None = None) -> Call:
         """Steps the envs at `places` in the worker, or all."""
@@ -54,7 +55,11 @@ def answered(calls: Mapping[Shard, Call], waiter: Waiter, until: float) -> list[
             until = min(until, shard.lease.group.stream.deadline)
         else:
             due.append(shard)
-    return [watched[wire] for wire in waiter.any_of(list(watched), 0 if due else until)] + due
+    ready = waiter.any_of(list(watched), 0 if due else until)
+    broken = due + [watched[wire] for wire in ready if wire.hung_up]
+    if len(broken) > 1:  # each may have to start a worker and replay
+        in_parallel(lambda shard: shard.lease.finish(calls[shard]), broken, fail_fast=True)
+    return [watched[wire] for wire in ready] + due
 
 
 class NativeShard(Shard):

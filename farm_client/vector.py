@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -48,9 +49,11 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.metadata = description.metadata | {"autoreset_mode": self.autoreset_mode}
         self.render_mode = description.render_mode
         self._shards = shards
-        self._waiter = Waiter()
+        self._waiter = Waiter(spins=len(shards) < (os.cpu_count() or 1))  # else it may take a worker's core
         self._spec: EnvSpec | None = None
-        self._first_ready = FirstReady(shards, self.single_observation_space, self.single_action_space)
+        self._first_ready = FirstReady(
+            shards, self.single_observation_space, self.single_action_space, self._waiter
+        )
 
     @property
     def bytes_moved(self) -> int:
@@ -186,7 +189,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         """In the order that they answer, so that a slow worker hides no other's death."""
         waiting = dict(zip(self._shards, calls, strict=True))
         while waiting:
-            for shard in answered(waiting, self._waiter, math.inf) if len(waiting) > 1 else list(waiting):
+            for shard in answered(waiting, self._waiter, math.inf) if len(calls) > 1 else list(waiting):
                 errors = shard.lease.finish(waiting.pop(shard)).errors
                 if errors and isinstance(errors[0], EnvCrashed):
                     raise errors[0]

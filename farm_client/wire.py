@@ -17,6 +17,7 @@ from farm_client.protocol.values import Buffer, Message
 
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _READ, _WRITE = 1, 4  # POLLIN and POLLOUT
+_HUNG_UP = getattr(select, "POLLRDHUP", 0)
 _LONGEST_SLEEP = 3600.0  # poll() refuses a timeout of weeks
 _SPIN_SECONDS = 0.001
 _POLLS_PER_YIELD = range(8)
@@ -45,7 +46,8 @@ _new_poller: Callable[[], Any] = getattr(select, "poll", _Select)
 class Waiter:
     """Waits on sockets. Waking a process costs more than a cheap step, so it spins while waits are short."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, spins: bool = True) -> None:
+        self._spins = spins
         self._typical = self._last = 0.0
 
     def wait(self, poller: Any, deadline: float) -> list[tuple[int, int]]:
@@ -54,7 +56,7 @@ class Waiter:
         poll = poller.poll
         events: list[tuple[int, int]] = poll(0)
         start = perf_counter()
-        if self._typical < _SPIN_SECONDS / 2:
+        if self._spins and self._typical < _SPIN_SECONDS / 2:
             until = start + _SPIN_SECONDS
             while not events and perf_counter() < until:
                 _yield_core()  # whoever shares this core may be the one we wait for
@@ -70,9 +72,12 @@ class Waiter:
         """Those of `wires` that can make progress, once there is one or the deadline has passed."""
         poller = _new_poller()
         for wire in wires:
-            poller.register(wire.fd, _READ | _WRITE if wire.sending else _READ)
-        ready = {fd for fd, _ in (self.wait(poller, deadline) if deadline else poller.poll(0))}
-        return [wire for wire in wires if wire.fd in ready]
+            poller.register(wire.fd, _READ | _HUNG_UP | (_WRITE if wire.sending else 0))
+        events = dict(self.wait(poller, deadline) if deadline else poller.poll(0))
+        ready = [wire for wire in wires if wire.fd in events]
+        for wire in ready:
+            wire.hung_up = events[wire.fd] > _READ | _WRITE
+        return ready
 
 
 class Wire:
@@ -86,6 +91,7 @@ class Wire:
         self.writer = FrameWriter()
         self.sending: list[Buffer] = []
         self.bytes_moved = 0
+        self.hung_up = False  # as `Waiter.any_of` saw it
         self.waiting = False  # an exception raised while this is set has torn nothing
         self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
         self._wake: int | None = None

@@ -32,7 +32,7 @@ class Walk(gymnasium.Env):
         self.action_space = spaces.Discrete(3)
         self.length, self.pause, self.remember, self.leak = length, pause, remember, leak
         self.render_mode, self.marks = render_mode, marks
-        self.drift = 0.0
+        self.drift = self.reset_pause = 0.0
         self.total = self.time = self.resets = 0
         self.mark("building")
         time.sleep(start_pause)
@@ -40,6 +40,9 @@ class Walk(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        if self.reset_pause:
+            self.mark("resetting")
+            time.sleep(self.reset_pause)
         self.resets += 1
         self.time, self.position = 0, self.np_random.normal() + (options or {}).pop("start", 0)
         return self.observe(), {}

@@ -1,5 +1,6 @@
 """The daemon's side: stock proxies, the queue, the flags, and the processes that it starts."""
 
+import fcntl
 import gc
 import math
 import os
@@ -291,3 +292,28 @@ def test_the_state_directory_may_lie_deeper_than_a_sockets_path_allows(tmp_path)
         assert os.stat(box.state).st_mode & 0o777 == 0o700
     finally:
         box.stop()
+
+
+def test_asking_for_spaces_or_stepping_takes_nothing_from_a_vector_env(shared_box):
+    with (
+        farm_client.make_vec("CartPole-v1", 2, shared_box.address, envs_per_worker=2) as envs,
+        shared_box.proxy() as proxy,
+    ):
+        lease = envs._shards[0].lease.id
+        for meddle in (proxy.spaces, proxy.reset):
+            with pytest.raises(PermissionError, match="NotAllowed"):
+                meddle(lease)
+        envs.reset()
+
+
+def test_a_reader_of_the_log_who_stalls_does_not_stall_the_daemon(serve, tmp_path):
+    fifo = tmp_path / "box0" / "stderr"
+    fifo.parent.mkdir()
+    os.mkfifo(fifo)
+    reader = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
+    fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, 8192)
+    box = serve()
+    for _ in range(40):
+        farm_client.make("CartPole-v1", box.address).close()
+    assert 0 < os.read(reader, 1 << 16).count(b"released") < 40
+    os.close(reader)

@@ -74,6 +74,17 @@ def test_a_retried_acquire_takes_one_lease_also_across_a_restart(serve):
     assert (second["lease"], box.status()["leases"]) == (first["lease"], 1)
 
 
+@pytest.mark.slow
+def test_a_stock_lease_keeps_its_deadline_across_a_restart(serve):
+    box = serve("--import", "sims")
+    lease = box.proxy().acquire("Walk-v0", pause=1000, call_timeout=1.5)
+    box.kill()
+    box.start()
+    with box.proxy() as proxy, pytest.raises(TimeoutError, match=r"^EnvTimeout: .*1.5 s"):
+        proxy.reset(lease)
+        proxy.step(lease, 0)
+
+
 def test_two_daemons_cannot_share_a_state_directory(serve):
     box = serve()
     second = run_farm("serve", "--host", "127.0.0.1", "--port", 0, "--state-dir", box.state)

@@ -1,6 +1,8 @@
 """Leaky workers are replaced between episodes, and the holder does not notice."""
 
 import os
+import signal
+import threading
 import warnings
 from functools import partial
 
@@ -117,3 +119,47 @@ def test_renew_replaces_idle_workers_now_and_held_ones_at_their_next_reset(serve
 
         play_alike(env, gymnasium.make("Pendulum-v1", max_episode_steps=10), 25, before_step=renew)
         assert (box.status()["capacity"], restarts(box)) == (5, 1)
+
+
+@pytest.mark.slow
+def test_shrinking_the_pool_below_what_is_held_ends_no_episode(serve):
+    box = serve("--workers", 3)
+    with farm_client.make_vec("CartPole-v1", 3, box.address, envs_per_worker=1) as envs:
+        local = gymnasium.make_vec("CartPole-v1", 3, "sync")
+        play_alike(envs, local, 80, before_step=lambda step: step == 2 and box.call("renew", workers=2))
+        assert [worker["restarts"] for worker in box.held()] == [1, 1, 1]
+    wait_until(lambda: len(box.status()["workers"]) <= 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["raise", "segfault"])
+def test_packed_envs_stay_where_they_are_if_their_successor_cannot_build_them(serve, tmp_path, fault):
+    box, fuse = serve("--import", "sims"), tmp_path / "fuse"
+    kwargs = {"stage": "build", "fault": fault, "fuse": str(fuse), "envs_per_worker": 2}
+    with farm_client.make_vec("Faulty-v0", 2, box.address, **kwargs) as envs:
+        pids = envs.call("pid")
+        fuse.touch()
+        box.call("renew")
+        play_alike(envs, SyncVectorEnv([Walk] * 2), 25)
+        assert envs.call("pid") == pids
+    assert box.status()["leases"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_ctrl_c_in_a_move_runs_no_reset_twice(serve, tmp_path):
+    box, marks = serve("--import", "sims"), tmp_path / "marks"
+    with farm_client.make_vec("Walk-v0", 2, box.address, envs_per_worker=2, marks=str(marks)) as envs:
+        envs.set_attr("reset_pause", 1)
+        box.call("renew")
+        main = threading.get_ident()
+
+        def interrupt():
+            wait_until(lambda: "resetting" in marks.read_text())
+            signal.pthread_kill(main, signal.SIGINT)
+
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=interrupt).start()
+            envs.reset()
+        assert envs.step([0, 0])[4]["time"].tolist() == [1, 1]
+        assert marks.read_text().count("resetting") == 2

@@ -387,3 +387,21 @@ def test_closing_in_mid_step_frees_the_workers(shared_box):
     envs.send([0, 0])
     envs.close()
     wait_until(lambda: not shared_box.held())
+
+
+def test_an_observation_that_does_not_fit_names_its_env(make):
+    envs = make([fresh(), fresh(on_reset=lambda env: (np.zeros(3), {}))], envs_per_worker=2)
+    with pytest.raises(ValueError, match=r"Env 1 .*does not fit"):
+        envs.reset()
+
+
+def test_an_info_key_that_cannot_travel_spoils_no_other(make):
+    info = make(fresh(on_reset=lambda env: (np.zeros(2), {object(): 1, "x": 2})), 1).reset()[1]
+    assert info["x"].tolist() == [2]
+
+
+@pytest.mark.slow
+def test_each_packed_envs_reset_has_its_own_deadline(make):
+    envs = make(fresh(Walk), 12, envs_per_worker=12, call_timeout=2)
+    envs.set_attr("reset_pause", 0.5)
+    assert envs.reset()[0].shape == (12, 2)

@@ -319,3 +319,18 @@ def test_a_slow_worker_hides_no_others_death(box):
         envs.reset()
         with pytest.raises(EnvCrashed, match="Env 1 "):
             envs.step([0, 0])
+
+
+@pytest.mark.slow
+def test_a_vectors_dead_workers_are_rebuilt_side_by_side(box, tmp_path):
+    marks = tmp_path / "marks"
+    with farm_client.make_vec(
+        "Walk-v0", 3, box.address, on_crash="replay", marks=str(marks), start_pause=4
+    ) as envs:
+        envs.reset()
+        for pid in envs.call("pid"):
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not box.held())
+        marks.write_text("")
+        envs.step([0] * 3)
+        assert marks.read_text().split()[:4:2] == ["building"] * 2

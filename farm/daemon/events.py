@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import logging.handlers
 import re
+import select
 import sys
 from datetime import datetime, timezone
 from typing import Any
@@ -41,6 +43,20 @@ class _Formatter(logging.Formatter):
         return " ".join((time, level, str(record.msg), *pairs))
 
 
+class _Stderr(logging.Handler):
+    """Drops events while stderr is full: a reader who stalls must not stall the daemon."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stalled = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._stalled = not select.select([], [sys.stderr], [], 0 if self._stalled else 0.1)[1]
+            if not self._stalled:
+                print(self.format(record) + "\n", end="", file=sys.stderr, flush=True)
+
+
 def hold() -> None:
     """Keeps events until `log_to_stderr`, so that a start that fails prints nothing but its reason."""
     _log.addHandler(_held)
@@ -50,7 +66,7 @@ def hold() -> None:
 
 
 def log_to_stderr(log_format: str) -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _Stderr()
     handler.setFormatter(_Formatter(log_format == "json"))
     _held.setTarget(handler)
     _held.flush()

@@ -176,7 +176,7 @@ class Farm:
 
     @remote
     def connect(self, id: str, worker: str | None = None, stock: bool = False) -> Grant:
-        """A ticket for a new stream, or how the worker died."""
+        """A ticket for a new stream, or how the worker died. The lease becomes `stock`, or ceases to be."""
         with self._supervisor.changing() as pool:
             if worker is not None and pool.find(_text(id)) is None:
                 crash = Crash(_text(worker), "", "is gone: its farm was stopped, or its box restarted")

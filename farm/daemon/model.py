@@ -41,6 +41,7 @@ class Lease(Struct):
     holder: str
     stock: bool = False  # held through Pyro5 alone, so no stream shows that its holder lives
     recipe: bytes | None = None  # of a stock lease, whose holder cannot rebuild the env itself
+    call_timeout: float | None = None  # likewise
     worker: str | None = None
     former: str | None = None  # the worker that its envs are leaving
     crash: Crash | None = None  # the latest

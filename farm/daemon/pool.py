@@ -137,10 +137,15 @@ class Pool:
         return request
 
     def leave(self, lease: Lease, worker: str, now: float) -> None:
-        """The holder is done with `worker`, and so with the lease unless that is only its former one."""
+        """The holder is done with `worker`, and so with the lease unless that has another."""
         if worker == lease.former and lease.worker:
             lease.former = None
             self._clear(self.workers[worker], "Its envs have moved.", now)
+            self.effects.append(Save(lease))
+        elif lease.former and worker != lease.former and lease.worker in (None, worker):
+            if lease.worker:
+                self._clear(self.workers[worker], "The move was called off.", now)
+            lease.worker, lease.former, lease.wants_worker = lease.former, None, False
             self.effects.append(Save(lease))
         elif lease.worker in (None, worker):
             self.end(lease, "This lease was released.", now)
@@ -280,7 +285,7 @@ class Pool:
         fitting = [worker for worker in self._in(State.IDLE) if worker.env in (lease.env, None)]
         if fitting:
             worker = max(fitting, key=lambda worker: (worker.env is not None, worker.since))
-        elif self._processes() < self.capacity:
+        elif self._processes() < self._most_processes():
             worker = self._start(None, now)
         else:
             return False
@@ -299,7 +304,7 @@ class Pool:
         return not leaving and not self._backing_off(lease.env, 2.0, now)
 
     def _make_room(self, wanted: int, now: float) -> None:
-        excess = self._processes() + wanted - self.capacity - len(self._in(State.STOPPING))
+        excess = self._processes() + wanted - self._most_processes() - len(self._in(State.STOPPING))
         for worker in sorted(self._in(State.IDLE), key=lambda worker: worker.since)[: max(excess, 0)]:
             self._stop(worker, now)
 
@@ -367,6 +372,10 @@ class Pool:
 
     def _seated(self) -> int:
         return sum(lease.seated for lease in self.leases.values())
+
+    def _most_processes(self) -> int:
+        """After `renew` has shrunk the pool, the leases that are still seated keep their workers."""
+        return max(self.capacity, self._seated())
 
     def _processes(self) -> int:
         """Those that count against the capacity: a worker that its envs are leaving does not."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from farm.daemon import model, plain
 from farm.daemon.supervisor import Supervisor
+from farm.worker import page
 from farm_client import recipe
 from farm_client.address import Address
 from farm_client.connection import CALL_SECONDS, Connection
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from farm.daemon.farm import Farm
 
 
-class _Inside(Connection):
+class _InProcessConnection(Connection):
     """The farm as its own daemon reaches it: by method calls and socket pairs."""
 
     def __init__(self, farm: Farm, name: str, holder: str) -> None:
@@ -50,7 +51,7 @@ class _Inside(Connection):
         return ours
 
 
-class _Alone(Fleet):
+class _SingleFarm(Fleet):
     def __init__(self, farm: Connection) -> None:
         super().__init__("localhost")
         self._farms = [farm]
@@ -91,7 +92,7 @@ class Stock:
         ((lease, description),) = open_leases(self._fleet(holder), env, [Build([written])], options)
         with self._supervisor.lock:
             if record := self._supervisor.pool.leases.get(lease.id):
-                record.recipe = written
+                record.recipe, record.call_timeout = written, options.call_timeout
                 self._supervisor.state.save(record)
                 self._held[lease.id] = _Held(lease, description)
         return lease.id
@@ -104,6 +105,9 @@ class Stock:
         return plain.value(self._call(lease_id, Op.STEP, action))
 
     def spaces(self, lease_id: str) -> dict[str, Any]:
+        record = self._supervisor.pool.leases.get(lease_id)
+        if record and not record.stock:  # asking would take its stream from it
+            raise errors.NotAllowed("A farm_client holds this lease. Read the spaces from its env.")
         described = self._describe(lease_id)
         return {name: plain.space(getattr(described, name)) for name in ("observation_space", "action_space")}
 
@@ -119,8 +123,7 @@ class Stock:
         return held.description
 
     def _call(self, lease_id: str, op: int, argument: Any) -> Any:
-        if len(self._describe(lease_id).recipes) > 1:
-            raise errors.NotAllowed("This lease holds part of a vector env. Acquire an env of your own.")
+        self._describe(lease_id)
         lease = self._hold(lease_id).lease
         try:
             return lease.result(lease.submit(op, argument))[0]
@@ -133,11 +136,15 @@ class Stock:
         with self._taking_over:
             if held := self._held.get(lease_id):
                 return held
-            fleet, options = self._fleet("pyro"), Options(compress=False)
+            fleet = self._fleet("pyro")
             (farm,) = fleet.farms()
             with self._supervisor.lock:
-                stream = Stream(fleet, farm, parse(farm.call("connect", id=lease_id), Grant), options)
                 record = self._supervisor.pool.leases.get(lease_id)
+                worker = self._supervisor.processes.get((record and record.worker) or "")
+                if worker and worker.page[page.ENVS] > 1:
+                    raise errors.NotAllowed("This lease holds part of a vector env. Acquire one of your own.")
+                options = Options(record.call_timeout if record else None, compress=False)
+                stream = Stream(fleet, farm, parse(farm.call("connect", id=lease_id), Grant), options)
                 build = Build([(record and record.recipe) or b""])
                 held = self._held[lease_id] = _Held(Lease(Group(fleet, stream, build, options, None)))
             return held
@@ -146,4 +153,4 @@ class Stock:
         self._held.pop(lease.id, None)
 
     def _fleet(self, holder: str) -> Fleet:
-        return _Alone(_Inside(self._farm, self._name, holder))
+        return _SingleFarm(_InProcessConnection(self._farm, self._name, holder))

@@ -36,7 +36,7 @@ _KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
 
 
 class Supervisor:
-    """One lock guards the pool and the processes. Nothing that can block is done under it."""
+    """One lock guards the pool and the processes. Nothing waits under it for a worker or a client."""
 
     def __init__(self, settings: Settings, state: StateDir, launch: Launcher = process.launch_keeper) -> None:
         config = settings.worker

@@ -35,13 +35,12 @@ class Host:
         self._observation_space, self._action_space = envs[0].observation_space, envs[0].action_space
         self._steps_in_one = envs[0].count if isinstance(envs[0], NativeEnv) else 1
         status[page.ENVS] = len(envs) * self._steps_in_one
-        # These take one argument, which is the whole message.
-        self._plain: dict[int, Callable[[Any], Parts]] = {
+        self._with_one_argument: dict[int, Callable[[Any], Parts]] = {
             Op.STEP: self._step,
             Op.STEP_MANY: self._step_many,
             Op.RESET: self._reset,
         }
-        self._spread: dict[int, Callable[..., Parts]] = {
+        self._with_arguments: dict[int, Callable[..., Parts]] = {
             Op.RESET_BATCH: self._reset_batch,
             Op.STEP_BATCH: self._step_batch,
             Op.CALL: self._call,
@@ -86,11 +85,11 @@ class Host:
         return reply
 
     def _run(self, op: int, message: Message) -> Parts:
-        if handler := self._plain.get(op):
+        if handler := self._with_one_argument.get(op):
             return handler(decode(message))
-        if op not in self._spread:
+        if op not in self._with_arguments:
             raise ProtocolError(f"This farm does not know request {op}. Upgrade it.")
-        return self._spread[op](*decode(message))
+        return self._with_arguments[op](*decode(message))
 
     def _travelling(self, op: int, part: Any) -> Any:
         """Only an info may have stand-ins. Anything else that cannot travel is an error."""
@@ -195,13 +194,29 @@ class Host:
         if not steps or self.context.replaying:
             return []
         observations, rewards, terminated, truncated, info = zip(*steps, strict=True)
+        try:
+            stacked = batches.stack(self._observation_space, observations)
+        except (ValueError, TypeError, LookupError):
+            return self._batch_of_those_that_fit(steps, places)
         return [(
-            batches.stack(self._observation_space, observations),
+            stacked,
             places,
             _rewards(rewards),
             _flags(terminated + truncated).reshape(2, -1),
             infos.tabulate(info),
         )]  # fmt: skip
+
+    def _batch_of_those_that_fit(self, steps: list[Step], places: Any) -> Parts:
+        fitting = []
+        for place, step in zip(range(len(steps)) if places is None else places.tolist(), steps, strict=True):
+            try:
+                batches.stack(self._observation_space, [step[0]])
+                fitting.append((place, step))
+            except (ValueError, TypeError, LookupError) as error:
+                self._fail(ValueError(f"Its observation does not fit its observation space: {error}"), place)
+        if len(fitting) == len(steps):
+            raise ValueError("The envs' observations cannot be stacked into one batch.")
+        return self._batch_of(fitting)
 
     # Attributes. `places` picks envs; None means all.
 
@@ -275,9 +290,13 @@ class Host:
         return []
 
     def _arrive(self, parked: dict[int, bytes], op: int) -> Parts:
+        def arrive(env: Hosted) -> Step:
+            self._renew_deadline()
+            return env.arrive(parked[env.place])
+
         for place in parked:
             self.envs[place].here = True
-        placed = self._each(lambda env: env.arrive(parked[env.place]), sorted(parked))
+        placed = self._each(arrive, sorted(parked))
         if op in BATCHES:
             return self._batch_of(placed)
         if op == Op.STEP:  # a native vector env's first step after a crash

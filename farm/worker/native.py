@@ -8,12 +8,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from farm_client.protocol import limits
-
 
 class NativeEnv(gymnasium.Env[Any, Any]):
     def __init__(self, envs: Any, count: int) -> None:
-        limits.check("The number of envs", count, limits.ENVS, "Use several vector envs.")
         self.envs = envs
         self.count = count
         # An EnvPool may give its single spaces under the plain names.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import math
 import os
 import random
 import traceback
 from collections.abc import Iterator
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import gymnasium
@@ -142,13 +143,15 @@ class Tenancy:
         """One of --start-concurrency file locks, which a death frees. Waiting counts against no deadline."""
         turns = self._config.start_concurrency
         self._page[page.DEADLINE] = math.inf
-        for tried in range(turns + 1):
+        for tried in itertools.count(1):
             path = os.path.join(self._folder, "..", "..", "turns", str((self._slot + tried) % turns))
             fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 try:
-                    fcntl.flock(fd, fcntl.LOCK_EX | (fcntl.LOCK_NB if tried < turns else 0))
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
+                    if tried % turns == 0:  # waiting for one lock could mean waiting for the slowest
+                        sleep(0.1)
                     continue
                 yield
                 return

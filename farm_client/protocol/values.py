@@ -109,9 +109,12 @@ def with_stand_ins(value: Any, path: str, report: Callable[[str, Opaque], None],
     """`value` with an `Opaque` in place of each part that cannot travel."""
     if travels(value):
         return value
-    if depth < 8 and isinstance(value, dict) and travels(list(value)):
-        kind = OrderedDict if isinstance(value, OrderedDict) else dict
-        return kind((k, with_stand_ins(v, f"{path}[{k!r}]", report, depth + 1)) for k, v in value.items())
+    if depth < 8 and isinstance(value, dict):
+        mended: dict[Any, Any] = OrderedDict() if isinstance(value, OrderedDict) else {}
+        for key, item in value.items():
+            key = with_stand_ins(key, f"a key of {path}", report, depth + 1)
+            mended[key] = with_stand_ins(item, f"{path}[{key!r}]", report, depth + 1)
+        return mended
     if depth < 8 and type(value) in (list, tuple):
         return type(value)(with_stand_ins(item, path, report, depth + 1) for item in value)
     try:
