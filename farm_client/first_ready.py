@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
+from farm_client.flight import Flight
 from farm_client.lease import Call
 from farm_client.protocol import batches, rows
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.rows import Rows
-from farm_client.shard import NativeShard, Shard, answered
+from farm_client.shard import NativeShard, Shard
 from farm_client.wire import Waiter
 
 
@@ -31,7 +32,7 @@ class FirstReady:
         self._action_space = action_space
         self._owners = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards])
         self._out = np.zeros(len(self._owners), np.bool_)
-        self._flying: dict[Shard, Call] = {}  # for each busy worker
+        self._flight = Flight(waiter)
         self._aboard: dict[Shard, Array] = {}  # the envs of that call
         self._backlog: dict[Shard, list[tuple[Any, Array]]] = {}  # sent as one, when the worker is free
         self._ready: deque[Rows] = deque()
@@ -44,25 +45,31 @@ class FirstReady:
 
     @property
     def busy(self) -> bool:
-        return bool(self._flying or self._ready)
+        return bool(self._flight.calls or self._ready)
 
     def clear(self) -> None:
         """Forgets all that is out. Each lease still runs its calls in order."""
-        for container in (self._flying, self._backlog, self._ready, self._errors):
+        for container in (self._backlog, self._ready, self._errors):
             container.clear()
-        self._ready_count = 0
+        self._flight, self._ready_count = Flight(self._waiter), 0
         self._out[:] = False
+
+    def review(self) -> None:
+        """Called after other calls on the same leases, which have finished ours."""
+        if self._flight.calls:
+            self._flight.review()
 
     def expect(self, calls: Sequence[Call]) -> None:
         """Takes over one call for each shard, with all its envs."""
-        self._flying = dict(zip(self._shards, calls, strict=True))
+        for shard, call in zip(self._shards, calls, strict=True):
+            self._flight.add(shard, call)
         self._aboard = {shard: shard.ids for shard in self._shards}
         self._out[:] = True
 
     def send(self, actions: Any, ids: Array) -> None:
         # The usual case is the quickest to check: actions for all the envs of one idle worker.
         shard = self._whole.get(ids.tobytes()) if ids.ndim == 1 and ids.dtype == int else None
-        if shard and shard not in self._flying and not self._out[shard.span].any():
+        if shard and shard not in self._flight.calls and not self._out[shard.span].any():
             self._launch(shard, actions, shard.ids)
             self._out[shard.span] = True
             return
@@ -83,7 +90,7 @@ class FirstReady:
                 raise ValueError("With native=True a worker's envs step together: send for all of them.")
         for span in spans:
             shard, own = self._shards[owners[span.start]], batches.take(self._action_space, actions, span)
-            if shard in self._flying:
+            if shard in self._flight.calls:
                 # Joining copies: the caller may reuse its arrays.
                 waiting = batches.join(self._action_space, [own]), ids[span].copy()
                 self._backlog.setdefault(shard, []).append(waiting)
@@ -95,7 +102,8 @@ class FirstReady:
         if self._backlog:
             self._collect(0)
         while self._ready_count < count and not self._errors:
-            if (out := int(np.count_nonzero(self._out))) < count:
+            out = int(np.count_nonzero(self._out)) if self._flight.calls else self._ready_count
+            if out < count:
                 raise ValueError(
                     f"recv would wait forever for {count} envs: only {out} are out. "
                     "Call async_reset first, and send an action for each env that recv returns."
@@ -136,17 +144,15 @@ class FirstReady:
     def _launch(self, shard: Shard, actions: Any, ids: Array) -> None:
         whole = len(ids) == len(shard.ids) and shard not in self._backlog  # a backlog is in no order
         self._aboard[shard] = ids
-        self._flying[shard] = shard.step(actions, None if whole else ids - shard.span.start)
+        self._flight.add(shard, shard.step(actions, None if whole else ids - shard.span.start))
 
     def _collect(self, until: float) -> None:
         """Takes in every reply that has come, so that no worker is starved by a quicker one."""
-        for shard in answered(self._flying, self._waiter, until):
-            self._land(shard)
+        for shard, call in self._flight.landed(until):
+            self._land(shard, call)
 
-    def _land(self, shard: Shard) -> None:
-        call = self._flying[shard]
-        pieces = shard.rows(shard.lease.finish(call))
-        del self._flying[shard]
+    def _land(self, shard: Shard, call: Call) -> None:
+        pieces = shard.rows(call)
         if call.errors:  # those envs are no longer out; the others' rows wait for the next recv
             self._errors += call.errors
             self._out[self._aboard[shard]] = False

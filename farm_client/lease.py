@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from farm_client.protocol import limits
+from farm_client.protocol.columns import encode_actions
 from farm_client.protocol.errors import FarmError, LeaseLost, ProtocolError
 from farm_client.protocol.messages import JOURNALLED, STEPS, Notes, Op
 from farm_client.protocol.replies import encode_action
@@ -31,6 +32,7 @@ from farm_client.wire import Wire
 log = logging.getLogger("farm_client")
 
 _CRASHES_PER_CALL = 4
+_ENCODERS = {Op.STEP: encode_action, Op.STEP_BATCH: encode_actions}
 _WHAT_FOLLOWS = {
     "raise": "The next reset starts a new worker.",
     "truncate": "Its episodes end, and a new worker takes over.",
@@ -82,7 +84,7 @@ class Lease:
     def submit(self, op: int, args: Any, name: str = "arguments", repeats: int = 1) -> Call:
         """Sends the call if the worker is free, and otherwise queues it. Never waits for the worker."""
         group = self.group
-        message = encode_action(args, name) if op == Op.STEP else encode(args, name)
+        message = _ENCODERS.get(op, encode)(args, name)
         call = Call(op, message, None if repeats == 1 else repeats * group.stream.timeout)
         if _pid != self._pid:
             raise FarmError("This env belongs to the process that made it. Make another one after forking.")

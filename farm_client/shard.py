@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from farm_client.lease import Call, Lease
-from farm_client.parallel import in_parallel
 from farm_client.protocol import infos
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Op
 from farm_client.protocol.rows import Rows
-from farm_client.wire import Waiter, Wire
 
 
 class Shard:
@@ -42,24 +38,6 @@ class Shard:
 
     def _read(self, part: Any) -> Rows:
         return Rows.read(part, self.ids)
-
-
-def answered(calls: Mapping[Shard, Call], waiter: Waiter, until: float) -> list[Shard]:
-    """The shards whose calls can be finished, once there is one or `until` has passed."""
-    now = time.monotonic()
-    watched: dict[Wire, Shard] = {}
-    due: list[Shard] = []
-    for shard, call in calls.items():
-        if wire := shard.lease.awaited(call, now):
-            watched[wire] = shard
-            until = min(until, shard.lease.group.stream.deadline)
-        else:
-            due.append(shard)
-    ready = waiter.any_of(list(watched), 0 if due else until)
-    broken = due + [watched[wire] for wire in ready if wire.hung_up]
-    if len(broken) > 1:  # each may have to start a worker and replay
-        in_parallel(lambda shard: shard.lease.finish(calls[shard]), broken, fail_fast=True)
-    return [watched[wire] for wire in ready] + due
 
 
 class NativeShard(Shard):

@@ -16,6 +16,7 @@ from gymnasium.vector.utils import batch_space
 
 from farm_client import packing
 from farm_client.first_ready import FirstReady
+from farm_client.flight import Flight
 from farm_client.lease import Call, Lease
 from farm_client.parallel import in_parallel
 from farm_client.protocol import batches, infos, rows
@@ -24,7 +25,7 @@ from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Description, Op
 from farm_client.protocol.rows import Rows
 from farm_client.protocol.values import encode
-from farm_client.shard import NativeShard, Shard, answered
+from farm_client.shard import NativeShard, Shard
 from farm_client.spec import without_token
 from farm_client.wire import Waiter
 
@@ -50,6 +51,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.render_mode = description.render_mode
         self._shards = shards
         self._waiter = Waiter(spins=len(shards) < (os.cpu_count() or 1))  # else it may take a worker's core
+        self._flight = Flight(self._waiter)
         self._spec: EnvSpec | None = None
         self._first_ready = FirstReady(
             shards, self.single_observation_space, self.single_action_space, self._waiter
@@ -187,12 +189,16 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _finish(self, calls: list[Call]) -> None:
         """In the order that they answer, so that a slow worker hides no other's death."""
-        waiting = dict(zip(self._shards, calls, strict=True))
-        while waiting:
-            for shard in answered(waiting, self._waiter, math.inf) if len(calls) > 1 else list(waiting):
-                errors = shard.lease.finish(waiting.pop(shard)).errors
-                if errors and isinstance(errors[0], EnvCrashed):
-                    raise errors[0]
+        flight = self._flight
+        if flight.calls:  # left by an error
+            flight = self._flight = Flight(self._waiter)
+        for shard, call in zip(self._shards, calls, strict=True):
+            flight.add(shard, call)
+        while flight.calls:
+            for _, call in flight.landed(math.inf):
+                if call.errors and isinstance(call.errors[0], EnvCrashed):
+                    raise call.errors[0]
+        self._first_ready.review()
         for call in calls:
             if call.errors:
                 raise call.errors[0]

@@ -8,7 +8,7 @@ import select
 import socket
 import ssl
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic, perf_counter
 from typing import Any
 
@@ -16,8 +16,8 @@ from farm_client.protocol.frames import Frame, FrameReader, FrameWriter
 from farm_client.protocol.values import Buffer, Message
 
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_READ, _WRITE = 1, 4  # POLLIN and POLLOUT
-_HUNG_UP = getattr(select, "POLLRDHUP", 0)
+READ, WRITE = 1, 4  # POLLIN and POLLOUT
+HUNG_UP = getattr(select, "POLLRDHUP", 0)
 _LONGEST_SLEEP = 3600.0  # poll() refuses a timeout of weeks
 _SPIN_SECONDS = 0.001
 _POLLS_PER_YIELD = range(8)
@@ -34,13 +34,18 @@ class _Select:
     def register(self, fd: int, events: int) -> None:
         self._events[fd] = events
 
+    def unregister(self, fd: int) -> None:
+        del self._events[fd]
+
     def poll(self, milliseconds: float) -> list[tuple[int, int]]:
-        writers = [fd for fd, events in self._events.items() if events & _WRITE]
+        if not self._events:  # which select() refuses there
+            return []
+        writers = [fd for fd, events in self._events.items() if events & WRITE]
         readable, writable, _ = select.select(list(self._events), writers, [], milliseconds / 1000)
-        return [(fd, _READ) for fd in readable] + [(fd, _WRITE) for fd in writable]
+        return list((dict.fromkeys(writable, WRITE) | dict.fromkeys(readable, READ)).items())
 
 
-_new_poller: Callable[[], Any] = getattr(select, "poll", _Select)
+new_poller: Callable[[], Any] = getattr(select, "poll", _Select)
 
 
 class Waiter:
@@ -68,17 +73,6 @@ class Waiter:
         self._last = perf_counter() - start
         return events
 
-    def any_of(self, wires: Sequence[Wire], deadline: float) -> list[Wire]:
-        """Those of `wires` that can make progress, once there is one or the deadline has passed."""
-        poller = _new_poller()
-        for wire in wires:
-            poller.register(wire.fd, _READ | _HUNG_UP | (_WRITE if wire.sending else 0))
-        events = dict(self.wait(poller, deadline) if deadline else poller.poll(0))
-        ready = [wire for wire in wires if wire.fd in events]
-        for wire in ready:
-            wire.hung_up = events[wire.fd] > _READ | _WRITE
-        return ready
-
 
 class Wire:
     """Raises OSError once the connection is gone."""
@@ -91,18 +85,17 @@ class Wire:
         self.writer = FrameWriter()
         self.sending: list[Buffer] = []
         self.bytes_moved = 0
-        self.hung_up = False  # as `Waiter.any_of` saw it
         self.waiting = False  # an exception raised while this is set has torn nothing
         self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
         self._wake: int | None = None
         self._waiter = Waiter()
-        self._poller = _new_poller()
-        self._poller.register(self.fd, _READ)
+        self._poller = new_poller()
+        self._poller.register(self.fd, READ)
         _open_wires.add(self)
 
     def wake_on(self, fd: int) -> None:
         self._wake = fd
-        self._poller.register(fd, _READ)
+        self._poller.register(fd, READ)
 
     def send(self, op: int, number: int, message: Message) -> None:
         """Never blocks: `receive` sends what does not fit now."""
@@ -137,14 +130,14 @@ class Wire:
     def _wait(self, deadline: float) -> bool:
         sending = bool(self.sending)
         if sending:
-            self._poller.register(self.fd, _READ | _WRITE)
+            self._poller.register(self.fd, READ | WRITE)
         try:
             self.waiting = True
             events = self._waiter.wait(self._poller, deadline)
             self.waiting = False
         finally:
             if sending:
-                self._poller.register(self.fd, _READ)
+                self._poller.register(self.fd, READ)
         for fd, _ in events:
             if fd == self._wake:
                 return False

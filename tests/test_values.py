@@ -14,6 +14,7 @@ from hypothesis.extra import numpy as arrays
 
 from farm_client import CustomSpace
 from farm_client.protocol import infos
+from farm_client.protocol.columns import decode_actions, encode_actions, encode_batch
 from farm_client.protocol.frames import FrameReader, FrameWriter
 from farm_client.protocol.replies import decode_action, decode_reply, encode_action, encode_step
 from farm_client.protocol.values import Message, decode, dumps, encode, loads
@@ -160,6 +161,20 @@ def test_real_steps_take_the_flat_form():
     info = {"a": np.float64(1), "b": np.float32(2), "lives": 3}
     step = np.ones((2, 3), np.float32), np.float64(0.5), np.False_, True, info
     assert_same(decode_reply(encode_step(step)), ([step], None))
+
+
+@given(
+    arrays.arrays(dtypes, shapes), st.dictionaries(keys, arrays.arrays(dtypes, 2), max_size=2), st.booleans()
+)
+def test_a_flat_batch_is_as_exact_as_any_value(array, info, tracked):
+    batch = array, None, np.ones(2), np.ones((2, 2), bool), [(None, info)] if info else []
+    digests = [0, 2**32 - 1] if tracked else None
+    if message := encode_batch(batch, digests):
+        parts, notes = decode_reply(message)
+        assert_same((parts, notes and notes.digests), ([batch], digests))
+    else:
+        assert not (array.dtype.kind in "biuf" and array.size and not info)
+    assert_same(decode_actions(encode_actions((array, None), "actions")), (array, None))
 
 
 @settings(max_examples=30)

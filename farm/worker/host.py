@@ -15,6 +15,7 @@ from farm.worker import checkpoint, page, policy
 from farm.worker.hosted import Context, Hosted, Parked, Step
 from farm.worker.native import NativeEnv
 from farm_client.protocol import batches, infos
+from farm_client.protocol.columns import decode_actions, encode_batch
 from farm_client.protocol.errors import Failure, LimitExceeded, ProtocolError, Untravelable
 from farm_client.protocol.messages import BATCHES, JOURNALLED, RESETS, STEPS, Op
 from farm_client.protocol.replies import decode_action, encode_reply, encode_step
@@ -42,7 +43,6 @@ class Host:
         }
         self._with_arguments: dict[int, Callable[..., Parts]] = {
             Op.RESET_BATCH: self._reset_batch,
-            Op.STEP_BATCH: self._step_batch,
             Op.CALL: self._call,
             Op.GET: self._get,
             Op.HAS: self._has,
@@ -68,10 +68,14 @@ class Host:
 
     def reply(self, op: int, parts: Parts) -> Message:
         context = self.context
-        if context.track:
-            context.note().digests = [env.digest if env.here else None for env in self.envs]
-        elif op == Op.STEP and context.notes is None and parts and (flat := encode_step(parts[0])):
-            return flat
+        digests = [env.digest if env.here else None for env in self.envs] if context.track else None
+        if parts and context.notes is None:
+            if op == Op.STEP and not digests and (flat := encode_step(parts[0])):
+                return flat
+            if op == Op.STEP_BATCH and (flat := encode_batch(parts[0], digests)):
+                return flat
+        if digests:
+            context.note().digests = digests
         try:
             try:
                 reply = encode_reply(parts, context.notes)
@@ -87,6 +91,8 @@ class Host:
     def _run(self, op: int, message: Message) -> Parts:
         if handler := self._with_one_argument.get(op):
             return handler(decode(message))
+        if op == Op.STEP_BATCH:
+            return self._step_batch(*decode_actions(message))
         if op not in self._with_arguments:
             raise ProtocolError(f"This farm does not know request {op}. Upgrade it.")
         return self._with_arguments[op](*decode(message))

@@ -95,7 +95,7 @@ def split(tables: list[Table], count: int) -> list[dict[Any, Any]]:
     """One info per env, as the envs gave them."""
     infos: list[dict[Any, Any]] = [{} for _ in range(count)]
     for rows, columns in tables:
-        for row, info in zip(np.arange(count)[rows], _values(columns), strict=True):
+        for row, info in zip(np.arange(count)[rows].tolist(), _values(columns), strict=True):
             infos[row].update(info)
     return infos
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from farm_client.protocol import columns
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.messages import Notes, fields, parse
 from farm_client.protocol.values import Message, decode, encode
@@ -50,7 +51,8 @@ def _decode_int(tree: bytes) -> int | np.int64 | None:
 
 
 def encode_reply(parts: list[Any], notes: Notes | None = None) -> Message:
-    return encode((parts, notes and fields(notes)), borrow=True)
+    said = notes and {name: value for name, value in fields(notes).items() if value}
+    return encode((parts, said), borrow=True)
 
 
 def encode_step(step: tuple[Any, ...]) -> Message | None:
@@ -78,6 +80,8 @@ def decode_reply(message: Message) -> Reply:
         if type(reply) is not tuple or len(reply) != 2 or type(reply[0]) is not list:
             raise ProtocolError("A reply is malformed.")
         return reply if reply[1] is None else (reply[0], parse(reply[1], Notes))
+    if columns.is_flat(message):
+        return columns.decode_batch(message)
     dtype, shape, size, keys, kinds, packer = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]))
     if len(blob) != size + packer.size:
         raise ProtocolError("A flat step's length differs from its layout.")

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from farm_client.protocol import pyro
+from farm_client.protocol.columns import encode_batch
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.frames import FrameWriter
 from farm_client.protocol.messages import Build, Description, Hello, Notes, Op, Recipe, WrapperRecipe, fields
@@ -72,7 +73,13 @@ def replies() -> list[Message]:
         Failure("EnvError", "bad", 0, "Mine", "builtins.UnicodeDecodeError", "Traceback\n  here"),
     ]
     notes = Notes(failures, ["mind"], [1, None], {0: b"a"}, {1: b"b"})
-    return [*filter(None, map(encode_step, steps)), encode_reply(steps), encode_reply([], notes)]
+    batch = np.ones((2, 3), np.float32), None, np.ones(2), np.ones((2, 2), bool), [(None, {"a": np.ones(2)})]
+    return [
+        *filter(None, map(encode_step, steps)),
+        encode_reply(steps),
+        encode_reply([], notes),
+        *filter(None, [encode_batch(batch)]),
+    ]
 
 
 def streams() -> list[bytes]:
