@@ -1,4 +1,4 @@
-"""Ways to step envs. All draw their actions ahead, and reset what has ended."""
+"""Ways to step envs. All draw their actions ahead, and count a reset as a step, as Gymnasium's vectors do."""
 
 import contextlib
 import itertools
@@ -58,10 +58,11 @@ def single(make: Callable[[], gymnasium.Env]) -> Iterator[Runner]:
         env.reset(seed=0)
         drawn = actions(env.action_space)
 
+        ended = False
+
         def step() -> None:
-            _, _, terminated, truncated, _ = env.step(next(drawn))
-            if terminated or truncated:
-                env.reset()
+            nonlocal ended
+            ended = any(env.reset()[2:] if ended else env.step(next(drawn))[2:4])
 
         yield timed(step)
 
@@ -160,11 +161,17 @@ def _step_bare_envs(env_id: str, count: int, pipe: Any) -> None:
         env.reset(seed=seed)
     drawn = actions(envs[0].action_space, count)
 
+    ended = set()
+
     def step() -> None:
         for env, action in zip(envs, next(drawn), strict=True):
+            if env in ended:
+                ended.remove(env)
+                env.reset()
+                continue
             _, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
-                env.reset()
+                ended.add(env)
 
     while seconds := pipe.recv():
         pipe.send(timed(step, count)(seconds))

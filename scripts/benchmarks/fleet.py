@@ -15,12 +15,19 @@ SLEEPER = partial(contestants.Sleeper, 0.01)
 
 def run(bench: Bench) -> None:
     with contextlib.ExitStack() as stack:
-        racers = {}
-        for size in SIZES:  # each fleet has farms of its own, which its envs fill
-            farms = [stack.enter_context(farm.local(workers=ENVS_PER_FARM)).address for _ in range(size)]
-            make = partial(farm_client.make_vec, SLEEPER, size * ENVS_PER_FARM, farms)
-            racers[f"{size} farm{'s' * (size > 1)}"] = contestants.lockstep(make)
-        rates = bench.race(racers)
-    for size, name in list(zip(SIZES, rates, strict=True))[1:]:
-        work = f"{name}, each with {ENVS_PER_FARM} envs that sleep 10 ms, lockstep"
-        bench.ratio(work, rates, name, "1 farm", round(0.9 * size, 1))
+        # Each fleet has farms of its own, which its envs fill. They keep their workers for the second race.
+        start = partial(farm.local, workers=ENVS_PER_FARM, reuse=True)
+        fleets = {size: [stack.enter_context(start()).address for _ in range(size)] for size in SIZES}
+        for mode, contestant, batches in (
+            ("lockstep", contestants.lockstep, 1),
+            ("first-ready", contestants.first_ready, 4),
+        ):
+            racers = {}
+            for size, farms in fleets.items():
+                count = size * ENVS_PER_FARM
+                make = partial(farm_client.make_vec, SLEEPER, count, farms, batch_size=count // batches)
+                racers[f"{size} farm{'s' * (size > 1)}"] = contestant(make)
+            rates = bench.race(racers)
+            for size, name in list(zip(SIZES, rates, strict=True))[1:]:
+                work = f"{name}, each with {ENVS_PER_FARM} envs that sleep 10 ms, {mode}"
+                bench.ratio(work, rates, name, "1 farm", round(0.9 * size, 1))

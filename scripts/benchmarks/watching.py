@@ -79,7 +79,7 @@ def run(bench: Bench) -> None:
                 if name == "Pong":
                     worker = next(one for one in watcher.farm.call("status")["workers"] if one["envs"])
                     racers["followed"] = watched(step, partial(watcher.follow, worker["name"]))
-                rates = bench.race(racers, 2 * bench.seconds)
+                rates = bench.race(racers, max(1.0, bench.seconds))  # one look in each
                 work = f"{name} x{count} with page, metrics and status each second"
                 bench.ratio(work, rates, "watched", UNWATCHED, 0.98)
                 if name == "Pong":
