@@ -265,6 +265,7 @@ def test_an_env_that_prints_megabytes_neither_blocks_nor_fills_the_disk(box):
         assert 0 < sum(log.stat().st_size for log in logs) <= 2 * LOG_BYTES
 
 
+@pytest.mark.slow
 def test_a_slots_old_process_is_gone_before_its_successor_starts(serve):
     box = serve("--import", "sims", "--workers", 1, "--recycle-resets", 1)
     name, pids = uuid.uuid4().hex, []
@@ -276,6 +277,7 @@ def test_a_slots_old_process_is_gone_before_its_successor_starts(serve):
                 pids.append(env.call("pid"))
 
 
+@pytest.mark.slow
 def test_a_trainer_that_computes_for_long_keeps_its_env(serve):
     box = serve("--grace", 0, "--idle-timeout", 0.1, "--call-timeout", 1, "--orphan-timeout", 0.1)
     with farm_client.make("CartPole-v1", box.address) as env:

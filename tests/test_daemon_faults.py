@@ -50,6 +50,7 @@ def test_deadlines_hold_without_a_daemon_and_the_next_one_knows_the_cause(serve)
         assert_same(env.reset(seed=0), Walk().reset(seed=0))
 
 
+@pytest.mark.slow
 def test_acquire_and_release_wait_for_the_next_daemon_within_their_deadlines(serve):
     box = serve("--workers", 2, "--grace", 1000)
     old = farm_client.make("CartPole-v1", box.address)
@@ -154,6 +155,7 @@ def test_stop_with_keep_workers_is_a_planned_restart(serve):
         assert box.pid_of(env) == pid
 
 
+@pytest.mark.slow
 def test_replay_outlasts_the_loss_of_the_whole_farm_with_its_state(serve):
     box = serve("--import", "sims")
 

@@ -37,6 +37,7 @@ def test_seeded_trajectories_equal_local_ones_and_the_checker_passes(shared_box,
         check_env(remote, skip_render_check=name in MUJOCO)  # MuJoCo needs OpenGL to render, here as anywhere
 
 
+@pytest.mark.slow
 def test_atari_preprocessing_and_frame_stacking_run_on_the_farm(serve):
     wrappers = [partial(AtariPreprocessing, noop_max=5), partial(FrameStackObservation, stack_size=4)]
     local = wrappers[1](wrappers[0](gymnasium.make("ALE/Pong-v5", frameskip=1)))

@@ -83,6 +83,7 @@ def test_replay_outlasts_a_crash_in_the_middle_of_a_move(serve, victim):
         play_alike(envs, local, 45, before_step=kill)
 
 
+@pytest.mark.slow
 def test_a_reused_env_is_recycled_across_leases_of_one_episode_each(serve):
     box = serve("--import", "sims", "--reuse", "--recycle-resets", 2, "--workers", 1)
     pids = []

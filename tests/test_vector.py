@@ -235,6 +235,7 @@ def test_two_trainers_cannot_deadlock_on_half_a_farm_each(serve):
         list(pool.map(train, range(2)))
 
 
+@pytest.mark.slow
 def test_workers_start_in_parallel_with_a_progress_bar_on_a_terminal(shared_box, tmp_path):
     script = f"""
 import farm_client, os, sims, time

@@ -131,6 +131,7 @@ def test_a_killed_worker_leaves_no_descendant_to_hide_its_death(box):
         assert not any(map(is_alive, pids))
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_frozen_between_calls_is_killed_too(box):
     with farm_client.make("CartPole-v1", box.address, call_timeout=1) as env:
         pid = box.pid_of(env)
