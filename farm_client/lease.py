@@ -129,9 +129,9 @@ class Lease:
     def awaited(self, call: Call, now: float) -> Wire | None:
         """The wire to watch until `finish(call)` has something to do, or None if it has already."""
         stream = self.group.stream
-        if call.done or stream.broken or self.group.down or now > stream.deadline:
+        if call.done or self.group.down or now > stream.deadline:
             return None
-        return stream.wire
+        return stream.wire if stream.awaits(self._calls[0]) else None
 
     def close(self) -> None:
         """Never raises, and does not wait for a call that another thread has in flight."""

@@ -107,6 +107,10 @@ class Stream:
             self._receive()
         return self._reply
 
+    def awaits(self, request: Request) -> bool:
+        """Whether the reply to `request` is what comes next on the wire."""
+        return request is self._request and self._reply is None and not self.broken
+
     def call(self, op: int, *args: Any, seconds: float | None = None) -> Reply:
         return self.exchange(Request(op, encode(args), seconds))
 
