@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,7 @@ for name in [name for name in os.environ if name.startswith("FARM_")]:
 os.environ.update(
     SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1"
 )
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

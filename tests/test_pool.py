@@ -213,3 +213,15 @@ def test_a_warm_env_that_cannot_start_is_retried_ever_more_rarely():
             pool.exited(name, Crash(name, "a", "died"), True, second)
     gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
     assert gaps[:7] == [2, 4, 8, 16, 32, 60, 60]
+
+
+def test_the_grace_time_waits_until_all_workers_of_a_request_have_started():
+    pool = Pool(2, RULES)
+    request = pool.request(Request("key", "b", 2), 0)
+    pool.advance({}, 0)
+    quick, slow = (lease.worker for lease in request.leases)
+    pool.advance({quick: Activity(), slow: Activity(starting=True)}, 50)
+    pool.advance({quick: Activity(), slow: Activity(attached=True)}, 55)
+    assert len(pool.leases) == 2
+    pool.advance({quick: Activity(), slow: Activity(attached=True)}, 61)
+    assert [lease.worker for lease in pool.leases.values()] == [slow]

@@ -39,6 +39,7 @@ _ARRIVAL_SECONDS = 3.0  # a holder gets this long to open its stream, however sh
 _CLEARING_SECONDS = 12.0
 _UNSEATED_SECONDS = 86400.0  # how long a holder may take to notice that its worker has died
 _REMEMBERED_ENDS = 10_000
+_GONE = Activity()
 _DRAINING = "This farm is draining and takes no new leases. Use another, or restart it."
 
 
@@ -228,7 +229,11 @@ class Pool:
 
     def _expire_leases(self, activity: Mapping[str, Activity], now: float) -> None:
         grace = self.rules.grace
+        # Many workers that start at once can starve their holder of the time to open its streams.
+        starting = {one.key for one in self.leases.values() if activity.get(one.worker or "", _GONE).starting}
         for lease in list(self.leases.values()):
+            if lease.key in starting and lease.worker:
+                lease.since = now
             if lease.wants_worker and lease.seated:
                 continue
             if lease.worker or lease.former:
