@@ -118,7 +118,9 @@ class Lease:
 
     def only(self, call: Call, length: int = 2) -> Any:
         """The result of a call on a single env: a tuple of at least `length` items."""
-        parts = self.result(call)
+        if self.finish(call).errors:
+            raise call.errors[0]
+        parts = call.parts
         if len(parts) != 1 or type(parts[0]) is not tuple or len(parts[0]) < length:
             raise self.malformed()
         return parts[0]
@@ -184,7 +186,8 @@ class Lease:
         parts, notes = group.stream.exchange(call)
         if notes is None and group.former is None and call.op != Op.SET:
             call.parts, call.ran = parts, True
-            group.seen.add(call.op, parts)
+            if call.op != Op.STEP or group.seen.keeps_copies:
+                group.seen.add(call.op, parts)
             return
         replies = [(parts, notes), group.former.exchange(call)] if group.former else [(parts, notes)]
         call.ran = True

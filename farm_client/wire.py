@@ -87,14 +87,12 @@ class Wire:
         self.bytes_moved = 0
         self.waiting = False  # an exception raised while this is set has torn nothing
         self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
-        self._wake: int | None = None
         self._waiter = Waiter()
         self._poller = new_poller()
         self._poller.register(self.fd, READ)
         _open_wires.add(self)
 
     def wake_on(self, fd: int) -> None:
-        self._wake = fd
         self._poller.register(fd, READ)
 
     def send(self, op: int, number: int, message: Message) -> None:
@@ -107,10 +105,11 @@ class Wire:
         if self.reader.holds_bytes and (frame := self.reader.filled(0)):
             return frame
         while True:
+            room = self.reader.room()  # before the wait, while there is time to spare
             if not (self._tls and self._tls.pending()) and not self._wait(deadline):
                 return None
             try:
-                count = self.socket.recv_into(self.reader.room())
+                count = self.socket.recv_into(room)
             except _NOT_NOW:
                 continue
             if not count:
@@ -128,22 +127,21 @@ class Wire:
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def _wait(self, deadline: float) -> bool:
-        sending = bool(self.sending)
-        if sending:
-            self._poller.register(self.fd, READ | WRITE)
+        if self.sending:
+            return self._wait_while_sending(deadline)
+        self.waiting = True
+        events = self._waiter.wait(self._poller, deadline)
+        self.waiting = False
+        return len(events) == 1 and events[0][0] == self.fd
+
+    def _wait_while_sending(self, deadline: float) -> bool:
+        self._poller.register(self.fd, READ | WRITE)
         try:
-            self.waiting = True
             events = self._waiter.wait(self._poller, deadline)
-            self.waiting = False
         finally:
-            if sending:
-                self._poller.register(self.fd, READ)
-        for fd, _ in events:
-            if fd == self._wake:
-                return False
-        if sending:
-            self._flush()
-        return bool(events)
+            self._poller.register(self.fd, READ)
+        self._flush()
+        return len(events) == 1 and events[0][0] == self.fd
 
     def _flush(self) -> None:
         sending = self.sending

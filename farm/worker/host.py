@@ -128,8 +128,8 @@ class Host:
     # One env
 
     def _reset(self, request: dict[str, Any]) -> Parts:
-        resets = self._each(lambda env: env.reset(request["seed"], request["options"]), [0])
-        return [(step[0], step[4]) for _, step in resets]
+        env = self.envs[0]
+        return [env.reset(request["seed"], request["options"])[::4]] if env.here else []
 
     def _step(self, action: Any) -> Parts:
         env = self.envs[0]

@@ -13,7 +13,7 @@ from farm.worker.config import Config
 from farm.worker.native import NativeEnv
 from farm.worker.wear import Wear
 from farm_client.protocol.messages import Autoreset, Notes
-from farm_client.protocol.values import Opaque, dumps, loads, with_stand_ins
+from farm_client.protocol.values import Opaque, dumps, loads, snapshot, with_stand_ins
 
 Step = tuple[Any, ...]
 _NO_OUTCOME: Step = (0.0, False, False, {})
@@ -73,6 +73,7 @@ class Hosted:
         """As a step: the first observation, with the reward, flags and info of `outcome`."""
         context = self._context
         if not context.replaying and context.wear.is_due(self.place):
+            outcome = (*outcome[:3], context.travelling(outcome[3]))
             context.note().parked[self.place] = self._checkpoint(reset=(seed, options), outcome=outcome)
             self.here, self._parked = False, True
             raise Parked
@@ -86,7 +87,7 @@ class Hosted:
             return step
         observation, reward, terminated, truncated, info = step
         # A copy, since the reset may write into the same buffers.
-        final = loads(dumps({"final_obs": observation, "final_info": self._context.travelling(info)}))
+        final = {"final_obs": snapshot(observation), "final_info": snapshot(info)}
         return self.reset(None, None, (reward, terminated, truncated, final))
 
     def as_filler(self, step: Step) -> Step:

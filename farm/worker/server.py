@@ -79,10 +79,14 @@ class Server:
             status[page.DEADLINE] = start + hello.timeout
             self._reply, self._number = self.tenancy.answer(op, message), number
             status[page.QUIET_SINCE] = end = monotonic()
-            status[page.DEADLINE], status[page.PLACE] = 0, -1
-            if op in STEPS:
-                status[page.STEP_SECONDS] += end - start
-        if number == self._number:
+            status[page.DEADLINE] = 0
+            try:
+                wire.send(Op.REPLY, number, self._reply)
+            finally:  # this can wait until the holder has its reply
+                status[page.PLACE] = -1
+                if op in STEPS:
+                    status[page.STEP_SECONDS] += end - start
+        elif number == self._number:
             wire.send(Op.REPLY, number, self._reply)
 
     def _attend_door(self) -> None:

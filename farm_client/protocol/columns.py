@@ -21,17 +21,13 @@ _LAYOUT_BYTES = 4096
 _FLAT_BYTES = 1 << 18  # above this the usual form is quicker, as it copies less
 
 
-def is_flat(message: Message) -> bool:
-    return message.tree[:2] == _MARK
-
-
 def encode_actions(request: tuple[Any, Any], name: str) -> Message:
     actions, places = request
     return (places is None and _encode((), actions)) or encode(request, name)
 
 
 def decode_actions(message: Message) -> Any:
-    return (*_decode(message)[1], None) if is_flat(message) else decode(message)
+    return (*_decode(message)[1], None) if message.tree[:2] == _MARK else decode(message)
 
 
 def encode_batch(batch: tuple[Any, ...], digests: list[Any] | None = None) -> Message | None:

@@ -80,7 +80,7 @@ def decode_reply(message: Message) -> Reply:
         if type(reply) is not tuple or len(reply) != 2 or type(reply[0]) is not list:
             raise ProtocolError("A reply is malformed.")
         return reply if reply[1] is None else (reply[0], parse(reply[1], Notes))
-    if columns.is_flat(message):
+    if len(tree) > 1 and tree[1] == _FLAT:
         return columns.decode_batch(message)
     dtype, shape, size, keys, kinds, packer = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]))
     if len(blob) != size + packer.size:

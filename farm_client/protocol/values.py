@@ -97,6 +97,18 @@ def loads(data: bytes) -> Any:
     return decode(Message(data[_LENGTH.size : split], data[split:]))
 
 
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """A copy that an env cannot write into later. What cannot travel is left as it is."""
+    kind = type(value)
+    if kind in _LEAVES or isinstance(value, np.number):
+        return value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if kind is dict and depth < 8:
+        return {key: snapshot(item, depth + 1) for key, item in value.items()}
+    return decode(encode(value)) if travels(value) else value
+
+
 def travels(value: Any) -> bool:
     try:
         _pack(value, [], 8)  # leaves room for the message around it
