@@ -18,14 +18,14 @@ def run(bench: Bench) -> None:
         # Each fleet has farms of its own, which its envs fill. They keep their workers for the second race.
         start = partial(farm.local, workers=ENVS_PER_FARM, reuse=True)
         fleets = {size: [stack.enter_context(start()).address for _ in range(size)] for size in SIZES}
-        for mode, contestant, batches in (
-            ("lockstep", contestants.lockstep, 1),
-            ("first-ready", contestants.first_ready, 4),
-        ):
+        # The same batch for all: filling a larger one would make only the larger fleets wait.
+        modes = ("lockstep", contestants.lockstep, None), ("first-ready 1", contestants.first_ready, 1)
+        for mode, contestant, batch_size in modes:
             racers = {}
             for size, farms in fleets.items():
-                count = size * ENVS_PER_FARM
-                make = partial(farm_client.make_vec, SLEEPER, count, farms, batch_size=count // batches)
+                make = partial(
+                    farm_client.make_vec, SLEEPER, size * ENVS_PER_FARM, farms, batch_size=batch_size
+                )
                 racers[f"{size} farm{'s' * (size > 1)}"] = contestant(make)
             rates = bench.race(racers)
             for size, name in list(zip(SIZES, rates, strict=True))[1:]:
