@@ -81,7 +81,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        batch = self.reset_rows(seed, options)
+        batch = self.gather(self._start_reset(seed, options))
         return batch.observations, infos.merge(batch.tables, self.num_envs)
 
     def step(self, actions: Any) -> Steps:
@@ -143,9 +143,6 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.close()
 
     # For our adapters, which want each env's own info and must not invoke attributes.
-
-    def reset_rows(self, seed: Seed, options: dict[str, Any] | None) -> Rows:
-        return self.gather(self._start_reset(seed, options))
 
     def start_step(self, actions: Any) -> list[Call]:
         if self._first_ready.busy:
