@@ -27,6 +27,17 @@ def test_an_old_env_is_seeded_and_tells_truncation_from_termination(make, kind):
             assert (terminated, truncated, list(info)) == (action == 1, action == 0, ["pid"])
 
 
+def test_a_wrapper_whose_reset_takes_no_arguments_is_given_none(make):
+    def build():
+        return trainer_sims.Forwarding(trainer_sims.Bare(trainer_sims.Transitional()))
+
+    local = build()
+    local.seed(5)
+    with make(build) as env:
+        for seed in (5, None):
+            assert_same(env.reset(seed=seed), (local.reset(), {}))
+
+
 def test_old_spaces_become_gymnasiums_and_keep_their_order(make):
     with make(trainer_sims.Old) as env:
         assert list(env.observation_space.items()) == [

@@ -140,6 +140,26 @@ class Transitional(Old):
         return (super().reset(), {"options": options}) if return_info else super().reset()
 
 
+class Forwarding:
+    """As `gym.Wrapper`."""
+
+    def __init__(self, env):
+        self.env, self.unwrapped = env, getattr(env, "unwrapped", env)
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+    def reset(self, **kwargs):
+        return self.env.reset(**kwargs)
+
+
+class Bare(Forwarding):
+    """Written before `reset` had arguments."""
+
+    def reset(self):
+        return self.env.reset()
+
+
 class Paired(Old):
     """Its observation looks like the new API's (observation, info)."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
@@ -52,7 +53,11 @@ class Foreign(gymnasium.Env[Any, Any]):
 
     def _owner(self, name: str) -> Any:
         """The layer that holds `name`. Wrappers of these APIs forward reads, but keep assignments."""
+        return next((one for one in self._wrappers() if name in getattr(one, "__dict__", ())), self._core)
+
+    def _wrappers(self) -> Iterator[Any]:
+        """The layers around the core, outermost first."""
         layer = self._outer
-        while layer is not self._core and name not in getattr(layer, "__dict__", ()):
+        while layer is not self._core:
+            yield layer
             layer = getattr(layer, "__dict__", {}).get("env", self._core)
-        return layer

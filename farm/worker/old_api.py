@@ -47,7 +47,7 @@ class OldEnv(Foreign):
             if old in self.metadata:
                 self.metadata.setdefault(new, self.metadata[old])
         self.metadata.setdefault("render_modes", [])
-        self._reset_takes = _parameters(self._core.reset)  # gym's wrappers pass on whatever they get
+        self._reset_takes = self._takes("reset")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
@@ -75,8 +75,15 @@ class OldEnv(Foreign):
     def render(self) -> Any:
         if self.render_mode is None:
             return None
-        takes_mode = "mode" in _parameters(self._core.render)
+        takes_mode = "mode" in self._takes("render")
         return self._outer.render(mode=self.render_mode) if takes_mode else self._outer.render()
+
+    def _takes(self, method: str) -> set[str]:
+        """The parameters of the outermost layer that does not just pass on whatever it gets."""
+        for wrapper in self._wrappers():
+            if hasattr(wrapper, method) and "**" not in (takes := _parameters(getattr(wrapper, method))):
+                return takes
+        return _parameters(getattr(self._core, method))
 
     def _has_info(self, result: Any) -> bool:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
