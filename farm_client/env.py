@@ -17,6 +17,7 @@ from farm_client.lease import Call, Lease
 from farm_client.opening import attach_lease, open_leases
 from farm_client.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.protocol.compression import Compress
+from farm_client.protocol.errors import EnvError
 from farm_client.protocol.messages import Build, Description, Op
 from farm_client.recipe import EnvLike, WrapperLike
 from farm_client.screen import Screen
@@ -52,7 +53,8 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         self.render_mode = "human" if human else description.render_mode
         self._lease = lease
         self._spec: EnvSpec | None = remote_spec(description.spec, arguments) if description.spec else None
-        self._screen = Screen(functools.partial(self.call, "render"), self.metadata) if human else None
+        self._screen = Screen(self._frame, self.metadata) if human else None
+        self._last_frame: tuple[str, Any] | None = None  # of this episode, with the worker that drew it
 
     @property
     def lease_id(self) -> str:
@@ -86,6 +88,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
     ) -> Pending[Reset]:
         seed = int(seed) if isinstance(seed, np.integer) else seed
         super().reset(seed=seed)  # Gymnasium's checker looks at our own generator
+        self._last_frame = None
         call = self._lease.submit(Op.RESET, {"seed": seed, "options": options}, "reset")
         return Pending(functools.partial(self._collect, call))
 
@@ -101,7 +104,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         return steps
 
     def render(self) -> Any:
-        return None if self._screen else self.call("render")
+        return None if self._screen else self._frame()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a method of the remote env or of one of its wrappers."""
@@ -135,6 +138,18 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
 
     def _ask(self, op: int, *args: Any) -> Any:
         return self._lease.only(self._lease.submit(op, args))
+
+    def _frame(self) -> Any:
+        """A crash leaves no episode to draw, so the last frame stands, as the last observation does."""
+        try:
+            frame = self.call("render")
+        except EnvError:
+            last = self._last_frame
+            if last is None or last[0] == self._lease.group.stream.grant.worker:
+                raise
+            return last[1]
+        self._last_frame = self._lease.group.stream.grant.worker, frame
+        return frame
 
     def _collect(self, call: Call) -> Any:
         result = self._lease.only(call)

@@ -11,7 +11,7 @@ import cloudpickle
 from gymnasium.envs.registration import EnvSpec
 
 from farm_client.protocol.messages import Recipe, WrapperRecipe, fields
-from farm_client.protocol.values import dumps, travels
+from farm_client.protocol.values import dumps, loads, travels
 
 EnvLike = str | Callable[..., Any] | None
 WrapperLike = str | Callable[..., Any] | Mapping[str, Any]
@@ -31,7 +31,9 @@ def label(env: EnvLike) -> str | None:
 def write(env: EnvLike, wrappers: Iterable[WrapperLike], kwargs: Mapping[str, Any], api: str) -> bytes:
     if isinstance(env, EnvSpec) or not (env is None or isinstance(env, str) or callable(env)):
         raise ValueError(f"env must be an id or a function that builds the env, not {type(env).__name__}.")
-    data = {name: value for name, value in kwargs.items() if travels(value)}
+    # A factory needs --allow-code anyway, so its enums and config objects need not decay to their bases.
+    is_data = _arrives_unchanged if callable(env) else travels
+    data = {name: value for name, value in kwargs.items() if is_data(value)}
     code = {name: value for name, value in kwargs.items() if name not in data}
     factory = _pickle(env, "factory") if callable(env) else None
     steps = [_wrapper(wrapper) for wrapper in wrappers]
@@ -90,6 +92,20 @@ def _named(wrapper: WrapperLike) -> WrapperRecipe | None:
     return (
         WrapperRecipe(f"{kind.__module__}:{kind.__name__}", args, kwargs) if travels((args, kwargs)) else None
     )
+
+
+def _arrives_unchanged(value: Any) -> bool:
+    return travels(value) and _same_types(value, loads(dumps(value)))
+
+
+def _same_types(value: Any, copy: Any) -> bool:
+    if type(value) is not type(copy):
+        return False
+    if isinstance(value, dict):
+        return all(map(_same_types, value.items(), copy.items()))
+    if isinstance(value, set | frozenset):  # in no order
+        return all(map(_arrives_unchanged, value))
+    return not isinstance(value, list | tuple) or all(map(_same_types, value, copy))
 
 
 def _pickle(value: Any, what: str) -> bytes:

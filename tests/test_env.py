@@ -2,12 +2,14 @@
 
 import os
 import pickle
+import signal
 import socket
 import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from http import HTTPStatus
 
 import gymnasium
 import numpy as np
@@ -183,6 +185,21 @@ def test_lambdas_travel_as_factories_wrappers_and_arguments(make):
     play_alike(make(lambda: Walk(length=scale), wrappers=[wrapper]), wrapper(Walk(length=3)), 10)
 
 
+def test_a_factorys_arguments_keep_their_classes(make):
+    class Config(dict):
+        length = property(lambda self: self["length"])
+
+    def factory(config, nested, plain):
+        env = Walk(length=config.length)
+        env.given = [*(status.name for status in (nested["levels"][0], *nested["flags"])), plain]
+        return env
+
+    nested = {"levels": [HTTPStatus.OK], "flags": {HTTPStatus.GONE}}
+    env = make(factory, config=Config(length=3), nested=nested, plain=(1, {"a": 2}))
+    assert env.get_wrapper_attr("given") == ["OK", "GONE", (1, {"a": 2})]
+    play_alike(env, Walk(length=3), 10)
+
+
 def test_each_async_result_belongs_to_its_call_in_any_order(make):
     env, local = make(), Walk()
     pending = [env.reset_async(seed=1), *(env.step_async(action) for action in (0, 1, 2))]
@@ -221,6 +238,42 @@ def test_attach_takes_over_in_mid_episode(make, reusing_box):
         assert_same(taker.step(0), local.step(0))
     with pytest.raises(LeaseLost, match="released"):
         farm_client.attach(env.lease_id, reusing_box.address)
+
+
+@pytest.mark.parametrize("noticed_in", ["step", "render"])
+def test_an_episode_that_a_crash_truncates_keeps_its_last_frame(make, reusing_box, noticed_in):
+    env = make("CartPole-v1", render_mode="rgb_array", on_crash="truncate")
+    env.reset(seed=0)
+    last = env.render()
+    os.kill(reusing_box.pid_of(env), signal.SIGKILL)
+    if noticed_in == "render":
+        assert_same(env.render(), last)
+    assert env.step(0)[3:] == (True, {"env_crashed": True})
+    assert_same(env.render(), last)
+    env.reset(seed=1)
+    assert not np.array_equal(env.render(), last)
+
+
+def test_a_crash_that_truncates_does_not_raise_from_the_window(make, reusing_box):
+    env = make("CartPole-v1", render_mode="human", on_crash="truncate")
+    env.reset()
+    os.kill(reusing_box.pid_of(env), signal.SIGKILL)
+    assert env.step(0)[3:] == (True, {"env_crashed": True})
+
+
+def test_an_error_in_render_is_not_hidden_by_an_earlier_frame(make):
+    class Blinks(gymnasium.Wrapper):
+        frames = 2
+
+        def render(self):
+            self.frames -= 1
+            return 1 / self.frames
+
+    env = make(wrappers=[Blinks], on_crash="truncate")
+    env.reset()
+    assert env.render() == 1
+    with pytest.raises(ZeroDivisionError):
+        env.render()
 
 
 def test_a_closed_env_says_so_and_closes_again(make):
