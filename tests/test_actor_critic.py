@@ -17,8 +17,9 @@ def train(folder, *arguments):
     return float(re.search(r"mean return (\d+\.\d)", output)[1])
 
 
-def test_a_brief_run_on_an_embedded_farm_learns(tmp_path):
-    assert train(tmp_path, "--steps", "30000") > 60  # chance gets about 22
+@pytest.mark.timeout(600)  # it usually takes an eighth of the steps that it may
+def test_it_solves_cartpole_on_an_embedded_farm(tmp_path):
+    assert train(tmp_path) >= 475
 
 
 def test_it_runs_on_the_farm_that_it_is_given(tmp_path, serve):

@@ -33,6 +33,15 @@ def test_the_atari_example_gets_stacked_small_frames(run):
     assert "uint8 (2, 4, 84, 84)" in run("atari.py", "--envs", 2, "--steps", 10)
 
 
+@pytest.mark.parametrize("arguments", [("sb3_ppo.py", "--steps", 1), ("atari.py", "--envs", 1, "--steps", 1)])
+def test_an_example_runs_on_the_farm_that_it_is_given(run, serve, arguments):
+    if arguments[0] == "sb3_ppo.py":
+        pytest.importorskip("stable_baselines3")
+    box = serve()
+    run(*arguments, box.address)
+    assert "acquired" in box.log
+
+
 def test_the_leaky_simulator_is_reused_for_50_episodes_and_then_replaced(run):
     episodes = re.findall(r"process (\d+), leaked (\d+) kB", run("leaky_simulator.py", "--episodes", 52))
     assert list(Counter(pid for pid, _ in episodes).values()) == [50, 2]
