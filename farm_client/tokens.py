@@ -41,16 +41,22 @@ def _given(address: Address) -> str:
 def _stored(address: Address, sock: socket.socket) -> str:
     """The token of this machine's farm, for that farm alone.
 
-    Another port may be a tunnel to elsewhere, and so may its own port while its daemon is not running.
+    Another port may be a tunnel to elsewhere. So may its own port on another interface, such as the ::1
+    that `localhost` tries first, or while its daemon is not running.
     """
     peer = sock.getpeername()[0]
     if is_loopback(peer) or peer == sock.getsockname()[0]:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError):
             state = default_state_dir()
             record = json.loads((state / "farm.json").read_text())
-            if record["port"] == address.port and _has_daemon(state):
+            if record["port"] == address.port and _listens(record["interfaces"], peer) and _has_daemon(state):
                 return (state / "token").read_text().strip()
     return ""
+
+
+def _listens(interfaces: list[str], ip: str) -> bool:
+    ip = ip.removeprefix("::ffff:") if "." in ip else ip
+    return ip in interfaces or "::" in interfaces or ("0.0.0.0" in interfaces and ":" not in ip)
 
 
 def _has_daemon(state: Path) -> bool:

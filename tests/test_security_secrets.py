@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import socket
 import stat
 import traceback
 
@@ -12,8 +13,10 @@ import psutil
 import pytest
 
 import farm_client
+from farm.daemon import listener
+from farm.daemon.state import StateDir
 from farm_client import AuthError, EnvCrashed, EnvError, FarmError, tokens
-from farm_client.address import parse
+from farm_client.address import Address, parse
 from farm_client.connection import Connection
 from farm_client.protocol import VERSION
 from harness import TOKEN, Box, Relay, run_farm, wait_until
@@ -132,6 +135,32 @@ def test_the_stored_token_goes_to_this_machines_farm_alone(serve, monkeypatch):
     with BrokenFarm(port=box.port) as tunnel:  # on the very port, once the farm has gone
         gymnasium.make("farm_client:Farm-v0", env="A-v0", address=box.address).close()
     assert set(tunnel.tokens) == {""}
+
+
+@pytest.mark.parametrize(
+    ("host", "own", "other"),
+    [("127.0.0.1", "127.0.0.1", "127.0.0.2"), ("0.0.0.0", "127.0.0.2", "::1"), ("::", "127.0.0.1", None)],
+)
+def test_the_stored_token_goes_only_to_an_interface_that_the_farm_listens_on(
+    host, own, other, tmp_path, monkeypatch
+):
+    def offered(ip):
+        with socket.create_connection((ip, port)) as sock:
+            return tokens.choose(Address("localhost", port), sock)
+
+    monkeypatch.setenv("FARM_STATE_DIR", str(tmp_path))
+    monkeypatch.delenv("FARM_TOKEN", raising=False)
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        if host != "127.0.0.1":
+            pytest.skip("needs IPv6 on loopback")
+    with listener.bind(host, 0) as sock, contextlib.closing(StateDir(tmp_path)) as state:
+        state.open(port := sock.getsockname()[1])
+        assert state.token() == offered(own)
+        if other:
+            with listener.bind(other, port):
+                assert offered(other) == ""
 
 
 def test_an_envs_text_stays_text_in_errors_and_logs(box, caplog):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import filelock
 import msgspec
+import psutil
 
 from farm.daemon import events
 from farm.daemon.model import Lease
@@ -28,6 +29,16 @@ def write_private(path: Path, data: bytes) -> None:
         os.fchmod(file.fileno(), 0o600)
         file.write(data)
     temporary.replace(path)
+
+
+def _interfaces(port: int) -> list[str]:
+    """Where this process listens on `port`. On any other interface, that port may be another program's."""
+    process = psutil.Process()
+    try:
+        ours = process.net_connections() if psutil.version_info >= (6,) else process.connections()
+    except (OSError, psutil.Error):  # a sandbox may hide them: then clients must be given the token
+        return []
+    return [one.laddr.ip for one in ours if one.status == psutil.CONN_LISTEN and one.laddr.port == port]
 
 
 class StateDir:
@@ -52,7 +63,8 @@ class StateDir:
             if not self.bell.is_fifo():
                 self.bell.unlink(missing_ok=True)
                 os.mkfifo(self.bell, 0o600)
-            write_private(self._record, json.dumps({"format": FORMAT, "port": port}).encode())
+            record = {"format": FORMAT, "port": port, "interfaces": _interfaces(port)}
+            write_private(self._record, json.dumps(record).encode())
         except filelock.Timeout:
             raise CannotServe(
                 f"Another daemon uses the state directory {self.path}. Stop it, or use another --state-dir."
