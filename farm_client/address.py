@@ -8,7 +8,9 @@ import ipaddress
 import os
 import re
 import socket
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode
@@ -25,6 +27,9 @@ _OPTIONS = ("pin", "ca", "cert", "key")
 _SEPARATORS = r"\s,;\"'\ufeff\u200b"  # with those that spreadsheets and copying leave behind
 _WORD = re.compile(f"[^{_SEPARATORS}]+")
 _COMMENT = re.compile(f"(?<![^{_SEPARATORS}])#|#(?![^{_SEPARATORS}]*@)")  # but a token may hold a #
+_FAILED_CELL = re.compile(  # what a spreadsheet saves for a formula that failed
+    rf"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!|NAME\?)(?![^{_SEPARATORS}])", re.IGNORECASE
+)
 _LOWEST_PORT = 1024
 
 
@@ -44,6 +49,10 @@ class Address:
 
     def __str__(self) -> str:
         return _location(self.ip if self.ip and self.one_of_several else self.host, self.port)
+
+    @property
+    def needs_look_up(self) -> bool:
+        return not (self.ip or self.host == "localhost" or _as_ip(self.host))
 
     def url(self, *, with_token: bool = False) -> str:
         token = f"{quote(self.token, safe='')}@" if with_token and self.token else ""
@@ -132,16 +141,19 @@ def anchored(entry: str) -> str:
     return f"@{os.path.abspath(os.path.expanduser(entry[1:]))}" if entry.startswith("@") else entry
 
 
-def resolve(addresses: Addresses, before: Sequence[Address] = ()) -> list[Address]:
+def resolve(
+    addresses: Addresses, before: Sequence[Address] = (), seconds: float | None = None
+) -> list[Address]:
     """The farms that `addresses` stands for right now: files and DNS names are read afresh.
 
-    A name that cannot be looked up keeps the records that it has in `before`.
+    A name that cannot be looked up, or not within `seconds`, keeps the records that it has in `before`.
     """
     listed: list[Address] = []
     for entry in entries(addresses):
         listed += read_file(Path(anchored(entry)[1:])) if entry.startswith("@") else [parse(entry)]
-    names = list({one.host for one in listed if one.host != "localhost" and not _as_ip(one.host)})
-    records = dict(zip(names, in_parallel(_look_up, names), strict=True))
+    names = list({one.host for one in listed if one.needs_look_up})
+    look_up = _look_up if seconds is None else lambda name: _look_up_within(name, seconds)
+    records = dict(zip(names, in_parallel(look_up, names), strict=True))
     found: list[Address] = []
     for address in listed:
         ips = records.get(address.host, [])
@@ -159,6 +171,20 @@ def _look_up(name: str) -> list[str]:
     return sorted({str(record[4][0]) for record in records})
 
 
+def _look_up_within(name: str, seconds: float) -> list[str]:
+    """A look-up cannot be interrupted, so it is left behind in a thread that delays no exit."""
+    answer: Future[list[str]] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(_look_up(name))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, name="farm-client", daemon=True).start()
+    return answer.result(seconds)
+
+
 def read_file(path: Path) -> list[Address]:
     """One `address [max workers]` a line, with # comments."""
     try:
@@ -169,12 +195,23 @@ def read_file(path: Path) -> list[Address]:
     lines = re.split(r"\r*\n|\r", data.decode("utf-16" if utf16 else "utf-8", "replace").rstrip("\x1a"))
     addresses = []
     for number, line in enumerate(lines, 1):
-        if words := _WORD.findall(_COMMENT.split(line)[0]):
-            try:
+        try:
+            if words := _words(line):
                 addresses.append(_read_line(*words))
-            except ValueError as error:
-                raise ValueError(f"{printable(str(path))}, line {number}: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"{printable(str(path))}, line {number}: {error}") from None
     return addresses
+
+
+def _words(line: str) -> list[str]:
+    content = _COMMENT.split(line)[0]
+    words = _WORD.findall(content)
+    if len(words) < 2 and (cell := _FAILED_CELL.match(line, len(content))):
+        raise ValueError(
+            f"{cell[0]} is a spreadsheet's error, and stands where the "
+            f"{'most workers go' if words else 'address goes'}. Mend the cell, or start a comment with '# '."
+        )
+    return words
 
 
 def _read_line(text: str, limit: str | None = None, *rest: str) -> Address:

@@ -77,12 +77,25 @@ def test_a_farm_file_reads_the_same_however_it_was_saved(read, how):
         ("16", "not a host name"),
         ("box 20100", "looks like a port.*Write box:20100"),
         ("farm://hunter2@box:0", "must be a number"),
+        ("farm://hunter2@box,#N/A", "#N/A is a spreadsheet's error.*most workers"),
+        ('"box";"#DIV/0!";"# ours"', "#DIV/0! is a spreadsheet's error"),
+        ("box\t#name?", "spreadsheet's error"),
+        ("#REF!,8", "#REF! is a spreadsheet's error.*address"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(read, line, cause):
     with pytest.raises(ValueError, match=rf"farms\.txt, line 3: .*{cause}") as caught:
         read(f"# page\x0cbreak\r\n\r\n{line}\r\nbox-z\r\n")
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("comment", ["# comment", "#comment", "#fast!", "#ref", "# N/A", "#n/another"])
+def test_a_comment_may_stand_where_the_limit_would(read, comment):
+    assert read(f"{comment}\nbox {comment}") == [Address("box")]
+
+
+def test_a_spreadsheets_error_after_the_limit_is_a_comment(read):
+    assert read("box,8,#N/A") == [Address("box", max_workers=8)]
 
 
 def test_a_large_limit_is_no_port_where_the_port_is_given(read):

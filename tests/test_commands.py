@@ -85,6 +85,25 @@ def test_ping_gives_up_on_silent_farms_together_after_five_seconds():
     assert 5 <= time.monotonic() - start < 10
 
 
+@pytest.mark.slow
+def test_ping_gives_up_on_a_name_whose_look_up_hangs_and_still_asks_the_others(box, monkeypatch):
+    released, real = threading.Event(), socket.getaddrinfo
+
+    def look_up(name, *args, **kwargs):
+        if name in ("127.0.0.1", "quick.invalid"):
+            return real("127.0.0.1", *args, **kwargs)
+        if not released.wait(30):
+            released.set()
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    result = farm("ping", "hangs.invalid", box.address.replace("127.0.0.1", "quick.invalid"))
+    assert not released.is_set()
+    released.set()
+    assert result.exit_code == 1 and "No farm answers at hangs.invalid:20099 (its name" in result.output
+    assert f"quick.invalid:{box.port} answered" in result.output
+
+
 def test_status_shows_each_worker_in_plain_columns_and_no_secret(box):
     with farm_client.make("Plain-v0", box.address) as env, stepping(env):
         output = farm("status", box.address, FORCE_COLOR="1", COLUMNS="40").output
@@ -242,6 +261,13 @@ def test_drain_and_stop_ignore_farm_address(command, closed, monkeypatch):
 
     monkeypatch.setattr(Connection, "call", refuse)  # the default port may be someone's real farm
     assert farm(command, FARM_ADDRESS=closed).output == "Error: asked localhost:20099\n"
+
+
+@pytest.mark.parametrize("command", ["drain", "stop", "renew", "release 00000000", "check CartPole-v1"])
+def test_an_empty_address_is_not_taken_for_the_default(command, closed, monkeypatch):
+    monkeypatch.setattr(Connection, "call", None)  # the default port may be someone's real farm
+    result = farm(*command.split(), "", FARM_ADDRESS=closed)
+    assert result.exit_code and "The address is empty" in result.output
 
 
 @pytest.mark.parametrize(

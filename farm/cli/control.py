@@ -13,6 +13,8 @@ from farm_client.connection import Connection, attempts
 from farm_client.protocol.errors import FarmError, FarmUnavailable
 from farm_client.protocol.text import printable
 
+_PING_SECONDS = 5.0
+_LOOK_UP_SECONDS = 3.0  # of those, so that a name that hangs leaves the other farms time to answer
 _STOP_SECONDS = 60.0
 _THIS_BOX = "localhost"  # and not FARM_ADDRESS, which may name a whole fleet
 
@@ -22,20 +24,26 @@ _THIS_BOX = "localhost"  # and not FARM_ADDRESS, which may name a whole fleet
 def ping(addresses: tuple[str, ...]) -> None:
     """Check that farms answer and accept the token.
 
-    The default is FARM_ADDRESS, then localhost. Exits with 0 if every farm answered within 5 s, 1 if one
-    did not, and 2 for a usage error.
+    The default is FARM_ADDRESS, then localhost. Exits with 0 if every farm answered within 5 s, of which
+    looking up its name may take 3; with 1 if one did not; and with 2 for a usage error.
 
     \b
     Example:
       farm ping box1 box2:20100
     """
+    deadline = time.monotonic() + _PING_SECONDS
 
     def timed(farm: Connection) -> str:
+        if farm.address.needs_look_up:  # dialling would wait for the resolver again
+            raise FarmUnavailable(
+                f"No farm answers at {farm.name} (its name is unknown, or the resolver took over "
+                f"{_LOOK_UP_SECONDS:g} s). Check the address."
+            )
         start = time.monotonic()
-        farm.call("ping")
+        farm.call("ping", max(deadline - start, 0.001))
         return f"answered in {1e3 * (time.monotonic() - start):.1f} ms."
 
-    farms.tell(addresses, timed)
+    farms.tell(farms.find(addresses, _LOOK_UP_SECONDS), timed)
 
 
 @click.command()
@@ -103,13 +111,13 @@ def renew(address: str | None, workers: int | None) -> None:
         farm.call("renew", workers=workers)
         return "is renewing its workers" + (f", and now runs at most {workers}." if workers else ".")
 
-    farms.tell(address, order)
+    farms.tell(farms.find(address), order)
 
 
 @click.command()
-@click.argument("address", required=False)
+@click.argument("address", default=_THIS_BOX)
 @click.option("--wait", is_flag=True, help="Return only once the last lease has left.")
-def drain(address: str | None, wait: bool) -> None:
+def drain(address: str, wait: bool) -> None:
     """Refuse new leases, and move held ones to other farms.
 
     Each env moves at its next reset. The default is localhost, whatever FARM_ADDRESS says. Exits with 0
@@ -126,13 +134,13 @@ def drain(address: str | None, wait: bool) -> None:
             time.sleep(0.25)
         return f"is draining, with {leases} lease{'s' * (leases != 1)} left."
 
-    farms.tell(address or _THIS_BOX, order)
+    farms.tell(farms.find(address), order)
 
 
 @click.command()
-@click.argument("address", required=False)
+@click.argument("address", default=_THIS_BOX)
 @click.option("--keep-workers", is_flag=True, help="Episodes go on, and the next `farm serve` adopts them.")
-def stop(address: str | None, keep_workers: bool) -> None:
+def stop(address: str, keep_workers: bool) -> None:
     """Stop a farm, and wait until its daemon has gone.
 
     A new `farm serve` can follow at once. The default is localhost, whatever FARM_ADDRESS says. Exits
@@ -152,7 +160,7 @@ def stop(address: str | None, keep_workers: bool) -> None:
             raise FarmUnavailable(f"Farm {farm.name} has not stopped in {_STOP_SECONDS:g} s. See its log.")
         return "has stopped" + (", and its workers live on." if keep_workers else ".")
 
-    farms.tell(address or _THIS_BOX, order)
+    farms.tell(farms.find(address), order)
 
 
 def _has_gone(farm: Connection, identity: str) -> bool:

@@ -15,9 +15,10 @@ from farm_client.protocol.errors import FarmError
 T = TypeVar("T")
 
 
-def find(addresses: Addresses) -> list[Connection]:
+def find(addresses: Addresses, seconds: float | None = None) -> list[Connection]:
+    """`seconds` is for looking up names. An empty address, as from an unset variable, is a mistake."""
     try:
-        found = resolve(addresses or None)
+        found = resolve(None if addresses == () else addresses, seconds=seconds)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if not found:
@@ -35,9 +36,8 @@ def ask(farms: Sequence[Connection], question: Callable[[Connection], T]) -> lis
     return answers
 
 
-def tell(addresses: Addresses, order: Callable[[Connection], str]) -> None:
+def tell(farms: Sequence[Connection], order: Callable[[Connection], str]) -> None:
     """Prints a line for each farm, and exits with 1 if one failed."""
-    farms = find(addresses)
     answers = ask(farms, order)
     for farm, answer in zip(farms, answers, strict=True):
         if isinstance(answer, FarmError):

@@ -44,6 +44,8 @@ def farm_and_twin(
         raise click.ClickException(printable(f"{env} cannot be built here: {error!r}")) from None
     try:
         with contextlib.ExitStack() as stack:
-            yield address or stack.enter_context(farm.local(imports=imports)).address, make_local
+            if address is None:
+                address = stack.enter_context(farm.local(imports=imports)).address
+            yield address, make_local
     except (FarmError, ValueError) as error:
         raise click.ClickException(str(error)) from None
