@@ -46,12 +46,20 @@ def start(tmp_path):
     yield start
     for process in started:
         process.terminate()
-        process.communicate(timeout=30)
+        process.wait(30)
+        process.stdout.close()
 
 
-def test_the_units_commands_keep_workers_through_crash_and_reload_but_not_a_stop(unit, start):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+@pytest.fixture
+def port():
+    """Bound but not listening: a daemon can take it, yet the kernel gives it to nobody between two."""
+    with socket.socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(("127.0.0.1", 0))
+        yield sock.getsockname()[1]
+
+
+def test_the_units_commands_keep_workers_through_crash_and_reload_but_not_a_stop(unit, start, port):
     service = start(unit["ExecStart"], "--host=127.0.0.1", f"--port={port}", "--tls")
     url = service.stdout.readline().split()[2]
 
@@ -89,6 +97,11 @@ def test_the_units_commands_keep_workers_through_crash_and_reload_but_not_a_stop
 def test_the_service_ends_if_its_flags_are_wrong(unit, start):
     assert start(unit["ExecStart"], "--workers=none").wait(60) == 2
     assert start("/opt/envfarm/bin/farm-service ping").wait() == 1
+
+
+def test_the_service_prints_its_help_once_and_ends(unit, start):
+    service = start(unit["ExecStart"], "--help")
+    assert service.communicate(timeout=60)[0].count("Usage:") == 1 and service.returncode == 0
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
