@@ -9,10 +9,12 @@ import shutil
 import socket
 import ssl
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -83,6 +85,21 @@ def test_silent_and_rude_peers_do_not_lock_a_health_check_out(box):
         peers[0].settimeout(2)  # less than it would be given if there were room
         assert peers[0].recv(1) == b""
     assert box.log == before
+
+
+@pytest.mark.slow
+def test_a_daemon_that_is_out_of_descriptors_does_not_spin_and_answers_later(serve):
+    box = serve("--http", 0)
+    daemon = psutil.Process(box.daemon.pid)
+    usual = daemon.rlimit(psutil.RLIMIT_NOFILE)
+    daemon.rlimit(psutil.RLIMIT_NOFILE, (8, usual[1]))
+    with socket.create_connection(("127.0.0.1", port_of(box)), 30) as peer:
+        peer.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
+        before = sum(daemon.cpu_times()[:2])
+        time.sleep(1)  # a span to measure over: a loaded machine only lowers the figure
+        spent = sum(daemon.cpu_times()[:2]) - before
+        daemon.rlimit(psutil.RLIMIT_NOFILE, usual)
+        assert spent < 0.2 and peer.recv(12) == b"HTTP/1.0 200"
 
 
 def test_metrics_count_steps_and_crashes_through_a_workers_death(box):

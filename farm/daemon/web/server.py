@@ -7,6 +7,7 @@ import logging
 import socket
 import socketserver
 import threading
+import time
 import traceback
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -59,6 +60,13 @@ class Server(socketserver.ThreadingTCPServer):
 
     def service_actions(self) -> None:
         self.site.sample()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError:
+            time.sleep(0.02)  # out of descriptors: the peer still waits, so the loop would spin
+            raise
 
     def process_request(self, request: Any, client_address: Any) -> None:
         with self._lock:
