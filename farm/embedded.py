@@ -22,7 +22,6 @@ from typing import Any, Literal
 import click
 import msgspec
 
-from farm import locks
 from farm.cli import serve
 from farm.daemon import process
 from farm.daemon.settings import CannotServe
@@ -126,11 +125,8 @@ def _parse(flags: list[str]) -> dict[str, Any]:
 
 def _start_apart(flags: list[str], token: str, folder: Path, parts: contextlib.ExitStack) -> str:
     """The daemon watches its owner, and cleans up by itself if we are killed."""
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("FARM_") or name == locks.FOLDER_VARIABLE
-    }
+    for_other_farms = {option.envvar for option in serve.serve.params}
+    environment = {name: value for name, value in os.environ.items() if name not in for_other_farms}
     # Workers see the modules that we see, so factories can be pickled by reference.
     path = [f"--path={os.path.abspath(entry)}" for entry in sys.path]
     command = [sys.executable, process.BOOT, "farm.cli", "serve", f"--state-dir={folder}"]

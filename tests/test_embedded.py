@@ -168,6 +168,18 @@ def test_it_outlives_the_thread_that_started_it():
         assert env.reset()[0] == 0
 
 
+@pytest.mark.slow
+def test_an_env_sees_our_variables_that_are_no_flags(monkeypatch):
+    def factory():
+        env = Counter()
+        env.acres = os.environ.get("FARM_ACRES")
+        return env
+
+    monkeypatch.setenv("FARM_ACRES", "40")
+    with farm.local(1) as local, farm_client.make(factory, local.address) as env:
+        assert env.get_wrapper_attr("acres") == "40"
+
+
 def test_a_users_own_farm_py_does_no_harm(tmp_path, monkeypatch):
     (tmp_path / "farm.py").write_text("raise SystemExit('the wrong farm was imported')")
     (tmp_path / "mine.py").write_text("import farm\nfrom collector_sims import Counter\nfarm.exclusive")
