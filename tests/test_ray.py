@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,12 @@ def statuses(address):
     return [Connection(one).call("status", 30) for one in resolve(address)]
 
 
+def our_workers(address):
+    """By holder, since a daemon answers while its start-up check still has a lease."""
+    workers = [worker for status in statuses(address) for worker in status["workers"]]
+    return {(w["lease"], w["pid"]) for w in workers if w["holder"] == f"{socket.gethostname()}:{os.getpid()}"}
+
+
 def processes(word):
     """Of this test's own process namespace."""
     return [one for one in psutil.process_iter(["cmdline"]) if word in (one.info["cmdline"] or ())]
@@ -86,15 +93,13 @@ def test_a_launched_fleet_follows_the_cluster_and_gives_its_cpus_back(cluster):
             farm.ray.launch(timeout=1)
 
         def restart_the_daemons():
-            urls, daemons = fleet.urls(), processes("serve")
-            workers = processes("farm.worker.process")
-            assert len(daemons) == 2
+            urls, daemons, held = fleet.urls(), processes("serve"), our_workers(fleet.address)
+            assert (len(daemons), len(held)) == (2, 3)
             for daemon in daemons:
                 daemon.kill()
             wait_until(lambda: not any(is_alive(daemon.pid) for daemon in daemons))
             wait_until(lambda: run_farm("ping", fleet.address).returncode == 0, 60)
-            held = [w["pid"] for status in statuses(fleet.address) for w in status["workers"] if w["lease"]]
-            assert len(held) == 3 and set(held) <= {worker.pid for worker in workers}
+            assert our_workers(fleet.address) == held
             assert fleet.urls() == urls
 
         def kill_a_station():
