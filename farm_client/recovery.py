@@ -203,7 +203,7 @@ class Group:
         until = self.fleet.patience(farm, max(self.options.acquire_timeout, _REPLACE_SECONDS / 4))
         try:
             answer = farm.insist("replace", until, waits=True, id=grant.lease, worker=grant.worker)
-        except (FarmUnavailable, FarmFull):
+        except (FarmUnavailable, FarmFull, AuthError):
             if self.fleet.alone() is farm:
                 raise
             return None

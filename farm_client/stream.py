@@ -13,6 +13,7 @@ from farm_client.connection import Connection, attempts
 from farm_client.fleet import Fleet
 from farm_client.options import Options
 from farm_client.protocol.errors import (
+    AuthError,
     EnvCrashed,
     EnvTimeout,
     FarmError,
@@ -179,6 +180,10 @@ class Stream:
                 wire.send(request.op, self._number, request.message)
             except OSError:
                 continue
+            except AuthError:
+                if not self._greeted or self._fleet.alone() is self.farm:
+                    raise
+                break  # another box has taken its address
             except FarmUnavailable as error:
                 problem = error
                 if monotonic() > min(patience, self._fleet.patience(self.farm, math.inf)):

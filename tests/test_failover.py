@@ -97,6 +97,20 @@ def test_the_envs_of_a_lost_box_move_as_on_crash_says(serve, refuge, file):
 
 
 @pytest.mark.slow
+def test_a_box_whose_address_now_has_another_token_counts_as_lost(serve, refuge, file):
+    box = serve()
+
+    def replace_the_box():
+        lose(box)
+        serve("--port", box.port, token="another-token")
+
+    with make(CARTPOLE, file.list(box), on_crash="replay") as env:
+        file.list(box, refuge)
+        play_alike(env, gymnasium.make(CARTPOLE), 30, before_step=at({10: replace_the_box}))
+        assert leases(refuge) == 1
+
+
+@pytest.mark.slow
 def test_a_daemon_that_restarts_keeps_its_envs_in_a_fleet(serve, refuge, file):
     box = serve()
     with make(CARTPOLE, file.list(box)) as env:
