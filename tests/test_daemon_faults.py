@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import pytest
+from Pyro5.errors import ConnectionClosedError
 
 import farm_client
 from farm.worker import page
@@ -84,6 +85,18 @@ def test_a_stock_lease_keeps_its_deadline_across_a_restart(serve):
     with box.proxy() as proxy, pytest.raises(TimeoutError, match=r"^EnvTimeout: .*1.5 s"):
         proxy.reset(lease)
         proxy.step(lease, 0)
+
+
+@pytest.mark.slow
+def test_a_stock_acquire_that_the_daemons_death_cut_short_holds_no_worker(serve, tmp_path):
+    box, marks = serve("--import", "sims", "--grace", 0.1), tmp_path / "marks"
+    with ThreadPoolExecutor() as pool:
+        acquiring = pool.submit(lambda: box.proxy().acquire("Walk-v0", start_pause=2, marks=str(marks)))
+        wait_until(marks.exists)
+        box.kill()
+        assert isinstance(acquiring.exception(), ConnectionClosedError)
+    box.start()
+    wait_until(lambda: not box.held())
 
 
 def test_two_daemons_cannot_share_a_state_directory(serve):

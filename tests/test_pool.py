@@ -69,12 +69,10 @@ class Machine(RuleBasedStateMachine):
         self.to_stop.discard(name)
         self.pool.exited(name, Crash(name, "", "died"), failed_to_start, self.now)
 
-    @rule(env=st.sampled_from("ab"), count=st.integers(1, 4), stock=st.booleans())
-    def acquire(self, env, count, stock):
+    @rule(env=st.sampled_from("ab"), count=st.integers(1, 4))
+    def acquire(self, env, count):
         try:
-            self.requests.append(
-                self.pool.request(Request(str(next(self.keys)), env, count, stock=stock), self.now)
-            )
+            self.requests.append(self.pool.request(Request(str(next(self.keys)), env, count), self.now))
         except FarmFull:
             assert count > self.pool.capacity or self.pool.draining
 
@@ -87,6 +85,11 @@ class Machine(RuleBasedStateMachine):
             self.requests.remove(request)
         elif not request.admitted:
             assert self.pool.request(Request(request.key, request.env, request.count), self.now) is request
+
+    @precondition(lambda self: self.pool.leases)
+    @rule(number=some)
+    def hand_to_a_stock_proxy(self, number):
+        pick(self.pool.leases.values(), number).stock = True
 
     @precondition(lambda self: self.pool.leases)
     @rule(number=some)
@@ -193,7 +196,7 @@ class Machine(RuleBasedStateMachine):
                 raise AssertionError("an ended lease was found")
         assert not self.pool.queue
         if not self.pool.draining:
-            request = self.pool.request(Request("last", "b", self.pool.capacity, stock=True), self.now)
+            request = self.pool.request(Request("last", "b", self.pool.capacity), self.now)
             for _ in range(4):
                 self.workers_obey(keep=True)
                 self.wait(11)

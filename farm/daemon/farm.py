@@ -149,14 +149,7 @@ class Farm:
 
     @remote
     def lease(
-        self,
-        env: str | None,
-        count: int,
-        key: str,
-        holder: str,
-        timeout: float,
-        protocol: int,
-        stock: bool = False,
+        self, env: str | None, count: int, key: str, holder: str, timeout: float, protocol: int
     ) -> list[Grant]:
         """`count` leases or none, first come first served. A retry with the same key takes no more."""
         if protocol != VERSION:
@@ -168,7 +161,7 @@ class Farm:
             policy.check_factory(self._config)
         else:
             env = self._config.served(env)
-        request = Request(_text(key), printable(env), count, printable(_text(holder), 100), bool(stock))
+        request = Request(_text(key), printable(env), count, printable(_text(holder), 100))
         seconds = _seconds(timeout)
         with self._supervisor.changing() as pool:
             request = pool.request(request, time.monotonic())

@@ -63,7 +63,6 @@ class Request:
     env: str
     count: int
     holder: str = ""
-    stock: bool = False
     leases: list[Lease] = field(default_factory=list)
     admitted: bool = False
     error: FarmError | None = None

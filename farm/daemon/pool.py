@@ -268,9 +268,7 @@ class Pool:
             for lease in request.leases:
                 lease.seated = True
             while len(request.leases) < request.count:
-                lease = Lease(
-                    self._new_id(), request.key, request.env, request.holder, request.stock, since=now
-                )
+                lease = Lease(self._new_id(), request.key, request.env, request.holder, since=now)
                 request.leases.append(self.leases.setdefault(lease.id, lease))
 
     def _idle_leases(self, activity: Mapping[str, Activity], now: float) -> list[Lease]:

@@ -35,7 +35,7 @@ class _InProcessConnection(Connection):
         self.name, self._farm, self._holder = name, farm, holder
 
     def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
-        if method in ("lease", "connect"):
+        if method == "connect":
             kwargs["stock"] = True
         if method == "lease":
             kwargs["holder"] = self._holder
@@ -92,7 +92,8 @@ class Stock:
         ((lease, description),) = open_leases(self._fleet(holder), env, [Build([written])], options)
         with self._supervisor.lock:
             if record := self._supervisor.pool.leases.get(lease.id):
-                record.recipe, record.call_timeout = written, options.call_timeout
+                # Only now: a lease whose id no one has learnt must not outlive this daemon.
+                record.stock, record.recipe, record.call_timeout = True, written, options.call_timeout
                 self._supervisor.state.save(record)
                 self._held[lease.id] = _Held(lease, description)
         return lease.id
