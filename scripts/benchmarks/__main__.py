@@ -6,7 +6,7 @@ import benchmarks
 from benchmarks import report
 from benchmarks.harness import Bench
 
-SHARED = {"__main__", "harness", "contestants", "report"}
+SHARED = {"__main__", "harness", "contestants", "floor", "report"}
 
 
 def main() -> None:

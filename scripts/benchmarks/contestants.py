@@ -155,8 +155,16 @@ def ray_actors(env_id: str, count: int) -> Iterator[Runner]:
         ray.kill(actor)
 
 
-def _step_bare_envs(env_id: str, count: int, pipe: Any) -> None:
-    envs = [gymnasium.make(env_id) for _ in range(count)]
+def bare_native(env_id: str, count: int) -> Callable[[], object]:
+    envs = gymnasium.make_vec(env_id, count, "vector_entry_point")
+    envs.reset(seed=0)
+    drawn = actions(envs.single_action_space, count)
+    return lambda: envs.step(next(drawn))
+
+
+def bare_envs(env: str | Callable[[], gymnasium.Env], count: int) -> Callable[[], object]:
+    """What steps `count` envs once, and keeps none of their results."""
+    envs = [gymnasium.make(env) if isinstance(env, str) else env() for _ in range(count)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
     drawn = actions(envs[0].action_space, count)
@@ -173,8 +181,13 @@ def _step_bare_envs(env_id: str, count: int, pipe: Any) -> None:
             if terminated or truncated:
                 ended.add(env)
 
+    return step
+
+
+def _step_bare_envs(env_id: str, count: int, pipe: Any) -> None:
+    run = timed(bare_envs(env_id, count), count)
     while seconds := pipe.recv():
-        pipe.send(timed(step, count)(seconds))
+        pipe.send(run(seconds))
 
 
 @contextlib.contextmanager
