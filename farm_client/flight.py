@@ -2,61 +2,72 @@
 
 from __future__ import annotations
 
+from concurrent import futures
 from time import monotonic
 
 from farm_client.lease import Call
-from farm_client.parallel import in_parallel
+from farm_client.parallel import in_background
 from farm_client.shard import Shard
-from farm_client.wire import HUNG_UP, READ, WRITE, Waiter, new_poller
+from farm_client.wire import READ, WRITE, Waiter, new_poller
 
 _REVIEW_SECONDS = 0.1
+_GLANCE_SECONDS = 0.002
 
 
 class Flight:
-    """Calls that are under way, one for each shard at most. A wait costs the same however many there are."""
+    """Calls that are under way, one for each shard at most.
+
+    Most need only their wire watched. One that needs more, such as a new stream or a new worker, is
+    finished in a thread of its own, so that it holds up no other.
+    """
 
     def __init__(self, waiter: Waiter) -> None:
         self.calls: dict[Shard, Call] = {}
         self._waiter = waiter
         self._poller = new_poller()
         self._watched: dict[int, Shard] = {}  # by descriptor
-        self._due: list[Shard] = []  # done, broken or late: no wire will tell
+        self._aside: dict[Shard, futures.Future[Call]] = {}
         self._review_at = 0.0
 
     def add(self, shard: Shard, call: Call) -> None:
         self.calls[shard] = call
-        if wire := shard.lease.awaited(call, monotonic()):
+        if wire := shard.lease.awaited(call):
             self._watched[wire.fd] = shard
-            self._poller.register(wire.fd, READ | HUNG_UP | (WRITE if wire.sending else 0))
+            self._poller.register(wire.fd, READ | WRITE if wire.sending else READ)
         else:
-            self._due.append(shard)
+            self._aside[shard] = in_background(shard.lease.finish, call, threaded=not call.done)
 
     def review(self) -> None:
         """Looks at each call anew: its deadline may have passed, or a later call may have finished it."""
-        self._poller, self._watched, self._due = new_poller(), {}, []
-        self._review_at = monotonic() + _REVIEW_SECONDS
+        self._poller, self._watched = new_poller(), {}
         for shard, call in self.calls.items():
-            self.add(shard, call)
+            if shard not in self._aside:
+                self.add(shard, call)
+        self._review_at = monotonic() + _REVIEW_SECONDS
 
     def landed(self, until: float) -> list[tuple[Shard, Call]]:
-        """Finishes the calls that can be. It may return none before `until`."""
+        """The calls that have finished. It may return none before `until`."""
         if monotonic() > self._review_at:
             self.review()
-        if self._due or not until:
-            events = self._poller.poll(0)
-        else:
-            events = self._waiter.wait(self._poller, min(until, self._review_at))
         review_at, self._review_at = self._review_at, 0.0  # an exception from here on loses no call
-        broken, self._due = self._due, []
-        shards = list(broken)
-        for fd, what in events:
+        until = min(until, review_at)
+        shards = []
+        if self._aside:
+            shards = self._back_from_threads(0 if self._watched else until - monotonic())
+            until = min(until, monotonic() + _GLANCE_SECONDS) if self._watched and not shards else 0
+        for fd, _ in self._waiter.wait(self._poller, until) if until else self._poller.poll(0):
             self._poller.unregister(fd)
-            shards.append(self._watched.pop(fd))
-            if what > READ | WRITE:
-                broken.append(shards[-1])
-        if len(broken) > 1:  # each may have to start a worker and replay
-            in_parallel(lambda shard: shard.lease.finish(self.calls[shard]), broken, fail_fast=True)
-        for shard in shards:
-            shard.lease.finish(self.calls[shard])
+            shard = self._watched.pop(fd)
+            if shard.lease.poll(call := self.calls[shard]):
+                shards.append(shard)
+            else:
+                self.add(shard, call)
         self._review_at = review_at
         return [(shard, self.calls.pop(shard)) for shard in shards]
+
+    def _back_from_threads(self, seconds: float) -> list[Shard]:
+        done, _ = futures.wait(self._aside.values(), max(seconds, 0), futures.FIRST_COMPLETED)
+        shards = [shard for shard, future in self._aside.items() if future in done]
+        for shard in shards:
+            self._aside.pop(shard).result()
+        return shards

@@ -16,6 +16,7 @@ import warnings
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 from farm_client.protocol import limits
@@ -128,12 +129,23 @@ class Lease:
     def malformed(self) -> ProtocolError:
         return ProtocolError(f"{self.group.where()} sent a malformed reply.")
 
-    def awaited(self, call: Call, now: float) -> Wire | None:
-        """The wire to watch until `finish(call)` has something to do, or None if it has already."""
-        stream = self.group.stream
-        if call.done or self.group.down or now > stream.deadline:
-            return None
-        return stream.wire if stream.awaits(self._calls[0]) else None
+    def awaited(self, call: Call) -> Wire | None:
+        """The wire to watch until `poll(call)` has something to do. None if it takes `finish(call)`."""
+        group = self.group
+        stream = group.stream
+        plain = stream.awaits(call) and not (group.down or group.former) and monotonic() < stream.deadline
+        return stream.wire if plain else None
+
+    def poll(self, call: Call) -> bool:
+        """Finishes an awaited call if that takes no waiting, and says whether it is done."""
+        if self._lock.acquire(blocking=False):
+            try:
+                reply = self.group.stream.poll(call)
+                if reply and not (reply[1] and reply[1].parked):
+                    self.finish(call)
+            finally:
+                self._lock.release()
+        return call.done
 
     def close(self) -> None:
         """Never raises, and does not wait for a call that another thread has in flight."""

@@ -1,14 +1,33 @@
-"""Runs blocking calls side by side."""
+"""Runs blocking calls side by side. Unlike an executor's, these threads never delay an exit."""
 
 from __future__ import annotations
 
-import queue
 import threading
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def in_background(function: Callable[[T], R], item: T, *, threaded: bool = True) -> futures.Future[R]:
+    future: futures.Future[R] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(item))
+        except Exception as error:
+            future.set_exception(error)
+
+    if threaded:
+        try:
+            threading.Thread(target=run, name="farm-client", daemon=True).start()
+            return future
+        except RuntimeError:  # no thread can start while the interpreter shuts down
+            pass
+    run()
+    return future
 
 
 def in_parallel(
@@ -17,33 +36,14 @@ def in_parallel(
     progress: Callable[[int], None] | None = None,
     fail_fast: bool = False,
 ) -> list[R | Exception]:
-    """Each item's result or exception. Unlike an executor's, these threads never delay an exit."""
-    finished: queue.SimpleQueue[tuple[int, R | Exception]] = queue.SimpleQueue()
-
-    def run(index: int) -> None:
-        try:
-            finished.put((index, function(items[index])))
-        except Exception as error:
-            finished.put((index, error))
-
-    if len(items) == 1 and progress is None:
-        run(0)
-    else:
-        for index in range(len(items)):
-            try:
-                threading.Thread(target=run, args=(index,), name="farm-client", daemon=True).start()
-            except RuntimeError:  # no thread can start while the interpreter shuts down
-                run(index)
-    results: dict[int, R | Exception] = {}
-    while len(results) < len(items):
-        try:
-            index, result = finished.get(timeout=0.2)
-        except queue.Empty:
-            pass
-        else:
-            if fail_fast and isinstance(result, Exception):
-                raise result
-            results[index] = result
+    """Each item's result or exception."""
+    threaded = len(items) > 1 or progress is not None
+    started = [in_background(function, item, threaded=threaded) for item in items]
+    pending = set(started)
+    while pending:
+        done, pending = futures.wait(pending, 0.2, futures.FIRST_EXCEPTION)
+        for future in done if fail_fast else ():
+            future.result()
         if progress:
-            progress(len(results))
-    return [results[index] for index in range(len(items))]
+            progress(len(started) - len(pending))
+    return [error if isinstance(error := one.exception(), Exception) else one.result() for one in started]

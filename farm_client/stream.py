@@ -112,6 +112,13 @@ class Stream:
         """Whether the reply to `request` is what comes next on the wire."""
         return request is self._request and self._reply is None and not self.broken
 
+    def poll(self, request: Request) -> Reply | None:
+        """The reply to an awaited `request`, if all of it has come."""
+        if not self.awaits(request):
+            return None
+        self._receive(wait=False)
+        return self._reply
+
     def call(self, op: int, *args: Any, seconds: float | None = None) -> Reply:
         return self.exchange(Request(op, encode(args), seconds))
 
@@ -142,18 +149,19 @@ class Stream:
         if self.wire:
             self.wire.close()
 
-    def _receive(self) -> None:
+    def _receive(self, *, wait: bool = True) -> None:
         wire = self.wire
         assert wire
         self.broken = True
         try:
-            frame = wire.receive(max(self.deadline, monotonic()) + _SLACK_SECONDS)
+            frame = wire.receive(max(self.deadline, monotonic()) + _SLACK_SECONDS) if wait else wire.read()
         except OSError:
             return
         except BaseException:
             self.broken = not wire.waiting  # Ctrl-C nearly always lands in the wait, and tears nothing
             raise
         if frame is None:
+            self.broken = wait
             return
         if frame.op != Op.REPLY or frame.number != self._number:
             raise self._unexpected(frame.op, frame.message)
@@ -202,7 +210,7 @@ class Stream:
     def _read_goodbye(self) -> None:
         """The worker may have said why it hung up, before a send of ours failed."""
         with contextlib.suppress(OSError, FarmError):
-            while self.wire and self.wire.socket.fileno() >= 0 and (frame := self.wire.receive(0)):
+            while self.wire and self.wire.socket.fileno() >= 0 and (frame := self.wire.read()):
                 self.broken = True  # a reply that we pass over here must be sent again
                 if frame.op == Op.GOODBYE:
                     self._unexpected(frame.op, frame.message)

@@ -17,7 +17,6 @@ from farm_client.protocol.values import Buffer, Message
 
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 READ, WRITE = 1, 4  # POLLIN and POLLOUT
-HUNG_UP = getattr(select, "POLLRDHUP", 0)
 _LONGEST_SLEEP = 3600.0  # poll() refuses a timeout of weeks
 _SPIN_SECONDS = 0.001
 _POLLS_PER_YIELD = range(8)
@@ -104,19 +103,26 @@ class Wire:
         """The next frame, or None at the deadline or when the descriptor given to `wake_on` is readable."""
         if self.reader.holds_bytes and (frame := self.reader.filled(0)):
             return frame
-        while True:
-            room = self.reader.room()  # before the wait, while there is time to spare
-            if not (self._tls and self._tls.pending()) and not self._wait(deadline):
-                return None
-            try:
-                count = self.socket.recv_into(room)
-            except _NOT_NOW:
-                continue
-            if not count:
-                raise ConnectionResetError("the peer closed the connection")
-            self.bytes_moved += count
-            if frame := self.reader.filled(count):
+        while (self._tls and self._tls.pending()) or self._wait(deadline):
+            if frame := self.read():
                 return frame
+        return None
+
+    def read(self) -> Frame | None:
+        """The next frame, if all of it has come. Never waits."""
+        reader = self.reader
+        if self.sending:
+            self._flush()
+        frame = reader.filled(0) if reader.holds_bytes else None
+        try:
+            while frame is None:
+                if not (count := self.socket.recv_into(reader.room())):
+                    raise ConnectionResetError("the peer closed the connection")
+                self.bytes_moved += count
+                frame = reader.filled(count)
+        except _NOT_NOW:
+            pass
+        return frame
 
     def close(self) -> None:
         self.socket.close()

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 
@@ -16,6 +17,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("harness")
 
+import farm_client  # noqa: E402
 from harness import Box  # noqa: E402
 
 
@@ -55,3 +57,15 @@ def serve(tmp_path):
     yield start
     for box in boxes:
         box.stop()
+
+
+@pytest.fixture
+def make_vec(shared_box, reusing_box):
+    """Ids go to the farm that keeps no env, and factories to the one that keeps its processes."""
+    with contextlib.ExitStack() as stack:
+
+        def make(env, count=None, **kwargs):
+            box = shared_box if isinstance(env, str) else reusing_box
+            return stack.enter_context(farm_client.make_vec(env, count, box.address, **kwargs))
+
+        yield make

@@ -10,11 +10,14 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import psutil
 import Pyro5.api
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from farm_client.address import parse
 from farm_client.connection import Connection
@@ -76,6 +79,12 @@ def play_alike(remote, local, steps, seed=0, before_step=lambda step: None):
         assert_same(actual, expected, f"step {step}")
         if not hasattr(local, "num_envs") and (expected[2] or expected[3]):
             assert_same(remote.reset(), local.reset(), f"reset after step {step}")
+
+
+def sync(env, count, mode=AutoresetMode.NEXT_STEP):
+    return SyncVectorEnv(
+        [partial(gymnasium.make, env) if isinstance(env, str) else env] * count, autoreset_mode=mode
+    )
 
 
 def clean_environment(**extra):

@@ -175,6 +175,17 @@ class OnItsSlot(Walk):
         time.sleep(0.5)
 
 
+class Gated(Walk):
+    """Its constructor waits while the file `gate` exists, and says so in it."""
+
+    def __init__(self, gate, **kwargs):
+        if gate and Path(gate).exists():
+            Path(gate).write_text("waiting")
+            while Path(gate).exists():
+                time.sleep(0.01)
+        super().__init__(**kwargs)
+
+
 class Scripted(gymnasium.Env):
     """Returns whatever its functions say. Each gets the env, and `on_step` the action too."""
 
@@ -222,5 +233,5 @@ class AddOne(gymnasium.RewardWrapper):
         return reward + 1
 
 
-for kind in (Walk, Faulty, Noisy, OnItsSlot):
+for kind in (Walk, Faulty, Noisy, OnItsSlot, Gated):
     gymnasium.register(f"{kind.__name__}-v0", entry_point=f"sims:{kind.__name__}", disable_env_checker=True)

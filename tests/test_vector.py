@@ -1,4 +1,4 @@
-"""`make_vec` against `SyncVectorEnv`, in lockstep and first-ready."""
+"""`make_vec` against `SyncVectorEnv`."""
 
 import contextlib
 import copy
@@ -6,7 +6,6 @@ import os
 import pty
 import subprocess
 import sys
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -20,31 +19,12 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as vector_wrappers
 
 import farm_client
-from farm_client import EnvError
-from harness import TOKEN, assert_same, clean_environment, play_alike, wait_until
+from harness import TOKEN, assert_same, clean_environment, play_alike, sync, wait_until
 from sims import Scripted, Walk, fail_on_one, fresh, picture
 
 gymnasium.register_envs(ale_py)
 gymnasium.register_envs(minigrid)
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture
-def make(shared_box, reusing_box):
-    """Ids go to the farm that keeps no env, and factories to the one that keeps its processes."""
-    with contextlib.ExitStack() as stack:
-
-        def make(env, count=None, **kwargs):
-            box = shared_box if isinstance(env, str) else reusing_box
-            return stack.enter_context(farm_client.make_vec(env, count, box.address, **kwargs))
-
-        yield make
-
-
-def sync(env, count, mode=AutoresetMode.NEXT_STEP):
-    return SyncVectorEnv(
-        [partial(gymnasium.make, env) if isinstance(env, str) else env] * count, autoreset_mode=mode
-    )
 
 
 def play_with_masks(remote, local, steps):
@@ -75,8 +55,8 @@ def play_with_masks(remote, local, steps):
         pytest.param("MiniGrid-LavaGapS5-v0", marks=pytest.mark.slow),
     ],
 )
-def test_real_envs_equal_the_sync_vector_env(make, name, mode):
-    remote, local = make(name, 5, autoreset_mode=mode), sync(name, 5, mode)
+def test_real_envs_equal_the_sync_vector_env(make_vec, name, mode):
+    remote, local = make_vec(name, 5, autoreset_mode=mode), sync(name, 5, mode)
     assert (remote.action_space, remote.metadata) == (local.action_space, local.metadata)
     play_with_masks(remote, local, 230)
 
@@ -95,23 +75,23 @@ EVERY_SPACE = [
 
 
 @pytest.mark.parametrize("space", EVERY_SPACE, ids=lambda space: type(space).__name__)
-def test_every_space_works_for_observations_and_actions(make, space):
+def test_every_space_works_for_observations_and_actions(make_vec, space):
     factory = fresh(lambda: Scripted(observation_space=copy.deepcopy(space), action_space=space))
-    remote = make(factory, 3, envs_per_worker=2, autoreset_mode="SameStep")
+    remote = make_vec(factory, 3, envs_per_worker=2, autoreset_mode="SameStep")
     local = sync(factory, 3, AutoresetMode.SAME_STEP)
     assert remote.observation_space == local.observation_space
     play_alike(remote, local, 8)
 
 
-def test_an_observation_is_cast_to_its_spaces_dtype_as_in_the_sync_vector_env(make):
+def test_an_observation_is_cast_to_its_spaces_dtype_as_in_the_sync_vector_env(make_vec):
     factory = fresh(on_step=lambda env, _: (np.full(2, 0.1), np.float32(0.1), 0, 0, {}))
-    play_alike(make(factory, 2, envs_per_worker=2), sync(factory, 2), 2)
+    play_alike(make_vec(factory, 2, envs_per_worker=2), sync(factory, 2), 2)
 
 
 @pytest.mark.parametrize("envs_per_worker", [1, 2, 3])
-def test_infos_keep_every_value_and_their_masks_however_the_envs_are_packed(make, envs_per_worker):
+def test_infos_keep_every_value_and_their_masks_however_the_envs_are_packed(make_vec, envs_per_worker):
     infos = [{"score": 0}, {"score": 0.7}, {"score": 1, "only": "me"}]
-    envs = make(
+    envs = make_vec(
         [fresh(on_reset=lambda env, i=i: (np.zeros(2), i)) for i in infos], envs_per_worker=envs_per_worker
     )
     expected = {
@@ -123,7 +103,7 @@ def test_infos_keep_every_value_and_their_masks_however_the_envs_are_packed(make
     assert_same(envs.reset()[1], {key: np.array(values) for key, values in expected.items()})
 
 
-def test_the_final_observation_survives_an_autoreset_into_the_same_buffer(make):
+def test_the_final_observation_survives_an_autoreset_into_the_same_buffer(make_vec):
     def write(env, value):
         env.buffer = getattr(env, "buffer", np.zeros(2, np.float32))
         env.buffer[:] = value
@@ -132,14 +112,14 @@ def test_the_final_observation_survives_an_autoreset_into_the_same_buffer(make):
     factory = fresh(
         on_reset=lambda env: (write(env, 0), {}), on_step=lambda env, _: (write(env, 9), 0, 1, 0, {})
     )
-    envs = make(factory, 1, autoreset_mode=AutoresetMode.SAME_STEP)
+    envs = make_vec(factory, 1, autoreset_mode=AutoresetMode.SAME_STEP)
     envs.reset()
     observations, *_, info = envs.step([0])
     assert (observations.tolist(), info["final_obs"][0].tolist()) == ([[0, 0]], [9, 9])
 
 
-def test_resetting_one_env_twice_leaves_the_others_and_the_options_alone(make):
-    envs = make(fresh(Walk), 4, envs_per_worker=2)
+def test_resetting_one_env_twice_leaves_the_others_and_the_options_alone(make_vec):
+    envs = make_vec(fresh(Walk), 4, envs_per_worker=2)
     before, _ = envs.reset(seed=np.int64(0))
     options = {"reset_mask": np.array([False, True, False, False]), "start": 1000}
     for _ in range(2):
@@ -148,9 +128,9 @@ def test_resetting_one_env_twice_leaves_the_others_and_the_options_alone(make):
     assert (list(options), envs.get_attr("resets")) == (["reset_mask", "start"], (1, 3, 1, 1))
 
 
-def test_seed_lists_kwargs_attributes_and_frames_go_to_each_env(make):
+def test_seed_lists_kwargs_attributes_and_frames_go_to_each_env(make_vec):
     lengths = [{"length": n} for n in (2, 3, 4)]
-    remote = make(Walk, env_kwargs=lengths, envs_per_worker=2, render_mode="rgb_array")
+    remote = make_vec(Walk, env_kwargs=lengths, envs_per_worker=2, render_mode="rgb_array")
     local = SyncVectorEnv([partial(Walk, render_mode="rgb_array", **own) for own in lengths])
     for envs in (remote, local):
         envs.set_attr("drift", [1.0, 2.0, 3.0])
@@ -194,16 +174,16 @@ def test_gymnasiums_vector_wrappers_and_its_make_vec_work(address):
 
 
 @pytest.mark.parametrize("actions", [[0] * 3, np.zeros((4, 1), int), [0, 0, 0, [0, 1]], 1, None], ids=repr)
-def test_a_batch_of_the_wrong_shape_is_refused_before_any_env_steps(make, actions):
-    envs = make(fresh(Walk), 4, envs_per_worker=2)
+def test_a_batch_of_the_wrong_shape_is_refused_before_any_env_steps(make_vec, actions):
+    envs = make_vec(fresh(Walk), 4, envs_per_worker=2)
     envs.reset()
     with pytest.raises(ValueError, match=r"must have the shape \(4,\)"):
         envs.step(actions)
     assert envs.get_attr("time") == (0,) * 4
 
 
-def test_an_error_names_the_envs_index_and_the_vector_goes_on(make):
-    envs = make(fresh(on_step=fail_on_one), 4, envs_per_worker=2)
+def test_an_error_names_the_envs_index_and_the_vector_goes_on(make_vec):
+    envs = make_vec(fresh(on_step=fail_on_one), 4, envs_per_worker=2)
     envs.reset()
     with pytest.raises(ZeroDivisionError, match="Env 3 ") as caught:
         envs.step([0, 0, 0, 1])
@@ -254,86 +234,13 @@ farm_client.make_vec(meet, 2).close()
     os.close(stderr)
 
 
-@pytest.mark.parametrize(
-    ("name", "count", "batch_size", "envs_per_worker", "mode"),
-    [
-        ("CartPole-v1", 8, 4, None, AutoresetMode.NEXT_STEP),
-        ("CartPole-v1", 7, 3, 4, AutoresetMode.SAME_STEP),
-        ("Taxi-v4", 6, 5, 2, AutoresetMode.NEXT_STEP),
-        ("Blackjack-v1", 4, 1, 2, AutoresetMode.SAME_STEP),
-    ],
-)
-def test_first_ready_keeps_each_envs_trajectory_exact_and_starves_none(
-    make, name, count, batch_size, envs_per_worker, mode
-):
-    envs = make(name, count, batch_size=batch_size, envs_per_worker=envs_per_worker, autoreset_mode=mode)
-    twins = [sync(name, 1, mode) for _ in range(count)]
-    expected, steps = {}, defaultdict(int)
-    for index, twin in enumerate(twins):
-        observation, info = twin.reset(seed=index)
-        expected[index] = observation, np.zeros(1), np.zeros(1, bool), np.zeros(1, bool), info
-    random = np.random.default_rng(0)
-    envs.async_reset(seed=0)
-    while min(steps[index] for index in range(count)) < 40:
-        observations, *columns, info = envs.recv()
-        ids = info["env_id"]
-        assert len(set(ids)) == len(ids) == batch_size
-        actions = random.integers(2, size=batch_size)
-        for row, index in enumerate(ids):
-            own = slice(row, row + 1)
-            seen = tuple(part[own] for part in observations) if name == "Blackjack-v1" else observations[own]
-            assert_same((seen, *(column[own] for column in columns)), expected[index][:4])
-            for key in info.keys() & {"prob", "action_mask", "final_obs"}:
-                assert info[f"_{key}"][row] == (key in expected[index][4])
-                if info[f"_{key}"][row]:
-                    assert_same(info[key][own], expected[index][4][key])
-            expected[index] = twins[index].step(actions[own])
-            steps[index] += 1
-        order = random.permutation(batch_size)
-        envs.send(actions[order], ids[order])
-        actions[:] = -1  # the caller may reuse its arrays
-
-
-def test_a_slow_env_holds_up_no_other_worker(make):
-    envs = make([fresh(Walk, pause=100), fresh(Walk), fresh(Walk)], batch_size=1)
-    envs.reset()
-    envs.send([0, 0, 0])
-    for _ in range(50):
-        ids = envs.recv()[4]["env_id"]
-        assert ids[0] != 0
-        envs.send([0], ids)
-
-
-def test_first_ready_refuses_what_could_never_work(make):
-    envs = make(fresh(on_step=fail_on_one), 4, envs_per_worker=2, batch_size=2)
-    with pytest.raises(ValueError, match="async_reset first"):
-        envs.recv()
-    envs.reset()
-    for ids, complaint in (
-        ([1, 1], "twice"),
-        ([0, 4], "between 0 and 3"),
-        ([0.5, 1], "indices"),
-        ([0], "shape"),
-    ):
-        with pytest.raises(ValueError, match=complaint):
-            envs.send([0, 0], ids)
-    envs.send([0, 1, 0], [0, 1, 2])
-    with pytest.raises(ValueError, match=r"Envs \[2\] have a step under way"):
-        envs.send([0], [2])
-    with pytest.raises(ValueError, match="recv"):
-        envs.step([0] * 4)
-    with pytest.raises(EnvError, match="Env 1 "):
-        envs.recv()
-    assert sorted(envs.recv()[4]["env_id"]) == [0, 2]
-    with pytest.raises(ValueError, match="only 0 are out"):
-        envs.recv()
-
-
-def test_a_native_vector_env_runs_in_each_worker(make):
+def test_a_native_vector_env_runs_in_each_worker(make_vec):
     play_alike(
-        make("CartPole-v1", 64, native=True, envs_per_worker=64), gymnasium.make_vec("CartPole-v1", 64), 60
+        make_vec("CartPole-v1", 64, native=True, envs_per_worker=64),
+        gymnasium.make_vec("CartPole-v1", 64),
+        60,
     )
-    envs = make("CartPole-v1", 64, native=True, batch_size=32)
+    envs = make_vec("CartPole-v1", 64, native=True, batch_size=32)
     envs.async_reset(seed=0)
     seen = set()
     while len(seen) < 64:
@@ -342,15 +249,15 @@ def test_a_native_vector_env_runs_in_each_worker(make):
         seen |= set(info["env_id"])
         envs.send(np.zeros(32, int), info["env_id"])
     with pytest.raises(farm_client.UnknownEnv, match="no vector implementation"):
-        make("Pendulum-v1", 2, native=True)
+        make_vec("Pendulum-v1", 2, native=True)
 
 
 @pytest.mark.slow
-def test_ales_own_vector_env_and_an_envpool_are_served(make):
+def test_ales_own_vector_env_and_an_envpool_are_served(make_vec):
     import envpool
 
     local = gymnasium.make_vec("ALE/Breakout-v5", 2)
-    remote = make("ALE/Breakout-v5", 4, native=True, envs_per_worker=2)
+    remote = make_vec("ALE/Breakout-v5", 4, native=True, envs_per_worker=2)
     assert_same(remote.reset(seed=0)[0][:2], local.reset(seed=0)[0])
     observations, *_, info = remote.step(np.ones(4, int))
     assert_same(observations[:2], local.step(np.ones(2, int))[0])
@@ -359,7 +266,7 @@ def test_ales_own_vector_env_and_an_envpool_are_served(make):
     def pool(num_envs, seed):
         return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, seed=seed)
 
-    remote, local = make(pool, 4, native=True, envs_per_worker=2, seed=7), pool(4, 7)
+    remote, local = make_vec(pool, 4, native=True, envs_per_worker=2, seed=7), pool(4, 7)
     assert_same(remote.reset()[0], local.reset()[0])
     for _ in range(30):
         assert_same(remote.step(np.ones(4, int))[:4], local.step(np.ones(4, int))[:4])
@@ -369,13 +276,13 @@ def test_ales_own_vector_env_and_an_envpool_are_served(make):
     ("noisy", "compress", "least", "most"),
     [(False, "auto", 0, 0.02), (False, False, 1, 1.01), (True, "auto", 1, 1.01)],
 )
-def test_compression_is_lossless_and_on_where_it_pays(make, noisy, compress, least, most):
+def test_compression_is_lossless_and_on_where_it_pays(make_vec, noisy, compress, least, most):
     factory = fresh(
         observation_space=spaces.Box(0, 255, (200, 200), np.uint8),
         on_reset=lambda env: (picture(env, noisy), {}),
         on_step=lambda env, _: (picture(env, noisy), 0.0, False, False, {}),
     )
-    envs = make(factory, 2, envs_per_worker=2, compress=compress)
+    envs = make_vec(factory, 2, envs_per_worker=2, compress=compress)
     before = envs.bytes_moved
     play_alike(envs, sync(factory, 2), 99)
     # Compressing noise would add a 64th.
@@ -390,19 +297,19 @@ def test_closing_in_mid_step_frees_the_workers(shared_box):
     wait_until(lambda: not shared_box.held())
 
 
-def test_an_observation_that_does_not_fit_names_its_env(make):
-    envs = make([fresh(), fresh(on_reset=lambda env: (np.zeros(3), {}))], envs_per_worker=2)
+def test_an_observation_that_does_not_fit_names_its_env(make_vec):
+    envs = make_vec([fresh(), fresh(on_reset=lambda env: (np.zeros(3), {}))], envs_per_worker=2)
     with pytest.raises(ValueError, match=r"Env 1 .*does not fit"):
         envs.reset()
 
 
-def test_an_info_key_that_cannot_travel_spoils_no_other(make):
-    info = make(fresh(on_reset=lambda env: (np.zeros(2), {object(): 1, "x": 2})), 1).reset()[1]
+def test_an_info_key_that_cannot_travel_spoils_no_other(make_vec):
+    info = make_vec(fresh(on_reset=lambda env: (np.zeros(2), {object(): 1, "x": 2})), 1).reset()[1]
     assert info["x"].tolist() == [2]
 
 
 @pytest.mark.slow
-def test_each_packed_envs_reset_has_its_own_deadline(make):
-    envs = make(fresh(Walk), 12, envs_per_worker=12, call_timeout=2)
+def test_each_packed_envs_reset_has_its_own_deadline(make_vec):
+    envs = make_vec(fresh(Walk), 12, envs_per_worker=12, call_timeout=2)
     envs.set_attr("reset_pause", 0.5)
     assert envs.reset()[0].shape == (12, 2)

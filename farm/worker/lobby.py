@@ -95,7 +95,7 @@ class Lobby:
         if wire not in self._guests:  # it has just had to make room
             return None
         try:
-            if (frame := wire.receive(0)) is None:
+            if (frame := wire.read()) is None:
                 return None
             if frame.op != Op.HELLO:
                 raise ProtocolError("A stream must start with a hello.")
