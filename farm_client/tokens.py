@@ -49,14 +49,14 @@ def _stored(address: Address, sock: socket.socket) -> str:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError):
             state = default_state_dir()
             record = json.loads((state / "farm.json").read_text())
-            if record["port"] == address.port and _listens(record["interfaces"], peer) and _has_daemon(state):
+            if record["port"] == address.port and _listens(record["interface"], peer) and _has_daemon(state):
                 return (state / "token").read_text().strip()
     return ""
 
 
-def _listens(interfaces: list[str], ip: str) -> bool:
+def _listens(interface: str, ip: str) -> bool:
     ip = ip.removeprefix("::ffff:") if "." in ip else ip
-    return ip in interfaces or "::" in interfaces or ("0.0.0.0" in interfaces and ":" not in ip)
+    return interface in (ip, "::") or (interface == "0.0.0.0" and ":" not in ip)
 
 
 def _has_daemon(state: Path) -> bool:

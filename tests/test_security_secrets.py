@@ -156,7 +156,8 @@ def test_the_stored_token_goes_only_to_an_interface_that_the_farm_listens_on(
         if host != "127.0.0.1":
             pytest.skip("needs IPv6 on loopback")
     with listener.bind(host, 0) as sock, contextlib.closing(StateDir(tmp_path)) as state:
-        state.open(port := sock.getsockname()[1])
+        interface, port = sock.getsockname()[:2]
+        state.open(interface, port)
         assert state.token() == offered(own)
         if other:
             with listener.bind(other, port):

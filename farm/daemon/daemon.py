@@ -43,9 +43,9 @@ class Daemon:
             port_parts = parts.enter_context(contextlib.ExitStack())
             sock = port_parts.enter_context(listener.bind(settings.host, settings.port))
             host = socket.gethostname() if settings.host in ("0.0.0.0", "::", "") else settings.host
-            port = sock.getsockname()[1]
+            interface, port = sock.getsockname()[:2]
             http = parts.enter_context(Server(*settings.http)) if settings.http else None
-            self.state.open(port)
+            self.state.open(interface, port)
             parts.callback(self.state.close)
             self.token = None if settings.no_auth else settings.token or self.state.token()
             tls = certificate.prepare(settings, self.state)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import filelock
 import msgspec
-import psutil
 
 from farm.daemon import events
 from farm.daemon.model import Lease
@@ -31,16 +30,6 @@ def write_private(path: Path, data: bytes) -> None:
     temporary.replace(path)
 
 
-def _interfaces(port: int) -> list[str]:
-    """Where this process listens on `port`. On any other interface, that port may be another program's."""
-    process = psutil.Process()
-    try:
-        ours = process.net_connections() if psutil.version_info >= (6,) else process.connections()
-    except (OSError, psutil.Error):  # a sandbox may hide them: then clients must be given the token
-        return []
-    return [one.laddr.ip for one in ours if one.status == psutil.CONN_LISTEN and one.laddr.port == port]
-
-
 class StateDir:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
@@ -51,7 +40,7 @@ class StateDir:
         self._record = self.path / "farm.json"
         self._lock = filelock.FileLock(self.path / "lock", mode=0o600, thread_local=False)
 
-    def open(self, port: int) -> None:
+    def open(self, interface: str, port: int) -> None:
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             if self.path.stat().st_uid == os.getuid() and not any(self.path.iterdir()):
@@ -63,7 +52,7 @@ class StateDir:
             if not self.bell.is_fifo():
                 self.bell.unlink(missing_ok=True)
                 os.mkfifo(self.bell, 0o600)
-            record = {"format": FORMAT, "port": port, "interfaces": _interfaces(port)}
+            record = {"format": FORMAT, "port": port, "interface": interface}
             write_private(self._record, json.dumps(record).encode())
         except filelock.Timeout:
             raise CannotServe(
