@@ -71,6 +71,12 @@ def test_wrappers_and_time_limits_go_around_an_old_env(make):
         assert env.step(1)[2:4] == (False, True)
 
 
+def test_an_old_env_renders_even_if_its_factory_swallows_the_mode(make):
+    with make(lambda **ignored: trainer_sims.Old(), render_mode="rgb_array") as env:
+        env.reset()
+        assert env.render().shape == (2, 2, 3)
+
+
 def test_a_factory_that_gives_no_env_or_takes_no_render_mode_is_told_so(make):
     with pytest.raises(TypeError, match=r"returned a str, not a gymnasium\.Env"):
         make(lambda: "CartPole-v1")

@@ -134,8 +134,10 @@ def _gymnasium(source: Source, kwargs: dict[str, Any]) -> Env:
         return gymnasium.make(source, **kwargs)
     limit = kwargs.pop("max_episode_steps", None)
     # The old API takes the mode in `render`, and not in the constructor.
-    mode = None if _takes(source, "render_mode") else kwargs.pop("render_mode", None)
-    env = _wrapped(source(**kwargs), [functools.partial(_as_gymnasium, render_mode=mode)])
+    mode, taken = kwargs.get("render_mode"), _takes(source, "render_mode")
+    if not taken:
+        kwargs.pop("render_mode", None)
+    env = _wrapped(source(**kwargs), [functools.partial(_as_gymnasium, render_mode=mode, taken=taken)])
     return env if limit in (None, -1) else gymnasium.wrappers.TimeLimit(env, limit)
 
 
@@ -149,7 +151,7 @@ def _takes(factory: Callable[..., Any], name: str) -> bool:
     return True
 
 
-def _as_gymnasium(env: Any, render_mode: str | None) -> Env:
+def _as_gymnasium(env: Any, render_mode: str | None, taken: bool) -> Env:
     if games.is_game(env):
         return games.Unplayable(env)
     if old_api.is_old(env):
@@ -159,7 +161,7 @@ def _as_gymnasium(env: Any, render_mode: str | None) -> Env:
             f"The factory returned a {type(env).__name__}, not a gymnasium.Env. An env of the old API "
             "will do too: it needs reset, step, observation_space and action_space."
         )
-    if render_mode not in (None, env.render_mode):
+    if not taken and render_mode not in (None, env.render_mode):
         raise TypeError("The factory takes no argument render_mode. Add one, or set the mode inside it.")
     return env
 
