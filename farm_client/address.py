@@ -9,7 +9,7 @@ import os
 import re
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -121,9 +121,12 @@ def entries(addresses: Addresses) -> list[str]:
     if addresses is None:
         addresses = os.environ.get("FARM_ADDRESS", "").strip() or "localhost"
     found: list[str] = []
-    for item in [addresses] if isinstance(addresses, str) else addresses:
+    for item in (
+        addresses if isinstance(addresses, Iterable) and not isinstance(addresses, str) else [addresses]
+    ):
         if not isinstance(item, str):
-            raise ValueError(f"An address is a string, not {type(item).__name__}. {_FORMS}")
+            remedy = "Give its .address." if hasattr(item, "address") else _FORMS
+            raise ValueError(f"An address is a string, not {type(item).__name__}. {remedy}")
         item = item.strip()
         found += [item] if item.startswith("@") else item.replace(",", " ").split()
     if not found:

@@ -1,6 +1,7 @@
 """Addresses, lists, DNS names and the farm file. No name here reaches a resolver."""
 
 import socket
+import types
 
 import pytest
 
@@ -143,3 +144,8 @@ def test_a_name_keeps_its_records_while_the_resolver_fails(records):
     records.clear()
     assert resolve("fleet", before) == before
     assert resolve("fleet") == [Address("fleet")]
+
+
+def test_a_farm_in_place_of_its_address_is_told_so():
+    with pytest.raises(ValueError, match=r"not SimpleNamespace\. Give its \.address"):
+        resolve(types.SimpleNamespace(address="box"))

@@ -182,12 +182,22 @@ def test_watch_keeps_a_terminal_live_through_a_restart_until_ctrl_c(serve):
 
 
 @pytest.mark.slow
-def test_watch_with_json_prints_a_line_for_each_look(box):
-    command = [*FARM, "status", box.address, "--watch", "--json"]
+def test_watch_with_json_prints_a_line_for_each_look_also_while_the_farm_file_is_edited(box, tmp_path):
+    file = tmp_path / "farms.txt"
+    file.write_text(box.address)
+    command = [*FARM, "status", f"@{file}", "--watch", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=clean_environment()) as watch:
-        first, second = (json.loads(watch.stdout.readline())["farms"][0] for _ in range(2))
+        first = json.loads(watch.stdout.readline())["farms"][0]
+        file.write_text("half a line:")
+        _, last = (json.loads(watch.stdout.readline())["farms"][0] for _ in range(2))
         watch.terminate()
-    assert second["uptime"] > first["uptime"]
+    assert last["uptime"] > first["uptime"]
+
+
+@pytest.mark.parametrize("command", ["logs", "release"])
+def test_an_address_in_the_first_place_is_refused_and_not_repeated(box, command):
+    result = farm(command, box.address, "w3f9a12c4")
+    assert result.exit_code == 2 and "comes first" in result.output and box.token not in result.output
 
 
 def test_release_frees_a_lease_by_its_short_id_wherever_it_is(box, closed):

@@ -82,6 +82,13 @@ def test_what_keeps_a_farm_from_starting_is_one_line(flags, code, words, tmp_pat
 
 
 @SLOW
+def test_a_variable_that_pyro5_refuses_is_one_line(tmp_path):
+    result = run_farm("serve", "--host", "127.0.0.1", "--port", 0, "--state-dir", tmp_path, PYRO_TYPO="1")
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "PYRO_TYPO" in line
+
+
+@SLOW
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_closes_the_envs_and_leaves_no_process(number, serve, tmp_path):
     box = serve("--import", "watched", "--http", 0, prefix=["setsid"])

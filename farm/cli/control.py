@@ -59,6 +59,7 @@ def logs(worker: str, address: str | None) -> None:
     Example:
       farm logs w3f9a12c4 box
     """
+    _refuse_address(worker, "WORKER")
     text: str = farms.search(
         address,
         lambda farm: farm.call("logs", worker=worker),
@@ -81,6 +82,7 @@ def release(lease: str, address: str | None) -> None:
     Example:
       farm release 5d41402a box
     """
+    _refuse_address(lease, "ID")
     short = printable(lease[:SHORT])
     name = farms.search(
         address,
@@ -171,3 +173,9 @@ def _has_gone(farm: Connection, identity: str) -> bool:
         return isinstance(error.__context__, ConnectionError)
     except FarmError:  # the next one, with another token or certificate
         return True
+
+
+def _refuse_address(text: str, name: str) -> None:
+    """It may hold a token, which must reach neither an error nor another farm."""
+    if "@" in text or "://" in text:
+        raise click.UsageError(f"{name} comes first, and then the address.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import os
 import re
@@ -118,6 +119,10 @@ def serve(owner: int | None, log_format: str, **flags: Any) -> None:
     Example:
       farm serve --port 20099 --import my_envs
     """
+    try:
+        importlib.import_module("Pyro5")
+    except ValueError as error:
+        raise click.ClickException(f"{printable(str(error))}. Correct or unset that variable.") from None
     from farm.daemon.daemon import Daemon  # the other commands have no use for Pyro5
 
     try:

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.live import Live
 
 from farm.cli import farms, tables
+from farm_client.connection import Connection
 from farm_client.protocol.errors import FarmError
 
 Report = list[dict[str, Any]]
@@ -68,19 +69,22 @@ def status(addresses: tuple[str, ...], as_json: bool, watch: bool) -> None:
 
 
 def _reports(addresses: tuple[str, ...]) -> Iterator[Report]:
-    report = _look(addresses, [])
+    found = farms.find(addresses)
+    report = _look(found, [])
     if any(farm.get("leases") for farm in report):
         time.sleep(_FIRST_SECONDS)
-        report = _look(addresses, report, silent={farm["address"]: farm for farm in report if farm["error"]})
+        report = _look(found, report, silent={farm["address"]: farm for farm in report if farm["error"]})
     while True:
         yield report
         time.sleep(_WATCH_SECONDS)
-        report = _look(addresses, report)
+        with contextlib.suppress(click.ClickException):  # the farm file may be half edited
+            found = farms.find(addresses)
+        report = _look(found, report)
 
 
-def _look(addresses: tuple[str, ...], earlier: Report, silent: dict[str, Any] | None = None) -> Report:
+def _look(found: list[Connection], earlier: Report, silent: dict[str, Any] | None = None) -> Report:
     """`silent` farms have just failed to answer, and are not waited for again."""
-    found, silent = farms.find(addresses), silent or {}
+    silent = silent or {}
     answers = farms.ask(found, lambda farm: silent.get(farm.name) or farm.call("status"))
     before = {farm["address"]: farm for farm in earlier if not farm["error"]}
     report: Report = []
