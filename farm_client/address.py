@@ -121,9 +121,9 @@ def entries(addresses: Addresses) -> list[str]:
     if addresses is None:
         addresses = os.environ.get("FARM_ADDRESS", "").strip() or "localhost"
     found: list[str] = []
-    for item in (
-        addresses if isinstance(addresses, Iterable) and not isinstance(addresses, str) else [addresses]
-    ):
+    if isinstance(addresses, str) or not isinstance(addresses, Iterable):
+        addresses = [addresses]
+    for item in addresses:
         if not isinstance(item, str):
             remedy = "Give its .address." if hasattr(item, "address") else _FORMS
             raise ValueError(f"An address is a string, not {type(item).__name__}. {remedy}")
