@@ -5,7 +5,7 @@ from functools import partial
 
 import farm
 import farm_client
-from benchmarks import contestants
+from benchmarks import contestants, floor
 from benchmarks.harness import Bench
 
 SIZES = (1, 2, 4, 8)
@@ -31,3 +31,8 @@ def run(bench: Bench) -> None:
             for size, name in list(zip(SIZES, rates, strict=True))[1:]:
                 work = f"{name}, each with {ENVS_PER_FARM} envs that sleep 10 ms, {mode}"
                 bench.ratio(work, rates, name, "1 farm", round(0.9 * size, 1))
+    one, most = partial(contestants.bare_envs, SLEEPER, 1), SIZES[-1] * ENVS_PER_FARM
+    rates = bench.race(
+        {f"{count} envs": floor.bare_sockets(one, count, 1) for count in (most, ENVS_PER_FARM)}
+    )
+    bench.ratio(f"{most} envs that sleep 10 ms, lockstep, by {floor.NAME}", rates, *rates)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 
 from benchmarks.harness import Runner, timed
 
+NAME = "bare sockets"
+
 Work = Callable[[], Callable[[], object]]  # builds envs, and returns what steps them once
 
 

@@ -4,7 +4,8 @@ from functools import partial
 
 import farm
 import farm_client
-from benchmarks import contestants
+from benchmarks import contestants, floor
+from benchmarks.contestants import CORES
 from benchmarks.harness import ISOLATED, Bench
 
 WORK = (("CartPole", 64, 10), ("HalfCheetah", 16, 3), ("Pong", 16, 1.5))
@@ -13,16 +14,19 @@ WORK = (("CartPole", 64, 10), ("HalfCheetah", 16, 3), ("Pong", 16, 1.5))
 def run(bench: Bench) -> None:
     for name, count, target in WORK:
         env_id, work = contestants.NAMES[name], f"{name} x{count}, lockstep"
+        share = count // CORES
         with farm.local() as local:
             ours = partial(farm_client.make_vec, env_id, count, local.address)
             rivals = {
                 "`AsyncVectorEnv`": contestants.gymnasium_vector(env_id, count, "async"),
                 "`SyncVectorEnv`": contestants.gymnasium_vector(env_id, count, "sync"),
                 "EnvPool": contestants.envpool_vector(env_id, count),
+                floor.NAME: floor.bare_sockets(partial(contestants.bare_envs, env_id, share), CORES, share),
             }
             rates = bench.race({"farm": contestants.lockstep(ours), **rivals})
             for rival in rivals:
                 bench.ratio(work, rates, "farm", rival, target if "Async" in rival else None)
+            bench.ratio(f"{work}, by {floor.NAME}", rates, floor.NAME, "`AsyncVectorEnv`")
     if ISOLATED:
         race_ray(bench)
         bench.rows.sort(key=lambda row: row.work)

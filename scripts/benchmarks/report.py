@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
+from benchmarks import floor
 from benchmarks.harness import Row
 
 DOCS = Path(__file__).parents[2] / "docs"
-HEADER = "| Work | envfarm | Against | Theirs | Ratio | Target |\n|---|--:|---|--:|--:|---|\n"
+HEADER = "| Work | Rate | Against | Theirs | Ratio | Target |\n|---|--:|---|--:|--:|---|\n"
 
 
 def write(suite: str, rows: list[Row]) -> None:
@@ -27,7 +28,7 @@ def write(suite: str, rows: list[Row]) -> None:
 def plot(rows: list[Row]) -> None:
     from matplotlib.figure import Figure
 
-    works = list(dict.fromkeys(row.work for row in rows))
+    works = list(dict.fromkeys(row.work for row in rows if floor.NAME not in row.work))
     figure = Figure(figsize=(11, 2.6), layout="constrained")
     for axes, work in zip(figure.subplots(1, len(works), sharey=True), works, strict=True):
         own = [row for row in rows if row.work == work]

@@ -7,7 +7,7 @@ import psutil
 
 import farm
 import farm_client
-from benchmarks import contestants
+from benchmarks import contestants, floor
 from benchmarks.harness import Bench
 
 
@@ -32,6 +32,9 @@ def run(bench: Bench) -> None:
                     f"CartPole x{count}, {label}: the farm's memory for each env", memory / count, "MiB"
                 )
                 envs.close()
+    one = partial(contestants.bare_envs, "CartPole-v1", 1)
+    rates = bench.race({f"x{count}": floor.bare_sockets(one, count, 1) for count in (100, 10)})
+    bench.ratio(f"CartPole x100, a worker each, by {floor.NAME}", rates, "x100", "x10")
     measure_costs(bench)
 
 

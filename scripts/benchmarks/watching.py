@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import socket
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -82,9 +83,18 @@ def run(bench: Bench) -> None:
                 rates = bench.race(racers, max(1.0, bench.seconds))  # one look in each
                 work = f"{name} x{count} with page, metrics and status each second"
                 bench.ratio(work, rates, "watched", UNWATCHED, 0.98)
+                magnify(bench, f"{name} x{count}", step, watcher)
                 if name == "Pong":
                     bench.ratio(f"{work}, and a frame", rates, "followed", UNWATCHED)
                     measure_cpu(bench, watcher)
+
+
+def magnify(bench: Bench, work: str, step: Runner, watcher: Watcher) -> None:
+    """Ten looks a second, in ten times as many rounds, lift the cost out of the noise."""
+    racers = {UNWATCHED: contextlib.nullcontext(step), "watched": watched(step, watcher.look)}
+    rates = Bench(10 * bench.rounds, 0.1).race(racers)
+    ratio = statistics.median(a / b for a, b in zip(rates["watched"], rates[UNWATCHED], strict=True))
+    bench.figure(f"{work}: throughput lost to one such look a second", 100 * (1 - ratio) / 10, "%", 2)
 
 
 def measure_cpu(bench: Bench, watcher: Watcher, looks: int = 200) -> None:
