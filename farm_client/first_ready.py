@@ -18,30 +18,29 @@ from farm_client.protocol.errors import FarmError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.rows import Rows
 from farm_client.shard import NativeShard, Shard
-from farm_client.wire import Waiter
+from farm_client.wire import Wait
 
 
 class FirstReady:
     """An env is *out* from the moment that its action is sent until `recv` has returned its row."""
 
     def __init__(
-        self, shards: Sequence[Shard], observation_space: Space[Any], action_space: Space[Any], waiter: Waiter
+        self, shards: Sequence[Shard], observation_space: Space[Any], action_space: Space[Any], wait: Wait
     ) -> None:
         self._shards = shards
         self._observation_space = observation_space
         self._action_space = action_space
         self._owners = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards])
-        self._out = np.zeros(len(self._owners), np.bool_)
-        self._flight = Flight(waiter)
+        self._out_bytes = bytearray(len(self._owners))  # quicker to search than the array
+        self._out = np.frombuffer(self._out_bytes, np.bool_)
+        self._flight = Flight(wait)
         self._aboard: dict[Shard, Array] = {}  # the envs of that call
         self._backlog: dict[Shard, list[tuple[Any, Array]]] = {}  # sent as one, when the worker is free
         self._ready: deque[Rows] = deque()
         self._ready_count = 0
         self._errors: deque[FarmError] = deque()
         self._whole = {shard.ids.tobytes(): shard for shard in shards}
-        self._waiter = waiter
-        # Recovery keeps a reply's arrays, so then the caller gets copies.
-        self._kept = shards[0].lease.group.options.carries_on
+        self._wait = wait
 
     @property
     def busy(self) -> bool:
@@ -51,7 +50,7 @@ class FirstReady:
         """Forgets all that is out. Each lease still runs its calls in order."""
         for container in (self._backlog, self._ready, self._errors):
             container.clear()
-        self._flight, self._ready_count = Flight(self._waiter), 0
+        self._flight, self._ready_count = Flight(self._wait), 0
         self._out[:] = False
 
     def review(self) -> None:
@@ -69,8 +68,9 @@ class FirstReady:
     def send(self, actions: Any, ids: Array) -> None:
         # The usual case is the quickest to check: actions for all the envs of one idle worker.
         shard = self._whole.get(ids.tobytes()) if ids.ndim == 1 and ids.dtype == int else None
-        if shard and shard not in self._flight.calls and not self._out[shard.span].any():
-            self._launch(shard, actions, shard.ids)
+        if shard and shard not in self._flight.calls and 1 not in self._out_bytes[shard.span]:
+            self._aboard[shard] = shard.ids
+            self._flight.add(shard, shard.step(actions))
             self._out[shard.span] = True
             return
         self._check(ids)
@@ -102,7 +102,7 @@ class FirstReady:
         if self._backlog:
             self._collect(0)
         while self._ready_count < count and not self._errors:
-            out = int(np.count_nonzero(self._out)) if self._flight.calls else self._ready_count
+            out = self._out_bytes.count(1) if self._flight.calls else self._ready_count
             if out < count:
                 raise ValueError(
                     f"recv would wait forever for {count} envs: only {out} are out. "
@@ -126,9 +126,7 @@ class FirstReady:
             pieces.append(piece)
             missing -= len(piece.ids)
         self._ready_count -= count
-        alone = len(pieces) == 1 and not self._kept
-        batch = pieces[0] if alone else rows.join(self._observation_space, pieces)
-        batch.ids = batch.ids.copy()
+        batch = rows.join(self._observation_space, pieces)
         self._out[batch.ids] = False
         return batch
 

@@ -1,17 +1,44 @@
-"""Waits for whichever of many workers answers first."""
+"""Waits for many workers: for all of them, or for whichever answers first."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from concurrent import futures
 from time import monotonic
 
 from farm_client.lease import Call
 from farm_client.parallel import in_background
+from farm_client.protocol.errors import EnvCrashed
 from farm_client.shard import Shard
-from farm_client.wire import READ, WRITE, Waiter, new_poller
+from farm_client.wire import READ, WRITE, Wait, new_poller
 
+_IN_TURN_SECONDS = 0.05
 _REVIEW_SECONDS = 0.1
 _GLANCE_SECONDS = 0.002
+
+
+def finish_all(shards: Sequence[Shard], calls: Sequence[Call], wait: Wait) -> None:
+    """Quick answers are cheapest to take in turn. But a slow worker must hide no other's death."""
+    until = monotonic() + _IN_TURN_SECONDS
+    for shard, call in zip(shards, calls, strict=True):
+        while not call.done:
+            wire = shard.lease.awaited(call)
+            if not wire or wire.sending or monotonic() > until:
+                _finish_as_they_come(shards, calls, wait)
+            elif wait(wire.poller, until):
+                shard.poll(call)
+
+
+def _finish_as_they_come(shards: Sequence[Shard], calls: Sequence[Call], wait: Wait) -> None:
+    flight = Flight(wait)
+    for shard, call in zip(shards, calls, strict=True):
+        if not call.done:
+            flight.add(shard, call)
+    while flight.calls:
+        for _, call in flight.landed(math.inf):
+            if call.errors and isinstance(call.errors[0], EnvCrashed):
+                raise call.errors[0]
 
 
 class Flight:
@@ -21,9 +48,9 @@ class Flight:
     finished in a thread of its own, so that it holds up no other.
     """
 
-    def __init__(self, waiter: Waiter) -> None:
+    def __init__(self, wait: Wait) -> None:
         self.calls: dict[Shard, Call] = {}
-        self._waiter = waiter
+        self._wait = wait
         self._poller = new_poller()
         self._watched: dict[int, Shard] = {}  # by descriptor
         self._aside: dict[Shard, futures.Future[Call]] = {}
@@ -41,7 +68,7 @@ class Flight:
         """Looks at each call anew: its deadline may have passed, or a later call may have finished it."""
         self._poller, self._watched = new_poller(), {}
         for shard, call in self.calls.items():
-            if shard not in self._aside:
+            if call.done or shard not in self._aside:
                 self.add(shard, call)
         self._review_at = monotonic() + _REVIEW_SECONDS
 
@@ -55,10 +82,10 @@ class Flight:
         if self._aside:
             shards = self._back_from_threads(0 if self._watched else until - monotonic())
             until = min(until, monotonic() + _GLANCE_SECONDS) if self._watched and not shards else 0
-        for fd, _ in self._waiter.wait(self._poller, until) if until else self._poller.poll(0):
+        for fd, _ in self._wait(self._poller, until) if until else self._poller.poll(0):
             self._poller.unregister(fd)
             shard = self._watched.pop(fd)
-            if shard.lease.poll(call := self.calls[shard]):
+            if shard.poll(call := self.calls[shard]):
                 shards.append(shard)
             else:
                 self.add(shard, call)

@@ -64,9 +64,8 @@ class Journal:
 class LastSeen:
     """Each env's last observation, for the step that ends an episode which a crash has cut short."""
 
-    def __init__(self, *, keep_copies: bool) -> None:
+    def __init__(self) -> None:
         self.space: Any = None
-        self.keeps_copies = keep_copies
         self._single: tuple[Any, bool] | None = None
         self._all: Any = None  # the last batch with every env in it
         self._since: dict[int, tuple[Any, int]] = {}  # by place: a later batch, and the env's row in it
@@ -79,7 +78,7 @@ class LastSeen:
                     self._since.clear()
                 else:
                     self._since.update((place, (part, row)) for row, place in enumerate(part[1].tolist()))
-        elif self.keeps_copies and parts and (op in STEPS or op in RESETS):
+        elif parts and (op in STEPS or op in RESETS):
             self._single = copy.deepcopy(parts[-1][0]), False  # the learner may edit the original
 
     def of(self, place: int) -> tuple[Any, bool] | None:

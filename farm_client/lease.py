@@ -15,15 +15,13 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
 from farm_client.protocol import limits
-from farm_client.protocol.columns import encode_actions
 from farm_client.protocol.errors import FarmError, LeaseLost, ProtocolError
 from farm_client.protocol.messages import JOURNALLED, STEPS, Notes, Op
-from farm_client.protocol.replies import encode_action
+from farm_client.protocol.replies import encode_action, encode_actions
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import decode, encode
 from farm_client.recovery import Group
@@ -51,14 +49,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-@dataclass(slots=True, eq=False)
 class Call(Request):
-    parts: list[Any] = field(default_factory=list)
+    parts: list[Any] = []  # noqa: RUF012 - replaced, never changed
     errors: Sequence[FarmError] = ()  # one for each env that raised
     parked: dict[int, bytes] | None = None
-    crashes: int = 0
-    ran: bool = False
-    done: bool = False
+    crashes = 0
+    ran = done = False
 
 
 class Lease:
@@ -66,8 +62,8 @@ class Lease:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._calls: deque[Call] = deque()
-        self._lock = threading.RLock()
+        self.calls: deque[Call] = deque()
+        self.lock = threading.RLock()
         self._pid = _pid
 
     @property
@@ -89,20 +85,21 @@ class Lease:
         call = Call(op, message, None if repeats == 1 else repeats * group.stream.timeout)
         if _pid != self._pid:
             raise FarmError("This env belongs to the process that made it. Make another one after forking.")
-        with self._lock:
+        with self.lock:
             if group.closed:
                 raise LeaseLost("This env is closed. Make a new one.")
-            if self._calls:
-                limits.check("The queue of calls", len(self._calls) + 1, limits.QUEUED_CALLS, "Collect some.")
-            self._calls.append(call)
-            if len(self._calls) == 1:
+            if self.calls:
+                limits.check("The queue of calls", len(self.calls) + 1, limits.QUEUED_CALLS, "Collect some.")
+                self.calls.append(call)
+            else:
+                self.calls.append(call)
                 self._send(call)
         return call
 
     def finish(self, call: Call) -> Call:
         """Waits for the call. What its envs raised is left in `call.errors`."""
-        with self._lock:
-            calls = self._calls
+        with self.lock:
+            calls = self.calls
             while not call.done:
                 self._complete(calls[0])
                 calls.popleft()
@@ -138,25 +135,26 @@ class Lease:
 
     def poll(self, call: Call) -> bool:
         """Finishes an awaited call if that takes no waiting, and says whether it is done."""
-        if self._lock.acquire(blocking=False):
+        group = self.group
+        if self.lock.acquire(blocking=False):
             try:
-                reply = self.group.stream.poll(call)
+                reply = None if group.down or group.former else group.stream.poll(call)
                 if reply and not (reply[1] and reply[1].parked):
                     self.finish(call)
             finally:
-                self._lock.release()
+                self.lock.release()
         return call.done
 
     def close(self) -> None:
         """Never raises, and does not wait for a call that another thread has in flight."""
         if self.group.closed or _pid != self._pid:
             return
-        free = self._lock.acquire(blocking=False)
+        free = self.lock.acquire(blocking=False)
         try:
             self.group.close(in_use=not free)
         finally:
             if free:
-                self._lock.release()
+                self.lock.release()
 
     def _send(self, call: Call) -> None:
         group = self.group
@@ -198,7 +196,7 @@ class Lease:
         parts, notes = group.stream.exchange(call)
         if notes is None and group.former is None and call.op != Op.SET:
             call.parts, call.ran = parts, True
-            if call.op != Op.STEP or group.seen.keeps_copies:
+            if group.seen:
                 group.seen.add(call.op, parts)
             return
         replies = [(parts, notes), group.former.exchange(call)] if group.former else [(parts, notes)]
@@ -213,7 +211,8 @@ class Lease:
     def _take_in(self, call: Call, parts: list[Any], notes: Notes | None) -> None:
         group = self.group
         call.parts = call.parts + parts
-        group.seen.add(call.op, parts)
+        if group.seen:
+            group.seen.add(call.op, parts)
         if notes is None:
             return
         group.journal.note(notes)

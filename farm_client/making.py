@@ -154,7 +154,7 @@ def _native_builds(
     seed = secrets.randbelow(1 << 30) if seed is None else seed
     builds = []
     for size, first in zip(sizes, itertools.accumulate(sizes, initial=0), strict=False):
-        own = {"num_envs": size, "seed": seed + first}
+        own = {"num_envs": size, "seed": seed + first, "first": first}
         if mode is not AutoresetMode.NEXT_STEP:
             own["autoreset_mode"] = mode.value
         builds.append(Build([recipe.write(env, (), kwargs | own, "native")]))

@@ -53,7 +53,7 @@ class Group:
         self.closed = False
         self.journal = Journal(options.journal_bytes)
         self.attributes: dict[int, dict[str, Any]] = {}  # what the holder set, by place
-        self.seen = LastSeen(keep_copies=options.carries_on)
+        self.seen = LastSeen() if options.carries_on else None
         self.exact = True
         self._staying: set[int] = set()  # the envs on `former`
         self._stay_until = 0.0
@@ -86,7 +86,9 @@ class Group:
 
     def describe(self, reply: Reply) -> Description:
         description = parse(next(iter(self.checked(reply)), None), Description)
-        self.exact, self.seen.space = description.exact, description.observation_space
+        self.exact = description.exact
+        if self.seen:
+            self.seen.space = description.observation_space
         return description
 
     def abandon(self) -> None:
@@ -237,8 +239,10 @@ class Group:
     def _lose(self, places: list[int]) -> None:
         if places:
             self.journal.forget(places)
-            lost = {place: (self.attributes.get(place, {}), self.seen.of(place)) for place in places}
-            self.checked(self.stream.call(Op.LOSE, lost, self.options.carries_on))
+            lost = {
+                place: (self.attributes.get(place, {}), self.seen and self.seen.of(place)) for place in places
+            }
+            self.checked(self.stream.call(Op.LOSE, lost))
 
     def checked(self, reply: Reply) -> list[Any]:
         parts, notes = reply

@@ -84,11 +84,12 @@ class RemoteVecEnv(VecEnv):
         if calls is None:
             raise RuntimeError("No step is under way. Call step_async before step_wait.")
         batch = self._envs.gather(calls)
-        dones = batch.terminated | batch.truncated
+        terminated, truncated = batch.flags
+        dones = terminated | truncated
         each = infos.split(batch.tables, self.num_envs)
         for index, done in enumerate(dones.tolist()):
             if done:
-                each[index] = self._end_episode(index, each[index], not batch.terminated[index])
+                each[index] = self._end_episode(index, each[index], not terminated[index])
             else:
                 each[index]["TimeLimit.truncated"] = False
         return self._present(batch.observations), batch.rewards.astype(np.float32), dones, each

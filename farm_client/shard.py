@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from farm_client.lane import Lane, lane_after
 from farm_client.lease import Call, Lease
-from farm_client.protocol import infos
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Op
 from farm_client.protocol.rows import Rows
@@ -20,6 +20,7 @@ class Shard:
         self.lease = lease
         self.span = slice(start, stop)
         self.ids = np.arange(start, stop)
+        self.lane: Lane | None = None
 
     def reset(self, seeds: list[int | None], options: dict[str, Any] | None, mask: Array | None) -> Call:
         chosen = None if mask is None else mask[self.span]
@@ -27,17 +28,28 @@ class Shard:
 
     def step(self, actions: Any, places: Array | None = None) -> Call:
         """Steps the envs at `places` in the worker, or all."""
-        return self.lease.submit(Op.STEP_BATCH, (actions, places), "actions")
+        if self.lane and places is None and type(actions) is np.ndarray and (call := self.lane.send(actions)):
+            return call
+        return self._submit_step(actions, places)
+
+    def poll(self, call: Call) -> bool:
+        """As `Lease.poll`."""
+        if self.lane and self.lane.take(call):
+            return True
+        if not self.lease.poll(call):
+            return False
+        self.lane = lane_after(self.lease, call, self.lane)
+        return True
 
     def rows(self, call: Call) -> list[Rows]:
         """Of a finished call. Envs that raised have no row."""
         try:
-            return [self._read(part) for part in call.parts]
+            return [Rows.read(part, self.ids) for part in call.parts]
         except (TypeError, ValueError, LookupError, AttributeError) as error:
             raise self.lease.malformed() from error
 
-    def _read(self, part: Any) -> Rows:
-        return Rows.read(part, self.ids)
+    def _submit_step(self, actions: Any, places: Array | None) -> Call:
+        return self.lease.submit(Op.STEP_BATCH, (actions, places), "actions")
 
 
 class NativeShard(Shard):
@@ -48,17 +60,7 @@ class NativeShard(Shard):
             raise ValueError("native=True takes no reset_mask. Reset all envs, or leave native off.")
         return self.lease.submit(Op.RESET, {"seed": seeds[self.span.start], "options": options}, "reset")
 
-    def step(self, actions: Any, places: Array | None = None) -> Call:
+    def _submit_step(self, actions: Any, places: Array | None) -> Call:
         if places is not None:
             raise ValueError("With native=True a worker's envs step together: send for all that recv gave.")
         return self.lease.submit(Op.STEP, actions, "actions")
-
-    def _read(self, part: Any) -> Rows:
-        count = len(self.ids)
-        observations, *outcome, info = part
-        rewards, terminated, truncated = outcome or (np.zeros(count), *np.zeros((2, count), np.bool_))
-        if "env_id" in info:  # an EnvPool counts from 0 in every worker
-            info["env_id"] = info["env_id"] + self.span.start
-        everyone = slice(0, count)
-        tables = [(everyone if r is None else r, c) for r, c in infos.from_vector_info(info, count)]
-        return Rows(observations, self.ids, rewards, terminated, truncated, tables)

@@ -12,6 +12,7 @@ from typing import Any
 from farm_client.connection import Connection, attempts
 from farm_client.fleet import Fleet
 from farm_client.options import Options
+from farm_client.protocol.columns import MARK
 from farm_client.protocol.errors import (
     AuthError,
     EnvCrashed,
@@ -21,6 +22,7 @@ from farm_client.protocol.errors import (
     LeaseLost,
     ProtocolError,
 )
+from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import Crash, Grant, Hello, Op, fields, parse
 from farm_client.protocol.replies import Reply, decode_reply
 from farm_client.protocol.text import printable, quoted
@@ -73,32 +75,33 @@ class Stream:
         self._ticket = grant.ticket
         self._holder = secrets.token_hex(8)
         self._greeted = False
-        self._number = 0
-        self._request: Request | None = None
-        self._reply: Reply | None = None
+        self.number = 0
+        self.request: Request | None = None
+        self.reply: Reply | None = None
+        self.layout: tuple[bytes, int] | None = None  # tree and blob size of the last flat batch polled
         self.lost: LeaseLost | None = None
         farm.streams.add(self)
 
     def send(self, request: Request) -> None:
         """Never blocks or fails: `exchange` mends what went wrong."""
         was_broken, self.broken = self.broken, True
-        self._number += 1
-        self._reply = None
-        self._request = request
+        self.number += 1
+        self.reply = None
+        self.request = request
         self.deadline = monotonic() + (request.seconds or self.timeout)
         if not was_broken and self.wire:
             try:
-                self.wire.send(request.op, self._number, request.message)
+                self.wire.send(request.op, self.number, request.message)
             except OSError:
                 return
             self.broken = False
 
     def exchange(self, request: Request) -> Reply:
         """The reply to `request`, which is sent unless it has been. Safe to repeat after an interrupt."""
-        if request is not self._request:
+        if request is not self.request:
             self.send(request)
         give_up = 0.0
-        while self._reply is None:
+        while self.reply is None:
             if self.lost:
                 raise LeaseLost(*self.lost.args)
             if self.broken:
@@ -106,18 +109,27 @@ class Stream:
                 give_up = give_up or max(self.deadline, monotonic()) + patience
                 self._reconnect(request, give_up)
             self._receive()
-        return self._reply
+        return self.reply
 
     def awaits(self, request: Request) -> bool:
         """Whether the reply to `request` is what comes next on the wire."""
-        return request is self._request and self._reply is None and not self.broken
+        return request is self.request and self.reply is None and not self.broken
 
     def poll(self, request: Request) -> Reply | None:
         """The reply to an awaited `request`, if all of it has come."""
-        if not self.awaits(request):
+        if not (self.awaits(request) and self.wire):
             return None
-        self._receive(wait=False)
-        return self._reply
+        self.broken = True
+        try:
+            frame = self.wire.read()
+        except OSError:
+            return None
+        if frame:
+            self._take(frame, self.wire)
+            tree, blob = frame.message
+            self.layout = (bytes(tree), len(blob)) if tree[:2] == MARK else None
+        self.broken = False
+        return self.reply
 
     def call(self, op: int, *args: Any, seconds: float | None = None) -> Reply:
         return self.exchange(Request(op, encode(args), seconds))
@@ -134,9 +146,9 @@ class Stream:
         if self.wire and in_use:
             self.wire.interrupt()
         else:
-            if self.wire and not self.broken and self._reply is not None:
+            if self.wire and not self.broken and self.reply is not None:
                 with contextlib.suppress(OSError, FarmError):
-                    self.wire.send(Op.CLOSE, self._number + 1, encode(()))
+                    self.wire.send(Op.CLOSE, self.number + 1, encode(()))
                     self.wire.receive(deadline)
             self.drop()
         with contextlib.suppress(FarmError):
@@ -149,23 +161,24 @@ class Stream:
         if self.wire:
             self.wire.close()
 
-    def _receive(self, *, wait: bool = True) -> None:
+    def _receive(self) -> None:
         wire = self.wire
         assert wire
         self.broken = True
         try:
-            frame = wire.receive(max(self.deadline, monotonic()) + _SLACK_SECONDS) if wait else wire.read()
+            frame = wire.receive(max(self.deadline, monotonic()) + _SLACK_SECONDS)
         except OSError:
             return
         except BaseException:
             self.broken = not wire.waiting  # Ctrl-C nearly always lands in the wait, and tears nothing
             raise
-        if frame is None:
-            self.broken = wait
-            return
-        if frame.op != Op.REPLY or frame.number != self._number:
+        if frame:
+            self._take(frame, wire)
+
+    def _take(self, frame: Frame, wire: Wire) -> None:
+        if frame.op != Op.REPLY or frame.number != self.number:
             raise self._unexpected(frame.op, frame.message)
-        self._reply = decode_reply(frame.message)
+        self.reply = decode_reply(frame.message, wire.reader.keep)
         self.broken = False
 
     def _unexpected(self, op: int, message: Message) -> FarmError:
@@ -185,7 +198,7 @@ class Stream:
         for _ in attempts(give_up) if monotonic() < give_up else ():
             try:
                 wire = self._greet(self._ticket or self._ask("connect").ticket)
-                wire.send(request.op, self._number, request.message)
+                wire.send(request.op, self.number, request.message)
             except OSError:
                 continue
             except AuthError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -14,20 +13,19 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from farm_client import packing
+from farm_client import flight, packing
 from farm_client.first_ready import FirstReady
-from farm_client.flight import Flight
 from farm_client.lease import Call, Lease
 from farm_client.parallel import in_parallel
 from farm_client.protocol import batches, infos, rows
-from farm_client.protocol.errors import EnvCrashed, ProtocolError
+from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Description, Op
 from farm_client.protocol.rows import Rows
 from farm_client.protocol.values import encode
 from farm_client.shard import NativeShard, Shard
 from farm_client.spec import without_token
-from farm_client.wire import Waiter
+from farm_client.wire import Waiter, sleep_on
 
 Seed = int | Sequence[int | None] | None
 Steps = tuple[Any, Array, Array, Array, dict[str, Any]]
@@ -50,11 +48,13 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.metadata = description.metadata | {"autoreset_mode": self.autoreset_mode}
         self.render_mode = description.render_mode
         self._shards = shards
-        self._waiter = Waiter(spins=len(shards) < (os.cpu_count() or 1))  # else it may take a worker's core
-        self._flight = Flight(self._waiter)
+        self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
+        self._spans = [shard.span for shard in shards]
+        self._ids = np.arange(self.num_envs)
+        self._wait = Waiter().wait if len(shards) < (os.cpu_count() or 1) else sleep_on
         self._spec: EnvSpec | None = None
         self._first_ready = FirstReady(
-            shards, self.single_observation_space, self.single_action_space, self._waiter
+            shards, self.single_observation_space, self.single_action_space, self._wait
         )
 
     @property
@@ -95,7 +95,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Starts a step of the envs in `env_id`, or of all."""
-        ids = np.arange(self.num_envs) if env_id is None else np.asarray(env_id)
+        ids = self._ids if env_id is None else np.asarray(env_id)
         self._first_ready.send(batches.checked(self.single_action_space, actions, ids.size), ids)
 
     def poll(self, timeout: float = 0) -> bool:
@@ -147,23 +147,26 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def start_step(self, actions: Any) -> list[Call]:
         if self._first_ready.busy:
             raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
+        numbers = type(actions) is np.ndarray and actions.dtype.kind in "biuf"
+        if numbers and actions.shape == self._actions_shape:
+            return [shard.step(actions[shard.span]) for shard in self._shards]
         space = self.single_action_space
         actions = batches.checked(space, actions, self.num_envs)
-        if type(actions) is not np.ndarray or actions.dtype.hasobject:
-            encode(actions, "actions")  # all travel, or no env steps
+        encode(actions, "actions")  # all travel, or no env steps
         return [shard.step(batches.take(space, actions, shard.span)) for shard in self._shards]
 
     def gather(self, calls: list[Call]) -> Rows:
         self._finish(calls)
         space = self.single_observation_space
+        if batch := rows.join_whole(space, [call.parts for call in calls], self._spans, self._ids):
+            return batch
         pieces = [
             piece for shard, call in zip(self._shards, calls, strict=True) for piece in shard.rows(call)
         ]
         batch = rows.join(space, pieces)
         if len(batch.ids) != self.num_envs:
             raise ProtocolError(f"The farm sent {len(batch.ids)} rows for {self.num_envs} envs.")
-        # A worker that is being replaced answers in pieces, out of order.
-        return batch if len(pieces) == len(calls) else batch.select(space, batch.ids.argsort())
+        return batch.select(space, batch.ids.argsort())  # a worker that is being replaced answers in pieces
 
     def each(self, op: int, *args: Any) -> list[Any]:
         """Every env's answer to one request, in order."""
@@ -185,16 +188,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return calls
 
     def _finish(self, calls: list[Call]) -> None:
-        """In the order that they answer, so that a slow worker hides no other's death."""
-        flight = self._flight
-        if flight.calls:  # left by an error
-            flight = self._flight = Flight(self._waiter)
-        for shard, call in zip(self._shards, calls, strict=True):
-            flight.add(shard, call)
-        while flight.calls:
-            for _, call in flight.landed(math.inf):
-                if call.errors and isinstance(call.errors[0], EnvCrashed):
-                    raise call.errors[0]
+        flight.finish_all(self._shards, calls, self._wait)
         self._first_ready.review()
         for call in calls:
             if call.errors:
@@ -203,7 +197,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
 def _as_steps(batch: Rows) -> Steps:
     info = infos.merge(batch.tables, len(batch.ids)) if batch.tables else {}
-    return batch.observations, batch.rewards, batch.terminated, batch.truncated, info
+    return batch.observations, batch.rewards, batch.flags[0], batch.flags[1], info
 
 
 def _checked_mask(mask: Any, count: int) -> Array:

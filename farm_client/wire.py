@@ -12,12 +12,16 @@ from collections.abc import Callable
 from time import monotonic, perf_counter
 from typing import Any
 
-from farm_client.protocol.frames import Frame, FrameReader, FrameWriter
-from farm_client.protocol.values import Buffer, Message
+from farm_client.protocol.frames import Frame, FrameReader, FrameWriter, Outgoing
+from farm_client.protocol.values import Buffer
 
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+Events = list[tuple[int, int]]
+Wait = Callable[[Any, float], Events]  # takes a poller and a deadline
+
+NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 READ, WRITE = 1, 4  # POLLIN and POLLOUT
 _LONGEST_SLEEP = 3600.0  # poll() refuses a timeout of weeks
+_MOST_BUFFERS = 256  # in one sendmsg
 _SPIN_SECONDS = 0.001
 _POLLS_PER_YIELD = range(8)
 _yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: None)
@@ -36,7 +40,7 @@ class _Select:
     def unregister(self, fd: int) -> None:
         del self._events[fd]
 
-    def poll(self, milliseconds: float) -> list[tuple[int, int]]:
+    def poll(self, milliseconds: float) -> Events:
         if not self._events:  # which select() refuses there
             return []
         writers = [fd for fd, events in self._events.items() if events & WRITE]
@@ -50,81 +54,104 @@ new_poller: Callable[[], Any] = getattr(select, "poll", _Select)
 class Waiter:
     """Waits on sockets. Waking a process costs more than a cheap step, so it spins while waits are short."""
 
-    def __init__(self, *, spins: bool = True) -> None:
-        self._spins = spins
+    def __init__(self) -> None:
         self._typical = self._last = 0.0
 
-    def wait(self, poller: Any, deadline: float) -> list[tuple[int, int]]:
+    def wait(self, poller: Any, deadline: float) -> Events:
         # Now, not after the wait, when the caller is in a hurry.
         self._typical += (min(self._last, 2 * _SPIN_SECONDS) - self._typical) / 8
-        poll = poller.poll
-        events: list[tuple[int, int]] = poll(0)
         start = perf_counter()
-        if self._spins and self._typical < _SPIN_SECONDS / 2:
-            until = start + _SPIN_SECONDS
-            while not events and perf_counter() < until:
-                _yield_core()  # whoever shares this core may be the one we wait for
-                for _ in _POLLS_PER_YIELD:
-                    if events := poll(0):
-                        break
-        while not events and (left := deadline - monotonic()) > 0:
-            events = poll(min(left, _LONGEST_SLEEP) * 1000)
+        events = _spin(poller.poll) if self._typical < _SPIN_SECONDS / 2 else None
+        events = events or sleep_on(poller, deadline)
         self._last = perf_counter() - start
         return events
+
+
+def sleep_on(poller: Any, deadline: float) -> Events:
+    """As `Waiter.wait`, for a caller whose spinning might take a worker's core."""
+    poll: Callable[[float], Events] = poller.poll
+    while (left := deadline - monotonic()) > 0:
+        if events := poll(min(left, _LONGEST_SLEEP) * 1000):
+            return events
+    return poll(0)
+
+
+def _spin(poll: Callable[[float], Events]) -> Events | None:
+    if events := poll(0):
+        return events
+    until = perf_counter() + _SPIN_SECONDS
+    while perf_counter() < until:
+        _yield_core()  # whoever shares this core may be the one we wait for
+        for _ in _POLLS_PER_YIELD:
+            if events := poll(0):
+                return events
+    return None
 
 
 class Wire:
     """Raises OSError once the connection is gone."""
 
     def __init__(self, sock: socket.socket) -> None:
-        sock.setblocking(False)
         self.socket = sock
+        sock.setblocking(False)
         self.fd = sock.fileno()
         self.reader = FrameReader()
-        self.writer = FrameWriter()
+        self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
+        self._gathers = not self._tls and hasattr(sock, "sendmsg")
+        self.writer = FrameWriter(gathers=self._gathers)
         self.sending: list[Buffer] = []
         self.bytes_moved = 0
+        self.closed = False
         self.waiting = False  # an exception raised while this is set has torn nothing
-        self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
-        self._waiter = Waiter()
-        self._poller = new_poller()
-        self._poller.register(self.fd, READ)
+        self._wait = Waiter().wait
+        self.poller = new_poller()
+        self.poller.register(self.fd, READ)
         _open_wires.add(self)
 
     def wake_on(self, fd: int) -> None:
-        self._poller.register(fd, READ)
+        self.poller.register(fd, READ)
 
-    def send(self, op: int, number: int, message: Message) -> None:
+    def send(self, op: int, number: int, message: Outgoing) -> None:
         """Never blocks: `receive` sends what does not fit now."""
         self.sending += self.writer.write(op, number, message)
         self._flush()
 
     def receive(self, deadline: float) -> Frame | None:
         """The next frame, or None at the deadline or when the descriptor given to `wake_on` is readable."""
-        if self.reader.holds_bytes and (frame := self.reader.filled(0)):
+        if self.reader.end and (frame := self.reader.filled(0)):
             return frame
-        while (self._tls and self._tls.pending()) or self._wait(deadline):
+        while True:
+            if self.sending:
+                events = self._wait_while_sending(deadline)
+            elif self._tls and self._tls.pending():
+                events = [(self.fd, READ)]
+            else:
+                self.waiting = True
+                events = self._wait(self.poller, deadline)
+                self.waiting = False
+            if len(events) != 1 or events[0][0] != self.fd:
+                return None
             if frame := self.read():
                 return frame
-        return None
 
     def read(self) -> Frame | None:
         """The next frame, if all of it has come. Never waits."""
         reader = self.reader
         if self.sending:
             self._flush()
-        frame = reader.filled(0) if reader.holds_bytes else None
+        frame = reader.filled(0) if reader.end else None
         try:
             while frame is None:
                 if not (count := self.socket.recv_into(reader.room())):
                     raise ConnectionResetError("the peer closed the connection")
                 self.bytes_moved += count
                 frame = reader.filled(count)
-        except _NOT_NOW:
+        except NOT_NOW:
             pass
         return frame
 
     def close(self) -> None:
+        self.closed = True
         self.socket.close()
 
     def interrupt(self) -> None:
@@ -132,34 +159,26 @@ class Wire:
         with contextlib.suppress(OSError):
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
-    def _wait(self, deadline: float) -> bool:
-        if self.sending:
-            return self._wait_while_sending(deadline)
-        self.waiting = True
-        events = self._waiter.wait(self._poller, deadline)
-        self.waiting = False
-        return len(events) == 1 and events[0][0] == self.fd
-
-    def _wait_while_sending(self, deadline: float) -> bool:
-        self._poller.register(self.fd, READ | WRITE)
+    def _wait_while_sending(self, deadline: float) -> Events:
+        self.poller.register(self.fd, READ | WRITE)
         try:
-            events = self._waiter.wait(self._poller, deadline)
+            return self._wait(self.poller, deadline)
         finally:
-            self._poller.register(self.fd, READ)
-        self._flush()
-        return len(events) == 1 and events[0][0] == self.fd
+            self.poller.register(self.fd, READ)
 
     def _flush(self) -> None:
-        sending = self.sending
+        sending, sock = self.sending, self.socket
         try:
             while sending:
-                sent = self.socket.send(sending[0])
+                several = len(sending) > 1 and self._gathers
+                sent = sock.sendmsg(sending[:_MOST_BUFFERS]) if several else sock.send(sending[0])
                 self.bytes_moved += sent
-                if sent == len(sending[0]):
-                    del sending[0]
-                else:
-                    sending[0] = memoryview(sending[0])[sent:]
-        except _NOT_NOW:
+                while sent >= len(sending[0]):
+                    sent -= len(sending.pop(0))
+                    if not sending:
+                        return
+                sending[0] = memoryview(sending[0])[sent:]
+        except NOT_NOW:
             pass
 
     def __del__(self) -> None:

@@ -14,9 +14,16 @@ from hypothesis.extra import numpy as arrays
 
 from farm_client import CustomSpace
 from farm_client.protocol import infos
-from farm_client.protocol.columns import decode_actions, encode_actions, encode_batch
-from farm_client.protocol.frames import FrameReader, FrameWriter
-from farm_client.protocol.replies import decode_action, decode_reply, encode_action, encode_step
+from farm_client.protocol.columns import encode_batch, encode_steps
+from farm_client.protocol.frames import FrameReader, FrameWriter, Pieces
+from farm_client.protocol.replies import (
+    decode_action,
+    decode_actions,
+    decode_reply,
+    encode_action,
+    encode_actions,
+    encode_step,
+)
 from farm_client.protocol.values import Message, decode, dumps, encode, loads
 from harness import assert_same
 
@@ -163,18 +170,75 @@ def test_real_steps_take_the_flat_form():
     assert_same(decode_reply(encode_step(step)), ([step], None))
 
 
+def joined(message):
+    tree, blob = message
+    return Message(tree, b"".join(blob) if type(blob) is list else blob)
+
+
 @given(
-    arrays.arrays(dtypes, shapes), st.dictionaries(keys, arrays.arrays(dtypes, 2), max_size=2), st.booleans()
+    arrays.arrays(dtypes, shapes),
+    st.dictionaries(keys, arrays.arrays(dtypes, 2), max_size=2),
+    st.sampled_from([[], [0, 2**32 - 1]]),
+    st.sampled_from("CF"),
 )
-def test_a_flat_batch_is_as_exact_as_any_value(array, info, tracked):
-    batch = array, None, np.ones(2), np.ones((2, 2), bool), [(None, info)] if info else []
-    digests = [0, 2**32 - 1] if tracked else None
+def test_a_flat_batch_is_as_exact_as_any_value(array, info, digests, order):
+    batch = array.copy(order), None, np.ones(2), np.ones((2, 2), bool), [(None, info)] if info else []
     if message := encode_batch(batch, digests):
-        parts, notes = decode_reply(message)
-        assert_same((parts, notes and notes.digests), ([batch], digests))
+        parts, notes = decode_reply(joined(message))
+        assert_same((parts, notes.digests if notes else []), ([batch], digests))
     else:
         assert not (array.dtype.kind in "biuf" and array.size and not info)
     assert_same(decode_actions(encode_actions((array, None), "actions")), (array, None))
+    assert_same(decode_action(encode_action(array)), array)
+
+
+usual_numbers = [
+    st.booleans(),
+    st.integers(),
+    st.floats(),
+    st.floats().map(np.float64),
+    st.just(np.int64(-3)),
+]
+
+
+@given(st.data(), st.sampled_from([(), (2, 3), (5000,)]), st.integers(1, 3))
+def test_steps_that_are_packed_directly_are_exact_or_refused(data, shape, count):
+    kinds = data.draw(st.dictionaries(st.sampled_from("abc"), st.sampled_from(usual_numbers)))
+    odd = data.draw(st.booleans())
+    an_info = st.dictionaries(keys, numbers, max_size=2) if odd else st.fixed_dictionaries(kinds)
+    given_infos = [data.draw(an_info) for _ in range(count)]
+    if not odd:
+        given_infos = [{key: info[key] for key in kinds} for info in given_infos]
+    steps = [
+        (np.full(shape, row / 3, np.float32), row / 7, row == 1, np.bool_(row == 2), info)
+        for row, info in enumerate(given_infos)
+    ]
+    assert encode_steps(steps, np.dtype(np.float64), shape) is None
+    if message := encode_steps(steps, np.dtype(np.float32), shape):
+        ((observations, _, rewards, flags, tables),), _ = decode_reply(joined(message))
+        assert_same(
+            [observations, rewards, *flags], [np.array(one) for one in [*zip(*steps, strict=True)][:4]]
+        )
+        whole = [(slice(0, count), columns) for _, columns in tables]
+        assert_same(infos.split(whole, count), given_infos)
+        slow = [(np.arange(count), columns) for _, columns in infos.tabulate(given_infos)]
+        assert_same(infos.merge(whole, count), infos.merge(slow, count))
+    else:
+        assert odd or any(
+            type(n) is int and not -(2**63) <= n < 2**63 for i in given_infos for n in i.values()
+        )
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_blob_that_is_kept_survives_later_frames(compress):
+    writer, reader, kept = FrameWriter(), FrameReader(), []
+    writer.compressor.mode = compress
+    for number in range(3):
+        data = b"".join(writer.write(2, number, Message(b"", bytes([number]) * 40_000)))
+        reader.room()[: len(data)] = data
+        blob = reader.filled(len(data)).message.blob
+        kept.append(np.ndarray(100, np.uint8, reader.keep(blob), 39_900)[::2])
+    assert [set(view) for view in kept] == [{0}, {1}, {2}]
 
 
 @settings(max_examples=30)
@@ -192,7 +256,12 @@ def test_frames_survive_any_chunking_and_compression(random, mode, chunk):
         picture[random.randrange(4000)] = number
         size = random.choice([0, 4096, 4099, len(picture)])
         sent.append((9, number, b"tree", random.randbytes(size) if number == 3 else bytes(picture[:size])))
-    data = memoryview(b"".join(part for op, n, *body in sent for part in writer.write(op, n, Message(*body))))
+    written = []
+    for op, number, tree, blob in sent:
+        cut = random.choice([0, 3, 4096])
+        message = Pieces(tree, [blob[:cut], blob[cut:]]) if cut else Message(tree, blob)
+        written += writer.write(op, number, message)
+    data = memoryview(b"".join(written))
     received = []
     while data:
         room = reader.room()

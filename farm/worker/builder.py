@@ -182,15 +182,15 @@ def _list_wrappers(env: Env) -> Env:
 
 
 def _native(source: Source, kwargs: dict[str, Any]) -> Env:
-    count, seed = kwargs.pop("num_envs"), kwargs.pop("seed")
+    count, seed, first = kwargs.pop("num_envs"), kwargs.pop("seed"), kwargs.pop("first", 0)
     if type(count) is not int or count < 1:
         raise ProtocolError("num_envs must be a whole number above 0.")
     limits.check("The number of envs", count, limits.ENVS, "Use several vector envs.")
     if not isinstance(source, str):
-        return NativeEnv(source(num_envs=count, seed=seed, **kwargs), count)
+        return NativeEnv(source(num_envs=count, seed=seed, **kwargs), count, first)
     if gymnasium.registry[source].vector_entry_point is None:
         raise UnknownEnv(f"{source} has no vector implementation of its own. Leave native off.")
-    return NativeEnv(gymnasium.make_vec(source, count, "vector_entry_point", **kwargs), count)
+    return NativeEnv(gymnasium.make_vec(source, count, "vector_entry_point", **kwargs), count, first)
 
 
 _APIS: dict[str, Callable[[Source, dict[str, Any]], Env]] = {

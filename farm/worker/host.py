@@ -15,14 +15,17 @@ from farm.worker import checkpoint, page, policy
 from farm.worker.hosted import Context, Hosted, Parked, Step
 from farm.worker.native import NativeEnv
 from farm_client.protocol import batches, infos
-from farm_client.protocol.columns import decode_actions, encode_batch
+from farm_client.protocol.columns import encode_batch, encode_steps
 from farm_client.protocol.errors import Failure, LimitExceeded, ProtocolError, Untravelable
+from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import BATCHES, JOURNALLED, RESETS, STEPS, Op
-from farm_client.protocol.replies import decode_action, encode_reply, encode_step
+from farm_client.protocol.replies import decode_action, decode_actions, encode_reply, encode_step
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import Message, decode, dumps, encode, loads
 
 Parts = list[Any]
+
+_TRANSITIONS = STEPS | RESETS | {Op.ARRIVE}
 
 
 class Host:
@@ -34,10 +37,11 @@ class Host:
         self._config = context.config
         self._page = status
         self._observation_space, self._action_space = envs[0].observation_space, envs[0].action_space
-        self._steps_in_one = envs[0].count if isinstance(envs[0], NativeEnv) else 1
+        self._form = batches.form(self._observation_space)
+        self._native = envs[0] if isinstance(envs[0], NativeEnv) else None
+        self._steps_in_one = self._native.count if self._native else 1
         status[page.ENVS] = len(envs) * self._steps_in_one
         self._with_one_argument: dict[int, Callable[[Any], Parts]] = {
-            Op.STEP: self._step,
             Op.STEP_MANY: self._step_many,
             Op.RESET: self._reset,
         }
@@ -58,22 +62,34 @@ class Host:
     def _batched_actions(self) -> gymnasium.Space[Any]:
         return batches.in_batch_order(self._action_space)
 
-    def answer(self, op: int, message: Message) -> Message:
+    def answer(self, op: int, message: Message) -> Outgoing:
+        context = self.context
         try:
-            parts = self._step(decode_action(message)) if op == Op.STEP else self._run(op, message)
+            if op == Op.STEP_BATCH:
+                steps, places = self._step_batch(*decode_actions(message))
+                usual = places is None and context.notes is None and self._form
+                if usual and (flat := encode_steps(steps, *usual, self._digests() if context.track else ())):
+                    return flat
+                parts = self._batch(steps, places)
+            elif op == Op.STEP:
+                parts = self._step(decode_action(message))
+            else:
+                parts = self._run(op, message)
+            if self._native and op in _TRANSITIONS:
+                op, parts = Op.STEP_BATCH, [*map(self._native.as_batch, parts)]
         except Exception as error:
             parts = []
             self._fail(error, 0 if len(self.envs) == 1 else None)
         return self.reply(op, parts)
 
-    def reply(self, op: int, parts: Parts) -> Message:
+    def reply(self, op: int, parts: Parts) -> Outgoing:
         context = self.context
-        digests = [env.digest if env.here else None for env in self.envs] if context.track else None
+        digests = self._digests() if context.track else []
         if parts and context.notes is None:
             if op == Op.STEP and not digests and (flat := encode_step(parts[0])):
                 return flat
-            if op == Op.STEP_BATCH and (flat := encode_batch(parts[0], digests)):
-                return flat
+            if op == Op.STEP_BATCH and (batch := encode_batch(parts[0], digests)):
+                return batch
         if digests:
             context.note().digests = digests
         try:
@@ -88,18 +104,23 @@ class Host:
         context.notes = None
         return reply
 
+    def _digests(self) -> list[int | None]:
+        return [env.digest if env.here else None for env in self.envs]
+
     def _run(self, op: int, message: Message) -> Parts:
+        if op == Op.STEP:
+            return self._step(decode_action(message))
         if handler := self._with_one_argument.get(op):
             return handler(decode(message))
         if op == Op.STEP_BATCH:
-            return self._step_batch(*decode_actions(message))
+            return self._batch(*self._step_batch(*decode_actions(message)))
         if op not in self._with_arguments:
             raise ProtocolError(f"This farm does not know request {op}. Upgrade it.")
         return self._with_arguments[op](*decode(message))
 
     def _travelling(self, op: int, part: Any) -> Any:
         """Only an info may have stand-ins. Anything else that cannot travel is an error."""
-        if op in STEPS or op in RESETS or op == Op.ARRIVE:
+        if op in _TRANSITIONS:
             encode(part[0], "observation")
             encode(part[1:-1], "reward or flag")
             return (*part[:-1], self.context.travelling(part[-1]))
@@ -159,13 +180,13 @@ class Host:
                 return env.reset(seeds[env.place], own)
             if env.last is None:
                 raise gymnasium.error.ResetNeeded(
-                    "The first reset must be of all envs: leave reset_mask out."
+                    "It has no episode under way, so reset_mask must include it."
                 )
             return (*env.last[:4], {})
 
         return self._batch_of(self._each(reset))
 
-    def _step_batch(self, actions: Any, places: Any) -> Parts:
+    def _step_batch(self, actions: Any, places: Any) -> tuple[list[Step], Any]:
         status, place_field = self._page, page.PLACE
         envs = self.envs if places is None else [self.envs[place] for place in places.tolist()]
         steps: list[Step] = []
@@ -189,7 +210,7 @@ class Host:
         status[page.STEPS] += len(steps)
         if absent:
             places = np.array([env.place for env in envs if env not in absent], np.int64)
-        return self._batch(steps, places)
+        return steps, places
 
     def _batch_of(self, placed: list[tuple[int, Step]]) -> Parts:
         places = [place for place, _ in placed]
@@ -290,9 +311,9 @@ class Host:
                 self.envs[place].here = True
         return []
 
-    def _lose(self, lost: dict[int, tuple[Any, Any]], truncate: bool) -> Parts:
+    def _lose(self, lost: dict[int, tuple[Any, Any]]) -> Parts:
         for place, (attributes, seen) in lost.items():
-            self.envs[place].lose(attributes, seen, truncate)
+            self.envs[place].lose(attributes, seen)
         return []
 
     def _arrive(self, parked: dict[int, bytes], op: int) -> Parts:

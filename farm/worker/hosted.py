@@ -108,16 +108,16 @@ class Hosted:
         self._restore_state(saved["state"])
         self.digest = 0
         if "lost" in saved:
-            self._mark_lost(*saved["lost"])
+            self._mark_lost(saved["lost"])
         if "reset" in saved:
             seed, options = saved["reset"]
             self._reset(seed, options, _NO_OUTCOME, announce=False)
 
-    def lose(self, attributes: dict[str, Any], seen: tuple[Any, bool] | None, truncate: bool) -> None:
-        """Its episode died with another worker."""
+    def lose(self, attributes: dict[str, Any], seen: tuple[Any, bool] | None) -> None:
+        """Its episode died with another worker. If it was `seen`, its next step is the truncation."""
         self._restore_state({"attributes": attributes})
-        self._mark_lost(seen, truncate)
-        self.announce(lost=(seen, truncate))
+        self._mark_lost(seen)
+        self.announce(lost=seen)
 
     def announce(self, **what_follows: Any) -> None:
         """Gives the holder a checkpoint, from which a replay would start."""
@@ -149,14 +149,14 @@ class Hosted:
         self.last = observation, reward, terminated, truncated, {**final, **info} if final else info
         return self.last
 
-    def _mark_lost(self, seen: tuple[Any, bool] | None, truncate: bool) -> None:
+    def _mark_lost(self, seen: tuple[Any, bool] | None) -> None:
         self.here, self.step, self.last = True, self._refuse, None
         if seen is not None:
             observation, ended = seen
             self.last = observation, 0.0, False, ended, {}
             if ended and self._context.autoreset != "SameStep":  # no episode was under way
                 self.end_episode(self.last)
-            elif truncate:
+            else:
                 self.step = self._truncate
 
     def _play_tracked(self, action: Any) -> Step:

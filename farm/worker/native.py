@@ -8,11 +8,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from farm_client.protocol import infos
+
 
 class NativeEnv(gymnasium.Env[Any, Any]):
-    def __init__(self, envs: Any, count: int) -> None:
+    def __init__(self, envs: Any, count: int, first: int) -> None:
         self.envs = envs
         self.count = count
+        self._first = first  # the index of our first env in the holder's vector
         # An EnvPool may give its single spaces under the plain names.
         self.observation_space = getattr(envs, "single_observation_space", envs.observation_space)
         self.action_space = getattr(envs, "single_action_space", envs.action_space)
@@ -37,6 +40,15 @@ class NativeEnv(gymnasium.Env[Any, Any]):
             np.full(self.count, truncated),
             info,
         )
+
+    def as_batch(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A reset's or a step's result, in the form that packed envs answer in."""
+        observations, *outcome, info = result
+        rewards, *flags = outcome or self.filler(None, {}, truncated=False)[1:4]
+        if "env_id" in info:  # an EnvPool counts from 0 in every worker
+            info = {**info, "env_id": info["env_id"] + self._first}
+        tables = infos.from_vector_info(info, self.count) if info else []
+        return observations, None, rewards, np.array(flags), tables
 
     def close(self) -> None:
         self.envs.close()

@@ -14,7 +14,7 @@ from farm.worker.door import Knock
 from farm.worker.lobby import SILENCE_SECONDS, WRONG_ID, Arrival, Lobby, turn_away
 from farm.worker.tenancy import Tenancy
 from farm_client.protocol.errors import FarmError
-from farm_client.protocol.frames import Frame
+from farm_client.protocol.frames import Frame, Outgoing
 from farm_client.protocol.messages import STEPS, Hello, Op
 from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import Message, encode
@@ -36,7 +36,7 @@ class Server:
         self._hello: Hello | None = None  # the holder's
         self._ended = ""  # the last lease
         self._number = 0
-        self._reply = _NOTHING
+        self._reply: Outgoing = _NOTHING
 
     def run(self) -> None:
         self._become_idle()

@@ -24,6 +24,7 @@ from farm.worker.hosted import Context
 from farm.worker.wear import Wear
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure, NotAllowed, ProtocolError, UnknownEnv
+from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import Build, Description, Notes, Op, Recipe, fields, parse
 from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.spaces import custom_spaces
@@ -43,7 +44,7 @@ class Tenancy:
         self.warm = assignment.warm  # the env to build ahead of each lease
         self._tainted = False  # code that we don't know has run here
 
-    def answer(self, op: int, message: Message) -> Message:
+    def answer(self, op: int, message: Message) -> Outgoing:
         if self.host and op != Op.DESCRIBE:
             return self.host.answer(op, message)
         try:

@@ -16,6 +16,11 @@ Index = slice | np.ndarray[Any, Any]
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+def form(space: Space[Any]) -> tuple[Any, Any] | None:
+    """The dtype and shape of its values, if they are arrays."""
+    return (space.dtype, space.shape or ()) if isinstance(space, _ARRAYS) else None
+
+
 def stack(space: Space[Any], items: Sequence[Any]) -> Any:
     if isinstance(space, _ARRAYS):
         shape = (len(items), *(space.shape or ()))
@@ -60,9 +65,13 @@ def take(space: Space[Any], batch: Any, index: Index) -> Any:
 
 
 def join(space: Space[Any], batches: Sequence[Any]) -> Any:
+    """Shares no array with `batches`."""
     if isinstance(space, _ARRAYS):
         dtype = getattr(batches[0], "dtype", None)
-        if all(isinstance(batch, np.ndarray) and batch.dtype == dtype for batch in batches):
+        for batch in batches:
+            if not isinstance(batch, np.ndarray) or batch.dtype != dtype:
+                break
+        else:
             return np.concatenate(batches)
     elif isinstance(space, spaces.Dict):
         return {key: join(member, [batch[key] for batch in batches]) for key, member in space.items()}

@@ -1,4 +1,4 @@
-"""A flat form for the commonest batch: small arrays of numbers, for all the envs of a worker.
+"""A flat form for the commonest batch: arrays of numbers, for all the envs of a worker.
 
 As with a flat step, the tree only describes the layout, so both ends cache it and nothing is walked.
 """
@@ -7,40 +7,100 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from farm_client.protocol import limits
 from farm_client.protocol.dtypes import read_dtype
 from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.frames import Outgoing, Pieces
+from farm_client.protocol.infos import Array, Plain
 from farm_client.protocol.messages import Notes, parse
-from farm_client.protocol.values import Message, decode, encode
+from farm_client.protocol.values import Buffer, Message, decode, encode
 
-_MARK = b"\xc1\xc1"  # no MessagePack starts like this
+Form = tuple[np.dtype[Any], tuple[int, ...], str]  # an array's dtype, shape and one of the codes below
+
+MARK = b"\xc1\xc1"  # no MessagePack starts like this
+_READ_AS = {"C": (np.ndarray, "C"), "F": (np.ndarray, "F"), "P": (Plain, "C")}
+# For each type of number in an info: its dtype, its letter in `struct`, and its column's code.
+_NUMBERS = {
+    bool: ("|b1", "?", "P"), int: ("<i8", "q", "P"), float: ("<f8", "d", "P"),
+    np.int64: ("<i8", "q", "C"), np.float64: ("<f8", "d", "C"),
+}  # fmt: skip
 _LAYOUT_BYTES = 4096
-_FLAT_BYTES = 1 << 18  # above this the usual form is quicker, as it copies less
+_SMALL_BYTES = 1 << 14  # up to here, copying an array is the quickest way to get at its bytes
+_values_of = operator.methodcaller("values")
+_new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
 
 
-def encode_actions(request: tuple[Any, Any], name: str) -> Message:
-    actions, places = request
-    return (places is None and _encode((), actions)) or encode(request, name)
+def encode_array(array: Array) -> Message | None:
+    tree = _write_layout((), (array.dtype, array.shape, "C"))
+    return _new(Message, (tree, array.tobytes())) if tree else None
 
 
-def decode_actions(message: Message) -> Any:
-    return (*_decode(message)[1], None) if message.tree[:2] == _MARK else decode(message)
+def decode_array(message: Message) -> Array:
+    tree, blob = message
+    _, forms = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]), len(blob))
+    if len(forms) != 1:
+        raise ProtocolError("A flat action must be one array.")
+    _, shape, dtype, _, order = forms[0]
+    return np.ndarray(shape, dtype, blob, 0, None, order).copy()
 
 
-def encode_batch(batch: tuple[Any, ...], digests: list[Any] | None = None) -> Message | None:
+def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any] = ()) -> Outgoing | None:
+    """A batch straight from its envs' steps, if their observations have this form and all else is numbers."""
+    observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
+    try:
+        keys: tuple[Any, ...] = ()
+        values: tuple[Any, ...] = ()
+        if any(infos):
+            keys, values = (*chain(*infos),), (*chain(*zip(*map(_values_of, infos), strict=True)),)
+        layout = _steps_layout(len(steps), dtype, shape, bool(digests), keys, *map(type, values))
+        if layout is None:
+            return None
+        tree, pack, large = layout
+        numbers = pack(*rewards, *terminated, *truncated, *values, *digests)
+        if large:
+            fit = {(type(one), one.dtype, one.shape) for one in observations} == {(np.ndarray, dtype, shape)}
+            return Pieces(tree, [*map(_bytes_of, observations), numbers]) if fit else None
+        stacked = np.array(observations)
+    except (struct.error, AttributeError, TypeError, ValueError):
+        return None
+    if stacked.dtype != dtype or stacked.shape[1:] != shape:
+        return None
+    message: Message = _new(Message, (tree, stacked.tobytes() + numbers))
+    return message
+
+
+def encode_batch(batch: tuple[Any, ...], digests: Sequence[Any] = ()) -> Outgoing | None:
+    """Large arrays are not copied, so they must stay as they are while the message lives."""
     observations, places, rewards, flags, tables = batch
     rows, info = tables[0] if tables else (None, {})
-    if places is not None or rows is not None:
+    if places is not None or rows is not None or len(tables) > 1:
         return None
-    last = [np.array(digests, np.uint32)] if digests else []
-    return _encode((*info,), observations, rewards, flags, *info.values(), *last)
+    arrays = [observations, rewards, flags, *info.values()]
+    if digests:
+        arrays.append(np.array(digests, np.uint32))
+    if set(map(type, arrays)) != {np.ndarray}:
+        return None
+    forms = [(array.dtype, array.shape, "C") for array in arrays]
+    if observations.flags.fnc:  # as a simulator that works on columns has them; it is slow to undo
+        arrays[0], forms[0] = observations.T, (observations.dtype, observations.shape, "F")
+    tree = _write_layout((*info,), *forms)
+    return Pieces(tree, [*map(_bytes_of, arrays)]) if tree else None
 
 
-def decode_batch(message: Message) -> tuple[list[Any], Notes | None]:
-    keys, arrays = _decode(message)
+def decode_batch(message: Message, keep: Callable[[Buffer], Any]) -> tuple[list[Any], Notes | None]:
+    """Its arrays are read-only views of what `keep` makes of the blob."""
+    tree, blob = message
+    keys, forms = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]), len(blob))
+    kept = keep(blob)
+    arrays = [kind(shape, dtype, kept, at, None, order) for kind, shape, dtype, at, order in forms]
     notes = Notes(digests=arrays.pop().ravel().tolist()) if len(arrays) == len(keys) + 4 else None
     if len(arrays) != len(keys) + 3:
         raise ProtocolError("A flat batch's columns do not match its keys.")
@@ -48,46 +108,59 @@ def decode_batch(message: Message) -> tuple[list[Any], Notes | None]:
     return [(arrays[0], None, arrays[1], arrays[2], tables)], notes
 
 
-def _encode(keys: tuple[Any, ...], *arrays: Any) -> Message | None:
-    layout = []
-    for array in arrays:
-        if type(array) is not np.ndarray:
-            return None
-        layout.append((array.dtype, array.shape))
-    tree = _write_layout(keys, *layout)
-    return Message(tree, b"".join(map(np.ndarray.tobytes, arrays))) if tree else None
+def _bytes_of(array: Array) -> Buffer:
+    borrowed = array.nbytes > _SMALL_BYTES and array.flags.c_contiguous
+    return np.frombuffer(array, np.uint8).data if borrowed else array.tobytes()
 
 
-def _decode(message: Message) -> tuple[tuple[str, ...], list[Any]]:
-    tree, blob = message
-    keys, arrays, size = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]))
-    if len(blob) != size:
-        raise ProtocolError("A flat batch's length differs from its layout.")
-    return keys, [np.ndarray(shape, dtype, blob, offset).copy() for shape, dtype, offset in arrays]
+@functools.lru_cache(16)
+def _steps_layout(
+    count: int, dtype: Any, shape: Any, digests: bool, keys: tuple[Any, ...], *kinds: type
+) -> tuple[bytes, Callable[..., bytes], bool] | None:
+    """The tree, what packs the numbers, and whether an observation is large.
+
+    `keys` go env by env, and `kinds` key by key.
+    """
+    keys, every, columns = keys[: len(keys) // count], keys, kinds[::count]
+    alike = keys * count == every and kinds == tuple(kind for kind in columns for _ in range(count))
+    if not alike or not _NUMBERS.keys() >= set(columns) or "final_obs" in keys:
+        return None
+    numbers = [_NUMBERS[kind] for kind in columns] + [("<u4", "I", "C")] * digests
+    tree = _write_layout(
+        keys,
+        (dtype, (count, *shape), "C"),
+        (np.dtype("<f8"), (count,), "C"),
+        (np.dtype(np.bool_), (2, count), "C"),
+        *((np.dtype(name), (count,), code) for name, _, code in numbers),
+    )
+    letters = f"<{count}d{2 * count}?" + "".join(f"{count}{letter}" for _, letter, _ in numbers)
+    large = dtype.itemsize * math.prod(shape) > _SMALL_BYTES
+    return (tree, struct.Struct(letters).pack, large) if tree else None
 
 
 @functools.lru_cache(64)
-def _write_layout(keys: tuple[Any, ...], *arrays: tuple[np.dtype[Any], tuple[int, ...]]) -> bytes | None:
-    sizes = [dtype.itemsize * math.prod(shape) * (dtype.kind in "biuf") for dtype, shape in arrays]
-    if 0 in sizes or sum(sizes) > _FLAT_BYTES or not all(type(key) is str for key in keys):
+def _write_layout(keys: tuple[Any, ...], *forms: Form) -> bytes | None:
+    sizes = [dtype.itemsize * math.prod(shape) * (dtype.kind in "biuf") for dtype, shape, _ in forms]
+    if 0 in sizes or sum(sizes) > limits.MESSAGE_BYTES - _LAYOUT_BYTES or set(map(type, keys)) - {str}:
         return None
-    tree = _MARK + encode((keys, *((dtype.str, shape) for dtype, shape in arrays))).tree
+    tree = MARK + encode((keys, tuple((dtype.str, *rest) for dtype, *rest in forms))).tree
     return tree if len(tree) <= _LAYOUT_BYTES else None
 
 
 @functools.lru_cache(64)
-def _read_layout(
-    tree: bytes,
-) -> tuple[tuple[str, ...], list[tuple[tuple[int, ...], np.dtype[Any], int]], int]:
-    keys, *described = parse(decode(Message(tree[len(_MARK) :], b"")), tuple[Any, ...]) or [None]
+def _read_layout(tree: bytes, blob_size: int) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
+    layout = decode(Message(tree[len(MARK) :], b""))
+    keys, forms = parse(layout, tuple[tuple[str, ...], list[tuple[str, tuple[int, ...], str]]])
     arrays, size = [], 0
-    for name, shape in parse(described, list[tuple[str, tuple[int, ...]]]):
+    for name, shape, code in forms:
         try:
-            dtype = read_dtype(name)
+            dtype, (kind, order) = read_dtype(name), _READ_AS[code]
             if dtype.kind not in "biuf" or len(shape) > 64 or min(shape, default=1) < 1:
                 raise ValueError
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, KeyError):
             raise ProtocolError("A flat batch's layout is malformed.") from None
-        arrays.append((shape, dtype, size))
+        arrays.append((kind, shape, dtype, size, order))
         size += dtype.itemsize * math.prod(shape)
-    return parse(keys, tuple[str, ...]), arrays, size
+    if size != blob_size:
+        raise ProtocolError("A flat batch's length differs from its layout.")
+    return keys, arrays

@@ -30,6 +30,14 @@ def _grown(history: Words, size: int) -> Words:
     return np.concatenate([history, np.zeros(words - len(history), np.uint64)])
 
 
+def _runs(pieces: list[Buffer]) -> list[Buffer]:
+    """The same bytes, in runs that start on a word. Only the large pieces at the front escape a copy."""
+    for count, piece in enumerate(pieces[:-1]):
+        if len(piece) % 8 or len(piece) < WORTH_TRYING:
+            return [*pieces[:count], b"".join(pieces[count:])]
+    return pieces
+
+
 class Compressor:
     def __init__(self) -> None:
         self.mode: Compress = False
@@ -43,18 +51,22 @@ class Compressor:
         self._rest -= 1
         return self._rest < 0
 
-    def compress(self, blob: Buffer) -> bytes:
+    def compress(self, pieces: list[Buffer], size: int) -> bytes:
         """A bit for each word, the words whose bit is set, and the bytes past the last whole word."""
-        count = len(blob) // 8
-        self._history = history = _grown(self._history, len(blob))
-        words = np.frombuffer(blob, np.uint64, count)
-        differs = words != history[:count]
-        changed = differs.nonzero()[0]
-        history[changed] = news = words[changed]
-        tail = bytes(blob[8 * count :])
-        history.view(np.uint8)[8 * count : len(blob)] = np.frombuffer(tail, np.uint8)
-        packed: bytes = lz4.block.compress(np.packbits(differs).tobytes() + news.tobytes() + tail)
-        self._poor = 0 if len(packed) * _PAYS <= len(blob) else self._poor + 1
+        self._history = history = _grown(self._history, size)
+        differs = np.empty(size // 8, np.bool_)
+        news, start = [], 0
+        for run in _runs(pieces):
+            stop = start + len(run) // 8
+            words, old = np.frombuffer(run, np.uint64, stop - start), history[start:stop]
+            changed = np.not_equal(words, old, differs[start:stop]).nonzero()[0]
+            old[changed] = new = words[changed]
+            news.append(new.tobytes())
+            start = stop
+        if tail := bytes(run[len(run) - size % 8 :]):
+            history.view(np.uint8)[8 * start : size] = np.frombuffer(tail, np.uint8)
+        packed: bytes = lz4.block.compress(b"".join([np.packbits(differs).tobytes(), *news, tail]))
+        self._poor = 0 if len(packed) * _PAYS <= size else self._poor + 1
         # Tries come in pairs: the first has only an old blob to lean on.
         if self._poor and self._poor % 2 == 0:
             self._rest = 8 << min(self._poor, 8)
@@ -64,6 +76,10 @@ class Compressor:
 class Decompressor:
     def __init__(self) -> None:
         self._history: Words = np.zeros(0, np.uint64)
+
+    def move_out(self) -> None:
+        """Leaves the last blob to whoever still uses it."""
+        self._history = self._history.copy()
 
     def decompress(self, packed: memoryview, size: int) -> memoryview:
         """The blob of `size` bytes, valid until the next one."""

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import struct
+import weakref
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from farm_client.protocol import VERSION, limits
 from farm_client.protocol.compression import WORTH_TRYING, Compressor, Decompressor
@@ -18,7 +21,8 @@ TICKET_BYTES = 16
 HEADER = struct.Struct("<BBQIII")
 
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
-_COPY_BYTES = 1 << 17  # up to here, one send of a joined frame beats two sends
+_HEADER_BYTES = HEADER.size
+_LOAN_BYTES = 1 << 14
 
 
 class Frame(NamedTuple):
@@ -27,18 +31,33 @@ class Frame(NamedTuple):
     message: Message
 
 
-class FrameWriter:
-    def __init__(self) -> None:
-        self.compressor = Compressor()
+class Pieces(NamedTuple):
+    """A message whose blob has not been joined, since copying it would take long."""
 
-    def write(self, op: int, number: int, message: Message) -> list[Buffer]:
+    tree: Buffer
+    pieces: list[Buffer]
+
+
+Outgoing = Message | Pieces
+
+
+class FrameWriter:
+    def __init__(self, *, gathers: bool = False) -> None:
+        """`gathers` says that several buffers can be sent in one go. Else a copy beats sending each."""
+        self.compressor = Compressor()
+        self._joins_below = 1 << 15 if gathers else 1 << 17
+
+    def write(self, op: int, number: int, message: Outgoing) -> list[Buffer]:
         tree, blob = message
-        size = len(blob)
-        compressed = size >= WORTH_TRYING and self.compressor.should_try()
-        if compressed:
-            blob = self.compressor.compress(blob)
-        head = HEADER.pack(op, compressed, number, len(tree), len(blob), size) + tree
-        return [head + blob] if len(blob) < _COPY_BYTES else [head, blob]
+        if type(blob) is not list and (size := len(blob)) < WORTH_TRYING:
+            return [HEADER.pack(op, False, number, len(tree), size, size) + tree + blob]  # type: ignore[operator]
+        pieces = blob if isinstance(blob, list) else [blob]
+        size = sent_size = sum(map(len, pieces))
+        if compressed := size >= WORTH_TRYING and self.compressor.should_try():
+            pieces = [self.compressor.compress(pieces, size)]
+            sent_size = len(pieces[0])
+        pieces = [HEADER.pack(op, compressed, number, len(tree), sent_size, size) + tree, *pieces]
+        return [b"".join(pieces)] if sent_size < self._joins_below else pieces
 
 
 class FrameReader:
@@ -47,30 +66,46 @@ class FrameReader:
     def __init__(self) -> None:
         self.limit: int | None = None  # a tighter one than the protocol's, for a handshake
         self._buffer = memoryview(bytearray(1 << 16))
-        self._start = self._end = 0
-        self._decompress = Decompressor().decompress
-
-    @property
-    def holds_bytes(self) -> bool:
-        return self._end > self._start
+        self._start = 0
+        self.end = 0  # of the bytes that are held, and 0 with none
+        self._decompressor = Decompressor()
+        self._loan: weakref.ref[Any] | None = None
 
     def room(self) -> memoryview:
-        if not self._end:
+        if self._loan:
+            self._end_loan()
+        if not self.end:
             return self._buffer
-        if self._end == len(self._buffer):
+        if self.end == len(self._buffer):
             # Grows with the bytes that have come, never with a size that the peer claims.
-            held = self._buffer[self._start :]
-            self._buffer = memoryview(bytearray(max(2 * len(held), len(self._buffer))))
-            self._buffer[: len(held)] = held
-            self._start, self._end = 0, len(held)
-        return self._buffer[self._end :]
+            self._move_out(max(2 * (self.end - self._start), len(self._buffer)))
+        return self._buffer[self.end :]
+
+    def put(self, data: Buffer) -> None:
+        """Takes bytes that were received elsewhere. `filled(0)` then looks for a frame."""
+        self._end_loan()
+        if len(self._buffer) - self.end < len(data):
+            self._move_out(2 * (self.end - self._start + len(data)))
+        self._buffer[self.end : self.end + len(data)] = data
+        self.end += len(data)
+
+    def keep(self, blob: Buffer) -> Any:
+        """The latest frame's blob, read-only, for as long as something refers to it.
+
+        A large one is only lent. Most are let go of before the next frame, and then nothing is copied.
+        """
+        if len(blob) < _LOAN_BYTES:
+            return bytes(blob)
+        loan = np.frombuffer(memoryview(blob).toreadonly(), np.uint8)
+        self._loan = weakref.ref(loan)
+        return loan
 
     def filled(self, count: int) -> Frame | None:
-        self._end += count
-        buffer, tree_at = self._buffer, self._start + HEADER.size
-        if self._end < tree_at:
+        self.end = held = self.end + count
+        buffer, start = self._buffer, self._start
+        if held < (tree_at := start + _HEADER_BYTES):
             return None
-        op, compressed, number, tree_size, sent_size, blob_size = HEADER.unpack_from(buffer, self._start)
+        op, compressed, number, tree_size, sent_size, blob_size = HEADER.unpack_from(buffer, start)
         if (
             compressed
             or sent_size != blob_size
@@ -79,15 +114,32 @@ class FrameReader:
             self._check(compressed, tree_size, sent_size, blob_size)
         blob_at = tree_at + tree_size
         end = blob_at + sent_size
-        if self._end < end:
+        if held == end:
+            self._start = self.end = 0
+        elif held < end:
             return None
-        if self._end == end:
-            self._start = self._end = 0
         else:
             self._start = end
-        blob = self._decompress(buffer[blob_at:end], blob_size) if compressed else buffer[blob_at:end]
+        blob = buffer[blob_at:end]
+        if compressed:
+            self._end_loan()
+            blob = self._decompressor.decompress(blob, blob_size)
         frame: Frame = _new(Frame, (op, number, _new(Message, (buffer[tree_at:blob_at], blob))))
         return frame
+
+    def _end_loan(self) -> None:
+        if self._loan and (loan := self._loan()) is not None:
+            if np.may_share_memory(loan, self._buffer):
+                self._move_out(len(self._buffer))
+            else:
+                self._decompressor.move_out()
+        self._loan = None
+
+    def _move_out(self, size: int) -> None:
+        held = self._buffer[self._start : self.end]
+        self._buffer = np.empty(size, np.uint8).data
+        self._buffer[: len(held)] = held
+        self._start, self.end = 0, len(held)
 
     def _check(self, compressed: int, tree_size: int, sent_size: int, blob_size: int) -> None:
         limits.check_message(tree_size + blob_size)

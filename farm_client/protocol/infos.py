@@ -18,6 +18,13 @@ Array = np.ndarray[Any, Any]
 Table = tuple[Any, dict[Any, Any]]
 
 
+class Plain(np.ndarray[Any, Any]):
+    """A column of Python's own numbers, which stands for their list."""
+
+
+_ARRAYS = frozenset({np.ndarray, Plain})
+
+
 def tabulate(infos: Sequence[dict[Any, Any]]) -> list[Table]:
     if not any(infos):
         return []
@@ -61,7 +68,10 @@ def from_vector_info(info: dict[Any, Any], count: int) -> list[Table]:
             column = [column] * count
         mask = info.get(f"_{key}")
         rows = None if mask is None or mask.all() else np.flatnonzero(mask)
-        tables.append((rows, {key: column if rows is None else _pick(column, rows)}))
+        if rows is None and tables and tables[-1][0] is None:
+            tables[-1][1][key] = column
+        else:
+            tables.append((rows, {key: column if rows is None else _pick(column, rows)}))
     return tables
 
 
@@ -88,7 +98,7 @@ def _values(column: Any) -> list[Any]:
     if isinstance(column, dict):
         rows = zip(*map(_values, column.values()), strict=True)
         return [dict(zip(column, row, strict=True)) for row in rows]
-    return list(column)
+    return column.tolist() if type(column) is Plain else list(column.copy())  # a reply's are read-only
 
 
 def split(tables: list[Table], count: int) -> list[dict[Any, Any]]:
@@ -102,6 +112,8 @@ def split(tables: list[Table], count: int) -> list[dict[Any, Any]]:
 
 def merge(tables: list[Table], count: int) -> dict[Any, Any]:
     """A vector env's info: for each key an array, and under `_key` the mask of the envs that gave it."""
+    if alike := _merge_alike(tables, count):
+        return alike
     pieces: dict[Any, list[tuple[Any, Any]]] = {}
     for rows, columns in tables:
         for key, column in columns.items():
@@ -112,6 +124,27 @@ def merge(tables: list[Table], count: int) -> dict[Any, Any]:
         mask = info[f"_{key}"] = np.zeros(count, np.bool_)
         for rows, _ in parts:
             mask[rows] = True
+    return info
+
+
+def _merge_alike(tables: list[Table], count: int) -> dict[Any, Any] | None:
+    """The usual case, and the quickest: every env gave the same keys, with numbers of the same types."""
+    for rows, columns in tables:
+        if type(rows) is not slice or len(columns) != len(tables[0][1]):
+            return None
+    info: dict[Any, Any] = {}
+    everyone = np.ndarray(count, np.bool_, b"\1" * count)  # quicker than np.ones
+    try:
+        for key in tables[0][1]:
+            arrays = [columns[key] for _, columns in tables]
+            if not _ARRAYS.issuperset(map(type, arrays)):
+                return None
+            merged = info[key] = np.concatenate(arrays, casting="no")
+            if len(merged) != count:
+                return None
+            info[f"_{key}"] = everyone.copy()
+    except (LookupError, TypeError, ValueError):
+        return None
     return info
 
 

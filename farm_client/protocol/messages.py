@@ -97,7 +97,7 @@ class Recipe(Struct, frozen=True):
     code_kwargs: bytes | None = None  # those that cannot travel as data
     wrappers: list[WrapperRecipe] = []
     python: str | None = None  # the minor version that made the pickles
-    api: str = "gymnasium"  # or "native", whose kwargs hold `num_envs`
+    api: str = "gymnasium"  # or "native", whose kwargs hold `num_envs`, `seed` and `first`
 
 
 class Build(Struct, frozen=True):

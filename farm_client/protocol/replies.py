@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from farm_client.protocol import columns
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.messages import Notes, fields, parse
-from farm_client.protocol.values import Message, decode, encode
+from farm_client.protocol.values import Buffer, Message, decode, encode
 
 Reply = tuple[list[Any], Notes | None]
 
@@ -32,13 +33,28 @@ _CODES = {kind: code for code, (kind, _) in _NUMBERS.items()}
 def encode_action(action: Any, name: str = "action") -> Message:
     """As `encode`. The few actions of a Discrete space are looked up, here and in `decode_action`."""
     kind = type(action)
-    return _encode_int(action) if kind is int or kind is np.int64 else encode(action, name)
+    if kind is int or kind is np.int64:
+        return _encode_int(action)
+    return (kind is np.ndarray and columns.encode_array(action)) or encode(action, name)
 
 
 def decode_action(message: Message) -> Any:
     tree, blob = message
-    action = _decode_int(bytes(tree)) if len(tree) < 8 and not blob else None
+    if blob:
+        return columns.decode_array(message) if tree[:2] == columns.MARK else decode(message)
+    action = _decode_int(bytes(tree)) if len(tree) < 8 else None
     return decode(message) if action is None else action
+
+
+def encode_actions(request: tuple[Any, Any], name: str) -> Message:
+    actions, places = request
+    return (places is None and type(actions) is np.ndarray and columns.encode_array(actions)) or encode(
+        request, name
+    )
+
+
+def decode_actions(message: Message) -> Any:
+    return (columns.decode_array(message), None) if message[0][:2] == columns.MARK else decode(message)
 
 
 _encode_int = functools.lru_cache(1024, typed=True)(encode)
@@ -73,7 +89,7 @@ def encode_step(step: tuple[Any, ...]) -> Message | None:
         return None
 
 
-def decode_reply(message: Message) -> Reply:
+def decode_reply(message: Message, keep: Callable[[Buffer], Any] = bytes) -> Reply:
     tree, blob = message
     if not tree or tree[0] != _FLAT:
         reply = decode(message)
@@ -81,7 +97,7 @@ def decode_reply(message: Message) -> Reply:
             raise ProtocolError("A reply is malformed.")
         return reply if reply[1] is None else (reply[0], parse(reply[1], Notes))
     if len(tree) > 1 and tree[1] == _FLAT:
-        return columns.decode_batch(message)
+        return columns.decode_batch(message, keep)
     dtype, shape, size, keys, kinds, packer = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]))
     if len(blob) != size + packer.size:
         raise ProtocolError("A flat step's length differs from its layout.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,7 @@ class Rows:
     observations: Any
     ids: Array
     rewards: Array
-    terminated: Array
-    truncated: Array
+    flags: Array  # a row for terminated, and one for truncated
     tables: list[Table]  # their rows are slices or arrays here, never None
 
     @classmethod
@@ -30,9 +30,10 @@ class Rows:
             ids = ids[places]
         if rewards.shape[:1] != ids.shape or flags.shape != (2, len(ids)):
             raise ValueError("The columns of a batch differ in length.")
-        everyone = slice(0, len(ids))
-        tables = [(everyone if rows is None else rows, columns) for rows, columns in tables]
-        return cls(observations, ids, rewards, flags[0], flags[1], tables)
+        if tables:
+            everyone = slice(0, len(ids))
+            tables = [(everyone if rows is None else rows, columns) for rows, columns in tables]
+        return cls(observations, ids, rewards, flags, tables)
 
     def select(self, space: Space[Any], picked: batches.Index) -> Rows:
         count = len(self.ids)
@@ -40,26 +41,49 @@ class Rows:
             batches.take(space, self.observations, picked),
             self.ids[picked],
             self.rewards[picked],
-            self.terminated[picked],
-            self.truncated[picked],
+            self.flags[:, picked],
             infos.select(self.tables, np.arange(count)[picked], count) if self.tables else [],
         )
 
 
 def join(space: Space[Any], pieces: Sequence[Rows]) -> Rows:
-    """Shares no array with the pieces, so the caller may edit it."""
+    """Shares no array with the pieces, which may be read-only."""
+    if len(pieces) == 1 and type((only := pieces[0]).observations) is np.ndarray:
+        return Rows(
+            only.observations.copy("K"), only.ids.copy(), only.rewards.copy(), only.flags.copy(), only.tables
+        )
     tables: list[Table] = []
+    observations, rewards, flags = [], [], []
     offset = 0
     for piece in pieces:
+        observations.append(piece.observations)
+        rewards.append(piece.rewards)
+        flags.append(piece.flags)
         for rows, columns in piece.tables:
             moved = slice(rows.start + offset, rows.stop + offset) if type(rows) is slice else rows + offset
             tables.append((moved, columns))
         offset += len(piece.ids)
     return Rows(
-        batches.join(space, [piece.observations for piece in pieces]),
+        batches.join(space, observations),
         np.concatenate([piece.ids for piece in pieces]),
-        np.concatenate([piece.rewards for piece in pieces]),
-        np.concatenate([piece.terminated for piece in pieces]),
-        np.concatenate([piece.truncated for piece in pieces]),
+        np.concatenate(rewards),
+        np.concatenate(flags, 1),
         tables,
     )
+
+
+def join_whole(space: Space[Any], replies: list[Any], spans: list[slice], ids: Array) -> Rows | None:
+    """A short cut for `read` and `join`, where each worker has answered for all its envs at once."""
+    try:
+        observations, places, rewards, flags, own_tables = zip(*chain(*replies), strict=True)
+        if set(places) != {None} or len(places) != len(spans):
+            return None
+        tables = []
+        for span, own in zip(spans, own_tables, strict=True) if any(own_tables) else ():
+            tables += [(span if rows is None else rows + span.start, columns) for rows, columns in own]
+        batch = Rows(
+            batches.join(space, observations), ids, np.concatenate(rewards), np.concatenate(flags, 1), tables
+        )
+    except (TypeError, ValueError, LookupError, AttributeError):  # the long way names the farm
+        return None
+    return batch if batch.flags.shape == (2, len(ids)) and len(batch.rewards) == len(ids) else None

@@ -10,11 +10,11 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from farm_client.protocol import pyro
-from farm_client.protocol.columns import encode_batch
+from farm_client.protocol.columns import encode_batch, encode_steps
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.frames import FrameWriter
 from farm_client.protocol.messages import Build, Description, Hello, Notes, Op, Recipe, WrapperRecipe, fields
-from farm_client.protocol.replies import encode_reply, encode_step
+from farm_client.protocol.replies import encode_action, encode_reply, encode_step
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Message, Opaque, encode
 
@@ -74,11 +74,14 @@ def replies() -> list[Message]:
     ]
     notes = Notes(failures, ["mind"], [1, None], {0: b"a"}, {1: b"b"})
     batch = np.ones((2, 3), np.float32), None, np.ones(2), np.ones((2, 2), bool), [(None, {"a": np.ones(2)})]
+    flat = [encode_batch(batch), encode_batch((batch[0].copy("F"), *batch[1:]), [1, 2])]
     return [
         *filter(None, map(encode_step, steps)),
         encode_reply(steps),
         encode_reply([], notes),
-        *filter(None, [encode_batch(batch)]),
+        *(Message(tree, b"".join(pieces)) for tree, pieces in flat),
+        encode_steps([(1, 1.0, False, True, {"lives": 3})], np.dtype(np.int64), ()),
+        encode_action(np.ones(2)),
     ]
 
 
