@@ -78,23 +78,22 @@ class Flight:
             self.review()
         review_at, self._review_at = self._review_at, 0.0  # an exception from here on loses no call
         until = min(until, review_at)
+        if self._aside and self._watched:
+            until = min(until, monotonic() + _GLANCE_SECONDS)  # the poller does not hear a thread end
+        elif self._aside:
+            futures.wait(self._aside.values(), max(until - monotonic(), 0), futures.FIRST_COMPLETED)
+        patient = self._watched and until > monotonic()
         shards = []
-        if self._aside:
-            shards = self._back_from_threads(0 if self._watched else until - monotonic())
-            until = min(until, monotonic() + _GLANCE_SECONDS) if self._watched and not shards else 0
-        for fd, _ in self._wait(self._poller, until) if until else self._poller.poll(0):
+        for fd, _ in self._wait(self._poller, until) if patient else self._poller.poll(0):
             self._poller.unregister(fd)
             shard = self._watched.pop(fd)
             if shard.poll(call := self.calls[shard]):
                 shards.append(shard)
             else:
                 self.add(shard, call)
+        for shard, future in list(self._aside.items()):
+            if future.done():
+                self._aside.pop(shard).result()
+                shards.append(shard)
         self._review_at = review_at
         return [(shard, self.calls.pop(shard)) for shard in shards]
-
-    def _back_from_threads(self, seconds: float) -> list[Shard]:
-        done, _ = futures.wait(self._aside.values(), max(seconds, 0), futures.FIRST_COMPLETED)
-        shards = [shard for shard, future in self._aside.items() if future in done]
-        for shard in shards:
-            self._aside.pop(shard).result()
-        return shards

@@ -18,7 +18,6 @@ from farm_client.protocol.frames import HEADER
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Notes, Op
 from farm_client.protocol.values import Message
-from farm_client.stream import Request
 from farm_client.wire import NOT_NOW
 
 _LARGEST_BYTES = 1 << 18  # past this, the layers are too small a part of the cost
@@ -57,10 +56,11 @@ class Lane:
     def send(self, actions: Array) -> Call | None:
         """As `Lease.submit`. None if the actions must go that way."""
         lease, stream, wire = self._lease, self._stream, self.wire
+        # First, since a forked child's wires are closed, and its copy of the lock may be held for ever.
+        if wire.closed or (actions.dtype, actions.shape) != self._form:
+            return None
         with lease.lock:
             if lease.calls or stream.broken or stream.wire is not wire or self._group.stream is not stream:
-                return None
-            if (actions.dtype, actions.shape) != self._form or wire.closed:
                 return None
             blob = actions.tobytes()
             self._sent = call = Call(self._op, _new(Message, (self._tree, blob)))
@@ -105,22 +105,14 @@ class Lane:
                 wire.reader.put(memoryview(frame)[:count])
                 stream.broken = False
                 return False
-            stream.reply, stream.broken = (room.parts, None), False
-            if room is not self._other_room:
-                self._record(call, room)
+            notes = None if room.digests is None else Notes(digests=room.digests.tolist())
+            self._room, self._other_room = self._other_room, room
+            stream.reply, stream.broken = (room.parts, notes), False
+            if self._group.seen:  # recovery has books of its own
+                return lease.finish(call).done
             call.parts, call.done = room.parts, True
             lease.calls.popleft()
         return True
-
-    def _record(self, call: Call, room: _Room) -> None:
-        group = self._group
-        assert group.seen
-        self._room, self._other_room = self._other_room, room
-        call.parts, call.ran = room.parts, True
-        group.seen.add(call.op, room.parts)
-        if room.digests is not None:
-            group.journal.record(Request(call.op, call.message))
-            group.journal.note(Notes(digests=room.digests.tolist()))
 
 
 def lane_after(lease: Lease, step: Call, lane: Lane | None) -> Lane | None:

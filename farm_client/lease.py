@@ -79,7 +79,7 @@ class Lease:
         return self.result(self.submit(op, args))
 
     def submit(self, op: int, args: Any, name: str = "arguments", repeats: int = 1) -> Call:
-        """Sends the call if the worker is free, and otherwise queues it. Never waits for the worker."""
+        """Sends the call, or queues it behind others. It waits only while another thread has the lease."""
         group = self.group
         message = _ENCODERS.get(op, encode)(args, name)
         call = Call(op, message, None if repeats == 1 else repeats * group.stream.timeout)

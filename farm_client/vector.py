@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -47,6 +48,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self.metadata = description.metadata | {"autoreset_mode": self.autoreset_mode}
         self.render_mode = description.render_mode
+        self._lock = threading.RLock()  # a reply's views must be copied before the next call is answered
         self._shards = shards
         self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
         self._spans = [shard.span for shard in shards]
@@ -81,11 +83,12 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        batch = self.gather(self._start_reset(seed, options))
-        return batch.observations, infos.merge(batch.tables, self.num_envs)
+        with self._lock:
+            return _as_steps(self.gather(self._start_reset(seed, options)))[::4]
 
     def step(self, actions: Any) -> Steps:
-        return _as_steps(self.gather(self.start_step(actions)))
+        with self._lock:
+            return _as_steps(self.gather(self.start_step(actions)))
 
     def async_reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
         """Starts a reset of all envs, and forgets the steps that are under way."""
@@ -125,10 +128,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         sizes = [shard.lease.group.size for shard in self._shards]
         each = iter(packing.per_env("values", values, sum(sizes)))
         encode(values, "values")  # all travel, or none is set
-        self._finish([
-            shard.lease.submit(Op.SET, (name, list(itertools.islice(each, size)), True))
-            for shard, size in zip(self._shards, sizes, strict=True)
-        ])  # fmt: skip
+        self._ask(Op.SET, [(name, list(itertools.islice(each, size)), True) for size in sizes])
 
     def close_extras(self, **kwargs: Any) -> None:
         in_parallel(Lease.close, [shard.lease for shard in self._shards])
@@ -170,9 +170,14 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def each(self, op: int, *args: Any) -> list[Any]:
         """Every env's answer to one request, in order."""
-        calls = [shard.lease.submit(op, args) for shard in self._shards]
-        self._finish(calls)
+        calls = self._ask(op, [args] * len(self._shards))
         return [part for call in calls for part in sorted(call.parts, key=lambda part: part[0])]
+
+    def _ask(self, op: int, arguments: list[tuple[Any, ...]]) -> list[Call]:
+        with self._lock:
+            calls = [shard.lease.submit(op, own) for shard, own in zip(self._shards, arguments, strict=True)]
+            self._finish(calls)
+        return calls
 
     def _start_reset(self, seed: Seed, options: dict[str, Any] | None) -> list[Call]:
         if isinstance(seed, int | np.integer):
@@ -196,7 +201,10 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
 
 def _as_steps(batch: Rows) -> Steps:
-    info = infos.merge(batch.tables, len(batch.ids)) if batch.tables else {}
+    try:
+        info = infos.merge(batch.tables, len(batch.ids)) if batch.tables else {}
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ProtocolError("The farm sent infos that do not match their envs.") from error
     return batch.observations, batch.rewards, batch.flags[0], batch.flags[1], info
 
 

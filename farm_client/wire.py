@@ -44,7 +44,10 @@ class _Select:
         if not self._events:  # which select() refuses there
             return []
         writers = [fd for fd, events in self._events.items() if events & WRITE]
-        readable, writable, _ = select.select(list(self._events), writers, [], milliseconds / 1000)
+        try:
+            readable, writable, _ = select.select(list(self._events), writers, [], milliseconds / 1000)
+        except OSError:  # one has been closed, and reading will tell which
+            readable, writable = list(self._events), []
         return list((dict.fromkeys(writable, WRITE) | dict.fromkeys(readable, READ)).items())
 
 

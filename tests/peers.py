@@ -177,7 +177,7 @@ class BrokenFarm(Server):
         while frame := wire.receive(soon()):
             if frame.op == Op.HELLO:
                 wire.send(Op.HELLO, 0, encode({}))
-            elif frame.op == Op.RESET:
+            elif frame.op in (Op.RESET, Op.RESET_BATCH):
                 sock.settimeout(PATIENCE)
                 sock.sendall(self._reset(frame.number))
             else:

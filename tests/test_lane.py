@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import farm_client
-from farm_client import EnvCrashed, FarmError, stream
+from farm_client import EnvCrashed, FarmError, LeaseLost, flight, stream, wire
 from harness import Relay, assert_same, play_alike, sync
 from sims import Walk, fresh
 
@@ -131,6 +132,32 @@ def test_interrupts_at_random_moments_never_repeat_a_step_or_mix_up_replies(make
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
     assert interrupts and not any(envs.get_attr("repeated"))
+
+
+def test_threads_that_share_a_vector_get_their_own_results(make_vec):
+    envs = make_vec([fresh(Walk, pause=0.002, **ENDLESS), fresh(Walk, **ENDLESS)])
+    envs.reset()
+
+    def play(_):
+        times = envs.step(np.zeros(2, int))[4]["time"]
+        envs.get_attr("time")
+        return times.tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(pool.map(play, range(100))) == [[time, time] for time in range(1, 101)]
+
+
+def test_a_client_without_poll_steps_and_learns_that_its_envs_were_closed(make_vec, monkeypatch):
+    for module in (wire, flight):
+        monkeypatch.setattr(module, "new_poller", wire._Select)  # as on Windows
+    envs = make_vec(fresh(Walk, **ENDLESS), 2)
+    play_alike(envs, sync(partial(Walk, **ENDLESS), 2), 5)
+    envs.set_attr("pause", 100)
+    envs.send(np.zeros(2, int))
+    assert not envs.poll()
+    envs.close()
+    with pytest.raises(LeaseLost, match="closed"):
+        envs.recv()
 
 
 def test_a_forked_child_cannot_step_its_parents_envs(make_vec):

@@ -7,13 +7,14 @@ import time
 import tracemalloc
 import zlib
 
+import numpy as np
 import pytest
 
 import farm_client
 from farm_client import EnvError, FarmError, FarmUnavailable, LimitExceeded, ProtocolError
 from farm_client.address import parse
 from farm_client.connection import Connection
-from farm_client.protocol import frames, kinds, limits, pyro
+from farm_client.protocol import columns, frames, kinds, limits, pyro
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.messages import Notes, Op
 from farm_client.protocol.replies import encode_reply
@@ -106,6 +107,24 @@ def test_a_bad_reply_on_a_stream_gives_a_typed_error_and_takes_no_memory(case):
         pytest.raises(kind),
     ):
         env.reset()
+
+
+@pytest.mark.parametrize(
+    ("rows", "info", "digests"),
+    [(5, {}, None), (1, {"a": np.ones(3)}, None), (1, {}, np.ones(13, np.uint8))],
+    ids=["observations", "info", "digests"],
+)
+def test_a_batch_whose_columns_do_not_fit_gives_a_typed_error(rows, info, digests):
+    arrays = [np.ones(rows), np.ones(1), np.ones((2, 1), bool), *info.values()]
+    arrays += [] if digests is None else [digests]
+    layout = encode(((*info,), [(array.dtype.str, array.shape, "C") for array in arrays]))
+    reply = Message(columns.MARK + layout.tree, b"".join(array.tobytes() for array in arrays))
+    with (
+        BrokenFarm(replying(reply)) as farm,
+        farm_client.make_vec("A-v0", 1, farm.address) as envs,
+        pytest.raises(ProtocolError),
+    ):
+        envs.reset()
 
 
 def test_a_frame_that_never_comes_whole_takes_no_memory():

@@ -101,7 +101,8 @@ def decode_batch(message: Message, keep: Callable[[Buffer], Any]) -> tuple[list[
     keys, forms = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]), len(blob))
     kept = keep(blob)
     arrays = [kind(shape, dtype, kept, at, None, order) for kind, shape, dtype, at, order in forms]
-    notes = Notes(digests=arrays.pop().ravel().tolist()) if len(arrays) == len(keys) + 4 else None
+    tracked = len(arrays) == len(keys) + 4 and arrays[-1].dtype.str == "<u4"
+    notes = Notes(digests=arrays.pop().ravel().tolist()) if tracked else None
     if len(arrays) != len(keys) + 3:
         raise ProtocolError("A flat batch's columns do not match its keys.")
     tables = [(None, dict(zip(keys, arrays[3:], strict=True)))] if keys else []

@@ -28,7 +28,7 @@ class Rows:
         observations, places, rewards, flags, tables = part
         if places is not None:
             ids = ids[places]
-        if rewards.shape[:1] != ids.shape or flags.shape != (2, len(ids)):
+        if not _fit(observations, rewards, flags, len(ids)):
             raise ValueError("The columns of a batch differ in length.")
         if tables:
             everyone = slice(0, len(ids))
@@ -86,4 +86,9 @@ def join_whole(space: Space[Any], replies: list[Any], spans: list[slice], ids: A
         )
     except (TypeError, ValueError, LookupError, AttributeError):  # the long way names the farm
         return None
-    return batch if batch.flags.shape == (2, len(ids)) and len(batch.rewards) == len(ids) else None
+    return batch if _fit(batch.observations, batch.rewards, batch.flags, len(ids)) else None
+
+
+def _fit(observations: Any, rewards: Array, flags: Array, count: int) -> bool:
+    shape = observations.shape if type(observations) is np.ndarray else (count,)
+    return (shape[:1], rewards.shape[:1], flags.shape) == ((count,), (count,), (2, count))
