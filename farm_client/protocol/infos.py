@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -112,7 +113,7 @@ def split(tables: list[Table], count: int) -> list[dict[Any, Any]]:
 
 def merge(tables: list[Table], count: int) -> dict[Any, Any]:
     """A vector env's info: for each key an array, and under `_key` the mask of the envs that gave it."""
-    if alike := _merge_alike(tables, count):
+    if tables and (alike := _merge_alike(tables, count)):
         return alike
     pieces: dict[Any, list[tuple[Any, Any]]] = {}
     for rows, columns in tables:
@@ -129,21 +130,21 @@ def merge(tables: list[Table], count: int) -> dict[Any, Any]:
 
 def _merge_alike(tables: list[Table], count: int) -> dict[Any, Any] | None:
     """The usual case, and the quickest: every env gave the same keys, with numbers of the same types."""
-    for rows, columns in tables:
-        if type(rows) is not slice or len(columns) != len(tables[0][1]):
-            return None
+    spans, named = zip(*tables, strict=True)
+    if set(map(type, spans)) != {slice} or len(set(map(tuple, named))) != 1:
+        return None
+    columns = [*zip(*map(dict.values, named), strict=True)]
+    if not _ARRAYS.issuperset(map(type, chain(*columns))):
+        return None
     info: dict[Any, Any] = {}
     everyone = np.ndarray(count, np.bool_, b"\1" * count)  # quicker than np.ones
     try:
-        for key in tables[0][1]:
-            arrays = [columns[key] for _, columns in tables]
-            if not _ARRAYS.issuperset(map(type, arrays)):
-                return None
+        for key, arrays in zip(named[0], columns, strict=True):
             merged = info[key] = np.concatenate(arrays, casting="no")
             if len(merged) != count:
                 return None
             info[f"_{key}"] = everyone.copy()
-    except (LookupError, TypeError, ValueError):
+    except (TypeError, ValueError):  # their dtypes or shapes differ
         return None
     return info
 
