@@ -6,12 +6,14 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import farm_client
 from farm_client import EnvCrashed, FarmError, LeaseLost, flight, stream, wire
+from farm_client.protocol.columns import encode_steps
 from harness import Relay, assert_same, play_alike, sync
 from sims import Walk, fresh
 
@@ -29,6 +31,14 @@ def test_alike_replies_are_not_parsed(make_vec, monkeypatch, on_crash):
     monkeypatch.setattr(stream, "decode_reply", lambda *args: parsed.append(1) or decode(*args))
     assert [envs.step(np.zeros(4, int))[4]["time"][3] for _ in range(50)] == list(range(21, 71))
     assert not parsed
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "HalfCheetah-v5", "ale_py:ALE/Pong-v5"])
+def test_the_steps_of_real_envs_are_packed_directly(name):
+    with gymnasium.make(name) as env:
+        env.reset(seed=0)
+        space = env.observation_space
+        assert encode_steps([env.step(env.action_space.sample())], space.dtype, space.shape)
 
 
 @pytest.mark.parametrize("first_ready", [False, True])

@@ -194,9 +194,10 @@ def test_a_flat_batch_is_as_exact_as_any_value(array, info, digests, order):
 
 usual_numbers = [
     st.booleans(),
-    st.integers(),
-    st.floats(),
-    st.floats().map(np.float64),
+    st.integers(-(2**63), 2**63 - 1),
+    st.floats(allow_nan=False),
+    st.floats(allow_nan=False).map(np.float64),
+    st.floats(allow_nan=False, width=32).map(np.float32),
     st.just(np.int64(-3)),
 ]
 
@@ -224,9 +225,12 @@ def test_steps_that_are_packed_directly_are_exact_or_refused(data, shape, count)
         slow = [(np.arange(count), columns) for _, columns in infos.tabulate(given_infos)]
         assert_same(infos.merge(whole, count), infos.merge(slow, count))
     else:
-        assert odd or any(
-            type(n) is int and not -(2**63) <= n < 2**63 for i in given_infos for n in i.values()
-        )
+        assert odd
+
+
+@pytest.mark.parametrize("number", [2**63, 10**400, np.uint32(0x7F800001).view(np.float32)])
+def test_a_number_that_packing_would_alter_goes_the_long_way(number):
+    assert encode_steps([(0, 0.0, False, False, {"x": number})], np.dtype(np.int64), ()) is None
 
 
 @pytest.mark.parametrize("compress", [False, True])

@@ -30,7 +30,7 @@ _READ_AS = {"C": (np.ndarray, "C"), "F": (np.ndarray, "F"), "P": (Plain, "C")}
 # For each type of number in an info: its dtype, its letter in `struct`, and its column's code.
 _NUMBERS = {
     bool: ("|b1", "?", "P"), int: ("<i8", "q", "P"), float: ("<f8", "d", "P"),
-    np.int64: ("<i8", "q", "C"), np.float64: ("<f8", "d", "C"),
+    np.int64: ("<i8", "q", "C"), np.float64: ("<f8", "d", "C"), np.float32: ("<f4", "f", "C"),
 }  # fmt: skip
 _LAYOUT_BYTES = 4096
 _SMALL_BYTES = 1 << 14  # up to here, copying an array is the quickest way to get at its bytes
@@ -61,7 +61,7 @@ def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any
         if any(infos):
             keys, values = (*chain(*infos),), (*chain(*zip(*map(_values_of, infos), strict=True)),)
         layout = _steps_layout(len(steps), dtype, shape, bool(digests), keys, *map(type, values))
-        if layout is None:
+        if layout is None or any(map(math.isnan, values)):  # widening a float32 may alter a NaN
             return None
         tree, pack, large = layout
         numbers = pack(*rewards, *terminated, *truncated, *values, *digests)
@@ -69,7 +69,7 @@ def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any
             fit = {(type(one), one.dtype, one.shape) for one in observations} == {(np.ndarray, dtype, shape)}
             return Pieces(tree, [*map(_bytes_of, observations), numbers]) if fit else None
         stacked = np.array(observations)
-    except (struct.error, AttributeError, TypeError, ValueError):
+    except (struct.error, OverflowError, AttributeError, TypeError, ValueError):
         return None
     if stacked.dtype != dtype or stacked.shape[1:] != shape:
         return None
