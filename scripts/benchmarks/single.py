@@ -55,6 +55,12 @@ def run(bench: Bench) -> None:
             bench.ratio(f"One {name}", rates, "stream", ASYNC, target)
             bench.ratio(f"One {name}", rates, "stream", "in process")
             bench.ratio(f"One {name}, stock Pyro5 proxy", rates, "stock", ASYNC)
+        pong = partial(farm_client.make, contestants.NAMES["Pong"], local.address)
+        rates = bench.race({
+            "auto": contestants.single(pong),
+            "`compress=False`": contestants.single(partial(pong, compress=False)),
+        })  # fmt: skip
+        bench.ratio("One Pong on loopback", rates, *rates)
     measure_idle(bench)
 
 
