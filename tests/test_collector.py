@@ -1,6 +1,4 @@
 import itertools
-import os
-import signal
 import threading
 import time
 from collections import defaultdict
@@ -14,8 +12,7 @@ from gymnasium.vector.utils import iterate
 
 import farm_client
 from collector_sims import Counter, Nested
-from harness import assert_same, play_alike, sync, wait_until
-from sims import Gated
+from harness import assert_same, wait_until
 
 MODES = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
 
@@ -339,21 +336,6 @@ def test_pause_and_close_do_not_wait_for_a_slow_step(counters, tmp_path):
     (tmp_path / "go").touch()
     assert envs.reset(options={"count": 5})[0] == 5
     assert envs.step([0])[0] == 6
-
-
-@pytest.mark.slow
-def test_close_does_not_wait_for_a_worker_that_is_being_replaced(address, tmp_path):
-    gate = tmp_path / "gate"
-    factory = partial(Gated, str(gate), remember=False)
-    with farm_client.make_vec(factory, 1, address, on_crash="truncate") as envs:
-        (pid,) = envs.call("pid")
-        with farm_client.collect(envs, always(0), max_queued=10**6):
-            gate.touch()
-            os.kill(pid, signal.SIGKILL)
-            wait_until(gate.read_text)
-        wait_until(lambda: not collector_threads(), 20)
-        gate.unlink()
-        play_alike(envs, sync(factory, 1), 5)
 
 
 def test_close_gives_up_on_a_stuck_policy_which_then_leaves_the_envs_alone(counters):

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 import farm_client
 from farm_client import EnvError
-from harness import assert_same, sync
-from sims import Walk, fail_on_one, fresh
+from harness import assert_same, play_alike, sync, wait_until
+from sims import Gated, Walk, fail_on_one, fresh
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -114,3 +116,18 @@ def test_a_worker_that_is_being_replaced_holds_up_no_other(serve, tmp_path, caus
             elif gate.exists() and gate.read_text() and (while_it_starts := while_it_starts + 1) == 50:
                 gate.unlink()
             envs.send([0], info["env_id"])
+
+
+@pytest.mark.slow
+def test_closing_a_collector_does_not_wait_for_a_worker_that_is_being_replaced(address, tmp_path):
+    gate = tmp_path / "gate"
+    factory = partial(Gated, str(gate), remember=False)
+    with farm_client.make_vec(factory, 1, address, on_crash="truncate") as envs:
+        (pid,) = envs.call("pid")
+        with farm_client.collect(envs, lambda observations: [0], max_queued=10**6):
+            gate.touch()
+            os.kill(pid, signal.SIGKILL)
+            wait_until(gate.read_text)
+        wait_until(lambda: "farm-collector" not in [thread.name for thread in threading.enumerate()], 20)
+        gate.unlink()
+        play_alike(envs, sync(factory, 1), 5)
