@@ -8,14 +8,12 @@ import ipaddress
 import os
 import re
 import socket
-import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
-from farm_client.parallel import in_parallel
+from farm_client.parallel import in_background, in_parallel
 from farm_client.protocol.text import printable
 
 DEFAULT_PORT = 20099
@@ -155,7 +153,8 @@ def resolve(
     for entry in entries(addresses):
         listed += read_file(Path(anchored(entry)[1:])) if entry.startswith("@") else [parse(entry)]
     names = list({one.host for one in listed if one.needs_look_up})
-    look_up = _look_up if seconds is None else lambda name: _look_up_within(name, seconds)
+    # A look-up cannot be interrupted, so one that takes too long is left behind.
+    look_up = _look_up if seconds is None else lambda name: in_background(_look_up, name).result(seconds)
     records = dict(zip(names, in_parallel(look_up, names), strict=True))
     found: list[Address] = []
     for address in listed:
@@ -172,20 +171,6 @@ def _look_up(name: str) -> list[str]:
     # A box with both kinds of address is still one farm.
     records = [record for record in records if record[0] == socket.AF_INET] or records
     return sorted({str(record[4][0]) for record in records})
-
-
-def _look_up_within(name: str, seconds: float) -> list[str]:
-    """A look-up cannot be interrupted, so it is left behind in a thread that delays no exit."""
-    answer: Future[list[str]] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(_look_up(name))
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="farm-client", daemon=True).start()
-    return answer.result(seconds)
 
 
 def read_file(path: Path) -> list[Address]:
