@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import queue
 from collections.abc import Sequence
-from concurrent import futures
 from time import monotonic
 
 from farm_client.lease import Call
-from farm_client.parallel import in_background
+from farm_client.parallel import start_thread
 from farm_client.protocol.errors import EnvCrashed
 from farm_client.shard import Shard
 from farm_client.wire import READ, WRITE, Wait, new_poller
@@ -53,7 +54,9 @@ class Flight:
         self._wait = wait
         self._poller = new_poller()
         self._watched: dict[int, Shard] = {}  # by descriptor
-        self._aside: dict[Shard, futures.Future[Call]] = {}
+        # No futures: Ctrl-C can leave their locks held, and these calls must outlast one.
+        self._aside: dict[Shard, list[Exception]] = {}  # with what its thread has raised
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._review_at = 0.0
 
     def add(self, shard: Shard, call: Call) -> None:
@@ -62,13 +65,13 @@ class Flight:
             self._watched[wire.fd] = shard
             self._poller.register(wire.fd, READ | WRITE if wire.sending else READ)
         else:
-            self._aside[shard] = in_background(shard.lease.finish, call, threaded=not call.done)
+            self._aside[shard] = self._set_aside(shard, call)
 
     def review(self) -> None:
         """Looks at each call anew: its deadline may have passed, or a later call may have finished it."""
         self._poller, self._watched = new_poller(), {}
         for shard, call in self.calls.items():
-            if call.done or shard not in self._aside:
+            if shard not in self._aside:
                 self.add(shard, call)
         self._review_at = monotonic() + _REVIEW_SECONDS
 
@@ -81,7 +84,8 @@ class Flight:
         if self._aside and self._watched:
             until = min(until, monotonic() + _GLANCE_SECONDS)  # the poller does not hear a thread end
         elif self._aside:
-            futures.wait(self._aside.values(), max(until - monotonic(), 0), futures.FIRST_COMPLETED)
+            with contextlib.suppress(queue.Empty):
+                self._bell.get(timeout=max(until - monotonic(), 0))
         patient = self._watched and until > monotonic()
         shards = []
         for fd, _ in self._wait(self._poller, until) if patient else self._poller.poll(0):
@@ -91,9 +95,28 @@ class Flight:
                 shards.append(shard)
             else:
                 self.add(shard, call)
-        for shard, future in list(self._aside.items()):
-            if future.done():
-                self._aside.pop(shard).result()
+        for shard, raised in list(self._aside.items()):
+            if raised or self.calls[shard].done:
+                del self._aside[shard]
+                if raised:
+                    raise raised[0]
                 shards.append(shard)
         self._review_at = review_at
         return [(shard, self.calls.pop(shard)) for shard in shards]
+
+    def _set_aside(self, shard: Shard, call: Call) -> list[Exception]:
+        raised: list[Exception] = []
+
+        def finish() -> None:
+            try:
+                shard.lease.finish(call)
+            except Exception as error:
+                raised.append(error)
+            if self._bell.empty():  # one ring is enough, and nobody may be listening
+                self._bell.put(None)
+
+        if call.done:
+            finish()
+        else:
+            start_thread(finish)
+        return raised

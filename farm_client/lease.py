@@ -136,13 +136,10 @@ class Lease:
     def poll(self, call: Call) -> bool:
         """Finishes an awaited call if that takes no waiting, and says whether it is done."""
         group = self.group
-        if self.lock.acquire(blocking=False):
-            try:
-                reply = None if group.down or group.former else group.stream.poll(call)
-                if reply and not (reply[1] and reply[1].parked):
-                    self.finish(call)
-            finally:
-                self.lock.release()
+        with self.lock:  # with a bare acquire, Ctrl-C could leave it held
+            reply = None if group.down or group.former else group.stream.poll(call)
+            if reply and not (reply[1] and reply[1].parked):
+                self.finish(call)
         return call.done
 
     def close(self) -> None:

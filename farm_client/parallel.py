@@ -11,6 +11,15 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+def start_thread(function: Callable[[], None]) -> None:
+    try:
+        threading.Thread(target=function, name="farm-client", daemon=True).start()
+    except RuntimeError as error:
+        if "unlocked lock" in str(error) and error.__context__:  # what `threading` can make of Ctrl-C
+            raise error.__context__ from None
+        function()  # no thread can start while the interpreter shuts down
+
+
 def in_background(function: Callable[[T], R], item: T, *, threaded: bool = True) -> futures.Future[R]:
     future: futures.Future[R] = futures.Future()
 
@@ -21,12 +30,9 @@ def in_background(function: Callable[[T], R], item: T, *, threaded: bool = True)
             future.set_exception(error)
 
     if threaded:
-        try:
-            threading.Thread(target=run, name="farm-client", daemon=True).start()
-            return future
-        except RuntimeError:  # no thread can start while the interpreter shuts down
-            pass
-    run()
+        start_thread(run)
+    else:
+        run()
     return future
 
 
