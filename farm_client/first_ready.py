@@ -69,8 +69,7 @@ class FirstReady:
         # The usual case is the quickest to check: actions for all the envs of one idle worker.
         shard = self._whole.get(ids.tobytes()) if ids.ndim == 1 and ids.dtype == int else None
         if shard and shard not in self._flight.calls and 1 not in self._out_bytes[shard.span]:
-            self._aboard[shard] = shard.ids
-            self._flight.add(shard, shard.step(actions))
+            self._launch(shard, actions, shard.ids)
             self._out[shard.span] = True
             return
         self._check(ids)
