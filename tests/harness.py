@@ -87,6 +87,34 @@ def sync(env, count, mode=AutoresetMode.NEXT_STEP):
     )
 
 
+def interrupt_at_random(step, count):
+    """Calls `step(number)` for each number under a hail of Ctrl-C. Returns what the uninterrupted gave."""
+    armed, results = False, {}
+
+    def interrupt(*_):
+        nonlocal armed
+        if armed:
+            armed = False
+            raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.002, 0.002)
+    try:
+        for number in range(count):
+            try:
+                armed = True
+                result = step(number)
+                armed = False
+            except KeyboardInterrupt:
+                continue
+            results[number] = result
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    assert len(results) < count, "no call was interrupted"
+    return results
+
+
 def clean_environment(**extra):
     kept = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}
     return kept | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])} | extra

@@ -12,7 +12,7 @@ import pytest
 
 import farm_client
 from farm_client import FarmFull, LeaseLost
-from harness import TESTS, Relay, assert_same, clean_environment, play_alike, wait_until
+from harness import TESTS, Relay, assert_same, clean_environment, interrupt_at_random, play_alike, wait_until
 from sims import Walk, fresh, picture
 
 
@@ -79,37 +79,16 @@ def test_ctrl_c_in_mid_step_leaves_the_env_usable_and_never_gives_that_steps_rep
 
 
 def test_interrupts_at_random_moments_never_repeat_a_step_or_mix_up_replies(reusing_box):
-    armed = False
-
-    def interrupt(*_):
-        nonlocal armed
-        if armed:
-            armed = False
-            raise KeyboardInterrupt
-
     def echo(env, action):
         env.seen = [*getattr(env, "seen", []), action]
         return action, 0.0, False, False, {}
 
-    previous, interrupts = signal.signal(signal.SIGVTALRM, interrupt), 0
     with farm_client.make(fresh(on_step=echo), reusing_box.address) as env:
         env.reset()
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.002, 0.002)
-        try:
-            for action in range(3000):
-                try:
-                    armed = True
-                    observation = env.step(action)[0]
-                    armed = False
-                except KeyboardInterrupt:
-                    interrupts += 1
-                else:
-                    assert observation == action
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            signal.signal(signal.SIGVTALRM, previous)
+        observations = interrupt_at_random(lambda action: env.step(action)[0], 3000)
         seen = env.get_wrapper_attr("seen")
-    assert interrupts and len(seen) >= 3000 - interrupts
+    assert observations == {action: action for action in observations}
+    assert len(seen) >= len(observations)
     assert seen == sorted(set(seen))
 
 

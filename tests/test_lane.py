@@ -14,7 +14,7 @@ from gymnasium import spaces
 import farm_client
 from farm_client import EnvCrashed, FarmError, LeaseLost, flight, stream, wire
 from farm_client.protocol.columns import encode_steps
-from harness import Relay, assert_same, play_alike, sync
+from harness import Relay, assert_same, interrupt_at_random, play_alike, sync
 from sims import Walk, fresh
 
 ENDLESS = {"length": 10**9}
@@ -111,14 +111,6 @@ def test_a_crash_after_alike_steps_ends_as_on_crash_says(make_vec, on_crash):
 
 
 def test_interrupts_at_random_moments_never_repeat_a_step_or_mix_up_replies(make_vec):
-    armed, interrupts = False, 0
-
-    def interrupt(*_):
-        nonlocal armed
-        if armed:
-            armed = False
-            raise KeyboardInterrupt
-
     def echo(env, action):
         env.repeated = getattr(env, "repeated", False) or action <= getattr(env, "latest", -1)
         env.latest = action
@@ -126,22 +118,9 @@ def test_interrupts_at_random_moments_never_repeat_a_step_or_mix_up_replies(make
 
     envs = make_vec(fresh(on_step=echo), 4, envs_per_worker=2)
     envs.reset()
-    previous = signal.signal(signal.SIGVTALRM, interrupt)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.002, 0.002)
-    try:
-        for action in range(4000):
-            try:
-                armed = True
-                rewards = envs.step(np.full(4, action))[1]
-                armed = False
-            except KeyboardInterrupt:
-                interrupts += 1
-            else:
-                assert rewards.tolist() == [action] * 4
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
-    assert interrupts and not any(envs.get_attr("repeated"))
+    rewards = interrupt_at_random(lambda action: envs.step(np.full(4, action))[1].tolist(), 4000)
+    assert rewards == {action: [action] * 4 for action in rewards}
+    assert not any(envs.get_attr("repeated"))
 
 
 def test_threads_that_share_a_vector_get_their_own_results(make_vec):
