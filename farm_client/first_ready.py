@@ -13,7 +13,7 @@ from gymnasium.spaces import Space
 
 from farm_client.flight import Flight
 from farm_client.lease import Call
-from farm_client.protocol import batches, rows
+from farm_client.protocol import batches
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.rows import Rows
@@ -112,7 +112,8 @@ class FirstReady:
                 break
         return self._ready_count >= count or bool(self._errors)
 
-    def recv(self, count: int) -> Rows:
+    def recv(self, count: int) -> tuple[list[Rows], Array]:
+        """The rows, which last until the next `send`, and their ids."""
         self.wait(count, math.inf)  # each call that it waits for has a deadline
         if self._errors:
             raise self._errors.popleft()
@@ -125,9 +126,9 @@ class FirstReady:
             pieces.append(piece)
             missing -= len(piece.ids)
         self._ready_count -= count
-        batch = rows.join(self._observation_space, pieces)
-        self._out[batch.ids] = False
-        return batch
+        ids = piece.ids.copy() if len(pieces) == 1 else np.concatenate([piece.ids for piece in pieces])
+        self._out[ids] = False
+        return pieces, ids
 
     def _check(self, ids: Array) -> None:
         if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):

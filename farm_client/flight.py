@@ -23,6 +23,8 @@ def finish_all(shards: Sequence[Shard], calls: Sequence[Call], wait: Wait) -> No
     """Quick answers are cheapest to take in turn. But a slow worker must hide no other's death."""
     until = monotonic() + _IN_TURN_SECONDS
     for shard, call in zip(shards, calls, strict=True):
+        if (lane := call.lane) and not call.done and wait(lane.wire.poller, until) and not lane.take(call):
+            shard.poll(call)
         while not call.done:
             wire = shard.lease.awaited(call)
             if not wire or wire.sending or monotonic() > until:
@@ -61,7 +63,7 @@ class Flight:
 
     def add(self, shard: Shard, call: Call) -> None:
         self.calls[shard] = call
-        if wire := shard.lease.awaited(call):
+        if wire := call.lane.wire if call.lane else shard.lease.awaited(call):
             self._watched[wire.fd] = shard
             self._poller.register(wire.fd, READ | WRITE if wire.sending else READ)
         else:
@@ -72,6 +74,8 @@ class Flight:
         self._poller, self._watched = new_poller(), {}
         for shard, call in self.calls.items():
             if shard not in self._aside:
+                if lane := call.lane:  # it keeps no deadline
+                    lane.hand_over()
                 self.add(shard, call)
         self._review_at = monotonic() + _REVIEW_SECONDS
 

@@ -45,14 +45,23 @@ class Journal:
             self.checkpoints |= notes.checkpoints
             self.starts |= dict.fromkeys(notes.checkpoints, self.first + len(self.entries))
             self._trim()
-        while self._bytes > self._limit:
-            self.forget([place for place, start in self.starts.items() if start == self.first])
+        self._keep_within_limit()
+
+    def record_step(self, request: Request, digests: list[int | None]) -> None:
+        """As `record` and `note`, for a step of all envs that brought no checkpoint."""
+        self.record(request)
+        self.digests = digests
+        self._keep_within_limit()
 
     def forget(self, places: Iterable[int]) -> None:
         for place in places:
             self.checkpoints.pop(place, None)
             self.starts.pop(place, None)
         self._trim()
+
+    def _keep_within_limit(self) -> None:
+        while self._bytes > self._limit:
+            self.forget([place for place, start in self.starts.items() if start == self.first])
 
     def _trim(self) -> None:
         needed = min(self.starts.values(), default=self.first + len(self.entries))

@@ -1,125 +1,152 @@
-"""A short cut through lease, stream and wire for the commonest call: a step that is just like the last.
+"""A short cut past lease, stream and wire for the commonest call: a step that is just like the last.
 
-Between two steps an env pushes our code out of the caches, so each layer costs many times what it would
-in a loop. A lane does their work in one piece and keeps their books, so that they can take over at any
-point: when a reply looks different, comes in parts or does not come.
+Between two steps an env pushes our code out of the caches, so each line costs many times what it would
+in a loop. A lane therefore keeps its step off the lease's books. Whatever else uses the lease first has
+the lane hand that step over: another call, or a reply that looks different, comes in parts or is late.
 """
 
 from __future__ import annotations
 
 from time import monotonic
-from typing import Any
-
-import numpy as np
 
 from farm_client.lease import Call, Lease
-from farm_client.protocol.columns import MARK, decode_array, decode_batch
-from farm_client.protocol.frames import HEADER
+from farm_client.protocol.columns import MARK, view_array
+from farm_client.protocol.frames import head_writer
 from farm_client.protocol.infos import Array
-from farm_client.protocol.messages import Notes, Op
 from farm_client.protocol.values import Message
+from farm_client.rooms import LARGEST_BYTES, PatchedRoom, Room
+from farm_client.stream import Layout, Request
 from farm_client.wire import NOT_NOW
-
-_LARGEST_BYTES = 1 << 18  # past this, the layers are too small a part of the cost
-_pack = HEADER.pack
-_new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
-
-
-class _Room:
-    """Takes one reply's frame. `parts` are views of it, so they last only until the next."""
-
-    def __init__(self, tree: bytes, size: int) -> None:
-        self.frame = bytearray(HEADER.size + len(tree) + size)
-        blob = memoryview(self.frame)[-size:].toreadonly()
-        self.parts, notes = decode_batch(Message(tree, blob), lambda blob: blob)
-        self.digests = np.frombuffer(blob[size - 4 * len(notes.digests) :], "<u4") if notes else None
 
 
 class Lane:
-    """Good for one wire, one layout of the actions and one of the replies."""
+    """Good for one wire, one layout of the actions and one of the replies.
 
-    def __init__(self, lease: Lease, step: Call, tree: bytes, size: int) -> None:
-        self._lease, self._group, self._stream = lease, lease.group, lease.group.stream
-        assert self._stream.wire
-        self.wire = self._stream.wire
-        self.layouts = step.message.tree, (tree, size)
-        self._op, self._tree = step.op, step.message.tree
-        actions = decode_array(step.message)
+    It is *open* while it is `lease.lane`. All its steps until it is handed over share one `Call`.
+    """
+
+    def __init__(self, lease: Lease, step: Call, ids: Array, layout: Layout) -> None:
+        group = lease.group
+        assert group.stream.wire
+        self._lease, self._lock, self._seen = lease, lease.lock, group.seen
+        self._stream, self.wire, self._socket = group.stream, group.stream.wire, group.stream.wire.socket
+        self.layouts = step.message.tree, layout
+        self._call, self._tree, self._blob = step, bytes(step.message.tree), b""
+        actions = view_array(step.message)
         self._form = actions.dtype, actions.shape
-        self._sizes = len(self._tree), len(step.message.blob), len(step.message.blob)
-        self._reply_tree, self._reply_sizes = tree, (len(tree), size, size)
-        self._room = _Room(tree, size)
-        # Recovery needs the last reply until the next is whole.
-        self._other_room = _Room(tree, size) if self._group.seen else self._room
-        self._sent: Call | None = None
+        self._head, self._rest = head_writer(step.op, self._tree, actions.nbytes)
+        tree, size, compressed = layout
+        decompressor = self.wire.reader.decompressor
+        self.room = PatchedRoom(tree, size, ids, decompressor) if compressed else Room(tree, size, ids)
+        self._other_room = Room(tree, size, ids) if self._seen else self.room
 
     def send(self, actions: Array) -> Call | None:
         """As `Lease.submit`. None if the actions must go that way."""
-        lease, stream, wire = self._lease, self._stream, self.wire
+        stream, wire = self._stream, self.wire
         # First, since a forked child's wires are closed, and its copy of the lock may be held for ever.
         if wire.closed or (actions.dtype, actions.shape) != self._form:
             return None
-        with lease.lock:
-            if lease.calls or stream.broken or stream.wire is not wire or self._group.stream is not stream:
+        with self._lock:
+            if stream.broken or not (self._lease.lane is self or self._open()):
                 return None
-            blob = actions.tobytes()
-            self._sent = call = Call(self._op, _new(Message, (self._tree, blob)))
-            lease.calls.append(call)
-            stream.broken = True
+            if not (call := self._call).done:
+                return None
+            stream.broken = True  # after an interrupt, a new stream finds out what was sent
             stream.number += 1
-            stream.reply = None
-            stream.request = call
-            stream.deadline = monotonic() + stream.timeout
-            frame = _pack(self._op, False, stream.number, *self._sizes) + self._tree + blob
+            self._blob = actions.tobytes()
+            call.done = False
+            frame = self._head(stream.number, *self._rest) + self._blob
             try:
-                sent = wire.socket.send(frame)
+                sent = self._socket.send(frame)
             except NOT_NOW:
                 sent = 0
             except OSError:
+                self.hand_over()
                 return call
             wire.bytes_moved += sent
             if sent < len(frame):
                 wire.sending.append(frame[sent:])
+                self.hand_over()
             stream.broken = False
         return call
 
     def take(self, call: Call) -> bool:
         """As `Lease.poll`, if the whole reply has come and has our layout. Else it is left for that."""
-        lease, stream, wire, room = self._lease, self._stream, self.wire, self._room
-        if call is not self._sent or stream.request is not call:
-            return False
-        with lease.lock:
-            self._sent = None  # one try: after it, the wire's reader may hold a part
-            if stream.broken or stream.reply or stream.wire is not wire or len(lease.calls) != 1:
+        stream, room = self._stream, self.room
+        with self._lock:
+            if call.lane is not self or call.done or stream.broken:
                 return False
-            frame, stream.broken = room.frame, True
+            stream.broken = True
             try:
-                count = wire.socket.recv_into(frame)
+                count = self._socket.recv_into(room.frame)
             except NOT_NOW:
                 count = 0
             except OSError:
                 return False
-            wire.bytes_moved += count
-            head = _pack(Op.REPLY, False, stream.number, *self._reply_sizes) + self._reply_tree
-            if count != len(frame) or not frame.startswith(head):
-                wire.reader.put(memoryview(frame)[:count])
+            self.wire.bytes_moved += count
+            if not room.accept(count, stream.number):
+                self.wire.reader.put(memoryview(room.frame)[:count])
+                self.hand_over()
                 stream.broken = False
                 return False
-            notes = None if room.digests is None else Notes(digests=room.digests.tolist())
-            self._room, self._other_room = self._other_room, room
-            stream.reply, stream.broken = (room.parts, notes), False
-            if self._group.seen:  # recovery has books of its own
-                return lease.finish(call).done
-            call.parts, call.done = room.parts, True
-            lease.calls.popleft()
+            call.parts, call.rows, call.done = room.parts, room.rows, True
+            if self._seen:
+                self._record(call, room)
+            stream.broken = False
         return True
 
+    def hand_over(self) -> None:
+        """Closes the lane. A step that is under way goes on as if it had been submitted."""
+        lease, stream = self._lease, self._stream
+        with self._lock:
+            if lease.lane is not self:
+                return
+            call = self._call
+            call.lane = None
+            if not call.done:
+                call.message, call.parts, call.rows = Message(self._tree, self._blob), [], None
+                stream.request, stream.reply, stream.deadline = call, None, monotonic() + stream.timeout
+                if not lease.calls:  # else an interrupt came between this and the next line
+                    lease.calls.append(call)
+            lease.lane = None
 
-def lane_after(lease: Lease, step: Call, lane: Lane | None) -> Lane | None:
+    def _open(self) -> bool:
+        lease, stream = self._lease, self._stream
+        group = lease.group
+        if lease.lane or lease.calls or group.down or group.former or group.closed:
+            return False
+        if group.stream is not stream or stream.wire is not self.wire:
+            return False
+        call = Call(self._call.op, self._call.message)
+        call.lane, call.done = self, True
+        self._call, lease.lane = call, self
+        return True
+
+    def _record(self, call: Call, room: Room) -> None:
+        """Recovery's books cannot wait, and it needs this reply until the next is whole."""
+        assert self._seen
+        self._seen.add(call.op, room.parts)
+        self.room, self._other_room = self._other_room, room
+        if room.digests is not None:
+            step = Request(call.op, Message(self._tree, self._blob))
+            self._lease.group.journal.record_step(step, room.digests.tolist())
+
+
+def lane_after(lease: Lease, step: Call, ids: Array, lane: Lane | None) -> Lane | None:
     """The lane for steps like this finished one: `lane`, a new one, or None."""
-    stream = lease.group.stream
-    if lease.group.former or not (stream.request is step and stream.layout and step.message.tree[:2] == MARK):
+    group = lease.group
+    stream, layout = group.stream, group.stream.layout
+    if group.former or not (stream.request is step and layout and step.message.tree[:2] == MARK):
         return lane
-    if lane and lane.wire is stream.wire and lane.layouts == (step.message.tree, stream.layout):
+    if (
+        lane
+        and lane.wire is stream.wire
+        and lane.layouts == (step.message.tree, layout)
+        and not lane.room.stale
+    ):
         return lane
-    return Lane(lease, step, *stream.layout) if stream.layout[1] < _LARGEST_BYTES else None
+    _, size, compressed = layout
+    # Patching the last reply would take it from recovery.
+    if group.seen if compressed else size >= LARGEST_BYTES:
+        return None
+    return Lane(lease, step, ids, layout)

@@ -16,17 +16,21 @@ import warnings
 from collections import deque
 from collections.abc import Sequence
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmError, LeaseLost, ProtocolError
 from farm_client.protocol.messages import JOURNALLED, STEPS, Notes, Op
 from farm_client.protocol.replies import encode_action, encode_actions
+from farm_client.protocol.rows import Rows
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import decode, encode
 from farm_client.recovery import Group
 from farm_client.stream import Crashed, Request
 from farm_client.wire import Wire
+
+if TYPE_CHECKING:
+    from farm_client.lane import Lane
 
 log = logging.getLogger("farm_client")
 
@@ -51,6 +55,8 @@ if hasattr(os, "register_at_fork"):
 
 class Call(Request):
     parts: list[Any] = []  # noqa: RUF012 - replaced, never changed
+    rows: Rows | None = None  # the same as `parts`, if a lane has them at hand
+    lane: Lane | None = None  # while that keeps the call off the books
     errors: Sequence[FarmError] = ()  # one for each env that raised
     parked: dict[int, bytes] | None = None
     crashes = 0
@@ -63,6 +69,7 @@ class Lease:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.calls: deque[Call] = deque()
+        self.lane: Lane | None = None  # while it is open, nothing else may use the stream
         self.lock = threading.RLock()
         self._pid = _pid
 
@@ -86,6 +93,8 @@ class Lease:
         if _pid != self._pid:
             raise FarmError("This env belongs to the process that made it. Make another one after forking.")
         with self.lock:
+            if self.lane:
+                self.lane.hand_over()
             if group.closed:
                 raise LeaseLost("This env is closed. Make a new one.")
             if self.calls:
@@ -99,6 +108,8 @@ class Lease:
     def finish(self, call: Call) -> Call:
         """Waits for the call. What its envs raised is left in `call.errors`."""
         with self.lock:
+            if self.lane:
+                self.lane.hand_over()
             calls = self.calls
             while not call.done:
                 self._complete(calls[0])
@@ -128,6 +139,8 @@ class Lease:
 
     def awaited(self, call: Call) -> Wire | None:
         """The wire to watch until `poll(call)` has something to do. None if it takes `finish(call)`."""
+        if lane := self.lane:
+            lane.hand_over()
         group = self.group
         stream = group.stream
         plain = stream.awaits(call) and not (group.down or group.former) and monotonic() < stream.deadline
@@ -137,6 +150,8 @@ class Lease:
         """Finishes an awaited call if that takes no waiting, and says whether it is done."""
         group = self.group
         with self.lock:  # with a bare acquire, Ctrl-C could leave it held
+            if self.lane:
+                self.lane.hand_over()
             reply = None if group.down or group.former else group.stream.poll(call)
             if reply and not (reply[1] and reply[1].parked):
                 self.finish(call)
@@ -148,6 +163,8 @@ class Lease:
             return
         free = self.lock.acquire(blocking=False)
         try:
+            if free and self.lane:
+                self.lane.hand_over()
             self.group.close(in_use=not free)
         finally:
             if free:

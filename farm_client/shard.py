@@ -34,15 +34,17 @@ class Shard:
 
     def poll(self, call: Call) -> bool:
         """As `Lease.poll`."""
-        if self.lane and self.lane.take(call):
+        if (lane := call.lane) and lane.take(call):
             return True
         if not self.lease.poll(call):
             return False
-        self.lane = lane_after(self.lease, call, self.lane)
+        self.lane = lane_after(self.lease, call, self.ids, self.lane)
         return True
 
     def rows(self, call: Call) -> list[Rows]:
         """Of a finished call. Envs that raised have no row."""
+        if call.rows:
+            return [call.rows]
         try:
             return [Rows.read(part, self.ids) for part in call.parts]
         except (TypeError, ValueError, LookupError, AttributeError) as error:

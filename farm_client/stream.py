@@ -36,6 +36,9 @@ _CLOSE_SECONDS = 3.0
 NO_DEADLINE = 1e9  # seconds; a farm that grants this cannot end a call, so we do not try to
 
 
+Layout = tuple[bytes, int, bool]  # a reply's tree, its blob's size, and whether that came compressed
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     op: int
@@ -78,7 +81,7 @@ class Stream:
         self.number = 0
         self.request: Request | None = None
         self.reply: Reply | None = None
-        self.layout: tuple[bytes, int] | None = None  # tree and blob size of the last flat batch polled
+        self.layout: Layout | None = None  # of the last flat batch polled
         self.lost: LeaseLost | None = None
         farm.streams.add(self)
 
@@ -127,7 +130,7 @@ class Stream:
         if frame:
             self._take(frame, self.wire)
             tree, blob = frame.message
-            self.layout = (bytes(tree), len(blob)) if tree[:2] == MARK else None
+            self.layout = (bytes(tree), len(blob), self.wire.reader.compressed) if tree[:2] == MARK else None
         self.broken = False
         return self.reply
 

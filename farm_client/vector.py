@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import threading
 import time
@@ -22,14 +23,14 @@ from farm_client.protocol import batches, infos, rows
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Description, Op
-from farm_client.protocol.rows import Rows
+from farm_client.protocol.rows import Rows, Steps
 from farm_client.protocol.values import encode
 from farm_client.shard import NativeShard, Shard
 from farm_client.spec import without_token
 from farm_client.wire import Waiter, sleep_on
 
 Seed = int | Sequence[int | None] | None
-Steps = tuple[Any, Array, Array, Array, dict[str, Any]]
+_rows_of = operator.attrgetter("rows")
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
@@ -51,6 +52,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._lock = threading.RLock()  # a reply's views must be copied before the next call is answered
         self._shards = shards
         self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
+        self._flat = batches.form(self.single_observation_space)
         self._spans = [shard.span for shard in shards]
         self._ids = np.arange(self.num_envs)
         self._wait = Waiter().wait if len(shards) < (os.cpu_count() or 1) else sleep_on
@@ -88,7 +90,9 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> Steps:
         with self._lock:
-            return _as_steps(self.gather(self.start_step(actions)))
+            calls = self.start_step(actions)
+            self._finish(calls)
+            return (self._flat and rows.join_columns(map(_rows_of, calls))) or _as_steps(self._join(calls))
 
     def async_reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
         """Starts a reset of all envs, and forgets the steps that are under way."""
@@ -107,9 +111,10 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def recv(self) -> Steps:
         """The first `batch_size` results to come. `info["env_id"]` says whose they are."""
-        batch = self._first_ready.recv(self.batch_size)
-        steps = _as_steps(batch)
-        steps[4]["env_id"] = batch.ids
+        pieces, ids = self._first_ready.recv(self.batch_size)
+        steps = self._flat and rows.join_columns(pieces)
+        steps = steps or _as_steps(rows.join(self.single_observation_space, pieces))
+        steps[4]["env_id"] = ids
         return steps
 
     def render(self) -> tuple[Any, ...]:
@@ -157,6 +162,9 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def gather(self, calls: list[Call]) -> Rows:
         self._finish(calls)
+        return self._join(calls)
+
+    def _join(self, calls: list[Call]) -> Rows:
         space = self.single_observation_space
         if batch := rows.join_whole(space, [call.parts for call in calls], self._spans, self._ids):
             return batch

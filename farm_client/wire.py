@@ -59,13 +59,17 @@ class Waiter:
 
     def __init__(self) -> None:
         self._typical = self._last = 0.0
+        self._spins = True
 
     def wait(self, poller: Any, deadline: float) -> Events:
+        events: Events = poller.poll(0) if self._spins else []
+        if events:
+            return events
         # Now, not after the wait, when the caller is in a hurry.
         self._typical += (min(self._last, 2 * _SPIN_SECONDS) - self._typical) / 8
+        self._spins = self._typical < _SPIN_SECONDS / 2
         start = perf_counter()
-        events = _spin(poller.poll) if self._typical < _SPIN_SECONDS / 2 else None
-        events = events or sleep_on(poller, deadline)
+        events = (self._spins and _spin(poller.poll)) or sleep_on(poller, deadline)
         self._last = perf_counter() - start
         return events
 
@@ -80,8 +84,6 @@ def sleep_on(poller: Any, deadline: float) -> Events:
 
 
 def _spin(poll: Callable[[float], Events]) -> Events | None:
-    if events := poll(0):
-        return events
     until = perf_counter() + _SPIN_SECONDS
     while perf_counter() < until:
         _yield_core()  # whoever shares this core may be the one we wait for
@@ -106,7 +108,7 @@ class Wire:
         self.bytes_moved = 0
         self.closed = False
         self.waiting = False  # an exception raised while this is set has torn nothing
-        self._wait = Waiter().wait
+        self.wait = Waiter().wait
         self.poller = new_poller()
         self.poller.register(self.fd, READ)
         _open_wires.add(self)
@@ -130,7 +132,7 @@ class Wire:
                 events = [(self.fd, READ)]
             else:
                 self.waiting = True
-                events = self._wait(self.poller, deadline)
+                events = self.wait(self.poller, deadline)
                 self.waiting = False
             if len(events) != 1 or events[0][0] != self.fd:
                 return None
@@ -165,7 +167,7 @@ class Wire:
     def _wait_while_sending(self, deadline: float) -> Events:
         self.poller.register(self.fd, READ | WRITE)
         try:
-            return self._wait(self.poller, deadline)
+            return self.wait(self.poller, deadline)
         finally:
             self.poller.register(self.fd, READ)
 
@@ -176,10 +178,11 @@ class Wire:
                 several = len(sending) > 1 and self._gathers
                 sent = sock.sendmsg(sending[:_MOST_BUFFERS]) if several else sock.send(sending[0])
                 self.bytes_moved += sent
+                if sent == sum(map(len, sending)):
+                    sending.clear()
+                    return
                 while sent >= len(sending[0]):
                     sent -= len(sending.pop(0))
-                    if not sending:
-                        return
                 sending[0] = memoryview(sending[0])[sent:]
         except NOT_NOW:
             pass

@@ -15,7 +15,7 @@ from farm.worker import checkpoint, page, policy
 from farm.worker.hosted import Context, Hosted, Parked, Step
 from farm.worker.native import NativeEnv
 from farm_client.protocol import batches, infos
-from farm_client.protocol.columns import encode_batch, encode_steps
+from farm_client.protocol.columns import encode_batch, encode_columns, encode_steps
 from farm_client.protocol.errors import Failure, LimitExceeded, ProtocolError, Untravelable
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import BATCHES, JOURNALLED, RESETS, STEPS, Op
@@ -63,23 +63,35 @@ class Host:
         return batches.in_batch_order(self._action_space)
 
     def answer(self, op: int, message: Message) -> Outgoing:
+        try:
+            if op == Op.STEP:
+                return self.step(op, decode_action(message))
+            if op == Op.STEP_BATCH:
+                return self.step(op, *decode_actions(message))
+            parts = self._run(op, message)
+            if self._native and op in _TRANSITIONS:
+                op, parts = Op.STEP_BATCH, [*map(self._native.as_batch, parts)]
+        except Exception as error:
+            return self._failure(error)
+        return self.reply(op, parts)
+
+    def step(self, op: int, actions: Any, places: Any = None) -> Outgoing:
+        """As `answer`, for a step whose actions have been decoded."""
         context = self.context
         try:
             if op == Op.STEP_BATCH:
-                steps, places = self._step_batch(*decode_actions(message))
+                steps, places = self._step_batch(actions, places)
                 usual = places is None and context.notes is None and self._form
                 if usual and (flat := encode_steps(steps, *usual, self._digests() if context.track else ())):
                     return flat
                 parts = self._batch(steps, places)
-            elif op == Op.STEP:
-                parts = self._step(decode_action(message))
-            else:
-                parts = self._run(op, message)
-            if self._native and op in _TRANSITIONS:
-                op, parts = Op.STEP_BATCH, [*map(self._native.as_batch, parts)]
+            elif (parts := self._step(actions)) and self._native:
+                *columns, info = parts[0]
+                if not (info or context.notes or context.track) and (flat := encode_columns(columns)):
+                    return flat
+                op, parts = Op.STEP_BATCH, [self._native.as_batch(parts[0])]
         except Exception as error:
-            parts = []
-            self._fail(error, 0 if len(self.envs) == 1 else None)
+            return self._failure(error)
         return self.reply(op, parts)
 
     def reply(self, op: int, parts: Parts) -> Outgoing:
@@ -103,6 +115,10 @@ class Host:
             reply = encode_reply([], context.notes)
         context.notes = None
         return reply
+
+    def _failure(self, error: Exception) -> Outgoing:
+        self._fail(error, 0 if len(self.envs) == 1 else None)
+        return self.reply(Op.REPLY, [])
 
     def _digests(self) -> list[int | None]:
         return [env.digest if env.here else None for env in self.envs]

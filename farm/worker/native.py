@@ -23,13 +23,14 @@ class NativeEnv(gymnasium.Env[Any, Any]):
         if mode := self.metadata.get("autoreset_mode"):
             self.metadata["autoreset_mode"] = getattr(mode, "value", mode)
         self.render_mode = getattr(envs, "render_mode", None)
+        self._takes_arrays = self.action_space.shape is not None
         self._takes_seed = "seed" in inspect.signature(envs.reset).parameters
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         return self.envs.reset(seed=seed, options=options) if self._takes_seed else self.envs.reset()
 
     def step(self, action: Any) -> Any:
-        return self.envs.step(np.asarray(action) if self.action_space.shape is not None else action)
+        return self.envs.step(np.asarray(action) if self._takes_arrays else action)
 
     def filler(self, observations: Any, info: dict[str, Any], *, truncated: bool) -> tuple[Any, ...]:
         """A step in which no env stepped."""
@@ -43,12 +44,13 @@ class NativeEnv(gymnasium.Env[Any, Any]):
 
     def as_batch(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
         """A reset's or a step's result, in the form that packed envs answer in."""
-        observations, *outcome, info = result
-        rewards, *flags = outcome or self.filler(None, {}, truncated=False)[1:4]
+        if len(result) == 2:
+            result = self.filler(*result, truncated=False)
+        observations, rewards, terminated, truncated, info = result
         if "env_id" in info:  # an EnvPool counts from 0 in every worker
             info = {**info, "env_id": info["env_id"] + self._first}
         tables = infos.from_vector_info(info, self.count) if info else []
-        return observations, None, rewards, np.array(flags), tables
+        return observations, None, rewards, np.array((terminated, truncated)), tables
 
     def close(self) -> None:
         self.envs.close()

@@ -6,11 +6,14 @@ import contextlib
 import socket
 import struct
 import sys
+from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from farm.worker import files, page, picture
 from farm.worker.config import Assignment
 from farm.worker.door import Knock
+from farm.worker.lane import Lane, lane_after
 from farm.worker.lobby import SILENCE_SECONDS, WRONG_ID, Arrival, Lobby, turn_away
 from farm.worker.tenancy import Tenancy
 from farm_client.protocol.errors import FarmError
@@ -33,6 +36,7 @@ class Server:
         self._folder = folder
         self._lobby = Lobby(entrance)
         self._wire: Wire | None = None
+        self._lane: Lane | None = None
         self._hello: Hello | None = None  # the holder's
         self._ended = ""  # the last lease
         self._number = 0
@@ -68,26 +72,33 @@ class Server:
 
     def _answer(self, wire: Wire, frame: Frame) -> None:
         op, number, message = frame
-        hello, status = self._hello, self.page
-        assert hello
+        assert self._hello
         if op == Op.CLOSE:
-            self._end(hello.lease, Op.REPLY, number, _NOTHING)
-            return
-        if number > self._number:
-            start = monotonic()
-            status[page.ALLOWED_SECONDS] = hello.timeout
-            status[page.DEADLINE] = start + hello.timeout
-            self._reply, self._number = self.tenancy.answer(op, message), number
-            status[page.QUIET_SINCE] = end = monotonic()
-            status[page.DEADLINE] = 0
-            try:
-                wire.send(Op.REPLY, number, self._reply)
-            finally:  # this can wait until the holder has its reply
-                status[page.PLACE] = -1
-                if op in STEPS:
-                    status[page.STEP_SECONDS] += end - start
+            self._end(self._hello.lease, Op.REPLY, number, _NOTHING)
         elif number == self._number:
             wire.send(Op.REPLY, number, self._reply)
+        elif number > self._number:
+            self._run(wire, op, number, self.tenancy.answer, message)
+            if (host := self.tenancy.host) and (lane := lane_after(wire, frame, self._lane)):
+                self._lane = lane
+                while (actions := lane.take(self._number + 1)) is not None:
+                    self._run(wire, op, self._number + 1, host.step, actions)
+
+    def _run(self, wire: Wire, op: int, number: int, answer: Callable[..., Outgoing], request: Any) -> None:
+        hello, status = self._hello, self.page
+        assert hello
+        start = monotonic()
+        status[page.ALLOWED_SECONDS] = hello.timeout
+        status[page.DEADLINE] = start + hello.timeout
+        self._reply, self._number = answer(op, request), number
+        status[page.QUIET_SINCE] = end = monotonic()
+        status[page.DEADLINE] = 0
+        try:
+            wire.send(Op.REPLY, number, self._reply)
+        finally:  # this can wait until the holder has its reply
+            status[page.PLACE] = -1
+            if op in STEPS:
+                status[page.STEP_SECONDS] += end - start
 
     def _attend_door(self) -> None:
         match self._lobby.attend(wait=self._wire is None):

@@ -9,8 +9,8 @@ import functools
 import math
 import operator
 import struct
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,9 @@ _NUMBERS = {
 }  # fmt: skip
 _LAYOUT_BYTES = 4096
 _SMALL_BYTES = 1 << 14  # up to here, copying an array is the quickest way to get at its bytes
+_BYTES = repeat(np.dtype(np.uint8))
 _values_of = operator.methodcaller("values")
+_form_of = operator.attrgetter("__class__", "dtype", "shape")
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
 
 
@@ -43,13 +45,13 @@ def encode_array(array: Array) -> Message | None:
     return _new(Message, (tree, array.tobytes())) if tree else None
 
 
-def decode_array(message: Message) -> Array:
+def view_array(message: Message) -> Array:
     tree, blob = message
     _, forms = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]), len(blob))
     if len(forms) != 1:
         raise ProtocolError("A flat action must be one array.")
     _, shape, dtype, _, order = forms[0]
-    return np.ndarray(shape, dtype, blob, 0, None, order).copy()
+    return np.ndarray(shape, dtype, blob, 0, None, order)
 
 
 def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any] = ()) -> Outgoing | None:
@@ -66,8 +68,8 @@ def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any
         tree, pack, large = layout
         numbers = pack(*rewards, *terminated, *truncated, *values, *digests)
         if large:
-            fit = {(type(one), one.dtype, one.shape) for one in observations} == {(np.ndarray, dtype, shape)}
-            return Pieces(tree, [*map(_bytes_of, observations), numbers]) if fit else None
+            fit = set(map(_form_of, observations)) == {(np.ndarray, dtype, shape)}
+            return Pieces(tree, [*_bytes_of(observations), numbers]) if fit else None
         stacked = np.array(observations)
     except (struct.error, OverflowError, AttributeError, TypeError, ValueError):
         return None
@@ -77,22 +79,29 @@ def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any
     return message
 
 
-def encode_batch(batch: tuple[Any, ...], digests: Sequence[Any] = ()) -> Outgoing | None:
-    """Large arrays are not copied, so they must stay as they are while the message lives."""
+def encode_batch(batch: tuple[Any, ...], digests: Sequence[Any] = ()) -> Pieces | None:
+    """As `encode_columns`, if the batch has a row for every env, and each has the same info keys."""
     observations, places, rewards, flags, tables = batch
     rows, info = tables[0] if tables else (None, {})
     if places is not None or rows is not None or len(tables) > 1:
         return None
-    arrays = [observations, rewards, flags, *info.values()]
-    if digests:
-        arrays.append(np.array(digests, np.uint32))
-    if set(map(type, arrays)) != {np.ndarray}:
+    arrays = [observations, rewards, *flags, *info.values()]
+    return encode_columns([*arrays, np.array(digests, np.uint32)] if digests else arrays, (*info,))
+
+
+def encode_columns(arrays: list[Any], keys: tuple[Any, ...] = ()) -> Pieces | None:
+    """Observations, rewards, both flags and a column for each key.
+
+    The arrays are not copied, so they must stay as they are while the message lives.
+    """
+    try:
+        by_column = arrays[0].flags.fnc  # as some simulators have them; it is slow to undo
+        tree = _columns_layout(keys, by_column, *map(_form_of, arrays))
+    except (AttributeError, TypeError):  # no arrays
         return None
-    forms = [(array.dtype, array.shape, "C") for array in arrays]
-    if observations.flags.fnc:  # as a simulator that works on columns has them; it is slow to undo
-        arrays[0], forms[0] = observations.T, (observations.dtype, observations.shape, "F")
-    tree = _write_layout((*info,), *forms)
-    return Pieces(tree, [*map(_bytes_of, arrays)]) if tree else None
+    if by_column:
+        arrays[0] = arrays[0].T
+    return _new(Pieces, (tree, [*_bytes_of(arrays)])) if tree else None
 
 
 def decode_batch(message: Message, keep: Callable[[Buffer], Any]) -> tuple[list[Any], Notes | None]:
@@ -109,9 +118,17 @@ def decode_batch(message: Message, keep: Callable[[Buffer], Any]) -> tuple[list[
     return [(arrays[0], None, arrays[1], arrays[2], tables)], notes
 
 
-def _bytes_of(array: Array) -> Buffer:
-    borrowed = array.nbytes > _SMALL_BYTES and array.flags.c_contiguous
-    return np.frombuffer(array, np.uint8).data if borrowed else array.tobytes()
+def _bytes_of(arrays: Iterable[Array]) -> Iterable[Any]:
+    return map(np.frombuffer, map(np.ascontiguousarray, arrays), _BYTES)
+
+
+@functools.lru_cache(16)
+def _columns_layout(keys: tuple[Any, ...], by_column: bool, *arrays: tuple[type, Any, Any]) -> bytes | None:
+    observations, rewards, terminated, truncated, *rest = [(dtype, shape, "C") for _, dtype, shape in arrays]
+    if {kind for kind, _, _ in arrays} != {np.ndarray} or terminated != truncated:
+        return None
+    observations = (*observations[:2], "F" if by_column else "C")
+    return _write_layout(keys, observations, rewards, (terminated[0], (2, *terminated[1]), "C"), *rest)
 
 
 @functools.lru_cache(16)

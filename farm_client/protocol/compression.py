@@ -6,6 +6,7 @@ the receiver only patches its copy: both are far quicker than lz4 over all the b
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Literal
 
 import lz4.block
@@ -75,14 +76,14 @@ class Compressor:
 
 class Decompressor:
     def __init__(self) -> None:
-        self._history: Words = np.zeros(0, np.uint64)
-
-    def move_out(self) -> None:
-        """Leaves the last blob to whoever still uses it."""
-        self._history = self._history.copy()
+        self.history: Words = np.zeros(0, np.uint64)
+        self.loan: weakref.ref[Any] | None = None  # while it lives, the last blob must stay as it is
 
     def decompress(self, packed: memoryview, size: int) -> memoryview:
         """The blob of `size` bytes, valid until the next one."""
+        if self.loan and self.loan() is not None:
+            self.history = self.history.copy()
+        self.loan = None
         count, tail = divmod(size, 8)
         mask_size = -(-count // 8)
         claimed = int.from_bytes(packed[:4], "little")
@@ -95,7 +96,7 @@ class Decompressor:
         changed = np.unpackbits(data[:mask_size], count=count).view(np.bool_).nonzero()[0]
         if len(data) != mask_size + 8 * len(changed) + tail:
             raise ProtocolError("A compressed blob's length does not match its changes.")
-        self._history = history = _grown(self._history, size)
+        self.history = history = _grown(self.history, size)
         history[changed] = data[mask_size : len(data) - tail].view(np.uint64)
         blob = history.view(np.uint8)[:size]
         blob[8 * count :] = data[len(data) - tail :]

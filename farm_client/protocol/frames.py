@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +43,12 @@ class Pieces(NamedTuple):
 Outgoing = Message | Pieces
 
 
+def head_writer(op: int, tree: bytes, size: int) -> tuple[Callable[..., bytes], tuple[Any, ...]]:
+    """For many plain frames of one layout. `write(number, *rest)` gives all that comes before the blob."""
+    pack = struct.Struct(f"{HEADER.format}{len(tree)}s").pack
+    return functools.partial(pack, op, False), (len(tree), size, size, tree)
+
+
 class FrameWriter:
     def __init__(self, *, gathers: bool = False) -> None:
         """`gathers` says that several buffers can be sent in one go. Else a copy beats sending each."""
@@ -68,11 +76,12 @@ class FrameReader:
         self._buffer = memoryview(bytearray(1 << 16))
         self._start = 0
         self.end = 0  # of the bytes that are held, and 0 with none
-        self._decompressor = Decompressor()
-        self._loan: weakref.ref[Any] | None = None
+        self.decompressor = Decompressor()
+        self.compressed = False  # the latest frame
+        self.loan: weakref.ref[Any] | None = None
 
     def room(self) -> memoryview:
-        if self._loan:
+        if self.loan:
             self._end_loan()
         if not self.end:
             return self._buffer
@@ -97,7 +106,7 @@ class FrameReader:
         if len(blob) < _LOAN_BYTES:
             return bytes(blob)
         loan = np.frombuffer(memoryview(blob).toreadonly(), np.uint8)
-        self._loan = weakref.ref(loan)
+        (self.decompressor if self.compressed else self).loan = weakref.ref(loan)
         return loan
 
     def filled(self, count: int) -> Frame | None:
@@ -121,19 +130,16 @@ class FrameReader:
         else:
             self._start = end
         blob = buffer[blob_at:end]
+        self.compressed = compressed
         if compressed:
-            self._end_loan()
-            blob = self._decompressor.decompress(blob, blob_size)
+            blob = self.decompressor.decompress(blob, blob_size)
         frame: Frame = _new(Frame, (op, number, _new(Message, (buffer[tree_at:blob_at], blob))))
         return frame
 
     def _end_loan(self) -> None:
-        if self._loan and (loan := self._loan()) is not None:
-            if np.may_share_memory(loan, self._buffer):
-                self._move_out(len(self._buffer))
-            else:
-                self._decompressor.move_out()
-        self._loan = None
+        if self.loan and self.loan() is not None:
+            self._move_out(len(self._buffer))
+        self.loan = None
 
     def _move_out(self, size: int) -> None:
         held = self._buffer[self._start : self.end]
