@@ -39,7 +39,7 @@ class FirstReady:
         self._ready: deque[Rows] = deque()
         self._ready_count = 0
         self._errors: deque[FarmError] = deque()
-        self._whole = {shard.ids.tobytes(): shard for shard in shards}
+        self._whole = {(shard.ids.dtype, 1, shard.ids.tobytes()): shard for shard in shards}
         self._wait = wait
 
     @property
@@ -67,11 +67,17 @@ class FirstReady:
 
     def send(self, actions: Any, ids: Array) -> None:
         # The usual case is the quickest to check: actions for all the envs of one idle worker.
-        shard = self._whole.get(ids.tobytes()) if ids.ndim == 1 and ids.dtype == int else None
+        shard = self._whole.get((ids.dtype, ids.ndim, ids.tobytes()))
         if shard and shard not in self._flight.calls and 1 not in self._out_bytes[shard.span]:
-            self._launch(shard, actions, shard.ids)
+            # A lane takes only actions of a form that has been checked before.
+            call = shard.lane and type(actions) is np.ndarray and shard.lane.send(actions)
+            self._flight.add(
+                shard, call or shard.step(batches.checked(self._action_space, actions, len(ids)))
+            )
+            self._aboard[shard] = shard.ids
             self._out[shard.span] = True
             return
+        actions = batches.checked(self._action_space, actions, ids.size)
         self._check(ids)
         if not len(ids):
             return
@@ -101,23 +107,34 @@ class FirstReady:
         if self._backlog:
             self._collect(0)
         while self._ready_count < count and not self._errors:
-            out = self._out_bytes.count(1) if self._flight.calls else self._ready_count
-            if out < count:
+            if not self._flight.calls or self._out_bytes.count(1) < count:
+                out = self._out_bytes.count(1) if self._flight.calls else self._ready_count
                 raise ValueError(
                     f"recv would wait forever for {count} envs: only {out} are out. "
                     "Call async_reset first, and send an action for each env that recv returns."
                 )
             self._collect(until)
-            if time.monotonic() >= until:
-                break
-        return self._ready_count >= count or bool(self._errors)
+            if self._ready_count < count and time.monotonic() >= until:
+                return bool(self._errors)
+        return True
 
     def recv(self, count: int) -> tuple[list[Rows], Array]:
         """The rows, which last until the next `send`, and their ids."""
         self.wait(count, math.inf)  # each call that it waits for has a deadline
         if self._errors:
             raise self._errors.popleft()
-        pieces, missing = [], count
+        if len(self._ready[0].ids) == count:
+            pieces = [self._ready.popleft()]
+            ids = np.array(pieces[0].ids)
+        else:
+            pieces = self._cut(count)
+            ids = np.concatenate([piece.ids for piece in pieces])
+        self._ready_count -= count
+        self._out[ids] = False
+        return pieces, ids
+
+    def _cut(self, missing: int) -> list[Rows]:
+        pieces = []
         while missing:
             piece = self._ready.popleft()
             if len(piece.ids) > missing:
@@ -125,10 +142,7 @@ class FirstReady:
                 piece = piece.select(self._observation_space, slice(missing))
             pieces.append(piece)
             missing -= len(piece.ids)
-        self._ready_count -= count
-        ids = piece.ids.copy() if len(pieces) == 1 else np.concatenate([piece.ids for piece in pieces])
-        self._out[ids] = False
-        return pieces, ids
+        return pieces
 
     def _check(self, ids: Array) -> None:
         if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import queue
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import monotonic
 
 from farm_client.lease import Call
@@ -14,23 +14,20 @@ from farm_client.protocol.errors import EnvCrashed
 from farm_client.shard import Shard
 from farm_client.wire import READ, WRITE, Wait, new_poller
 
-_IN_TURN_SECONDS = 0.05
+IN_TURN_SECONDS = 0.05
 _REVIEW_SECONDS = 0.1
 _GLANCE_SECONDS = 0.002
 
 
 def finish_all(shards: Sequence[Shard], calls: Sequence[Call], wait: Wait) -> None:
     """Quick answers are cheapest to take in turn. But a slow worker must hide no other's death."""
-    until = monotonic() + _IN_TURN_SECONDS
+    until = monotonic() + IN_TURN_SECONDS
     for shard, call in zip(shards, calls, strict=True):
-        if (lane := call.lane) and not call.done and wait(lane.wire.poller, until) and not lane.take(call):
-            shard.poll(call)
         while not call.done:
-            wire = shard.lease.awaited(call)
-            if not wire or wire.sending or monotonic() > until:
+            wire = lane.wire if (lane := call.lane) else shard.lease.awaited(call)
+            heard = wire and not wire.sending and wait(wire.poller, until)
+            if not heard or not (shard.poll(call) or monotonic() < until):
                 _finish_as_they_come(shards, calls, wait)
-            elif wait(wire.poller, until):
-                shard.poll(call)
 
 
 def _finish_as_they_come(shards: Sequence[Shard], calls: Sequence[Call], wait: Wait) -> None:
@@ -74,39 +71,51 @@ class Flight:
         self._poller, self._watched = new_poller(), {}
         for shard, call in self.calls.items():
             if shard not in self._aside:
-                if lane := call.lane:  # it keeps no deadline
-                    lane.hand_over()
+                if lane := call.lane:
+                    lane.hand_over_if_late()
                 self.add(shard, call)
         self._review_at = monotonic() + _REVIEW_SECONDS
 
     def landed(self, until: float) -> list[tuple[Shard, Call]]:
         """The calls that have finished. It may return none before `until`."""
-        if monotonic() > self._review_at:
+        if (now := monotonic()) > self._review_at:
             self.review()
         review_at, self._review_at = self._review_at, 0.0  # an exception from here on loses no call
-        until = min(until, review_at)
-        if self._aside and self._watched:
-            until = min(until, monotonic() + _GLANCE_SECONDS)  # the poller does not hear a thread end
-        elif self._aside:
-            with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=max(until - monotonic(), 0))
-        patient = self._watched and until > monotonic()
-        shards = []
-        for fd, _ in self._wait(self._poller, until) if patient else self._poller.poll(0):
+        until = until if until < review_at else review_at
+        landed = []
+        if self._aside:
+            until = self._await_aside(until)
+        for fd, _ in (
+            self._wait(self._poller, until) if self._watched and until > now else self._poller.poll(0)
+        ):
             self._poller.unregister(fd)
             shard = self._watched.pop(fd)
             if shard.poll(call := self.calls[shard]):
-                shards.append(shard)
+                landed.append((shard, call))
             else:
                 self.add(shard, call)
+        if self._aside:
+            landed += self._landed_aside()
+        self._review_at = review_at
+        for shard, _ in landed:
+            del self.calls[shard]
+        return landed
+
+    def _await_aside(self, until: float) -> float:
+        """Waits for a thread if there is no wire to watch. Returns until when wires may be waited for."""
+        if self._watched:
+            return min(until, monotonic() + _GLANCE_SECONDS)  # the poller does not hear a thread end
+        with contextlib.suppress(queue.Empty):
+            self._bell.get(timeout=max(until - monotonic(), 0))
+        return until
+
+    def _landed_aside(self) -> Iterator[tuple[Shard, Call]]:
         for shard, raised in list(self._aside.items()):
             if raised or self.calls[shard].done:
                 del self._aside[shard]
                 if raised:
                     raise raised[0]
-                shards.append(shard)
-        self._review_at = review_at
-        return [(shard, self.calls.pop(shard)) for shard in shards]
+                yield shard, self.calls[shard]
 
     def _set_aside(self, shard: Shard, call: Call) -> list[Exception]:
         raised: list[Exception] = []

@@ -2,7 +2,7 @@
 
 Between two steps an env pushes our code out of the caches, so each line costs many times what it would
 in a loop. A lane therefore keeps its step off the lease's books. Whatever else uses the lease first has
-the lane hand that step over: another call, or a reply that looks different, comes in parts or is late.
+the lane hand that step over: another call, or a reply that looks different or is late.
 """
 
 from __future__ import annotations
@@ -11,18 +11,22 @@ from time import monotonic
 
 from farm_client.lease import Call, Lease
 from farm_client.protocol.columns import MARK, view_array
-from farm_client.protocol.frames import head_writer
+from farm_client.protocol.frames import NUMBER, around_number
 from farm_client.protocol.infos import Array
 from farm_client.protocol.values import Message
 from farm_client.rooms import LARGEST_BYTES, PatchedRoom, Room
 from farm_client.stream import Layout, Request
 from farm_client.wire import NOT_NOW
 
+# A lane is torn while it is closed or at work. If an interrupt leaves it so, a new stream sorts things out.
+IDLE, AWAITING, TORN = range(3)
+_pack = NUMBER.pack
+
 
 class Lane:
     """Good for one wire, one layout of the actions and one of the replies.
 
-    It is *open* while it is `lease.lane`. All its steps until it is handed over share one `Call`.
+    It is open while it is `lease.lane`, and all its steps in that time share one `Call`.
     """
 
     def __init__(self, lease: Lease, step: Call, ids: Array, layout: Layout) -> None:
@@ -31,102 +35,129 @@ class Lane:
         self._lease, self._lock, self._seen = lease, lease.lock, group.seen
         self._stream, self.wire, self._socket = group.stream, group.stream.wire, group.stream.wire.socket
         self.layouts = step.message.tree, layout
-        self._call, self._tree, self._blob = step, bytes(step.message.tree), b""
+        self.state, self.call = TORN, step
+        self._number = self._late_number = 0
+        self._tree, self._blob = bytes(step.message.tree), b""
         actions = view_array(step.message)
-        self._form = actions.dtype, actions.shape
-        self._head, self._rest = head_writer(step.op, self._tree, actions.nbytes)
+        self.dtype, self._shape = actions.dtype, actions.shape
+        self._before, self._after = around_number(step.op, self._tree, actions.nbytes)
         tree, size, compressed = layout
         decompressor = self.wire.reader.decompressor
         self.room = PatchedRoom(tree, size, ids, decompressor) if compressed else Room(tree, size, ids)
         self._other_room = Room(tree, size, ids) if self._seen else self.room
+        self._count = 0  # of the reply's bytes that have come
 
     def send(self, actions: Array) -> Call | None:
         """As `Lease.submit`. None if the actions must go that way."""
-        stream, wire = self._stream, self.wire
         # First, since a forked child's wires are closed, and its copy of the lock may be held for ever.
-        if wire.closed or (actions.dtype, actions.shape) != self._form:
+        if self.wire.closed or actions.dtype != self.dtype or actions.shape != self._shape:
             return None
         with self._lock:
-            if stream.broken or not (self._lease.lane is self or self._open()):
-                return None
-            if not (call := self._call).done:
-                return None
-            stream.broken = True  # after an interrupt, a new stream finds out what was sent
-            stream.number += 1
-            self._blob = actions.tobytes()
-            call.done = False
-            frame = self._head(stream.number, *self._rest) + self._blob
-            try:
-                sent = self._socket.send(frame)
-            except NOT_NOW:
-                sent = 0
-            except OSError:
-                self.hand_over()
-                return call
-            wire.bytes_moved += sent
-            if sent < len(frame):
-                wire.sending.append(frame[sent:])
-                self.hand_over()
-            stream.broken = False
+            return self.depart(actions) if self.state == IDLE or self._open() else None
+
+    def take(self) -> bool:
+        """As `Lease.poll`. If the reply is not in our layout, the lease takes over."""
+        with self._lock:
+            if self.state == AWAITING:
+                return self.arrive()
+            self.hand_over()
+        return False
+
+    def depart(self, actions: Array) -> Call:
+        """As `send`, for an idle lane that no other thread can reach, and actions of its form."""
+        self.state = TORN
+        self._number += 1
+        self._blob = actions.tobytes()
+        call = self.call
+        call.done = False
+        frame = self._before + _pack(self._number) + self._after + self._blob
+        try:
+            sent = self._socket.send(frame)
+        except OSError:  # the wire will meet it again, and deal with it
+            sent = 0
+        self.wire.bytes_moved += sent
+        if sent == len(frame):
+            self.state = AWAITING
+        else:
+            self.wire.sending.append(frame[sent:])
+            self.state = AWAITING
+            self.hand_over()
         return call
 
-    def take(self, call: Call) -> bool:
-        """As `Lease.poll`, if the whole reply has come and has our layout. Else it is left for that."""
-        stream, room = self._stream, self.room
-        with self._lock:
-            if call.lane is not self or call.done or stream.broken:
-                return False
-            stream.broken = True
-            try:
-                count = self._socket.recv_into(room.frame)
-            except NOT_NOW:
-                count = 0
-            except OSError:
-                return False
-            self.wire.bytes_moved += count
-            if not room.accept(count, stream.number):
-                self.wire.reader.put(memoryview(room.frame)[:count])
-                self.hand_over()
-                stream.broken = False
-                return False
-            call.parts, call.rows, call.done = room.parts, room.rows, True
-            if self._seen:
-                self._record(call, room)
-            stream.broken = False
-        return True
+    def arrive(self) -> bool:
+        """As `take`, for an awaiting lane that no other thread can reach."""
+        self.state = TORN
+        room, count = self.room, self._count
+        try:
+            while more := self._socket.recv_into(memoryview(room.frame)[count:] if count else room.frame):
+                count += more
+                if room.accept(count, _pack(self._number)):
+                    self.wire.bytes_moved += count
+                    if self._seen:
+                        self._record(room)
+                    self._count, self.call.done, self.state = 0, True, IDLE
+                    return True
+                if not room.awaits_more(count):
+                    break
+        except NOT_NOW:
+            self._count, self.state = count, AWAITING
+            return False
+        except OSError:  # reading again will tell
+            pass
+        self._count, self.state = count, AWAITING
+        self.hand_over()
+        return False
+
+    def hand_over_if_late(self) -> None:
+        """A lane keeps no deadline, so a step that is still there at the next look goes to the lease."""
+        if self.state != AWAITING or self._number == self._late_number:
+            self.hand_over()
+        self._late_number = self._number
 
     def hand_over(self) -> None:
         """Closes the lane. A step that is under way goes on as if it had been submitted."""
-        lease, stream = self._lease, self._stream
+        lease, stream, call = self._lease, self._stream, self.call
         with self._lock:
             if lease.lane is not self:
                 return
-            call = self._call
-            call.lane = None
+            state, self.state = self.state, TORN
+            call.lane, stream.number = None, self._number
             if not call.done:
+                self.room.vacate()
+                self.wire.reader.put(memoryview(self.room.frame)[: self._count])
+                self.wire.bytes_moved += self._count
                 call.message, call.parts, call.rows = Message(self._tree, self._blob), [], None
                 stream.request, stream.reply, stream.deadline = call, None, monotonic() + stream.timeout
-                if not lease.calls:  # else an interrupt came between this and the next line
+                if not lease.calls:  # else an interrupt has made us do this twice
                     lease.calls.append(call)
+            stream.broken = state == TORN
             lease.lane = None
 
     def _open(self) -> bool:
-        lease, stream = self._lease, self._stream
-        group = lease.group
+        lease, stream, group = self._lease, self._stream, self._lease.group
         if lease.lane or lease.calls or group.down or group.former or group.closed:
             return False
-        if group.stream is not stream or stream.wire is not self.wire:
+        if (
+            stream.broken
+            or group.stream is not stream
+            or stream.wire is not self.wire
+            or self.wire.reader.end
+        ):
             return False
-        call = Call(self._call.op, self._call.message)
-        call.lane, call.done = self, True
-        self._call, lease.lane = call, self
+        call = self.call = Call(self.call.op, self.call.message)
+        call.lane, call.parts, call.rows, call.done = self, self.room.parts, self.room.rows, True
+        self._number, self._count = stream.number, 0
+        lease.lane = self
         return True
 
-    def _record(self, call: Call, room: Room) -> None:
+    def _record(self, room: Room) -> None:
         """Recovery's books cannot wait, and it needs this reply until the next is whole."""
         assert self._seen
-        self._seen.add(call.op, room.parts)
+        call = self.call
+        call.parts, call.rows = room.parts, room.rows
         self.room, self._other_room = self._other_room, room
+        call.done = True  # before the journal, where an interrupt must not put the step twice
+        self._seen.add(call.op, room.parts)
         if room.digests is not None:
             step = Request(call.op, Message(self._tree, self._blob))
             self._lease.group.journal.record_step(step, room.digests.tolist())
@@ -147,6 +178,6 @@ def lane_after(lease: Lease, step: Call, ids: Array, lane: Lane | None) -> Lane 
         return lane
     _, size, compressed = layout
     # Patching the last reply would take it from recovery.
-    if group.seen if compressed else size >= LARGEST_BYTES:
+    if size > LARGEST_BYTES or (compressed and group.seen):
         return None
     return Lane(lease, step, ids, layout)

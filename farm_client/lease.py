@@ -157,11 +157,11 @@ class Lease:
                 self.finish(call)
         return call.done
 
-    def close(self) -> None:
+    def close(self, *, in_use: bool = False) -> None:
         """Never raises, and does not wait for a call that another thread has in flight."""
         if self.group.closed or _pid != self._pid:
             return
-        free = self.lock.acquire(blocking=False)
+        free = not in_use and self.lock.acquire(blocking=False)
         try:
             if free and self.lane:
                 self.lane.hand_over()

@@ -14,7 +14,7 @@ from gymnasium.spaces import Space
 from farm_client.protocol import batches
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.infos import Array
-from farm_client.protocol.rows import Steps
+from farm_client.protocol.joining import Steps
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

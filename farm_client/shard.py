@@ -34,9 +34,9 @@ class Shard:
 
     def poll(self, call: Call) -> bool:
         """As `Lease.poll`."""
-        if (lane := call.lane) and lane.take(call):
+        if (lane := call.lane) and lane.take():
             return True
-        if not self.lease.poll(call):
+        if call.lane or not self.lease.poll(call):
             return False
         self.lane = lane_after(self.lease, call, self.ids, self.lane)
         return True

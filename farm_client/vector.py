@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import os
 import threading
 import time
@@ -16,21 +15,22 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from farm_client import flight, packing
+from farm_client.convoy import Convoy, convoy_after
 from farm_client.first_ready import FirstReady
-from farm_client.lease import Call, Lease
+from farm_client.lease import Call
 from farm_client.parallel import in_parallel
 from farm_client.protocol import batches, infos, rows
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.infos import Array
+from farm_client.protocol.joining import Columns, Steps
 from farm_client.protocol.messages import Description, Op
-from farm_client.protocol.rows import Rows, Steps
+from farm_client.protocol.rows import Rows
 from farm_client.protocol.values import encode
 from farm_client.shard import NativeShard, Shard
 from farm_client.spec import without_token
 from farm_client.wire import Waiter, sleep_on
 
 Seed = int | Sequence[int | None] | None
-_rows_of = operator.attrgetter("rows")
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
@@ -53,6 +53,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._shards = shards
         self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
         self._flat = batches.form(self.single_observation_space)
+        self._convoy: Convoy | None = None
         self._spans = [shard.span for shard in shards]
         self._ids = np.arange(self.num_envs)
         self._wait = Waiter().wait if len(shards) < (os.cpu_count() or 1) else sleep_on
@@ -90,9 +91,13 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> Steps:
         with self._lock:
-            calls = self.start_step(actions)
-            self._finish(calls)
-            return (self._flat and rows.join_columns(map(_rows_of, calls))) or _as_steps(self._join(calls))
+            convoy = self._convoy
+            if convoy and not self._first_ready.busy and convoy.depart(actions):
+                return convoy.arrive() or _as_steps(self.gather(convoy.calls))
+            steps = _as_steps(self.gather(self.start_step(actions)))
+            if self._flat and self._actions_shape:
+                self._convoy = convoy_after(self._shards, self._actions_shape, self._wait, convoy)
+            return steps
 
     def async_reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
         """Starts a reset of all envs, and forgets the steps that are under way."""
@@ -103,7 +108,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Starts a step of the envs in `env_id`, or of all."""
         ids = self._ids if env_id is None else np.asarray(env_id)
-        self._first_ready.send(batches.checked(self.single_action_space, actions, ids.size), ids)
+        self._first_ready.send(actions, ids)
 
     def poll(self, timeout: float = 0) -> bool:
         """Waits up to `timeout` seconds for `recv` to have a batch or an error, and says whether it has."""
@@ -112,8 +117,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def recv(self) -> Steps:
         """The first `batch_size` results to come. `info["env_id"]` says whose they are."""
         pieces, ids = self._first_ready.recv(self.batch_size)
-        steps = self._flat and rows.join_columns(pieces)
-        steps = steps or _as_steps(rows.join(self.single_observation_space, pieces))
+        columns = self._flat and (pieces[0].columns if len(pieces) == 1 else Columns.side_by_side(pieces))
+        steps = columns.steps() if columns else _as_steps(rows.join(self.single_observation_space, pieces))
         steps[4]["env_id"] = ids
         return steps
 
@@ -136,7 +141,12 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._ask(Op.SET, [(name, list(itertools.islice(each, size)), True) for size in sizes])
 
     def close_extras(self, **kwargs: Any) -> None:
-        in_parallel(Lease.close, [shard.lease for shard in self._shards])
+        free = self._lock.acquire(blocking=False)  # else a convoy may be under way in another thread
+        try:
+            in_parallel(lambda shard: shard.lease.close(in_use=not free), self._shards)
+        finally:
+            if free:
+                self._lock.release()
 
     def __del__(self) -> None:
         """Older Gymnasiums close here, where no thread may be started. The grace time frees the envs."""
@@ -162,9 +172,6 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def gather(self, calls: list[Call]) -> Rows:
         self._finish(calls)
-        return self._join(calls)
-
-    def _join(self, calls: list[Call]) -> Rows:
         space = self.single_observation_space
         if batch := rows.join_whole(space, [call.parts for call in calls], self._spans, self._ids):
             return batch

@@ -78,7 +78,7 @@ def sleep_on(poller: Any, deadline: float) -> Events:
     """As `Waiter.wait`, for a caller whose spinning might take a worker's core."""
     poll: Callable[[float], Events] = poller.poll
     while (left := deadline - monotonic()) > 0:
-        if events := poll(min(left, _LONGEST_SLEEP) * 1000):
+        if events := poll(1000 * (left if left < _LONGEST_SLEEP else _LONGEST_SLEEP)):
             return events
     return poll(0)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from farm_client.protocol.names import KNOWN_WRAPPERS
 
@@ -45,3 +46,18 @@ def wrapper_classes(env: gymnasium.Env[Any, Any]) -> Iterator[type]:
     while isinstance(env, gymnasium.Wrapper):
         yield type(env)
         env = env.env
+
+
+def pass_spent_checks(env: gymnasium.Env[Any, Any]) -> bool:
+    """Leads steps past the two checking wrappers of `gymnasium.make`, which cost a cheap env a twentieth.
+
+    It waits until they have run all their checks and only pass steps on. Returns whether to try again.
+    """
+    while isinstance(env, gymnasium.Wrapper) and type(env) is not OrderEnforcing:
+        env = env.env
+    if not isinstance(env, OrderEnforcing) or type(checker := env.env) is not PassiveEnvChecker:
+        return False
+    if not (env.has_reset and checker.checked_step and getattr(checker, "checked_data_reuse", True)):
+        return True
+    vars(env)["step"] = checker.env.step
+    return False

@@ -9,7 +9,7 @@ from time import monotonic
 
 from farm_client.protocol.columns import MARK, view_array
 from farm_client.protocol.errors import ProtocolError
-from farm_client.protocol.frames import HEADER, Frame, head_writer
+from farm_client.protocol.frames import HEADER, NUMBER, Frame, around_number
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Op
 from farm_client.protocol.values import Message
@@ -17,6 +17,7 @@ from farm_client.wire import NOT_NOW, READ, Wire
 
 _LARGEST_BYTES = 1 << 18  # a larger request seldom comes in one part
 _PATIENCE_SECONDS = 1.0
+_pack = NUMBER.pack
 
 
 class Lane:
@@ -24,7 +25,7 @@ class Lane:
 
     def __init__(self, wire: Wire, op: int, tree: bytes, size: int) -> None:
         self.wire, self.layout = wire, (op, tree, size)
-        self._head, self._rest = head_writer(op, tree, size)
+        self._before, self._after = around_number(op, tree, size)
         self._frame = bytearray(HEADER.size + len(tree) + size)
         self._actions = view_array(Message(tree, memoryview(self._frame)[-size:]))
         self._only_ours = [(wire.fd, READ)]
@@ -40,7 +41,7 @@ class Lane:
             count = wire.socket.recv_into(frame)
         except NOT_NOW:
             return None
-        if count != len(frame) or not frame.startswith(self._head(number, *self._rest)):
+        if count != len(frame) or not frame.startswith(self._before + _pack(number) + self._after):
             wire.reader.put(memoryview(frame)[:count])
             return None
         return self._actions.copy()

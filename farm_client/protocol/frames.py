@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +19,7 @@ TICKET_BYTES = 16
 
 # op, compressed?, call number, tree bytes, blob bytes as sent, blob bytes when decompressed
 HEADER = struct.Struct("<BBQIII")
+NUMBER = struct.Struct("<Q")
 
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
 _HEADER_BYTES = HEADER.size
@@ -43,10 +42,10 @@ class Pieces(NamedTuple):
 Outgoing = Message | Pieces
 
 
-def head_writer(op: int, tree: bytes, size: int) -> tuple[Callable[..., bytes], tuple[Any, ...]]:
-    """For many plain frames of one layout. `write(number, *rest)` gives all that comes before the blob."""
-    pack = struct.Struct(f"{HEADER.format}{len(tree)}s").pack
-    return functools.partial(pack, op, False), (len(tree), size, size, tree)
+def around_number(op: int, tree: bytes, size: int) -> tuple[bytes, bytes]:
+    """For many plain frames of one layout: what comes before the call number, and from there to the blob."""
+    head = HEADER.pack(op, False, 0, len(tree), size, size) + tree
+    return head[:2], head[2 + NUMBER.size :]
 
 
 class FrameWriter:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Space
@@ -15,28 +13,18 @@ from gymnasium.spaces import Space
 from farm_client.protocol import batches, infos
 from farm_client.protocol.infos import Array, Table
 
-Steps = tuple[Any, Array, Array, Array, dict[str, Any]]
+if TYPE_CHECKING:
+    from farm_client.protocol.joining import Columns
 
 
-class Columns(NamedTuple):
-    """Rows in the shape of a vector env's step, so that joining them is one call for each array."""
-
-    form: tuple[tuple[str, ...], Any]  # the info's keys; the arrays' dtypes and shapes
-    arrays: tuple[Array, ...]  # observations, rewards, both flags, and the info's values
-
-
-_columns_of = operator.attrgetter("columns")
-_shared = functools.lru_cache(64)(lambda form: form)  # an object is quick to compare with itself
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Rows:
     observations: Any
     ids: Array
     rewards: Array
     flags: Array  # a row for terminated, and one for truncated
     tables: list[Table]  # their rows are slices or arrays here, never None
-    columns: Columns | None = None  # the same, where someone has taken the time to work them out
+    columns: Columns | None = None  # the same rows, if they are a lane's
 
     @classmethod
     def read(cls, part: Sequence[Any], ids: Array) -> Rows:
@@ -50,18 +38,6 @@ class Rows:
             everyone = slice(0, len(ids))
             tables = [(everyone if rows is None else rows, columns) for rows, columns in tables]
         return cls(observations, ids, rewards, flags, tables)
-
-    def with_columns(self) -> Rows:
-        """For the rows of a flat batch, whose arrays will be filled anew many times."""
-        count, info = len(self.ids), {}
-        for _, named in self.tables:
-            for key, column in named.items():
-                info[key], info[f"_{key}"] = np.asarray(column), np.ones(count, np.bool_)
-        arrays = self.observations, self.rewards, *self.flags, *info.values()
-        if all(array.shape[:1] == (count,) for array in arrays):
-            form = tuple(info), tuple((array.dtype, array.shape[1:]) for array in arrays)
-            self.columns = Columns(_shared(form), arrays)
-        return self
 
     def select(self, space: Space[Any], picked: batches.Index) -> Rows:
         count = len(self.ids)
@@ -98,22 +74,6 @@ def join(space: Space[Any], pieces: Sequence[Rows]) -> Rows:
         np.concatenate(flags, 1),
         tables,
     )
-
-
-def join_columns(pieces: Iterable[Rows | None]) -> Steps | None:
-    """A short cut for `join` and `infos.merge`, where all the pieces have columns of one form."""
-    try:
-        forms, arrays = zip(*map(_columns_of, pieces), strict=True)
-    except (AttributeError, TypeError):
-        return None
-    if len(forms) == 1:
-        joined = map(np.array, arrays[0])
-    elif forms.count(forms[0]) == len(forms):
-        joined = map(np.concatenate, zip(*arrays, strict=True))
-    else:
-        return None
-    observations, rewards, terminated, truncated, *values = joined
-    return observations, rewards, terminated, truncated, dict(zip(forms[0][0], values, strict=True))
 
 
 def join_whole(space: Space[Any], replies: list[Any], spans: list[slice], ids: Array) -> Rows | None:
