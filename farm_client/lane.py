@@ -135,14 +135,9 @@ class Lane:
 
     def _open(self) -> bool:
         lease, stream, group = self._lease, self._stream, self._lease.group
-        if lease.lane or lease.calls or group.down or group.former or group.closed:
+        if lease.lane or lease.calls or group.down or group.former or group.closed or stream.broken:
             return False
-        if (
-            stream.broken
-            or group.stream is not stream
-            or stream.wire is not self.wire
-            or self.wire.reader.end
-        ):
+        if group.stream is not stream or stream.wire is not self.wire or self.wire.reader.end:
             return False
         call = self.call = Call(self.call.op, self.call.message)
         call.lane, call.parts, call.rows, call.done = self, self.room.parts, self.room.rows, True
@@ -169,15 +164,15 @@ def lane_after(lease: Lease, step: Call, ids: Array, lane: Lane | None) -> Lane 
     stream, layout = group.stream, group.stream.layout
     if group.former or not (stream.request is step and layout and step.message.tree[:2] == MARK):
         return lane
-    if (
-        lane
-        and lane.wire is stream.wire
-        and lane.layouts == (step.message.tree, layout)
-        and not lane.room.stale
-    ):
+    fits = lane and lane.wire is stream.wire and lane.layouts == (step.message.tree, layout)
+    if lane and fits and not lane.room.stale:
         return lane
     _, size, compressed = layout
-    # Patching the last reply would take it from recovery.
-    if size > LARGEST_BYTES or (compressed and group.seen):
+    if size > LARGEST_BYTES or (
+        compressed and group.seen
+    ):  # patching would take the last reply from recovery
         return None
-    return Lane(lease, step, ids, layout)
+    try:
+        return Lane(lease, step, ids, layout)
+    except ValueError:  # the reply does not fit its envs, which the long way reports
+        return None

@@ -249,7 +249,7 @@ class Stream:
         sock = self.farm.open(ticket)
         try:
             wire = Wire(self.farm.secure(sock, deadline))
-            previous, self.wire = self.wire, wire
+            previous, self.wire, self.layout = self.wire, wire, None
             wire.send(Op.HELLO, 0, encode(fields(hello)))
             frame = wire.receive(deadline)
         except TimeoutError:

@@ -226,6 +226,7 @@ class Relay:
         self.address = address.replace(f":{target.port}", f":{self._server.getsockname()[1]}")
         self.delay = delay  # seconds, each way
         self.drop_replies = False
+        self.largest_part = 1 << 20  # what passes on before each delay
         self.bytes_to_client = 0
         self._sockets = set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -262,7 +263,7 @@ class Relay:
     def _pump(self, source, sink, to_client):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(1 << 20):
+            while data := source.recv(self.largest_part):
                 self.bytes_to_client += len(data) * to_client
                 if self.delay:
                     time.sleep(self.delay)

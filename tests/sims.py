@@ -128,6 +128,20 @@ FAULTS = {
 }
 
 
+class Film(Walk):
+    """Each frame is the last with one more dot, so compressing pays, and a wrong patch shows for ever."""
+
+    observation_space = spaces.Box(0, 255, (20_003,), np.uint8)
+
+    def observe(self):
+        self.frame = getattr(self, "frame", np.zeros(20_003, np.uint8))
+        self.frame[self.time * 4001 % 20_003] = int(self.position * 1000) % 256
+        return self.frame
+
+    def render(self):
+        return np.full((99, 99, 3), self.time % 256, np.uint8)
+
+
 class Faulty(Walk):
     """Has its `fault` at its `stage`. With `fuse`, only while that file exists; `once` then removes it."""
 

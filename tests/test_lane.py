@@ -11,26 +11,140 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import farm
 import farm_client
-from farm_client import EnvCrashed, FarmError, LeaseLost, flight, stream, wire
+from farm.worker import host, known, lane
+from farm_client import EnvCrashed, EnvTimeout, FarmError, LeaseLost, flight, stream, wire
 from farm_client.protocol.columns import encode_steps
-from harness import Relay, assert_same, interrupt_at_random, play_alike, sync
-from sims import Walk, fresh
+from harness import Relay, assert_same, interrupt_at_random, play_alike, sync, wait_until
+from sims import Film, Walk, fresh
 
 ENDLESS = {"length": 10**9}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("on_crash", ["raise", "replay"])
-def test_alike_replies_are_not_parsed(make_vec, monkeypatch, on_crash):
-    envs = make_vec(fresh(Walk, **ENDLESS), 4, envs_per_worker=2, on_crash=on_crash)
-    envs.reset()
-    for _ in range(20):
-        envs.step(np.zeros(4, int))
-    parsed, decode = [], stream.decode_reply
-    monkeypatch.setattr(stream, "decode_reply", lambda *args: parsed.append(1) or decode(*args))
-    assert [envs.step(np.zeros(4, int))[4]["time"][3] for _ in range(50)] == list(range(21, 71))
+def calls_of(monkeypatch, module, name):
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: calls.append(1) or function(*args))
+    return calls
+
+
+def step_first_ready(envs, actions):
+    """As `step`, for a vector whose batch is all its envs."""
+    envs.send(actions)
+    *columns, info = envs.recv()
+    order = info.pop("env_id").argsort()
+    return *(column[order] for column in columns), {key: value[order] for key, value in info.items()}
+
+
+STEPPERS = pytest.mark.parametrize("step", [farm_client.RemoteVectorEnv.step, step_first_ready])
+
+
+@STEPPERS
+@pytest.mark.parametrize(("sim", "on_crash"), [(Walk, "raise"), (Walk, "replay"), (Film, "raise")])
+def test_alike_replies_are_exact_and_not_parsed(make_vec, monkeypatch, step, sim, on_crash):
+    monkeypatch.setattr(flight, "_REVIEW_SECONDS", 1000)  # on a busy machine, no step counts as late
+    envs = make_vec(fresh(sim, **ENDLESS), 4, envs_per_worker=2, on_crash=on_crash)
+    local = sync(partial(sim, **ENDLESS), 4)
+    play_alike(envs, local, 20)
+    parsed = calls_of(monkeypatch, stream, "decode_reply")
+    for _ in range(50):
+        actions = local.action_space.sample()
+        assert_same(step(envs, actions), local.step(actions))
     assert not parsed
+
+
+def test_alike_actions_are_not_parsed_by_the_worker(monkeypatch):
+    monkeypatch.setattr(lane, "_PATIENCE_SECONDS", 1000)
+    parsed = calls_of(monkeypatch, host, "decode_actions")
+    with (
+        farm.local(isolation="thread") as local,
+        farm_client.make_vec("CartPole-v1", 4, local.address, envs_per_worker=4) as envs,
+    ):
+        play_alike(envs, sync("CartPole-v1", 4), 50)
+    assert len(parsed) == 1
+
+
+@STEPPERS
+@pytest.mark.parametrize(("sim", "part_bytes"), [(Walk, 15), (Film, 40)])
+def test_messages_may_come_in_parts(reusing_box, step, sim, part_bytes):
+    with (
+        Relay(reusing_box.address) as relay,
+        farm_client.make_vec(fresh(sim, **ENDLESS), 4, relay.address, envs_per_worker=2) as envs,
+    ):
+        local, actions = sync(partial(sim, **ENDLESS), 4), np.ones(4, int)
+        play_alike(envs, local, 5)
+        relay.largest_part, relay.delay = part_bytes, 0.001
+        for _ in range(10):
+            assert_same(step(envs, actions), local.step(actions))
+        relay.largest_part = 1 << 20
+
+
+@pytest.mark.parametrize("on_crash", ["raise", "replay"])
+@pytest.mark.parametrize("compress", [False, True])
+def test_any_mix_of_calls_is_exact(make_vec, compress, on_crash):
+    options = {"envs_per_worker": 2, "compress": compress, "on_crash": on_crash}
+    envs, local = make_vec(fresh(Film, length=40), 4, **options), sync(partial(Film, length=40), 4)
+    play_alike(envs, local, 1)
+    for choice in np.random.default_rng(0).integers(12, size=300):
+        actions = local.action_space.sample().astype(np.int8 if choice == 0 else int)
+        expected = local.step(actions)
+        if choice == 1:  # other replies come while the rows wait
+            envs.send(actions)
+            envs.poll(30)
+            assert_same(envs.render(), local.render())
+            observations, *_, info = envs.recv()
+            assert_same(observations[info["env_id"].argsort()], expected[0])
+        elif choice == 2:
+            assert_same(step_first_ready(envs, actions)[:4], expected[:4])
+        else:
+            assert_same(result := envs.step(actions), expected)
+            result[0][:] = 7  # the learner may edit it
+        if choice == 3:
+            assert envs.get_attr("time") == local.get_attr("time")
+
+
+@pytest.mark.slow
+@STEPPERS
+def test_an_alike_step_ends_at_its_deadline_with_the_whole_farm_silent(reusing_box, step):
+    with Relay(reusing_box.address) as relay:
+        envs = farm_client.make_vec(fresh(Walk, **ENDLESS), 1, relay.address, call_timeout=1)
+        play_alike(envs, sync(partial(Walk, **ENDLESS), 1), 10)
+        relay.drop_replies = True
+        with pytest.raises(EnvTimeout):
+            step(envs, np.zeros(1, int))
+        relay.drop_replies = False
+        envs.close()
+
+
+def test_closing_ends_another_threads_alike_steps(make_vec):
+    envs, taken = make_vec(fresh(Walk, **ENDLESS), 4, envs_per_worker=2), []
+    envs.reset()
+
+    def play():
+        for _ in range(10**6):
+            taken.append(envs.step(np.zeros(4, int))[4]["time"].tolist())
+
+    with ThreadPoolExecutor(1) as pool:
+        playing = pool.submit(play)
+        wait_until(lambda: len(taken) > 20)
+        envs.close()
+        assert type(playing.exception(30)) is LeaseLost
+    assert taken == [[time] * 4 for time in range(1, len(taken) + 1)]
+
+
+def test_steps_pass_by_gymnasiums_checks_only_once_those_have_run(monkeypatch):
+    env = gymnasium.make("CartPole-v1", max_episode_steps=5)
+    checked = calls_of(monkeypatch, gymnasium.wrappers.PassiveEnvChecker, "step")
+    assert known.pass_spent_checks(env)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step(0)
+    env.reset(seed=0)
+    assert known.pass_spent_checks(env)
+    env.step(0), env.step(1)
+    assert not known.pass_spent_checks(env)
+    assert [env.step(0)[3] for _ in range(3)] == [False, False, True]
+    assert len(checked) == 2
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "HalfCheetah-v5", "ale_py:ALE/Pong-v5"])
@@ -110,16 +224,22 @@ def test_a_crash_after_alike_steps_ends_as_on_crash_says(make_vec, on_crash):
         play_alike(envs, sync(partial(Walk, **ENDLESS), 2), 5)
 
 
-def test_interrupts_at_random_moments_never_repeat_a_step_or_mix_up_replies(make_vec):
+@pytest.mark.parametrize(("on_crash", "size"), [("raise", 2), ("replay", 2), ("raise", 2000)])
+def test_interrupts_at_random_moments_never_repeat_a_step_or_mix_up_replies(make_vec, on_crash, size):
     def echo(env, action):
         env.repeated = getattr(env, "repeated", False) or action <= getattr(env, "latest", -1)
         env.latest = action
-        return np.zeros(2, np.float32), action, False, False, {}
+        return np.full(size, action, np.float32), action, False, False, {}
 
-    envs = make_vec(fresh(on_step=echo), 4, envs_per_worker=2)
+    def step(action):
+        observations, rewards, *_ = envs.step(np.full(4, action))
+        return [*observations[:, -1], *rewards]
+
+    factory = fresh(on_step=echo, observation_space=spaces.Box(0, 4000, (size,)))
+    envs = make_vec(factory, 4, envs_per_worker=2, on_crash=on_crash, compress=True)
     envs.reset()
-    rewards = interrupt_at_random(lambda action: envs.step(np.full(4, action))[1].tolist(), 4000)
-    assert rewards == {action: [action] * 4 for action in rewards}
+    results = interrupt_at_random(step, 4000)
+    assert results == {action: [action] * 8 for action in results}
     assert not any(envs.get_attr("repeated"))
 
 

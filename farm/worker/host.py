@@ -72,7 +72,8 @@ class Host:
             if self._native and op in _TRANSITIONS:
                 op, parts = Op.STEP_BATCH, [*map(self._native.as_batch, parts)]
         except Exception as error:
-            return self._failure(error)
+            parts = []
+            self._fail_all(error)
         return self.reply(op, parts)
 
     def step(self, op: int, actions: Any, places: Any = None) -> Outgoing:
@@ -91,7 +92,8 @@ class Host:
                     return flat
                 op, parts = Op.STEP_BATCH, [self._native.as_batch(parts[0])]
         except Exception as error:
-            return self._failure(error)
+            parts = []
+            self._fail_all(error)
         return self.reply(op, parts)
 
     def reply(self, op: int, parts: Parts) -> Outgoing:
@@ -111,14 +113,10 @@ class Host:
                 parts = [self._travelling(op, part) for part in parts]
                 reply = encode_reply(parts, context.notes)
         except (Untravelable, LimitExceeded) as error:
-            self._fail(error, 0 if len(self.envs) == 1 else None)
+            self._fail_all(error)
             reply = encode_reply([], context.notes)
         context.notes = None
         return reply
-
-    def _failure(self, error: Exception) -> Outgoing:
-        self._fail(error, 0 if len(self.envs) == 1 else None)
-        return self.reply(Op.REPLY, [])
 
     def _digests(self) -> list[int | None]:
         return [env.digest if env.here else None for env in self.envs]
@@ -146,6 +144,9 @@ class Host:
     def _fail(self, error: Exception, place: int | None) -> None:
         if not isinstance(error, Parked):
             self.context.note().failures.append(Failure.of(error, place))
+
+    def _fail_all(self, error: Exception) -> None:
+        self._fail(error, 0 if len(self.envs) == 1 else None)
 
     def _renew_deadline(self) -> None:
         self._page[page.DEADLINE] = monotonic() + self._page[page.ALLOWED_SECONDS]

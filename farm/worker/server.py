@@ -155,7 +155,7 @@ class Server:
     def _hang_up(self) -> None:
         if self._wire:
             self._wire.close()
-            self._wire = None
+            self._wire = self._lane = None
         self.page[page.QUIET_SINCE], self.page[page.ATTACHED] = monotonic(), 0
 
 

@@ -9,20 +9,24 @@ from benchmarks.contestants import CORES
 from benchmarks.harness import ISOLATED, Bench
 
 WORK = (("CartPole", 64, 10), ("HalfCheetah", 16, 3), ("Pong", 16, 1.5))
+WITH_FRAMES = f"{floor.NAME} that carry the frames"
 
 
 def run(bench: Bench) -> None:
     for name, count, target in WORK:
         env_id, work = contestants.NAMES[name], f"{name} x{count}, lockstep"
         share = count // CORES
+        bare = partial(contestants.bare_envs, env_id, share)
         with farm.local() as local:
             ours = partial(farm_client.make_vec, env_id, count, local.address)
             rivals = {
                 "`AsyncVectorEnv`": contestants.gymnasium_vector(env_id, count, "async"),
                 "`SyncVectorEnv`": contestants.gymnasium_vector(env_id, count, "sync"),
                 "EnvPool": contestants.envpool_vector(env_id, count),
-                floor.NAME: floor.bare_sockets(partial(contestants.bare_envs, env_id, share), CORES, share),
+                floor.NAME: floor.bare_sockets(bare, CORES, share),
             }
+            if name == "Pong":  # its frames are too large for their way to be left out
+                rivals[WITH_FRAMES] = floor.bare_sockets(bare, CORES, share, share, share * 210 * 160 * 3)
             rates = bench.race({"farm": contestants.lockstep(ours), **rivals})
             for rival in rivals:
                 bench.ratio(work, rates, "farm", rival, target if "Async" in rival else None)
