@@ -6,6 +6,7 @@ import itertools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ from farm_client.wire import Waiter, sleep_on
 
 Seed = int | Sequence[int | None] | None
 
+_vectors: weakref.WeakSet[RemoteVectorEnv] = weakref.WeakSet()
+
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     """Made by `make_vec`. Step it in lockstep with `step`, or first-ready with `send` and `recv`."""
@@ -50,6 +53,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.metadata = description.metadata | {"autoreset_mode": self.autoreset_mode}
         self.render_mode = description.render_mode
         self._lock = threading.RLock()  # a reply's views must be copied before the next call is answered
+        _vectors.add(self)
         self._shards = shards
         self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
         self._flat = batches.form(self.single_observation_space)
@@ -229,3 +233,13 @@ def _checked_mask(mask: Any, count: int) -> Array:
     if mask.shape != (count,) or not mask.any():
         raise ValueError(f"options['reset_mask'] must have the shape ({count},) and at least one True.")
     return mask
+
+
+def _unlock_inherited() -> None:
+    # The thread that held a lock is not in a forked child, which should get an error and not wait for ever.
+    for vector in _vectors:
+        vector._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_inherited)

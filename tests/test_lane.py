@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -130,7 +131,7 @@ def test_closing_ends_another_threads_alike_steps(make_vec):
         wait_until(lambda: len(taken) > 20)
         envs.close()
         assert type(playing.exception(30)) is LeaseLost
-    assert taken == [[time] * 4 for time in range(1, len(taken) + 1)]
+    assert taken == [[n] * 4 for n in range(1, len(taken) + 1)]
 
 
 def test_steps_pass_by_gymnasiums_checks_only_once_those_have_run(monkeypatch):
@@ -172,8 +173,8 @@ def test_results_are_writable_and_never_change_later(make_vec, first_ready, size
             envs.poll(30)
             envs.get_attr("observation_space")  # a large reply comes between
         results.append(envs.recv() if first_ready else envs.step(np.zeros(2, int)))
-    for time, (observations, rewards, *flags, info) in enumerate(results, 1):
-        assert {*np.unique(observations), *rewards, *info["t"]} == {time}
+    for number, (observations, rewards, *flags, info) in enumerate(results, 1):
+        assert {*np.unique(observations), *rewards, *info["t"]} == {number}
         assert all(array.flags.writeable for array in (observations, rewards, *flags, *info.values()))
 
 
@@ -253,7 +254,7 @@ def test_threads_that_share_a_vector_get_their_own_results(make_vec):
         return times.tolist()
 
     with ThreadPoolExecutor(3) as pool:
-        assert sorted(pool.map(play, range(100))) == [[time, time] for time in range(1, 101)]
+        assert sorted(pool.map(play, range(100))) == [[n, n] for n in range(1, 101)]
 
 
 def test_a_client_without_poll_steps_and_learns_that_its_envs_were_closed(make_vec, monkeypatch):
@@ -269,17 +270,32 @@ def test_a_client_without_poll_steps_and_learns_that_its_envs_were_closed(make_v
         envs.recv()
 
 
-def test_a_forked_child_cannot_step_its_parents_envs(make_vec):
-    envs, actions = make_vec(fresh(Walk, **ENDLESS), 1), np.zeros(1, int)
+@pytest.mark.parametrize("in_mid_step", [False, True])
+def test_a_forked_child_cannot_step_its_parents_envs(make_vec, tmp_path, in_mid_step):
+    def step_when_allowed(env, action):
+        while action and not (tmp_path / "go").exists():
+            (tmp_path / "waiting").touch()
+            time.sleep(0.01)
+        return np.zeros(2, np.float32), env.time, False, False, {}
+
+    envs, actions = make_vec(fresh(on_step=step_when_allowed), 1), np.zeros(1, int)
     envs.reset()
     for _ in range(5):
         envs.step(actions)
-    if not (pid := os.fork()):
-        try:
-            envs.step(actions)
-        except FarmError as error:
-            os._exit(0 if "after forking" in str(error) else 2)
-        finally:
-            os._exit(1)
-    assert os.waitpid(pid, 0)[1] == 0
-    assert envs.step(actions)[4]["time"] == 6
+    with ThreadPoolExecutor(1) as pool:
+        if in_mid_step:
+            pool.submit(envs.step, actions + 1)
+            wait_until((tmp_path / "waiting").exists)
+        if not (pid := os.fork()):
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(20)
+                envs.step(actions)
+            except FarmError as error:
+                os._exit(0 if "after forking" in str(error) else 2)
+            finally:
+                os._exit(1)
+        status = os.waitpid(pid, 0)[1]
+        (tmp_path / "go").touch()
+    assert status == 0
+    assert envs.step(actions)[1] == 6 + in_mid_step
