@@ -54,8 +54,7 @@ class Convoy:
             poller = lane.wire.poller
             heard = spin(poller, monotonic() + milliseconds / 1000) if spin else poller.poll(milliseconds)
             if not (heard and lane.state == AWAITING and lane.arrive()):
-                # What has been read is not heard again.
-                self._shards[self.lanes.index(lane)].poll(lane.call)
+                self._shards[self.lanes.index(lane)].poll(lane.call)  # it may have read another reply
                 return None
         if self._changes_rooms or not self._columns:
             self._columns = self._side_by_side(tuple(lane.call.rows for lane in self.lanes))

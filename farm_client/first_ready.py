@@ -70,10 +70,9 @@ class FirstReady:
         shard = self._whole.get((ids.dtype, ids.ndim, ids.tobytes()))
         if shard and shard not in self._flight.calls and 1 not in self._out_bytes[shard.span]:
             # A lane takes only actions of a form that has been checked before.
-            call = shard.lane and type(actions) is np.ndarray and shard.lane.send(actions)
-            self._flight.add(
-                shard, call or shard.step(batches.checked(self._action_space, actions, len(ids)))
-            )
+            call = shard.lane.send(actions) if shard.lane and type(actions) is np.ndarray else None
+            call = call or shard.step(batches.checked(self._action_space, actions, len(ids)))
+            self._flight.add(shard, call)
             self._aboard[shard] = shard.ids
             self._out[shard.span] = True
             return
@@ -107,8 +106,8 @@ class FirstReady:
         if self._backlog:
             self._collect(0)
         while self._ready_count < count and not self._errors:
-            if not self._flight.calls or self._out_bytes.count(1) < count:
-                out = self._out_bytes.count(1) if self._flight.calls else self._ready_count
+            out = self._out_bytes.count(1) if self._flight.calls else self._ready_count
+            if out < count:
                 raise ValueError(
                     f"recv would wait forever for {count} envs: only {out} are out. "
                     "Call async_reset first, and send an action for each env that recv returns."

@@ -82,12 +82,11 @@ class Flight:
             self.review()
         review_at, self._review_at = self._review_at, 0.0  # an exception from here on loses no call
         until = until if until < review_at else review_at
-        landed = []
         if self._aside:
             until = self._await_aside(until)
-        for fd, _ in (
-            self._wait(self._poller, until) if self._watched and until > now else self._poller.poll(0)
-        ):
+        landed = []
+        patient = self._watched and until > now
+        for fd, _ in self._wait(self._poller, until) if patient else self._poller.poll(0):
             self._poller.unregister(fd)
             shard = self._watched.pop(fd)
             if shard.poll(call := self.calls[shard]):

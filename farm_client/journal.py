@@ -48,8 +48,9 @@ class Journal:
         self._keep_within_limit()
 
     def record_step(self, request: Request, digests: list[int | None]) -> None:
-        """As `record` and `note`, for a step of all envs that brought no checkpoint."""
-        self.record(request)
+        """As `record` and `note`, for a step of all envs that brought no checkpoint. Safe to repeat."""
+        if not self.entries or self.entries[-1] is not request:
+            self.record(request)
         self.digests = digests
         self._keep_within_limit()
 

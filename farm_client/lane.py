@@ -45,6 +45,7 @@ class Lane:
         decompressor = self.wire.reader.decompressor
         self.room = PatchedRoom(tree, size, ids, decompressor) if compressed else Room(tree, size, ids)
         self._other_room = Room(tree, size, ids) if self._seen else self.room
+        self._unrecorded: tuple[Request, Room] | None = None
         self._count = 0  # of the reply's bytes that have come
 
     def send(self, actions: Array) -> Call | None:
@@ -94,7 +95,7 @@ class Lane:
                 if room.accept(count, _pack(self._number)):
                     self.wire.bytes_moved += count
                     if self._seen:
-                        self._record(room)
+                        self._finish_seen(room)
                     self._count, self.call.done, self.state = 0, True, IDLE
                     return True
                 if not room.awaits_more(count):
@@ -122,6 +123,7 @@ class Lane:
                 return
             state, self.state = self.state, TORN
             call.lane, stream.number = None, self._number
+            self._record()
             if not call.done:
                 self.room.vacate()
                 self.wire.reader.put(memoryview(self.room.frame)[: self._count])
@@ -145,17 +147,22 @@ class Lane:
         lease.lane = self
         return True
 
-    def _record(self, room: Room) -> None:
-        """Recovery's books cannot wait, and it needs this reply until the next is whole."""
-        assert self._seen
+    def _finish_seen(self, room: Room) -> None:
+        """Recovery needs this reply until the next is whole, so the rooms take turns."""
         call = self.call
         call.parts, call.rows = room.parts, room.rows
-        self.room, self._other_room = self._other_room, room
-        call.done = True  # before the journal, where an interrupt must not put the step twice
-        self._seen.add(call.op, room.parts)
-        if room.digests is not None:
-            step = Request(call.op, Message(self._tree, self._blob))
-            self._lease.group.journal.record_step(step, room.digests.tolist())
+        self._unrecorded = Request(call.op, Message(self._tree, self._blob)), room
+        self.room, self._other_room, call.done = self._other_room, room, True
+        self._record()
+
+    def _record(self) -> None:
+        """Safe to repeat, which `hand_over` does after an interrupt."""
+        if self._seen and self._unrecorded and self.call.done:
+            step, room = self._unrecorded
+            self._seen.add(step.op, room.parts)
+            if room.digests is not None:
+                self._lease.group.journal.record_step(step, room.digests.tolist())
+        self._unrecorded = None
 
 
 def lane_after(lease: Lease, step: Call, ids: Array, lane: Lane | None) -> Lane | None:

@@ -112,7 +112,7 @@ class Lease:
                 self.lane.hand_over()
             calls = self.calls
             while not call.done:
-                self._complete(calls[0])
+                self._complete(calls[0] if calls else call)  # none if a signal handler closed us in mid-step
                 calls.popleft()
                 if calls:
                     self._send(calls[0])
@@ -144,7 +144,8 @@ class Lease:
         group = self.group
         stream = group.stream
         plain = stream.awaits(call) and not (group.down or group.former) and monotonic() < stream.deadline
-        return stream.wire if plain else None
+        wire = stream.wire if plain else None
+        return None if wire and wire.reader.end and wire.reader.holds_frame() else wire  # it won't be heard
 
     def poll(self, call: Call) -> bool:
         """Finishes an awaited call if that takes no waiting, and says whether it is done."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from farm_client.protocol.columns import decode_batch
 from farm_client.protocol.compression import Decompressor
-from farm_client.protocol.frames import HEADER, NUMBER, around_number
+from farm_client.protocol.frames import HEADER, NUMBER, around_number, frame_size
 from farm_client.protocol.infos import Array
 from farm_client.protocol.joining import Columns
 from farm_client.protocol.messages import Op
@@ -36,10 +36,7 @@ class Room:
 
     def awaits_more(self, count: int) -> bool:
         """Whether they are only a part of a frame that fits."""
-        if count < HEADER.size:
-            return True
-        *_, tree_size, sent_size, _ = HEADER.unpack_from(self.frame)
-        return bool(count < HEADER.size + tree_size + sent_size <= len(self.frame))
+        return count < HEADER.size or count < frame_size(self.frame) <= len(self.frame)
 
     def vacate(self) -> None:
         """Says that the last reply's rows have been handed out."""

@@ -48,6 +48,12 @@ def around_number(op: int, tree: bytes, size: int) -> tuple[bytes, bytes]:
     return head[:2], head[2 + NUMBER.size :]
 
 
+def frame_size(data: Buffer, start: int = 0) -> int:
+    """Of the frame whose header is at `start`."""
+    *_, tree_size, sent_size, _ = HEADER.unpack_from(data, start)
+    return int(HEADER.size + tree_size + sent_size)
+
+
 class FrameWriter:
     def __init__(self, *, gathers: bool = False) -> None:
         """`gathers` says that several buffers can be sent in one go. Else a copy beats sending each."""
@@ -96,6 +102,10 @@ class FrameReader:
             self._move_out(2 * (self.end - self._start + len(data)))
         self._buffer[self.end : self.end + len(data)] = data
         self.end += len(data)
+
+    def holds_frame(self) -> bool:
+        held = self.end - self._start
+        return held >= _HEADER_BYTES and held >= frame_size(self._buffer, self._start)
 
     def keep(self, blob: Buffer) -> Any:
         """The latest frame's blob, read-only, for as long as something refers to it.
