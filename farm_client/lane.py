@@ -95,7 +95,7 @@ class Lane:
                 if room.accept(count, _pack(self._number)):
                     self.wire.bytes_moved += count
                     if self._seen:
-                        self._finish_seen(room)
+                        self._finish_for_recovery(room)
                     self._count, self.call.done, self.state = 0, True, IDLE
                     return True
                 if not room.awaits_more(count):
@@ -147,7 +147,7 @@ class Lane:
         lease.lane = self
         return True
 
-    def _finish_seen(self, room: Room) -> None:
+    def _finish_for_recovery(self, room: Room) -> None:
         """Recovery needs this reply until the next is whole, so the rooms take turns."""
         call = self.call
         call.parts, call.rows = room.parts, room.rows
@@ -175,9 +175,8 @@ def lane_after(lease: Lease, step: Call, ids: Array, lane: Lane | None) -> Lane 
     if lane and fits and not lane.room.stale:
         return lane
     _, size, compressed = layout
-    if size > LARGEST_BYTES or (
-        compressed and group.seen
-    ):  # patching would take the last reply from recovery
+    # Patching would take the last reply from recovery.
+    if size > LARGEST_BYTES or (compressed and group.seen):
         return None
     try:
         return Lane(lease, step, ids, layout)

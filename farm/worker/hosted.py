@@ -67,7 +67,7 @@ class Hosted:
         self.step: Callable[[Any], Step] = self._refuse
         self._context = context
         self._parked = False
-        self._checked = self.exact  # its steps may still go through checks that have done their job
+        self._has_checks = self.exact  # that its steps may yet be led past
         self._play: Callable[[Any], Step] = self._play_tracked if context.track else env.step
 
     def reset(self, seed: int | None, options: Any, outcome: Step = _NO_OUTCOME) -> Step:
@@ -143,8 +143,8 @@ class Hosted:
             self.announce(reset=(seed, options))
         context.wear.count_reset(self.place)
         observation, info = self.env.reset(seed=seed, options=options)
-        if self._checked:
-            self._checked = known.pass_spent_checks(self.env)
+        if self._has_checks:
+            self._has_checks = known.pass_spent_checks(self.env)
         if context.track:
             self.digest = checkpoint.after_reset(self.digest, observation, self.env)
         reward, terminated, truncated, final = outcome

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from benchmarks.harness import Runner, timed
 
 NAME = "bare sockets"
+WITH_FRAMES = f"{NAME} that carry the frames"
 
 Work = Callable[[], Callable[[], object]]  # builds envs, and returns what steps them once
 

@@ -9,7 +9,6 @@ from benchmarks.contestants import CORES
 from benchmarks.harness import ISOLATED, Bench
 
 WORK = (("CartPole", 64, 10), ("HalfCheetah", 16, 3), ("Pong", 16, 1.5))
-WITH_FRAMES = f"{floor.NAME} that carry the frames"
 
 
 def run(bench: Bench) -> None:
@@ -25,8 +24,9 @@ def run(bench: Bench) -> None:
                 "EnvPool": contestants.envpool_vector(env_id, count),
                 floor.NAME: floor.bare_sockets(bare, CORES, share),
             }
-            if name == "Pong":  # its frames are too large for their way to be left out
-                rivals[WITH_FRAMES] = floor.bare_sockets(bare, CORES, share, share, share * 210 * 160 * 3)
+            if name == "Pong":  # only here does carrying the observations take a real share
+                frames = share * 210 * 160 * 3
+                rivals[floor.WITH_FRAMES] = floor.bare_sockets(bare, CORES, share, share, frames)
             rates = bench.race({"farm": contestants.lockstep(ours), **rivals})
             for rival in rivals:
                 bench.ratio(work, rates, "farm", rival, target if "Async" in rival else None)

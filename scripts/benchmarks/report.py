@@ -1,6 +1,5 @@
 """Keeps the table and the plot of docs/performance.md current."""
 
-import re
 from pathlib import Path
 
 from benchmarks import floor
@@ -31,12 +30,13 @@ def plot(rows: list[Row]) -> None:
     works = list(dict.fromkeys(row.work for row in rows if floor.NAME not in row.work))
     figure = Figure(figsize=(11, 2.6), layout="constrained")
     for axes, work in zip(figure.subplots(1, len(works), sharey=True), works, strict=True):
-        own = [row for row in rows if row.work == work]
-        rates = {"envfarm": own[0].ours} | {row.against.replace("`", ""): row.theirs for row in own}
-        values = [int(re.sub(r"\D", "", rate)) for rate in rates.values()]
-        bars = axes.barh(list(rates), values, color=["#1f6feb"] + ["#9aa4b2"] * len(own))
-        axes.bar_label(bars, [f"{value:,}" for value in values], padding=3, fontsize=9)
-        axes.set(title=work, xlabel="steps a second", xticks=[], xlim=(0, 1.25 * max(values)))
+        # From the ratios, since the rates of different rows were taken at different moments.
+        own = [row for row in rows if row.work == work and row.against != floor.WITH_FRAMES]
+        leads = {"envfarm": 1.0} | {row.against.replace("`", ""): float(row.ratio[:-1]) for row in own}
+        values = [leads["AsyncVectorEnv"] / lead for lead in leads.values()]
+        bars = axes.barh(list(leads), values, color=["#1f6feb"] + ["#9aa4b2"] * len(own))
+        axes.bar_label(bars, [f"{value:.1f}x" for value in values], padding=3, fontsize=9)
+        axes.set(title=work, xlabel="speed, against AsyncVectorEnv", xticks=[], xlim=(0, 1.25 * max(values)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.axes[0].invert_yaxis()
     figure.savefig(DOCS / "performance.png", dpi=110)
