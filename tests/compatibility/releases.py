@@ -1,0 +1,57 @@
+"""The releases that this checkout must keep working with, installed from the project's git history."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import pytest
+
+RELEASES = ["d46ac58"]
+
+ROOT = Path(__file__).resolve().parents[2]
+EACH_RELEASE = [pytest.param(commit, marks=pytest.mark.slow) for commit in RELEASES]
+_CONTENTS = ["farm", "farm_client", "docs", "README.md", "pyproject.toml"]
+
+
+@dataclass(frozen=True)
+class Version:
+    """A folder that holds one version of the two packages."""
+
+    root: Path
+
+    def environment(self, **extra):
+        """For a process that runs this version. PYTHONPATH comes before whatever is installed."""
+        kept = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}
+        return kept | {"PYTHONPATH": os.pathsep.join([str(self.root), str(ROOT / "tests")])} | extra
+
+    def manual(self):
+        return "\n".join(page.read_text() for page in [self.root / "README.md", *self.root.glob("docs/*.md")])
+
+
+CHECKOUT = Version(ROOT)
+
+
+def install(commit, tmp_path_factory):
+    """Once for each run. The packages are pure Python, so unpacking them needs no build and no network."""
+    base = tmp_path_factory.getbasetemp().resolve()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    root = shared / f"release-{commit}"
+    with filelock.FileLock(shared / f"release-{commit}.lock"):
+        if not root.exists():
+            unpacked = tmp_path_factory.mktemp("unpacking")
+            subprocess.run(["tar", "-x"], input=_archive(commit), cwd=unpacked, check=True)
+            unpacked.rename(root)
+    return Version(root)
+
+
+def _archive(commit):
+    git = subprocess.run(["git", "archive", commit, *_CONTENTS], cwd=ROOT, capture_output=True)
+    if git.returncode:
+        pytest.fail(
+            f"The release {commit} is not in this clone's history. If the clone is shallow, run "
+            f"`git fetch --unshallow`. Git said: {git.stderr.decode().strip()}",
+            pytrace=False,
+        )
+    return git.stdout

@@ -1,0 +1,222 @@
+"""Finds the surface of whichever version this process has imported, by looking at it while it runs.
+
+The manual is the release's in both cases. It says which modules to look at, and what is public.
+"""
+
+import ast
+import contextlib
+import gc
+import http.client
+import importlib
+import importlib.util
+import inspect
+import json
+import os
+import re
+import signal
+from urllib.parse import urlsplit
+
+import click
+import gymnasium
+import numpy as np
+import Pyro5.api
+from click.testing import CliRunner
+from prometheus_client.parser import text_string_to_metric_families
+
+import farm
+import farm_client
+from compatibility.surface import Surface, show
+
+_PACKAGES = ("farm", "farm_client")
+_PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__", "__len__"}
+_INTERNAL = {"start_step", "gather", "each"}  # of the vector env; the manual has such words in other senses
+
+
+def survey(root, manual, served):
+    """`served` is the port, address, page and token of a farm of this version, which has `--http`."""
+    surface = Surface()
+    code = re.findall(r"```.*?```|`[^`\n]+`", manual, re.DOTALL)
+    documented = set(re.findall(r"\w+", " ".join(code))) - _INTERNAL
+    with contextlib.ExitStack() as stack:
+        _add_modules(surface, manual, documented, _instances(stack))
+        _add_pyro_arguments(surface, manual)
+    _add_commands(surface, root)
+    _add_variables(surface, root, documented)
+    _add_served(surface, root, manual, *served)
+    return surface
+
+
+def _instances(stack):
+    """Only an instance shows which attributes a constructor sets."""
+    local = stack.enter_context(farm.local(isolation="thread", workers=8))
+    keep, address = stack.enter_context, local.address
+    env, envs = (
+        keep(farm_client.make("CartPole-v1", address)),
+        keep(farm_client.make_vec("CartPole-v1", 1, address)),
+    )
+    collector = keep(farm_client.collect(envs, lambda _: np.zeros(1, np.int64)))
+    named = {"farm.local()": local, "farm_client.RemoteEnv.reset_async()": env.reset_async()}
+    others = [
+        env,
+        envs,
+        collector,
+        next(collector),
+        keep(farm_client.sb3.make_vec_env("CartPole-v1", 1, address)),
+        keep(farm_client.pettingzoo.parallel_env("pettingzoo.classic.rps_v2", address)),
+        keep(farm_client.pettingzoo.aec_env("pettingzoo.classic.rps_v2", address)),
+    ]
+    return named, {type(one): one for one in others}
+
+
+def _add_modules(surface, manual, documented, instances):
+    named, by_class = instances
+    public = {}
+    for name in {*_PACKAGES, *re.findall(r"\b(?:farm|farm_client)\.[a-z_0-9]+", manual)}:
+        if importlib.util.find_spec(name):
+            module = importlib.import_module(name)
+            public |= {
+                f"{name}.{member}": getattr(module, member) for member in getattr(module, "__all__", ())
+            }
+    made = {
+        str(inspect.signature(one).return_annotation) for one in public.values() if inspect.isfunction(one)
+    }
+    for name, thing in public.items():
+        surface.add(f"{name} exists")
+        if inspect.isclass(thing):
+            surface.add_function(name, thing, thing.__name__ not in made)
+            for base in thing.__mro__[1:]:
+                surface.add(f"{name} is a {base.__name__}", not _is_ours(base) or base in public.values())
+            _add_members(surface, name, thing, by_class.get(thing), documented)
+        elif callable(thing):
+            surface.add_function(name, thing)
+    for name, instance in named.items():
+        _add_members(surface, name, type(instance), instance, documented)
+    spec = gymnasium.spec("Farm-v0")
+    surface.add(f"Farm-v0 enters by {spec.entry_point}")
+    surface.add(f"Farm-v0's vectors enter by {spec.vector_entry_point}")
+
+
+def _is_ours(kind):
+    return kind.__module__.partition(".")[0] in _PACKAGES
+
+
+def _attributes(kinds):
+    """What these classes define, declare or assign to."""
+    found = set()
+    for kind in kinds:
+        found |= {*dir(kind), *inspect.get_annotations(kind)}
+        if kind.__module__ != "builtins":
+            found |= set(re.findall(r"self\.(\w+)(?::.*)? = ", inspect.getsource(kind)))
+    return found
+
+
+def _add_members(surface, name, kind, instance, documented):
+    """A member is public if the manual has it, or if a base class from another library does."""
+    inherited = _attributes(base for base in kind.__mro__ if not _is_ours(base))
+    members = _attributes(kind.__mro__) if instance is None else dir(instance)
+    for member in members:
+        if member in _PROTOCOLS:
+            surface.add(f"{name}.{member} exists")
+        elif not member.startswith("_"):
+            public = member in documented or member in inherited
+            surface.add(f"{name}.{member} exists", public)
+            if inspect.isfunction(method := getattr(kind, member, None)):
+                surface.add_function(f"{name}.{member}", method, public)
+
+
+def _add_pyro_arguments(surface, manual):
+    """The daemon of `_instances` runs in this process, so the functions that it exposes are here."""
+    for one in gc.get_objects():
+        if type(one) is type(survey) and hasattr(one, "_pyroExposed") and _is_ours(one):
+            written = re.findall(rf"`{one.__name__}\(([^`]*)\)`", manual)
+            arguments = re.findall(r"\w+", " ".join(written))
+            surface.add_function(f"Pyro5 {one.__name__}", one, bool(written), only=arguments)
+
+
+def _main(root):
+    module, name = re.search(
+        r'^farm = "(.+):(.+)"', (root / "pyproject.toml").read_text(), re.MULTILINE
+    ).groups()
+    return getattr(importlib.import_module(module), name)
+
+
+def _add_commands(surface, root):
+    commands = [("farm", _main(root))]
+    for name, command in commands:
+        context = click.Context(command)
+        surface.add(f"{name} is callable", not command.hidden)
+        if isinstance(command, click.Group):
+            names = command.list_commands(context)
+            commands += [(f"{name} {one}", command.get_command(context, one)) for one in names]
+        required, position = surface.required.setdefault(name, set()), 0
+        for parameter in command.params:
+            facts, spellings = parameter.to_info_dict(), [*parameter.opts, *parameter.secondary_opts]
+            if isinstance(parameter, click.Argument):
+                spellings, position = [f"argument {position}"], position + 1
+            if parameter.required:
+                required.add(spellings[0])
+            said = ["exists", "is a switch" if facts.get("is_flag") else f"takes {facts['nargs']} values"]
+            said += [] if parameter.required else [f"defaults to {show(facts['default'])}"]
+            said += ["is repeatable"] if facts["multiple"] else []
+            said += [f"may be {choice}" for choice in facts["type"].get("choices", ())]
+            said += [f"is also {facts['envvar']}"] if facts["envvar"] else []
+            for spelling in spellings:
+                for fact in said:
+                    surface.add(f"{name} {spelling} {fact}", not (command.hidden or facts.get("hidden")))
+
+
+def _add_variables(surface, root, documented):
+    """Those that the code names by themselves, and not in a sentence. The flags' own come with the flags."""
+    flags = {fact.rpartition(" ")[2] for fact in surface.offered if " is also " in fact}
+    files = [file for package in _PACKAGES for file in (root / package).rglob("*.py")]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    for name in flags | {text for text in texts if re.fullmatch(r"(FARM|XDG)_[A-Z_]+", text)}:
+        surface.add(f"the variable {name} is used", name in documented)
+
+
+def _add_served(surface, root, manual, port, address, page, token):
+    """With one worker that is held and one that has crashed, so that every field and metric shows."""
+    proxy = Pyro5.api.Proxy(f"PYRO:farm@127.0.0.1:{port}")
+    proxy._pyroHandshake, proxy._pyroTimeout = token, 60
+    with proxy, farm_client.make("CartPole-v1", address, on_crash="replay") as env:
+        env.reset(seed=0)
+        os.kill(next(one["pid"] for one in proxy.status()["workers"] if one["lease"]), signal.SIGKILL)
+        env.step(0)
+        status = proxy.status()
+        for method in proxy._pyroMethods:
+            surface.add(f"Pyro5 {method} exists")
+        _add_fields(surface, "status()", status)
+        _add_fields(surface, "offer()", proxy.offer())
+        printed = CliRunner().invoke(_main(root), ["status", "--json", address], catch_exceptions=False)
+        _add_fields(surface, "farm status --json", json.loads(printed.stdout))
+
+        worker = next(one["name"] for one in status["workers"] if one["lease"])
+        for route in re.findall(r"^\| `(/[\w/]*)` \|", manual, re.MULTILINE):
+            path = route.replace("WORKER/N", f"{worker}/0")
+            surface.add(f"GET {route} answers {_get(page, path, None)[0]} without the token")
+            code, kind, body = _get(page, path, token)
+            surface.add(f"GET {route} answers {code} {kind}")
+            if kind == "application/json":
+                _add_fields(surface, f"GET {route}", json.loads(body))
+        for family in text_string_to_metric_families(_get(page, "/metrics", token)[2].decode()):
+            for sample in family.samples:
+                labels = [key if key == "slot" else f"{key}={text}" for key, text in sample.labels.items()]
+                surface.add(f"the metric {sample.name}{{{','.join(sorted(labels))}}} is a {family.type}")
+
+
+def _get(page, path, token):
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(page).netloc, timeout=30)) as connection:
+        connection.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
+        response = connection.getresponse()
+        return response.status, response.headers.get_content_type(), response.read()
+
+
+def _add_fields(surface, source, value, path=""):
+    if isinstance(value, dict):
+        for key, item in value.items():
+            surface.add(f"{source} has {path}.{key}")
+            _add_fields(surface, source, item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for item in value:
+            _add_fields(surface, source, item, f"{path}[]")
