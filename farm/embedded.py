@@ -25,8 +25,8 @@ import msgspec
 from farm.cli import serve
 from farm.daemon import process
 from farm.daemon.settings import CannotServe
-from farm.worker import files
 from farm.worker.config import close_matches
+from farm.worker.process import files
 from farm_client.protocol.errors import FarmUnavailable
 from farm_client.protocol.text import printable
 from farm_client.stream import NO_DEADLINE

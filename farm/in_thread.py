@@ -14,10 +14,10 @@ from pathlib import Path
 import msgspec
 
 from farm.daemon.settings import Settings
-from farm.worker import door, files, page
 from farm.worker.config import Assignment
-from farm.worker.process import import_modules
-from farm.worker.server import Server
+from farm.worker.process import control_socket, files, status_block
+from farm.worker.process.main import import_modules
+from farm.worker.serving.server import Server
 
 _TICK_SECONDS = 0.02
 _STOP_SECONDS = 2.0
@@ -32,7 +32,7 @@ class ThreadWorker:
         self._assignment = msgspec.json.decode((folder / files.CONFIG).read_bytes(), type=Assignment)
         self._door = entrance.dup()
         self._server = Server(str(folder), self._door, self._assignment)
-        self._server.page[page.PID] = os.getpid()
+        self._server.page[status_block.PID] = os.getpid()
         self._code = 0
         self._orders = os.dup(orders)
         _open_orders.add(self._orders)
@@ -62,7 +62,7 @@ class ThreadWorker:
             give_up = time.monotonic() + _STOP_SECONDS
             while self._worker.is_alive() and time.monotonic() < give_up:
                 self._server.running = False
-                door.knock(str(self._folder), door.Knock("wake", ""))
+                control_socket.knock(str(self._folder), control_socket.Command("wake", ""))
                 self._worker.join(_TICK_SECONDS)
             with contextlib.suppress(OSError):
                 (self._folder / files.EXIT).write_text(f"{self._code % 256} {why}")

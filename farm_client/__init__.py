@@ -10,7 +10,7 @@ from types import ModuleType
 from farm_client import registration
 from farm_client.collector import Collector, collect
 from farm_client.env import RemoteEnv, attach, make
-from farm_client.making import make_vec
+from farm_client.launch.making import make_vec
 from farm_client.protocol.errors import (
     AuthError,
     EnvCrashed,

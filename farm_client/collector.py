@@ -19,7 +19,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from farm_client.options import positive
+from farm_client.core.options import positive
 from farm_client.protocol import batches
 from farm_client.protocol.infos import Array
 from farm_client.segments import Cutter, Segment

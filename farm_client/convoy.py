@@ -13,8 +13,8 @@ from farm_client.flight import IN_TURN_SECONDS
 from farm_client.lane import AWAITING, IDLE, Lane
 from farm_client.lease import Call
 from farm_client.protocol.joining import Columns, Steps
-from farm_client.shard import Shard
-from farm_client.wire import Wait, sleep_on
+from farm_client.shards.shard import Shard
+from farm_client.transport.wire import Wait, sleep_on
 
 
 class Convoy:

@@ -10,18 +10,18 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from farm_client import recipe
-from farm_client.address import Addresses, without_tokens
-from farm_client.fleet import Fleet
+from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
+from farm_client.farms.address import Addresses, without_tokens
+from farm_client.farms.fleet import Fleet
+from farm_client.launch import recipes
+from farm_client.launch.opening import attach_lease, open_leases
+from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.lease import Call, Lease
-from farm_client.opening import attach_lease, open_leases
-from farm_client.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import EnvError
 from farm_client.protocol.messages import Build, Description, Op
-from farm_client.recipe import EnvLike, WrapperLike
-from farm_client.screen import Screen
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
+from farm_client.support.screen import Screen
 
 T = TypeVar("T")
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
@@ -179,21 +179,21 @@ def make(
     is for names that clash with ours. docs/client.md has the rest.
     """
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
-    wrappers = recipe.as_list(wrappers)
+    wrappers = recipes.as_list(wrappers)
     remote_kwargs = (env_kwargs or {}) | kwargs
     human = remote_kwargs.get("render_mode") == "human"
     if human:
         remote_kwargs["render_mode"] = "rgb_array"
-    build = Build([recipe.write(env, wrappers, remote_kwargs, "gymnasium")], track=on_crash == "replay")
+    build = Build([recipes.write(env, wrappers, remote_kwargs, "gymnasium")], track=on_crash == "replay")
     arguments = {
         "env": env,
         "address": without_tokens(address),
-        "wrappers": [recipe.by_name(wrapper) for wrapper in wrappers],
+        "wrappers": [recipes.by_name(wrapper) for wrapper in wrappers],
         "env_kwargs": env_kwargs,
         **vars(options),
         **kwargs,
     }
-    ((lease, description),) = open_leases(Fleet(address, token), recipe.label(env), [build], options)
+    ((lease, description),) = open_leases(Fleet(address, token), recipes.label(env), [build], options)
     return RemoteEnv(lease, description, arguments, human=human)
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from time import monotonic
 
 from farm_client.lease import Call
-from farm_client.parallel import start_thread
 from farm_client.protocol.errors import EnvCrashed
-from farm_client.shard import Shard
-from farm_client.wire import READ, WRITE, Wait, new_poller
+from farm_client.shards.shard import Shard
+from farm_client.support.parallel import start_thread
+from farm_client.transport.wire import READ, WRITE, Wait, new_poller
 
 IN_TURN_SECONDS = 0.05
 _REVIEW_SECONDS = 0.1

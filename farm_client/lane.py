@@ -16,7 +16,7 @@ from farm_client.protocol.infos import Array
 from farm_client.protocol.values import Message
 from farm_client.rooms import LARGEST_BYTES, PatchedRoom, Room
 from farm_client.stream import Layout, Request
-from farm_client.wire import NOT_NOW
+from farm_client.transport.wire import NOT_NOW
 
 # A lane is torn while it is closed or at work. If an interrupt leaves it so, a new stream sorts things out.
 IDLE, AWAITING, TORN = range(3)

@@ -27,7 +27,7 @@ from farm_client.protocol.text import printable
 from farm_client.protocol.values import decode, encode
 from farm_client.recovery import Group
 from farm_client.stream import Crashed, Request
-from farm_client.wire import Wire
+from farm_client.transport.wire import Wire
 
 if TYPE_CHECKING:
     from farm_client.lane import Lane

@@ -1,4 +1,4 @@
-"""PettingZoo games on a farm. Their other half is farm/worker/games.py."""
+"""PettingZoo games on a farm. Their other half is farm/worker/envs/games.py."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 
 from gymnasium.spaces import Space
 
-from farm_client import extras, recipe
-from farm_client.address import Addresses
+from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.env import RemoteEnv
-from farm_client.fleet import Fleet
-from farm_client.opening import open_leases
-from farm_client.options import JOURNAL_BYTES, OnCrash, Options
+from farm_client.farms.address import Addresses
+from farm_client.farms.fleet import Fleet
+from farm_client.launch import recipes
+from farm_client.launch.opening import open_leases
+from farm_client.launch.recipes import EnvLike
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.messages import Build
-from farm_client.recipe import EnvLike
+from farm_client.support import extras
 
 with extras.needed("pettingzoo"):
     from pettingzoo import AECEnv, ParallelEnv
@@ -240,9 +241,9 @@ def _open(
     human = kwargs.get("render_mode") == "human"
     if human:
         kwargs["render_mode"] = "rgb_array"
-    written = recipe.write(source, recipe.as_list(wrappers), kwargs, api)
+    written = recipes.write(source, recipes.as_list(wrappers), kwargs, api)
     build = Build([written], track=options.on_crash == "replay")
-    ((lease, description),) = open_leases(fleet, recipe.label(source), [build], options)
+    ((lease, description),) = open_leases(fleet, recipes.label(source), [build], options)
     try:
         return kind(RemoteEnv(lease, description, {}, human=human), options)
     except BaseException:

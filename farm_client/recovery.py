@@ -11,10 +11,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from farm_client.connection import Connection
-from farm_client.fleet import LACKING, Fleet, Granted
+from farm_client.core.options import Options
+from farm_client.farms.connection import Connection
+from farm_client.farms.fleet import LACKING, Fleet, Granted
 from farm_client.journal import Journal, LastSeen
-from farm_client.options import Options
 from farm_client.protocol.errors import (
     AuthError,
     EnvCrashed,
@@ -131,7 +131,7 @@ class Group:
                 start = time.monotonic()
                 if not self._begin_move():  # ask again at a later reset, but spend little time on asking
                     self._stay_until = time.monotonic() + max(10 * (time.monotonic() - start), 0.05)
-            self._arrival = Request(Op.ARRIVE, encode((parked, op)), self.stream.timeout * len(parked))
+            self._arrival = Request(Op.CONTINUE, encode((parked, op)), self.stream.timeout * len(parked))
         reply = self.stream.exchange(self._arrival)
         self._arrival, self._awaits_arrivals = None, False
         self._staying -= parked.keys()

@@ -6,7 +6,8 @@ from typing import Any
 
 import gymnasium
 
-from farm_client import env, making, spec, vector
+from farm_client import env, spec, vector
+from farm_client.launch import making
 
 
 def make(**kwargs: Any) -> env.RemoteEnv:

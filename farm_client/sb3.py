@@ -15,18 +15,19 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from farm_client import extras, making, packing
-from farm_client.address import Addresses
-from farm_client.fleet import Fleet
+from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
+from farm_client.farms.address import Addresses
+from farm_client.farms.fleet import Fleet
+from farm_client.launch import making, packing
+from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.lease import Call
-from farm_client.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.protocol import batches, infos, names
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.messages import Description, Op
 from farm_client.protocol.values import encode
-from farm_client.recipe import EnvLike, WrapperLike
-from farm_client.screen import Screen
-from farm_client.shard import Shard
+from farm_client.shards.shard import Shard
+from farm_client.support import extras
+from farm_client.support.screen import Screen
 from farm_client.vector import RemoteVectorEnv
 
 with extras.needed("sb3"):

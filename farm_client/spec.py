@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from farm_client import address, tokens
+from farm_client.farms import address, tokens
 from farm_client.protocol.errors import EnvError
 
 ENTRY_POINT = "farm_client.registration:make"

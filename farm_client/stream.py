@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from farm_client.connection import Connection, attempts
-from farm_client.fleet import Fleet
-from farm_client.options import Options
+from farm_client.core.options import Options
+from farm_client.farms.connection import Connection, attempts
+from farm_client.farms.fleet import Fleet
 from farm_client.protocol.columns import MARK
 from farm_client.protocol.errors import (
     AuthError,
@@ -27,7 +27,7 @@ from farm_client.protocol.messages import Crash, Grant, Hello, Op, fields, parse
 from farm_client.protocol.replies import Reply, decode_reply
 from farm_client.protocol.text import printable, quoted
 from farm_client.protocol.values import Message, decode, encode
-from farm_client.wire import Wire
+from farm_client.transport.wire import Wire
 
 # The worker's keeper enforces the deadline, and can tell where the call hung. We wait this much longer.
 _SLACK_SECONDS = 0.75

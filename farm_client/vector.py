@@ -15,11 +15,10 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from farm_client import flight, packing
+from farm_client import flight
 from farm_client.convoy import Convoy, convoy_after
-from farm_client.first_ready import FirstReady
+from farm_client.launch import packing
 from farm_client.lease import Call
-from farm_client.parallel import in_parallel
 from farm_client.protocol import batches, infos, rows
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.infos import Array
@@ -27,9 +26,11 @@ from farm_client.protocol.joining import Columns, Steps
 from farm_client.protocol.messages import Description, Op
 from farm_client.protocol.rows import Rows
 from farm_client.protocol.values import encode
-from farm_client.shard import NativeShard, Shard
+from farm_client.shards.first_ready import FirstReady
+from farm_client.shards.shard import NativeShard, Shard
 from farm_client.spec import without_token
-from farm_client.wire import Waiter, sleep_on
+from farm_client.support.parallel import in_parallel
+from farm_client.transport.wire import Waiter, sleep_on
 
 Seed = int | Sequence[int | None] | None
 

@@ -12,8 +12,8 @@ from playwright.sync_api import sync_playwright
 
 import farm
 import farm_client
-from farm_client.address import parse
-from farm_client.connection import Connection
+from farm_client.farms.address import parse
+from farm_client.farms.connection import Connection
 
 PICTURE = Path(__file__).parents[1] / "docs" / "monitoring.png"
 WORK = {"ALE/Breakout-v5": 4, "CartPole-v1": 64, "MiniGrid-DoorKey-8x8-v0": 8, "Taxi-v4": 16}

@@ -9,7 +9,7 @@ import click
 
 from farm.cli import farms
 from farm.daemon.model import SHORT
-from farm_client.connection import Connection, attempts
+from farm_client.farms.connection import Connection, attempts
 from farm_client.protocol.errors import FarmError, FarmUnavailable
 from farm_client.protocol.text import printable
 

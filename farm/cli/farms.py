@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import click
 
-from farm_client.address import Addresses, resolve
-from farm_client.connection import Connection
-from farm_client.parallel import in_parallel
+from farm_client.farms.address import Addresses, resolve
+from farm_client.farms.connection import Connection
 from farm_client.protocol.errors import FarmError
+from farm_client.support.parallel import in_parallel
 
 T = TypeVar("T")
 

@@ -21,9 +21,9 @@ import click
 from farm.daemon import events
 from farm.daemon.settings import CannotServe, Settings, usable_cores
 from farm.worker.config import Config
-from farm_client.address import DEFAULT_PORT
+from farm_client.farms.address import DEFAULT_PORT
+from farm_client.farms.tokens import default_state_dir
 from farm_client.protocol.text import printable
-from farm_client.tokens import default_state_dir
 
 if TYPE_CHECKING:
     from farm.daemon.daemon import Daemon

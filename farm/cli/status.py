@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.live import Live
 
 from farm.cli import farms, tables
-from farm_client.connection import Connection
+from farm_client.farms.connection import Connection
 from farm_client.protocol.errors import FarmError
 
 Report = list[dict[str, Any]]

@@ -13,8 +13,8 @@ import click
 import gymnasium
 
 import farm
-from farm.worker import builder
 from farm.worker.config import Config
+from farm.worker.envs import building
 from farm_client import FarmError, UnknownEnv
 from farm_client.protocol.messages import Recipe
 from farm_client.protocol.text import printable
@@ -38,8 +38,8 @@ def farm_and_twin(
         for module in imports:
             importlib.import_module(module)
         with contextlib.suppress(UnknownEnv, gymnasium.error.DependencyNotInstalled):
-            builder.build(config, recipe).close()
-            make_local = lambda: builder.build(config, recipe)  # noqa: E731
+            building.build(config, recipe).close()
+            make_local = lambda: building.build(config, recipe)  # noqa: E731
     except Exception as error:
         raise click.ClickException(printable(f"{env} cannot be built here: {error!r}")) from None
     try:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from farm.daemon.settings import CannotServe, Settings
 from farm.daemon.state import StateDir, write_private
-from farm.worker.tls import TlsFiles
+from farm.worker.process.tls import TlsFiles
 
 
 def prepare(settings: Settings, state: StateDir) -> TlsFiles | None:

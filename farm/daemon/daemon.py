@@ -15,7 +15,7 @@ from farm.daemon.state import StateDir
 from farm.daemon.supervisor import Supervisor
 from farm.daemon.web.server import Server
 from farm.daemon.web.site import Site
-from farm_client.address import Address, is_loopback
+from farm_client.farms.address import Address, is_loopback
 from farm_client.protocol.errors import EnvCrashed, FarmError, FarmFull
 
 

@@ -19,7 +19,8 @@ from farm.daemon.state import WORKER_NAME
 from farm.daemon.stock import Stock
 from farm.daemon.supervisor import Supervisor
 from farm.daemon.tickets import Tickets
-from farm.worker import files, policy
+from farm.worker import permissions
+from farm.worker.process import files
 from farm_client.protocol import VERSION, errors, limits
 from farm_client.protocol.errors import FarmError, FarmFull, LeaseLost, ProtocolError
 from farm_client.protocol.messages import Crash, Grant, Offer
@@ -158,7 +159,7 @@ class Farm:
             raise ProtocolError(f"count must be a whole number above 0, not {count!r}.")
         limits.check("The number of workers in a request", count, limits.ENVS, "Ask for fewer.")
         if env is not None and _text(env).startswith("<"):
-            policy.check_factory(self._config)
+            permissions.check_factory(self._config)
         else:
             env = self._config.served(env)
         request = Request(_text(key), printable(env), count, printable(_text(holder), 100))

@@ -20,7 +20,7 @@ import serpent
 from Pyro5.serializers import serializers_by_id
 
 from farm.daemon.farm import Farm
-from farm_client.connection import read_exactly
+from farm_client.farms.connection import read_exactly
 from farm_client.protocol import errors, limits, pyro
 from farm_client.protocol.errors import AuthError, FarmError, NotAllowed, ProtocolError
 

@@ -15,12 +15,12 @@ from farm.daemon import events, gate
 from farm.daemon.gate import Gate
 from farm.daemon.settings import CannotServe
 from farm.daemon.tickets import Tickets
-from farm.worker.tls import TlsFiles
-from farm_client.connection import read_exactly
+from farm.worker.process.tls import TlsFiles
+from farm_client.farms.connection import read_exactly
 from farm_client.protocol import limits
 from farm_client.protocol.errors import AuthError, FarmError, NotAllowed, ProtocolError
 from farm_client.protocol.frames import STREAM_PREFIX, TICKET_BYTES
-from farm_client.wire import keep_alive
+from farm_client.transport.wire import keep_alive
 
 _TLS_RECORD = b"\x16"
 _SILENCE_SECONDS = 50

@@ -18,8 +18,8 @@ import msgspec
 from farm.daemon.model import Activity
 from farm.daemon.settings import Settings
 from farm.daemon.state import write_private
-from farm.worker import door, files, page
 from farm.worker.config import Assignment
+from farm.worker.process import control_socket, files, status_block
 from farm_client.protocol.messages import Crash
 
 BOOT = str(Path(__file__).parents[1] / "boot.py")
@@ -44,7 +44,7 @@ def launch_keeper(settings: Settings, folder: Path, slot: int, orders: int, entr
     environment |= dict.fromkeys(_THREAD_VARIABLES, str(settings.worker.threads)) | {"FARM_SLOT": str(slot)}
     arguments = (folder, orders, entrance.fileno(), settings.orphan_timeout)
     return subprocess.Popen(
-        [sys.executable, "-S", "-I", BOOT, "farm.worker.keeper", *map(str, arguments)],
+        [sys.executable, "-S", "-I", BOOT, "farm.worker.process.keeper", *map(str, arguments)],
         env=environment,
         pass_fds=(orders, entrance.fileno()),
         stdin=subprocess.DEVNULL,
@@ -82,10 +82,16 @@ def read_log(folder: Path, size: int) -> str:
 def read_crash(folder: Path, env: str) -> Crash:
     """What the keeper wrote down. `folder` is a dead worker's."""
     try:
-        status = page.open_page(str(folder))
+        status = status_block.open_page(str(folder))
         code, why = (folder / files.EXIT).read_text().split()
-        cause = _cause(int(code), why, status[page.ALLOWED_SECONDS] if status[page.DEADLINE] else None)
-        index = int(status[page.PLACE]) if status[page.DEADLINE] and status[page.PLACE] >= 0 else None
+        cause = _cause(
+            int(code), why, status[status_block.ALLOWED_SECONDS] if status[status_block.DEADLINE] else None
+        )
+        index = (
+            int(status[status_block.PLACE])
+            if status[status_block.DEADLINE] and status[status_block.PLACE] >= 0
+            else None
+        )
     except (OSError, ValueError):
         cause, why, index = "ended together with its keeper or its box", "", None
     return Crash(folder.name, env, cause, why == "timeout", index, read_log(folder, _TAIL_BYTES), time.time())
@@ -110,7 +116,7 @@ class Process:
         self.folder = folder
         self.orders = orders
         self.assignment = assignment
-        self.page = page.open_page(str(folder))
+        self.page = status_block.open_page(str(folder))
         self._child = child
 
     @classmethod
@@ -124,7 +130,7 @@ class Process:
             ours = os.open(folder / files.ORDERS, os.O_WRONLY | os.O_NONBLOCK)
             on_error.callback(os.close, ours)
             process = cls(folder, ours, assignment)
-            entrance = lent.enter_context(door.listen(str(folder)))
+            entrance = lent.enter_context(control_socket.listen(str(folder)))
             process._child = launch(settings, folder, assignment.slot, theirs, entrance)
             on_error.pop_all()
         return process
@@ -132,21 +138,22 @@ class Process:
     def activity(self) -> Activity:
         status = self.page
         ended, phase = (
-            int(status[page.ENDED]),
-            status[page.PHASE],
+            int(status[status_block.ENDED]),
+            status[status_block.PHASE],
         )  # the worker writes them the other way round
         return Activity(
-            starting=phase == page.STARTING,
-            busy=bool(status[page.DEADLINE]) and phase in (page.BUILDING, page.SERVING),
-            attached=bool(status[page.ATTACHED]),
-            serving=phase == page.SERVING,
-            quiet_since=status[page.QUIET_SINCE],
+            starting=phase == status_block.STARTING,
+            busy=bool(status[status_block.DEADLINE])
+            and phase in (status_block.BUILDING, status_block.SERVING),
+            attached=bool(status[status_block.ATTACHED]),
+            serving=phase == status_block.SERVING,
+            quiet_since=status[status_block.QUIET_SINCE],
             ended=f"{ended - 1:08x}" if ended else None,
-            cleared=phase != page.CLEARING,
+            cleared=phase != status_block.CLEARING,
         )
 
-    def knock(self, knock: door.Knock, sock: socket.socket | None = None) -> bool:
-        return door.knock(str(self.folder), knock, [sock.fileno()] if sock else [])
+    def knock(self, knock: control_socket.Command, sock: socket.socket | None = None) -> bool:
+        return control_socket.knock(str(self.folder), knock, [sock.fileno()] if sock else [])
 
     def close(self, *, exited: bool) -> None:
         os.close(self.orders)

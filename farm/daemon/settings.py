@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.worker.config import Config
-from farm_client.address import DEFAULT_PORT
-from farm_client.tokens import default_state_dir
+from farm_client.farms.address import DEFAULT_PORT
+from farm_client.farms.tokens import default_state_dir
 
 
 class CannotServe(Exception):

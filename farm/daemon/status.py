@@ -11,7 +11,7 @@ import psutil
 
 from farm.daemon.model import State, Worker
 from farm.daemon.supervisor import Supervisor
-from farm.worker import page
+from farm.worker.process import status_block
 from farm_client.protocol import VERSION
 
 # Each count's name here, and in the supervisor's totals.
@@ -26,7 +26,7 @@ _TOTALS = {
 
 def steps(supervisor: Supervisor) -> int:
     with supervisor.lock:
-        live = sum(int(process.page[page.STEPS]) for process in supervisor.processes.values())
+        live = sum(int(process.page[status_block.STEPS]) for process in supervisor.processes.values())
         return supervisor.totals["steps"] + live
 
 
@@ -60,26 +60,29 @@ def _worker(supervisor: Supervisor, worker: Worker) -> dict[str, Any]:
     process = supervisor.processes[worker.name]
     lease = supervisor.pool.leases.get(worker.lease or "")
     status = process.page
-    starting = status[page.PHASE] in (page.STARTING, page.BUILDING) and worker.state in (
+    starting = status[status_block.PHASE] in (
+        status_block.STARTING,
+        status_block.BUILDING,
+    ) and worker.state in (
         State.IDLE,
         State.HELD,
     )
-    deadline = status[page.DEADLINE]
-    began = deadline - status[page.ALLOWED_SECONDS]
+    deadline = status[status_block.DEADLINE]
+    began = deadline - status[status_block.ALLOWED_SECONDS]
     return {
         "name": worker.name,
         "slot": worker.slot,
-        "pid": int(status[page.PID]) or None,
+        "pid": int(status[status_block.PID]) or None,
         "state": "starting" if starting else worker.state.value,
         "busy": max(0.0, time.monotonic() - began) if deadline else 0.0,
         "env": worker.env,
-        "envs": int(status[page.ENVS]) if lease else 0,
+        "envs": int(status[status_block.ENVS]) if lease else 0,
         "lease": lease and lease.short,
         "holder": lease and lease.holder,
         "restarts": lease.restarts if lease else 0,
-        "steps": int(status[page.STEPS]),
-        "resets": int(status[page.RESETS]),
-        "step_seconds": status[page.STEP_SECONDS],
+        "steps": int(status[status_block.STEPS]),
+        "resets": int(status[status_block.RESETS]),
+        "step_seconds": status[status_block.STEP_SECONDS],
         "memory": None,
         "age": time.time() - process.assignment.started,
     }

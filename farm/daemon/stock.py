@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from farm.daemon import model, plain
 from farm.daemon.supervisor import Supervisor
-from farm.worker import page
-from farm_client import recipe
-from farm_client.address import Address
-from farm_client.connection import CALL_SECONDS, Connection
-from farm_client.fleet import Fleet
+from farm.worker.process import status_block
+from farm_client.core.options import Options
+from farm_client.farms.address import Address
+from farm_client.farms.connection import CALL_SECONDS, Connection
+from farm_client.farms.fleet import Fleet
+from farm_client.launch import recipes
+from farm_client.launch.opening import is_known, open_leases
 from farm_client.lease import Lease
-from farm_client.opening import is_known, open_leases
-from farm_client.options import Options
 from farm_client.protocol import errors
 from farm_client.protocol.errors import LeaseLost, ProtocolError
 from farm_client.protocol.messages import Build, Description, Grant, Op, parse
@@ -86,7 +86,7 @@ class Stock:
     ) -> str:
         try:
             options = Options(call_timeout, acquire_timeout, compress=False)
-            written = recipe.write(env, recipe.as_list(wrappers), kwargs, "gymnasium")
+            written = recipes.write(env, recipes.as_list(wrappers), kwargs, "gymnasium")
         except (ValueError, TypeError) as error:
             raise ProtocolError(str(error)) from None
         ((lease, description),) = open_leases(self._fleet(holder), env, [Build([written])], options)
@@ -142,7 +142,7 @@ class Stock:
             with self._supervisor.lock:
                 record = self._supervisor.pool.leases.get(lease_id)
                 worker = self._supervisor.processes.get((record and record.worker) or "")
-                if worker and worker.page[page.ENVS] > 1:
+                if worker and worker.page[status_block.ENVS] > 1:
                     raise errors.NotAllowed("This lease holds part of a vector env. Acquire one of your own.")
                 options = Options(record.call_timeout if record else None, compress=False)
                 stream = Stream(fleet, farm, parse(farm.call("connect", id=lease_id), Grant), options)

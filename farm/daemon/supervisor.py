@@ -23,9 +23,9 @@ from farm.daemon.pool import Pool, Rules
 from farm.daemon.process import Launcher, Process
 from farm.daemon.settings import Settings
 from farm.daemon.state import StateDir
-from farm.worker import files, page
 from farm.worker.config import Assignment
-from farm.worker.door import Knock
+from farm.worker.process import files, status_block
+from farm.worker.process.control_socket import Command
 from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
 
@@ -154,9 +154,9 @@ class Supervisor:
             case Stop(name) if name in self.processes:
                 process.order(self.processes[name].orders, files.STOP)
             case Clear(name, lease_id, reason) if name in self.processes:
-                self.processes[name].knock(Knock("clear", lease_id, reason))
+                self.processes[name].knock(Command("clear", lease_id, reason))
             case MarkDue(name) if name in self.processes:
-                self.processes[name].page[page.DUE] = 1
+                self.processes[name].page[status_block.DUE] = 1
             case Save(lease) if lease.id in self.pool.leases:
                 self.state.save(lease)
             case Forget(lease):
@@ -185,7 +185,7 @@ class Supervisor:
         dead, worker = self.processes.pop(name), self.pool.workers[name]
         dead.close(exited=True)
         status = dead.page
-        self.totals.update(steps=int(status[page.STEPS]), resets=int(status[page.RESETS]))
+        self.totals.update(steps=int(status[status_block.STEPS]), resets=int(status[status_block.RESETS]))
         crash = process.read_crash(dead.folder, worker.env or "")
         asked = self._stopping or worker.state is State.STOPPING
         crashed = not asked and not (worker.state is State.CLEARING and crash.cause == "exited with code 0")
@@ -194,7 +194,7 @@ class Supervisor:
         else:
             events.event("worker stopped", worker=name, env=worker.env)
         self._keep_for_logs(dead.folder, crashed)
-        failed_to_start = status[page.PHASE] in (page.STARTING, page.BUILDING)
+        failed_to_start = status[status_block.PHASE] in (status_block.STARTING, status_block.BUILDING)
         self.pool.exited(name, crash, failed_to_start, time.monotonic())
 
     def _report(self, crash: Crash) -> None:
@@ -217,7 +217,9 @@ class Supervisor:
         for folder in sorted(self.state.worker_folders(), key=lambda folder: folder.stat().st_mtime):
             if worker := self._adopt_one(folder):
                 self.processes[folder.name] = worker
-                stale = worker.assignment.config != self.settings.worker or bool(worker.page[page.DUE])
+                stale = worker.assignment.config != self.settings.worker or bool(
+                    worker.page[status_block.DUE]
+                )
                 workers.append(Worker(folder.name, worker.assignment.slot, None, now, stale=stale))
                 continue
             if lease := holders.get(folder.name):

@@ -8,8 +8,8 @@ import time
 
 from farm.daemon.model import Lease
 from farm.daemon.supervisor import Supervisor
-from farm.worker.door import Knock
-from farm.worker.tls import TlsFiles
+from farm.worker.process.control_socket import Command
+from farm.worker.process.tls import TlsFiles
 from farm_client.protocol.frames import TICKET_BYTES
 from farm_client.protocol.messages import Crash, Grant
 
@@ -48,4 +48,4 @@ class Tickets:
             lease = self._supervisor.pool.leases.get(lease_id)
             worker = self._supervisor.processes.get(name)
             if lease and worker and name in (lease.worker, lease.former) and time.monotonic() < expiry:
-                worker.knock(Knock("stream", lease_id, tls=tls), sock)
+                worker.knock(Command("stream", lease_id, tls=tls), sock)

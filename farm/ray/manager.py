@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from farm.daemon.state import write_private
 from farm.ray.station import Report, Station
-from farm_client.address import parse
+from farm_client.farms.address import parse
 
 log = logging.getLogger("farm.ray")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from farm.daemon import process
 from farm.embedded import stop_daemon
-from farm_client.address import parse
+from farm_client.farms.address import parse
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
 

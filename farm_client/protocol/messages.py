@@ -41,7 +41,7 @@ class Op:
     RESTORE = 18
     REPLAY = 19
     LOSE = 20
-    ARRIVE = 21
+    CONTINUE = 21
 
 
 STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH})
@@ -105,7 +105,7 @@ class Build(Struct, frozen=True):
     timeout: float = 600.0  # for each constructor
     autoreset: Autoreset = "Disabled"
     track: bool = False  # report checkpoints and digests
-    vacant: bool = False  # the envs wait for a RESTORE, LOSE or ARRIVE
+    vacant: bool = False  # the envs wait for a RESTORE, LOSE or CONTINUE
 
 
 class Description(Struct, frozen=True):

@@ -54,7 +54,7 @@ class Message(NamedTuple):
 
 
 def encode(value: Any, name: str = "value", *, borrow: bool = False) -> Message:
-    """A snapshot of `value`. `name` starts the path in the error for what cannot travel.
+    """A copy of `value`. `name` starts the path in the error for what cannot travel.
 
     With `borrow`, a lone large array is not copied, so it must stay as it is while the message lives.
     """
@@ -97,7 +97,7 @@ def loads(data: bytes) -> Any:
     return decode(Message(data[_LENGTH.size : split], data[split:]))
 
 
-def snapshot(value: Any, depth: int = 0) -> Any:
+def copy_of(value: Any, depth: int = 0) -> Any:
     """A copy that an env cannot write into later. What cannot travel is left as it is."""
     kind = type(value)
     if kind in _LEAVES or isinstance(value, np.number):
@@ -105,7 +105,7 @@ def snapshot(value: Any, depth: int = 0) -> Any:
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     if kind is dict and depth < 8:
-        return {key: snapshot(item, depth + 1) for key, item in value.items()}
+        return {key: copy_of(item, depth + 1) for key, item in value.items()}
     return decode(encode(value)) if travels(value) else value
 
 

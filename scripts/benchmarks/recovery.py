@@ -12,7 +12,7 @@ from pathlib import Path
 import farm_client
 from benchmarks.harness import Bench
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 from harness import Box
 
 

@@ -15,7 +15,7 @@ import farm
 import farm_client
 from benchmarks import contestants
 from benchmarks.harness import Bench, Runner, timed
-from farm_client.address import parse
+from farm_client.farms.address import parse
 
 ASYNC = "`AsyncVectorEnv` of one"
 

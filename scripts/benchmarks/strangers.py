@@ -10,8 +10,8 @@ import farm
 import farm_client
 from benchmarks import contestants
 from benchmarks.harness import Bench, Runner
-from farm_client.address import parse
-from farm_client.connection import Connection
+from farm_client.farms.address import parse
+from farm_client.farms.connection import Connection
 
 SILENT = 1000
 CROWDED, QUIET = "crowded", "no other connection"

@@ -8,7 +8,9 @@ import warnings
 import atheris
 import psutil
 
-with atheris.instrument_imports(include=["farm_client.protocol", "farm_client.address", "farm.daemon.gate"]):
+with atheris.instrument_imports(
+    include=["farm_client.protocol", "farm_client.farms.address", "farm.daemon.gate"]
+):
     from farm_client.protocol import limits
     from fuzzing import trees
     from fuzzing.targets import TARGETS

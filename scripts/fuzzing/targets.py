@@ -9,7 +9,7 @@ from pathlib import Path
 from gymnasium.spaces import Space
 
 from farm.daemon import gate
-from farm_client import address
+from farm_client.farms import address
 from farm_client.protocol import errors, limits, pyro, values
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.frames import FrameReader

@@ -1,4 +1,4 @@
-"""Asks workers for pictures of their envs. `farm.worker.picture` is the other half."""
+"""Asks workers for pictures of their envs. `farm.worker.serving.picture` is the other half."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import threading
 from http import HTTPStatus
 
 from farm.daemon.supervisor import Supervisor
-from farm.worker import picture
-from farm.worker.door import Knock
+from farm.worker.process.control_socket import Command
+from farm.worker.serving import picture
 
 _BUSY_SECONDS = 2.0
 _AT_ONCE = 4  # each costs a process
@@ -67,7 +67,7 @@ class Pictures:
                 raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "Other frames are being drawn. Ask again.")
             ours, theirs = socket.socketpair()
             with theirs:
-                process.knock(Knock("picture", "", place=place), theirs)
+                process.knock(Command("picture", "", place=place), theirs)
             self._drawing.add(worker)
             return ours
 

@@ -16,8 +16,8 @@ from typing import Any
 from farm.daemon import events
 from farm.daemon.settings import CannotServe
 from farm.daemon.web.site import Response, Site, say
-from farm.worker.tls import TlsFiles
-from farm_client.address import Address, is_loopback
+from farm.worker.process.tls import TlsFiles
+from farm_client.farms.address import Address, is_loopback
 from farm_client.protocol import limits
 
 _CONNECTIONS = 64  # the oldest makes way, so silent peers cannot lock a health check out

@@ -1,0 +1,1 @@
+"""Building envs of each kind, and keeping track of each one's episode."""

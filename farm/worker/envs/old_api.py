@@ -1,0 +1,134 @@
+"""Envs written for `gym`, of any version, or merely in its style."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
+
+from farm.worker.envs.foreign import Foreign
+
+_MEMBERS = ("reset", "step", "observation_space", "action_space")
+
+
+def registered(env_id: str) -> Callable[..., Any] | None:
+    """A factory, if a module that has been imported registered this id with `gym`."""
+    gym: Any = sys.modules.get("gym")
+    registry = getattr(getattr(gym, "envs", None), "registry", {})
+    ids = registry if isinstance(registry, dict) else getattr(registry, "env_specs", ())
+    return functools.partial(gym.make, env_id) if env_id in ids else None
+
+
+def is_old(env: Any) -> bool:
+    if isinstance(env, gymnasium.Wrapper) or not all(hasattr(env, name) for name in _MEMBERS):
+        return False
+    if not isinstance(env, gymnasium.Env) or not isinstance(env.observation_space, spaces.Space):
+        return True
+    takes = _parameters(env.reset)  # its author may have changed the import and nothing else
+    return "return_info" in takes or not takes & {"seed", "**"}
+
+
+class OldEnv(Foreign):
+    """Shimmy's env adapters need `gym` itself, render at every step and drop the options of a reset."""
+
+    def __init__(self, env: Any, render_mode: str | None) -> None:
+        super().__init__(env)
+        self.observation_space = convert_space(env.observation_space)
+        self.action_space = convert_space(env.action_space)
+        self.render_mode = render_mode or self.render_mode
+        for old, new in (("render.modes", "render_modes"), ("video.frames_per_second", "render_fps")):
+            if old in self.metadata:
+                self.metadata.setdefault(new, self.metadata[old])
+        self.metadata.setdefault("render_modes", [])
+        self._reset_takes = self._takes("reset")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        takes = self._reset_takes
+        kwargs: dict[str, Any] = {"options": options} if "options" in takes else dict(options or {})
+        if "return_info" in takes:
+            kwargs["return_info"] = True
+        if seed is not None:
+            if "seed" in takes or ("**" in takes and not hasattr(self._outer, "seed")):
+                kwargs["seed"] = seed
+            elif callable(getattr(self._outer, "seed", None)):
+                self._outer.seed(seed)
+            else:
+                warnings.warn("The env has no seed method, so the seed has no effect.", stacklevel=2)
+        result = self._outer.reset(**kwargs)
+        return result if self._has_info(result) else (result, {})
+
+    def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
+        step = self._outer.step(action, *args, **kwargs)
+        if len(step) != 4:
+            return step
+        observation, reward, done, info = step
+        return convert_to_terminated_truncated_step_api((observation, reward, bool(done), dict(info or {})))
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        takes_mode = "mode" in self._takes("render")
+        return self._outer.render(mode=self.render_mode) if takes_mode else self._outer.render()
+
+    def _takes(self, method: str) -> set[str]:
+        """The parameters of the outermost layer that does not just pass on whatever it gets."""
+        for wrapper in self._wrappers():
+            if hasattr(wrapper, method) and "**" not in (takes := _parameters(getattr(wrapper, method))):
+                return takes
+        return _parameters(getattr(self._core, method))
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            return False
+        return not (isinstance(self.observation_space, spaces.Tuple) and result in self.observation_space)
+
+
+def convert_space(space: Any) -> spaces.Space[Any]:
+    """By class name, so it serves every version of `gym` and the copies that simulators bring along."""
+    if isinstance(space, spaces.Space):
+        return space
+    for kind in type(space).__mro__:
+        match kind.__name__:
+            case "Box":
+                return spaces.Box(space.low, space.high, space.low.shape, getattr(space, "dtype", float))
+            case "Discrete":
+                return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+            case "MultiDiscrete":
+                return spaces.MultiDiscrete(space.nvec, space.dtype)
+            case "MultiBinary":
+                return spaces.MultiBinary(space.n)
+            case "Tuple":
+                return spaces.Tuple(map(convert_space, space.spaces))
+            case "Dict":  # a list of pairs keeps its order
+                return spaces.Dict([(key, convert_space(member)) for key, member in space.spaces.items()])
+    return _convert_with_shimmy(space)
+
+
+def _convert_with_shimmy(space: Any) -> spaces.Space[Any]:
+    if not any(kind.__module__.startswith("gym.") for kind in type(space).__mro__):
+        raise TypeError(f"The env's spaces must be Gymnasium's or gym's, not {type(space).__name__}.")
+    try:
+        from shimmy.openai_gym_compatibility import _convert_space
+    except ModuleNotFoundError:
+        raise TypeError(
+            f"gym's {type(space).__name__} space needs `pip install shimmy` on the farm."
+        ) from None
+    converted: spaces.Space[Any] = _convert_space(space)
+    return converted
+
+
+def _parameters(method: Any) -> set[str]:
+    """Their names, with "**" for any keyword."""
+    try:
+        parameters = inspect.signature(method).parameters
+    except ValueError:  # it has no signature, as in an extension module
+        return {"**"}
+    return {"**" if one.kind is one.VAR_KEYWORD else name for name, one in parameters.items()}

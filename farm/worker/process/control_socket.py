@@ -1,0 +1,75 @@
+"""The Unix socket through which the daemon reaches a worker. A knock never blocks the daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from farm.worker.process import files
+from farm.worker.process.tls import TlsFiles
+
+
+class Command(msgspec.Struct, frozen=True):
+    what: str  # "stream", which comes with a socket; "clear"; or "picture"
+    lease: str
+    reason: str = ""
+    tls: TlsFiles | None = None
+    place: int = 0  # the env to draw
+    reply_fd: int | None = None  # where the picture goes, which `answer` fills in
+
+
+@contextlib.contextmanager
+def _short_path(folder: str) -> Iterator[str]:
+    """A socket's path may have about 100 bytes, and a state directory can lie deeper."""
+    path = os.path.join(folder, files.DOOR)
+    if len(os.fsencode(path)) < 100:
+        yield path
+        return
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{fd}/{files.DOOR}"
+    finally:
+        os.close(fd)
+
+
+def listen(folder: str) -> socket.socket:
+    """Called before the worker exists, so that knocks can queue while it starts."""
+    with contextlib.ExitStack() as on_error, _short_path(folder) as path:
+        door = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        door.bind(path)
+        door.listen(128)
+        on_error.pop_all()
+    return door
+
+
+def knock(folder: str, message: Command, fds: Sequence[int] = ()) -> bool:
+    """False if the worker is gone, or too many knocks are waiting."""
+    try:
+        with socket.socket(socket.AF_UNIX) as sock, _short_path(folder) as path:
+            sock.setblocking(False)
+            sock.connect(path)
+            socket.send_fds(sock, [msgspec.json.encode(message)], fds)
+    except OSError:
+        return False
+    return True
+
+
+def answer(door: socket.socket) -> tuple[Command, socket.socket | None] | None:
+    """The next knock, with the stream that came with it. Waits as long as the door's timeout says."""
+    try:
+        with door.accept()[0] as caller:
+            caller.settimeout(1)
+            data, fds, _, _ = socket.recv_fds(caller, 1 << 16, 1)
+        passed = socket.socket(fileno=fds[0]) if fds else None
+        if passed:
+            passed.set_inheritable(False)
+        message = msgspec.json.decode(data, type=Command)
+        if passed and message.what == "picture":
+            return msgspec.structs.replace(message, reply_fd=passed.detach()), None
+        return message, passed
+    except (OSError, msgspec.DecodeError):
+        return None

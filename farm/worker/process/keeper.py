@@ -1,0 +1,210 @@
+"""A worker's parent: it enforces deadlines, keeps the log, and leaves no descendant behind.
+
+It runs under `python -S -I` with the standard library alone, and outlives the daemon.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import sys
+from time import monotonic
+
+from farm.worker.process import files, status_block
+
+LOG_BYTES = 1 << 20  # each of two files
+_STOP_SECONDS = 2.0
+_STACK_SECONDS = 0.15
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Log:
+    def __init__(self, folder: str) -> None:
+        self._path = os.path.join(folder, files.LOG)
+        self._old_path = os.path.join(folder, files.OLD_LOG)
+        self._size = 0
+
+    def write(self, data: bytes) -> None:
+        try:
+            if self._size + len(data) > LOG_BYTES:
+                self._size = 0
+                os.replace(self._path, self._old_path)
+            with open(self._path, "ab", opener=_private) as file:
+                self._size += file.write(data)
+        except OSError:
+            pass  # a full disk must not stop the env
+
+
+class Keeper:
+    def __init__(self, folder: str, orders: int, door: int, orphan_timeout: float) -> None:
+        self._folder = folder
+        self._orders = orders
+        self._orphan_timeout = orphan_timeout
+        self._page = status_block.open_page(folder)
+        self._log = Log(folder)
+        self._why = "died"
+        self._code: int | None = None
+        self._kill_at: float | None = None
+        self._daemon_listens = True
+        self._wanted_at = monotonic()  # when there last was a daemon or a holder
+
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self._signals, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        os.set_inheritable(orders, False)
+        self._output, self._pid = _spawn(folder, door)
+
+    def run(self) -> None:
+        try:
+            while self._code is None:
+                self._wait(0.1 if self._page[status_block.ATTACHED] or self._kill_at else 1.0)
+                self._reap()
+                if self._code is None:
+                    self._enforce(monotonic())
+        finally:
+            _kill_descendants()
+        while self._copy_output():
+            pass
+        try:
+            path = os.path.join(self._folder, files.EXIT)
+            with open(path + ".tmp", "w", opener=_private) as file:
+                file.write(f"{self._code} {self._why}")
+            os.replace(path + ".tmp", path)
+        except OSError:
+            pass
+
+    def _wait(self, seconds: float) -> None:
+        poller = select.poll()
+        for fd in (self._signals, self._output, self._orders if self._daemon_listens else -1):
+            if fd >= 0:
+                poller.register(fd, select.POLLIN)
+        ready = dict(poller.poll(seconds * 1000))
+        if self._output in ready:
+            self._copy_output()
+        if self._signals in ready and set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
+            self._stop()
+        if self._orders in ready or not self._daemon_listens:
+            self._read_orders()
+
+    def _copy_output(self) -> bool:
+        if self._output < 0:
+            return False
+        try:
+            data = os.read(self._output, 1 << 16)
+        except BlockingIOError:
+            return False
+        if data:
+            self._log.write(data)
+        else:
+            self._output = -1
+        return bool(data)
+
+    def _read_orders(self) -> None:
+        try:
+            orders = os.read(self._orders, 4096)
+        except BlockingIOError:
+            self._daemon_listens = True
+            return
+        self._daemon_listens = bool(orders)
+        if files.EXPIRE in orders:
+            self._expire(None)
+        elif files.STOP in orders:
+            self._stop()
+
+    def _reap(self) -> None:
+        while self._code is None:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            if pid == self._pid:
+                self._code = os.waitstatus_to_exitcode(status)
+
+    def _enforce(self, now: float) -> None:
+        deadline = self._page[status_block.DEADLINE]
+        if self._daemon_listens or self._page[status_block.ATTACHED]:
+            self._wanted_at = now
+        if deadline and now > deadline:
+            self._expire(deadline)
+        elif (
+            self._kill_at and now > self._kill_at and self._page[status_block.PHASE] != status_block.CLEARING
+        ):
+            os.kill(self._pid, signal.SIGKILL)
+        elif now > self._wanted_at + self._orphan_timeout:
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._kill_at is None:
+            self._why, self._kill_at = "stopped", monotonic() + _STOP_SECONDS
+            os.kill(self._pid, signal.SIGTERM)
+            os.kill(self._pid, signal.SIGCONT)
+
+    def _expire(self, deadline: float | None) -> None:
+        """Asks for the stack, then kills, unless the call has ended meanwhile."""
+        os.kill(self._pid, files.STACK_SIGNAL)
+        select.select([], [], [], _STACK_SECONDS)
+        if deadline in (None, self._page[status_block.DEADLINE]):
+            self._why = "timeout"
+            os.kill(self._pid, signal.SIGKILL)
+            self._code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _spawn(folder: str, door: int) -> tuple[int, int]:
+    output, into = os.pipe()
+    pid = os.fork()
+    if not pid:
+        try:
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            os.setpgid(0, 0)  # an env that signals its own group must not hit the keeper
+            os.dup2(into, 1)
+            os.dup2(into, 2)
+            command = [sys.executable, "-u", sys.argv[0], "farm.worker.process.main", folder, str(door)]
+            os.execv(sys.executable, command)
+        finally:
+            os._exit(127)
+    os.close(into)
+    os.close(door)
+    os.set_blocking(output, False)
+    return output, pid
+
+
+def _kill_descendants() -> None:
+    """Orphans become our children, so killing children until none is left gets them all."""
+    try:
+        while True:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            for pid in _children():
+                os.kill(pid, signal.SIGKILL)  # not reaped yet, so the pid is still theirs
+            select.select([], [], [], 0.005)
+    except (ChildProcessError, PermissionError):
+        pass
+
+
+def _children() -> list[int]:
+    children = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as file:
+                if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                    children.append(int(name))
+        except (OSError, IndexError):
+            pass
+    return children
+
+
+def main() -> None:
+    folder, orders, door, orphan_timeout = sys.argv[1:]
+    Keeper(folder, int(orders), int(door), float(orphan_timeout)).run()
+    os._exit(0)  # at once: our end of the FIFO closing is what frees the slot

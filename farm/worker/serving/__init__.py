@@ -1,0 +1,1 @@
+"""A worker's loop: it accepts streams and answers their requests."""

@@ -1,0 +1,1 @@
+"""Reaching farms: addresses, credentials, control calls, and choosing among several."""

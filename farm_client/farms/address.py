@@ -1,0 +1,216 @@
+"""Where farms are: URLs, hosts, lists and farm files."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, unquote, urlencode
+
+from farm_client.protocol.text import printable
+from farm_client.support.parallel import in_background, in_parallel
+
+DEFAULT_PORT = 20099
+Addresses = str | Sequence[str] | None
+
+_FORMS = "Use host, host:port, [v6]:port or farm://TOKEN@host:port."
+_HOST = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?")
+_OPTIONS = ("pin", "ca", "cert", "key")
+_SEPARATORS = r"\s,;\"'\ufeff\u200b"  # with those that spreadsheets and copying leave behind
+_WORD = re.compile(f"[^{_SEPARATORS}]+")
+_COMMENT = re.compile(f"(?<![^{_SEPARATORS}])#|#(?![^{_SEPARATORS}]*@)")  # but a token may hold a #
+_FAILED_CELL = re.compile(  # what a spreadsheet saves for a formula that failed
+    rf"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!|NAME\?)(?![^{_SEPARATORS}])", re.IGNORECASE
+)
+_LOWEST_PORT = 1024
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int = DEFAULT_PORT
+    token: str | None = field(default=None, repr=False)
+    tls: bool = False
+    pin: str | None = None  # SHA-256 of the farm's certificate
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    max_workers: int | None = None
+    ip: str | None = None  # a record of `host`. A lease stays with it, whatever becomes of the name
+    one_of_several: bool = field(default=False, compare=False)
+
+    def __str__(self) -> str:
+        return _location(self.ip if self.ip and self.one_of_several else self.host, self.port)
+
+    @property
+    def needs_look_up(self) -> bool:
+        return not (self.ip or self.host == "localhost" or _as_ip(self.host))
+
+    def url(self, *, with_token: bool = False) -> str:
+        token = f"{quote(self.token, safe='')}@" if with_token and self.token else ""
+        query = urlencode({name: getattr(self, name) for name in _OPTIONS if getattr(self, name)})
+        scheme = "farms" if self.tls else "farm"
+        return f"{scheme}://{token}{_location(self.host, self.port)}{'?' if query else ''}{query}"
+
+
+def _location(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse(text: str) -> Address:
+    """One address. No error repeats the token."""
+    if not text.strip().isprintable():
+        raise ValueError(f"The address holds a character that is not printable. {_FORMS}")
+    scheme, has_scheme, rest = text.strip().partition("://")
+    if not has_scheme:
+        scheme, rest = "farm", scheme
+    token, _, rest = rest.rpartition("@")
+    location, _, query = rest.partition("?")
+    if scheme.lower() not in ("farm", "farms"):
+        raise ValueError(f"A farm's URL starts with farm:// or farms://. {_FORMS}")
+    host, port = _split_location(location.rstrip("/"))
+    options = {name.lower(): value for name, value in parse_qsl(query, keep_blank_values=True)}
+    tls = scheme.lower() == "farms"
+    if options and not (tls and options.keys() <= set(_OPTIONS) and all(options.values())):
+        raise ValueError(f"Only a farms:// URL takes options, and only {'=, '.join(_OPTIONS)}= with values.")
+    pin = options["pin"].lower().replace(":", "") if "pin" in options else None
+    if pin is not None and not re.fullmatch("[0-9a-f]{64}", pin):
+        raise ValueError("The URL's pin must be 64 hex digits. Copy the whole URL that `farm serve` printed.")
+    ca, cert, key = (options.get(name) for name in _OPTIONS[1:])
+    return Address(host, port, unquote(token) or None, tls, pin, ca, cert, key)
+
+
+def _split_location(location: str) -> tuple[str, int]:
+    if match := re.fullmatch(r"\[(.*)\](?::(.*))?", location):
+        host, port = match.groups()
+    elif location.count(":") == 1:
+        host, port = location.split(":")
+    else:
+        host, port = location, None
+    is_name = len(host) < 254 and _HOST.fullmatch(host) and not host.replace(".", "").isdigit()
+    if _as_ip(host) is None and not is_name:
+        raise ValueError(f"{printable(host, 80)!r} is not a host name or an IP address. {_FORMS}")
+    if port is not None and not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
+        raise ValueError(f"The port after {printable(host)!r} must be a number from 1 to 65535. {_FORMS}")
+    return host.lower(), int(port or DEFAULT_PORT)
+
+
+def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(ip, "ipv4_mapped", None) or ip if host.isprintable() else None
+
+
+def is_loopback(host: str) -> bool:
+    ip = _as_ip(host)
+    return host == "localhost" if ip is None else ip.is_loopback
+
+
+def entries(addresses: Addresses) -> list[str]:
+    """Each address or @file on its own. The default is FARM_ADDRESS, then localhost."""
+    if addresses is None:
+        addresses = os.environ.get("FARM_ADDRESS", "").strip() or "localhost"
+    found: list[str] = []
+    if isinstance(addresses, str) or not isinstance(addresses, Iterable):
+        addresses = [addresses]
+    for item in addresses:
+        if not isinstance(item, str):
+            remedy = "Give its .address." if hasattr(item, "address") else _FORMS
+            raise ValueError(f"An address is a string, not {type(item).__name__}. {remedy}")
+        item = item.strip()
+        found += [item] if item.startswith("@") else item.replace(",", " ").split()
+    if not found:
+        raise ValueError(f"The address is empty. {_FORMS}")
+    return found
+
+
+def without_tokens(addresses: Addresses) -> str | list[str]:
+    clean = [entry if entry.startswith("@") else parse(entry).url() for entry in entries(addresses)]
+    return clean[0] if len(clean) == 1 else clean
+
+
+def anchored(entry: str) -> str:
+    """The same farms, even after a change of the working directory."""
+    return f"@{os.path.abspath(os.path.expanduser(entry[1:]))}" if entry.startswith("@") else entry
+
+
+def resolve(
+    addresses: Addresses, before: Sequence[Address] = (), seconds: float | None = None
+) -> list[Address]:
+    """The farms that `addresses` stands for right now: files and DNS names are read afresh.
+
+    A name that cannot be looked up, or not within `seconds`, keeps the records that it has in `before`.
+    """
+    listed: list[Address] = []
+    for entry in entries(addresses):
+        listed += read_file(Path(anchored(entry)[1:])) if entry.startswith("@") else [parse(entry)]
+    names = list({one.host for one in listed if one.needs_look_up})
+    # A look-up cannot be interrupted, so one that takes too long is left behind.
+    look_up = _look_up if seconds is None else lambda name: in_background(_look_up, name).result(seconds)
+    records = dict(zip(names, in_parallel(look_up, names), strict=True))
+    found: list[Address] = []
+    for address in listed:
+        ips = records.get(address.host, [])
+        if isinstance(ips, Exception):
+            ips = sorted({one.ip for one in before if one.ip and one.host == address.host})
+        pinned = [dataclasses.replace(address, ip=ip, one_of_several=len(ips) > 1) for ip in ips]
+        found += pinned or [address]  # dialling a name with no records reports the failure
+    return list(dict.fromkeys(found))
+
+
+def _look_up(name: str) -> list[str]:
+    records = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    # A box with both kinds of address is still one farm.
+    records = [record for record in records if record[0] == socket.AF_INET] or records
+    return sorted({str(record[4][0]) for record in records})
+
+
+def read_file(path: Path) -> list[Address]:
+    """One `address [max workers]` a line, with # comments."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"The farm file {printable(str(path))} cannot be read: {error.strerror}.") from None
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    lines = re.split(r"\r*\n|\r", data.decode("utf-16" if utf16 else "utf-8", "replace").rstrip("\x1a"))
+    addresses = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if words := _words(line):
+                addresses.append(_read_line(*words))
+        except ValueError as error:
+            raise ValueError(f"{printable(str(path))}, line {number}: {error}") from None
+    return addresses
+
+
+def _words(line: str) -> list[str]:
+    content = _COMMENT.split(line)[0]
+    words = _WORD.findall(content)
+    if len(words) < 2 and (cell := _FAILED_CELL.match(line, len(content))):
+        raise ValueError(
+            f"{cell[0]} is a spreadsheet's error, and stands where the "
+            f"{'most workers go' if words else 'address goes'}. Mend the cell, or start a comment with '# '."
+        )
+    return words
+
+
+def _read_line(text: str, limit: str | None = None, *rest: str) -> Address:
+    address = parse(text)
+    if limit is None:
+        return address
+    if rest or not re.fullmatch("[0-9]{1,9}", limit):
+        raise ValueError("Write one address a line, then perhaps the most workers as a whole number.")
+    if int(limit) >= _LOWEST_PORT and not re.search(f":0*{address.port}/*([?]|$)", text):
+        raise ValueError(
+            f"{limit} looks like a port, but stands where the most workers go. "
+            f"Write {_location(address.host, int(limit))}, or else {address} {limit}."
+        )
+    return dataclasses.replace(address, max_workers=int(limit))

@@ -1,0 +1,157 @@
+"""One farm, as a client reaches it: Pyro5 calls to its daemon, and sockets to its workers."""
+
+from __future__ import annotations
+
+import functools
+import json
+import random
+import socket
+import ssl
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from farm_client.farms import tls, tokens
+from farm_client.farms.address import Address
+from farm_client.protocol import errors, limits, pyro
+from farm_client.protocol.errors import AuthError, FarmUnavailable, LimitExceeded, NotAllowed, ProtocolError
+from farm_client.protocol.frames import STREAM_PREFIX
+from farm_client.transport.wire import keep_alive
+
+CALL_SECONDS = 5.0
+_SILENCE_SECONDS = 15
+FIRST_CONTACT_SECONDS = 2.5  # spans a restart, yet a mistyped address fails quickly
+_LONGEST_TIMEOUT = 1e6  # a socket refuses far longer ones
+_CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+_reached: set[str] = set()
+
+
+def attempts(deadline: float) -> Iterator[None]:
+    """Yields at once, then after ever longer pauses with jitter, until the deadline."""
+    pause = 0.005
+    yield
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))  # spares the trainer's seed
+        pause = min(2 * pause, 0.25)
+        yield
+
+
+class Connection:
+    """Holds no socket between calls, so threads and forks may share it."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.name = str(address)
+        self.down_since: float | None = None
+        self.streams: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
+        """One attempt, which takes at most `seconds`."""
+        start = time.monotonic()
+        patience = min(seconds, CALL_SECONDS)
+        try:
+            with self._dial(patience) as raw, self.secure(raw, start + patience) as sock:
+                hello = {"handshake": tokens.choose(self.address, sock), "object": "farm"}
+                self._exchange(sock, pyro.CONNECT, hello, start + patience)
+                tokens.remember(self.address)
+                _reached.add(self.name)
+                self.down_since = None
+                request = {"object": "farm", "method": method, "params": [], "kwargs": kwargs}
+                return self._exchange(sock, pyro.INVOKE, request, start + seconds)
+        except OSError as error:
+            self.down_since = self.down_since or time.monotonic()
+            raise self._explain(error) from None
+
+    def insist(self, method: str, deadline: float, /, *, waits: bool = False, **kwargs: Any) -> Any:
+        """Calls until the daemon answers. A method that `waits` is told how long it may."""
+        first_contact = time.monotonic() + FIRST_CONTACT_SECONDS
+        for _ in attempts(deadline):
+            left = max(0.0, deadline - time.monotonic())
+            try:
+                if waits:
+                    return self.call(method, left + CALL_SECONDS, timeout=left, **kwargs)
+                return self.call(method, min(max(left, 1), CALL_SECONDS), **kwargs)
+            except FarmUnavailable as error:
+                failure = error
+                if self.name not in _reached and time.monotonic() > first_contact:
+                    break
+        raise failure
+
+    def open(self, ticket: str) -> socket.socket:
+        """A socket that the daemon passes to the ticket's worker."""
+        sock = self._dial(CALL_SECONDS)
+        try:
+            sock.sendall(STREAM_PREFIX + bytes.fromhex(ticket))
+        except (OSError, ValueError) as error:
+            sock.close()
+            raise ConnectionError(str(error)) from None
+        return sock
+
+    def secure(self, sock: socket.socket, deadline: float) -> socket.socket:
+        if not self.address.tls:
+            return sock
+        sock.settimeout(min(max(deadline - time.monotonic(), 0.001), _LONGEST_TIMEOUT))
+        return tls.secure(sock, self.address, self._context)
+
+    @functools.cached_property
+    def _context(self) -> ssl.SSLContext:
+        return tls.client_context(self.address)
+
+    def _dial(self, seconds: float) -> socket.socket:
+        sock = socket.create_connection((self.address.ip or self.address.host, self.address.port), seconds)
+        keep_alive(sock, _SILENCE_SECONDS)
+        # Keepalive rests while data is unacknowledged.
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+            sock.setsockopt(socket.IPPROTO_TCP, option, _SILENCE_SECONDS * 1000)
+        return sock
+
+    def _exchange(self, sock: socket.socket, kind: int, request: Any, deadline: float) -> Any:
+        # Not a Pyro5 proxy: that one obeys process-wide settings and rebuilds objects from replies.
+        sock.sendall(pyro.pack(kind, json.dumps(request).encode()))
+        try:
+            header = read_exactly(sock, 4, deadline)
+            if header == b"PYRO":
+                header += read_exactly(sock, pyro.HEADER.size - 4, deadline)
+            envelope = pyro.unpack(header)
+            pyro.check(envelope, limits.CALL_BYTES)
+            reply, refusal = pyro.read_reply(kind, envelope, read_exactly(sock, envelope.size, deadline))
+        except (ProtocolError, NotAllowed):
+            raise ProtocolError(
+                f"The server at {self.name} is not a farm. Check the host and port."
+            ) from None
+        except LimitExceeded as error:
+            raise LimitExceeded(f"Farm {self.name} sent too much. {error}") from None
+        if refusal is not None:
+            raise errors.from_text(refusal, self.name)
+        return reply
+
+    def _explain(self, error: OSError) -> errors.FarmError:
+        reason = str(getattr(error, "reason", ""))
+        if "ALERT" in reason and ("CERTIFICATE" in reason or "UNKNOWN_CA" in reason):
+            return AuthError(
+                f"Farm {self.name} wants a client certificate that it trusts. Add &cert=F&key=F."
+            )
+        if isinstance(error, ssl.SSLError) and not isinstance(error, _CUT_OFF) and "EOF" not in reason:
+            return ProtocolError(
+                f"The server at {self.name} does not speak TLS ({reason}). Start the farm with --tls, "
+                "or use a farm:// URL."
+            )
+        return FarmUnavailable(
+            f"No farm answers at {self.name} ({error.strerror or error}). "
+            "Check the address, and that `farm serve` runs there."
+        )
+
+
+def read_exactly(sock: socket.socket, size: int, deadline: float | None) -> bytes:
+    """The deadline is for all the bytes, so trickling does not extend it."""
+    data = bytearray()
+    while len(data) < size:
+        if deadline is not None:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError("timed out")
+            sock.settimeout(min(left, _LONGEST_TIMEOUT))
+        if not (chunk := sock.recv(min(size - len(data), 1 << 16))):
+            raise ConnectionResetError("the connection was closed")
+        data += chunk
+    return bytes(data)

@@ -1,0 +1,73 @@
+"""One farm of a fleet, and how long to leave it alone after it has failed."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from typing import Any
+
+from farm_client.farms.address import Address
+from farm_client.farms.connection import CALL_SECONDS, Connection
+from farm_client.protocol.errors import FarmError, FarmUnavailable
+from farm_client.protocol.messages import Offer, parse
+
+FAILOVER_SECONDS = 5.0  # longer than a daemon's restart
+PROBE_SECONDS = 2.0
+_SHORTEST_REST, _LONGEST_REST = 0.25, 5.0
+_SLOW_FAILURE_SECONDS = 1.0
+
+# Every `make` has a fleet of its own. These two are what they all know, by host and port.
+_streams: dict[tuple[str, int], weakref.WeakSet[Any]] = {}
+_silent_until: dict[tuple[str, int], float] = {}
+
+
+class Member(Connection):
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        self._place = address.ip or address.host, address.port
+        self.streams = _streams.setdefault(self._place, weakref.WeakSet())
+        self.dispensable = False  # there are other farms to turn to
+        self.identity: str | None = None  # of the daemon that last made an offer
+        self.failure: FarmError | None = None
+        self._rest_until = 0.0
+
+    @property
+    def resting(self) -> bool:
+        return time.monotonic() < self._rest_until
+
+    @property
+    def silent(self) -> bool:
+        """A call has lately waited for it in vain, so asking again is likely to be slow."""
+        return time.monotonic() < _silent_until.get(self._place, 0)
+
+    def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
+        start = time.monotonic()
+        given_up = start > (self.down_since or start) + FAILOVER_SECONDS
+        if given_up and self.dispensable and self.silent and self.failure:
+            raise FarmUnavailable(*self.failure.args)  # or each lease on a lost box would wait in turn
+        try:
+            result = super().call(method, seconds, **kwargs)
+        except FarmUnavailable as error:
+            self.back_off(error)
+            if (cost := time.monotonic() - start) > _SLOW_FAILURE_SECONDS:
+                self._rest_until = _silent_until[self._place] = time.monotonic() + 5 * min(cost, CALL_SECONDS)
+            raise
+        self.failure, self._rest_until = None, 0.0
+        _silent_until.pop(self._place, None)
+        return result
+
+    def offer(self) -> Offer:
+        """What the farm has to give, within what the farm file lets this process take."""
+        offer = parse(self.call("offer", PROBE_SECONDS), Offer)
+        self.identity = offer.farm
+        if (limit := self.address.max_workers) is None:
+            return offer
+        room = max(0, min(offer.room, limit - len(self.streams)))
+        capacity = min(offer.capacity, limit)
+        return Offer(offer.farm, min(offer.cores, limit), capacity, room)
+
+    def back_off(self, error: FarmError) -> None:
+        """Each rest is as long as the farm has been down, so they double."""
+        now = time.monotonic()
+        rest = min(max(now - (self.down_since or now), _SHORTEST_REST), _LONGEST_REST)
+        self.failure, self._rest_until = error, max(self._rest_until, now + rest)

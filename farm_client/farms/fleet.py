@@ -1,0 +1,279 @@
+"""The farms behind an address, and which of them a lease should come from."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import secrets
+import socket
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from gymnasium.error import DependencyNotInstalled
+
+from farm_client.farms import address as addressing
+from farm_client.farms.address import Address, Addresses
+from farm_client.farms.connection import FIRST_CONTACT_SECONDS, Connection, attempts
+from farm_client.farms.farm import FAILOVER_SECONDS, PROBE_SECONDS, Member
+from farm_client.protocol import VERSION
+from farm_client.protocol.errors import (
+    FarmError,
+    FarmFull,
+    FarmUnavailable,
+    LeaseLost,
+    NotAllowed,
+    ProtocolError,
+    UnknownEnv,
+)
+from farm_client.protocol.messages import Grant, Offer, parse
+from farm_client.support.parallel import in_parallel
+
+log = logging.getLogger("farm_client")
+
+# How a farm tells that it lacks an env which another may have. An `EnvError` can be of the last two.
+LACKING = (UnknownEnv, NotAllowed, ImportError, DependencyNotInstalled)
+
+Granted = tuple[Connection, Grant]
+Offers = dict[Member, Offer]
+T = TypeVar("T")
+
+
+class Fleet:
+    """One farm is a fleet too, with one difference: its daemon keeps the queue of those who wait."""
+
+    def __init__(self, addresses: Addresses = None, token: str | None = None) -> None:
+        self._entries = [addressing.anchored(entry) for entry in addressing.entries(addresses)]
+        self._has_file = any(entry.startswith("@") for entry in self._entries)
+        self._token = token
+        self._members: dict[Address, Member] = {}  # all that were ever listed
+        self._listed: list[Member] = []
+        self._lacking: dict[str | None, Exception] = {}  # by daemon, so that a restarted one is tried anew
+        self._warned: set[object] = set()
+
+    def farms(self) -> Sequence[Connection]:
+        """Those that are listed now."""
+        try:
+            addresses = addressing.resolve(self._entries, [member.address for member in self._listed])
+        except ValueError as error:
+            if not self._members:
+                raise
+            self._warn(str(error), f"Keeping the farms that were listed before. {error}")
+        else:
+            self._listed = list(dict.fromkeys(map(self._member, addresses)))
+            for member in list(self._members.values()):
+                member.dispensable = self._only(self._listed) is not member
+        return self._listed
+
+    def alone(self) -> Connection | None:
+        """The farm, if there is no other to turn to."""
+        return self._only(self.farms())
+
+    def patience(self, farm: Connection, seconds: float) -> float:
+        """Until when to wait for `farm` to answer, out of the `seconds` that the caller allows."""
+        if farm.down_since:
+            self.farms()  # others may have joined
+        now = time.monotonic()
+        if isinstance(farm, Member) and farm.dispensable:
+            return min(now + seconds, (farm.down_since or now) + FAILOVER_SECONDS)
+        return now + seconds
+
+    def pass_over(self, farm: Connection, reason: Exception) -> bool:
+        """Notes that `farm` cannot build our env. False if no other farm that answers is left."""
+        if not isinstance(farm, Member) or not farm.dispensable:
+            return False
+        self._lacking[farm.identity or farm.name] = reason
+        others = [one for one in self._listed if one is not farm and one.identity not in self._lacking]
+        if left := any(one.identity or not (one.failure or one.silent) for one in others):
+            self._warn((farm, LACKING), f"Passing over a farm that cannot build the env. {reason}")
+        return left
+
+    def free(self, timeout: float) -> tuple[int, int]:
+        """How many workers would keep the free cores busy, and how many there is room for."""
+        deadline = time.monotonic() + timeout
+        if farm := self.alone():
+            offers = [parse(farm.insist("offer", deadline), Offer)]
+        elif not (offers := list(next(filter(None, self._rounds(1, deadline)), {}).values())):
+            raise self._shortfall({}, 1)
+        cores = sum(min(offer.cores, offer.room) for offer in offers)
+        cores = cores or sum(min(offer.cores, offer.capacity) for offer in offers)
+        return max(cores, 1), sum(offer.room for offer in offers)
+
+    def acquire(
+        self, env: str | None, count: int, timeout: float, avoid: Collection[Connection] = ()
+    ) -> list[Granted]:
+        """`count` leases, or none."""
+        deadline = time.monotonic() + timeout
+        if (farm := self.alone()) and farm not in avoid:
+            try:
+                return _lease(farm, env, count, deadline)
+            except (FarmFull, FarmUnavailable):
+                if self.alone() is farm:  # or else its name has gained records meanwhile
+                    raise
+        for offers in self._rounds(count, deadline, avoid):
+            if granted := self._lease_shares(spread(offers, count), env):
+                return granted
+            everyone_answered = not any(member.failure for member in self._listed)
+            if (
+                everyone_answered
+                and sum(o.capacity for o in offers.values()) < count
+                and not self._may_grow()
+            ):
+                break
+        error = self._shortfall(offers, count)
+        raise FarmFull(*error.args) if avoid else error
+
+    def sample(self, env: str | None, timeout: float) -> list[Granted]:
+        """A lease from every farm that has room, or else the first to come free."""
+        if not self.alone():
+            for offers in self._rounds(1, time.monotonic()):
+                shares = {member: 1 for member, offer in offers.items() if offer.room}
+                if granted := self._lease_shares(shares, env, all_or_none=False):
+                    return granted
+        return self.acquire(env, 1, timeout)
+
+    def find(self, lease_id: str, timeout: float) -> Granted:
+        """The farm that has this lease."""
+        deadline = time.monotonic() + timeout
+        if farm := self.alone():
+            return farm, parse(farm.insist("connect", deadline, id=lease_id), Grant)
+        for _ in attempts(min(deadline, time.monotonic() + FAILOVER_SECONDS)):
+            farms = self.farms()
+            answers = in_parallel(lambda farm: farm.call("connect", PROBE_SECONDS, id=lease_id), farms)
+            for farm, answer in zip(farms, answers, strict=True):
+                if not isinstance(answer, Exception):
+                    return farm, parse(answer, Grant)
+            if not any(isinstance(answer, FarmUnavailable) for answer in answers):
+                break
+        kind = next((type(answer) for answer in answers if not isinstance(answer, LeaseLost)), LeaseLost)
+        raise kind(f"No farm of the fleet can hand over this lease.{_lines(answers)}")
+
+    def _only(self, farms: Sequence[T]) -> T | None:
+        # What has been several farms, or is a file, may be several again at any moment.
+        return farms[0] if len(farms) == 1 and len(self._members) <= 1 and not self._has_file else None
+
+    def _may_grow(self) -> bool:
+        return self._has_file or any(member.address.one_of_several for member in self._listed)
+
+    def _member(self, address: Address) -> Member:
+        key = dataclasses.replace(address, max_workers=None)
+        address = dataclasses.replace(address, token=self._token or address.token)
+        member = self._members.get(key) or self._members.setdefault(key, Member(address))
+        member.address = address
+        return member
+
+    def _rounds(self, wanted: int, deadline: float, avoid: Collection[Connection] = ()) -> Iterator[Offers]:
+        """Fresh offers, at least once. If no farm has ever answered, the address is taken to be wrong."""
+        first_contact = time.monotonic() + FIRST_CONTACT_SECONDS
+        for _ in attempts(deadline):
+            self.farms()
+            due = [member for member in self._listed if not member.resting and member not in avoid]
+            doubtful = [member for member in due if member.silent]
+            offers = self._ask([member for member in due if member not in doubtful])
+            if sum(offer.room for offer in offers.values()) < wanted:
+                offers |= self._ask(doubtful)
+            by_daemon = {offer.farm: (member, offer) for member, offer in reversed(offers.items())}
+            yield dict(pair for name, pair in reversed(by_daemon.items()) if name not in self._lacking)
+            reached = any(member.identity or member.streams for member in list(self._members.values()))
+            if not reached and time.monotonic() > first_contact:
+                return
+
+    def _ask(self, members: list[Member]) -> Offers:
+        offers: Offers = {}
+        for member, answer in zip(members, in_parallel(Member.offer, members), strict=True):
+            if isinstance(answer, Exception):
+                self._back_off(member, answer)
+            else:
+                offers[member] = answer
+        for member in members if offers else ():  # with no offer at all, the error will tell
+            if member.failure:
+                self._warn((member, type(member.failure)), f"Passing over a farm for now. {member.failure}")
+        return offers
+
+    def _back_off(self, member: Member, error: Exception) -> None:
+        if not isinstance(error, FarmError):
+            raise error
+        member.back_off(error)
+
+    def _lease_shares(
+        self, shares: Mapping[Member, int], env: str | None, *, all_or_none: bool = True
+    ) -> list[Granted]:
+        """Farms share no transaction: take without waiting, and on a shortfall give all back."""
+        members = list(shares)
+        answers = in_parallel(lambda member: _lease(member, env, shares[member], time.monotonic()), members)
+        granted = [one for answer in answers if not isinstance(answer, Exception) for one in answer]
+        refusals = {
+            m: error for m, error in zip(members, answers, strict=True) if isinstance(error, Exception)
+        }
+        if refusals and all_or_none:
+            in_parallel(_give_back, granted)  # the grace time frees what we cannot
+            granted = []
+        for member, error in refusals.items():
+            if not isinstance(error, LACKING):
+                self._back_off(member, error)
+            elif not self.pass_over(member, error):
+                raise error
+        return granted
+
+    def _shortfall(self, offers: Offers, count: int) -> FarmError:
+        failures = [member.failure for member in self._listed if member.failure]
+        reasons = _lines([*failures, *self._lacking.values()])
+        if offers:
+            rooms = ", ".join(f"{farm.name} has {o.room} of {o.capacity} free" for farm, o in offers.items())
+            return FarmFull(
+                f"The fleet has no room for {count} more: {rooms}. "
+                f"Add farms, pack more envs with envs_per_worker, or raise acquire_timeout.{reasons}"
+            )
+        if not self._listed:
+            files = ", ".join(entry[1:] for entry in self._entries)
+            return FarmUnavailable(f"{files} lists no farm. Write one address a line.")
+        kinds = {type(error) for error in failures}
+        kind = kinds.pop() if len(kinds) == 1 else FarmUnavailable
+        return kind(f"No farm of the fleet can be used.{reasons}")
+
+    def _warn(self, topic: object, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s", text)
+
+
+def spread(offers: Mapping[T, Offer], count: int) -> Counter[T]:
+    """One worker goes where there is the most room; several go by free cores. Empty if they don't fit."""
+    shares: Counter[T] = Counter()
+    if sum(offer.room for offer in offers.values()) < count:
+        return shares
+
+    def load(farm: T) -> float:
+        offer = offers[farm]
+        if count == 1:
+            return -offer.room
+        return (offer.capacity - offer.room + shares[farm] + 1) / max(offer.cores, 1)
+
+    for _ in range(count):
+        shares[min((farm for farm in offers if shares[farm] < offers[farm].room), key=load)] += 1
+    return shares
+
+
+def _lease(farm: Connection, env: str | None, count: int, deadline: float) -> list[Granted]:
+    request: dict[str, Any] = {
+        "env": env,
+        "count": count,
+        "key": secrets.token_hex(16),  # so that a retry takes the same leases
+        "holder": f"{socket.gethostname()}:{os.getpid()}",
+        "protocol": VERSION,
+    }
+    grants = parse(farm.insist("lease", deadline, waits=True, **request), list[Grant])
+    if len(grants) != count:
+        raise ProtocolError(f"Farm {farm.name} granted {len(grants)} leases where {count} were asked for.")
+    return [(farm, grant) for grant in grants]
+
+
+def _give_back(granted: Granted) -> None:
+    farm, grant = granted
+    farm.call("leave", PROBE_SECONDS, id=grant.lease, worker=grant.worker)
+
+
+def _lines(errors: Sequence[object]) -> str:
+    return "".join(f"\n  {error}" for error in errors)

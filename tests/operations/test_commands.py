@@ -1,0 +1,350 @@
+"""The operator's commands, against real farms."""
+
+import contextlib
+import fcntl
+import functools
+import json
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import gymnasium
+import pytest
+from click.testing import CliRunner
+
+import farm_client
+from farm.cli import main
+from farm_client.farms.connection import Connection
+from farm_client.protocol import VERSION
+from harness import FARM, TOKEN, Box, clean_environment, play_alike, run_farm, wait_until
+from watched import MARKED_UP_NAME, MARKUP
+
+
+def farm(*arguments, **environment):
+    """In this process, which spares an interpreter's start."""
+    return CliRunner().invoke(main, list(map(str, arguments)), env=environment, catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    box = Box(tmp_path_factory.mktemp("commands"), "--import", "watched", "--reuse", "--workers", 3)
+    yield box
+    box.stop()
+
+
+@pytest.fixture
+def closed():
+    """A port of ours on which nothing listens."""
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{sock.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def stepping(env):
+    done = threading.Event()
+
+    def run():
+        while not done.wait(0.001):
+            env.step(0)
+
+    env.reset()
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_ping_exits_with_0_only_if_every_farm_answers(box, closed):
+    assert farm("ping", box.address).exit_code == 0
+    assert farm("ping", FARM_ADDRESS=box.address).exit_code == 0
+    result = farm("ping", box.address, closed)
+    assert result.exit_code == 1
+    assert f"{box.port} answered" in result.output and f"No farm answers at {closed}" in result.output
+    refused = farm("ping", box.address.replace(TOKEN, "wrong"))
+    assert refused.exit_code == 1 and "token" in refused.output
+
+
+@pytest.mark.slow
+def test_ping_gives_up_on_silent_farms_together_after_five_seconds():
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
+        start = time.monotonic()
+        result = farm("ping", *(f"127.0.0.1:{sock.getsockname()[1]}" for sock in silent))
+    assert result.exit_code == 1 and result.output.count("timed out") == 8
+    assert 5 <= time.monotonic() - start < 10
+
+
+@pytest.mark.slow
+def test_ping_gives_up_on_a_name_whose_look_up_hangs_and_still_asks_the_others(box, monkeypatch):
+    released, real = threading.Event(), socket.getaddrinfo
+
+    def look_up(name, *args, **kwargs):
+        if name in ("127.0.0.1", "quick.invalid"):
+            return real("127.0.0.1", *args, **kwargs)
+        if not released.wait(30):
+            released.set()
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    result = farm("ping", "hangs.invalid", box.address.replace("127.0.0.1", "quick.invalid"))
+    assert not released.is_set()
+    released.set()
+    assert result.exit_code == 1 and "No farm answers at hangs.invalid:20099 (its name" in result.output
+    assert f"quick.invalid:{box.port} answered" in result.output
+
+
+def test_status_shows_each_worker_in_plain_columns_and_no_secret(box):
+    with farm_client.make("Plain-v0", box.address) as env, stepping(env):
+        output = farm("status", box.address, FORCE_COLOR="1", COLUMNS="40").output
+        (worker,) = box.held()
+    assert "1 of 3 workers held, 0 waiting" in output
+    header = "WORKER LEASE ENV HOLDER STATE STEPS/S STEP MEMORY AGE RESTARTS"
+    assert header.split() in [line.split() for line in output.splitlines()]
+    start = f"{worker['name']} +{env.lease_id[:8]} +Plain-v0 +{re.escape(worker['holder'])} +held"
+    assert re.search(rf"^{start} +[1-9][\d,]* +[\d.]+[um]s +\d+MiB +\d+s +0$", output, re.MULTILINE), output
+    assert output.isascii() and "\x1b" not in output and " \n" not in output
+    assert TOKEN not in output and env.lease_id not in output
+
+
+def test_status_of_a_fleet_shows_the_farms_that_answer_and_fails_for_the_rest(box, closed):
+    result = farm("status", box.address, closed)
+    assert result.exit_code == 1
+    assert "of 3 workers held" in result.output and "Fleet: 1 of 2 farms up" in result.output
+    up, down = json.loads(farm("status", box.address, closed, "--json").output)["farms"]
+    assert (up["address"], up["error"], up["capacity"]) == (f"127.0.0.1:{box.port}", None, 3)
+    assert list(down) == ["address", "error"] and closed in down["error"]
+
+
+def test_status_counts_waiting_acquires(box):
+    request = {"env": "Plain-v0", "count": 3, "key": "k", "holder": "me", "timeout": 30, "protocol": VERSION}
+    with ThreadPoolExecutor() as threads, farm_client.make("Plain-v0", box.address):
+        waiter = threads.submit(box.call, "lease", **request)
+        wait_until(lambda: "1 waiting" in farm("status", box.address).output)
+    for grant in waiter.result():
+        box.call("release", id=grant["lease"])
+
+
+def test_status_and_logs_tell_of_a_crash_and_keep_its_text_as_text(serve):
+    box = serve("--env", f"{MARKED_UP_NAME}=watched:Plain")
+    with farm_client.make(None, box.address) as env:
+        (worker,) = box.held()
+        env.call("say", "alive\tand well")
+        wait_until(lambda: farm("logs", worker["name"], box.address).output == "alive\tand well\n")
+        with pytest.raises(farm_client.EnvCrashed):
+            env.call("die", MARKUP)
+        env.reset()
+        status = farm("status", box.address).output
+    assert re.search(rf"{worker['name']} +\d+s ago .* exited with code 3", status)
+    assert re.search(rf"{env.lease_id[:8]} +{re.escape(MARKED_UP_NAME)} .* 1$", status, re.MULTILINE)
+    logs = farm("logs", worker["name"], box.address).output
+    assert logs.endswith("[bold]x[/red]\\x1b[31m\n") and "\x1b" not in status + logs
+
+
+@pytest.mark.slow
+def test_watch_keeps_a_terminal_live_through_a_restart_until_ctrl_c(serve):
+    box = serve()
+    ours, theirs = pty.openpty()
+    command = [*FARM, "status", box.address, "--watch"]
+    environment = clean_environment(TERM="xterm", COLUMNS="80")
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment, preexec_fn=heed) as watch:
+        os.close(theirs)
+
+        def expect(text):
+            seen = b""
+            while text.encode() not in seen:
+                seen += os.read(ours, 1 << 16)
+            return seen
+
+        try:
+            assert b"\x1b[" in expect("0 of")
+            box.kill()
+            expect("No farm answers")
+            box.start()
+            with farm_client.make("CartPole-v1", box.address) as env:
+                expect("CartPole-v1")  # in one piece, though the terminal is narrow
+                expect(env.lease_id[:8])
+        finally:
+            watch.send_signal(signal.SIGINT)
+        assert watch.wait(30) == 0
+    os.close(ours)
+
+
+@pytest.mark.slow
+def test_watch_with_json_prints_a_line_for_each_look_also_while_the_farm_file_is_edited(box, tmp_path):
+    file = tmp_path / "farms.txt"
+    file.write_text(box.address)
+    command = [*FARM, "status", f"@{file}", "--watch", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=clean_environment()) as watch:
+        first = json.loads(watch.stdout.readline())["farms"][0]
+        file.write_text("half a line:")
+        _, last = (json.loads(watch.stdout.readline())["farms"][0] for _ in range(2))
+        watch.terminate()
+    assert last["uptime"] > first["uptime"]
+
+
+@pytest.mark.parametrize("command", ["logs", "release"])
+def test_an_address_in_the_first_place_is_refused_and_not_repeated(box, command):
+    result = farm(command, box.address, "w3f9a12c4")
+    assert result.exit_code == 2 and "comes first" in result.output and box.token not in result.output
+
+
+def test_release_frees_a_lease_by_its_short_id_wherever_it_is(box, closed):
+    with farm_client.make("Plain-v0", box.address) as env:
+        assert farm("release", env.lease_id[:8], f"{closed},{box.address}").exit_code == 0
+        assert not box.held()
+        with pytest.raises(farm_client.LeaseLost):
+            env.reset()
+
+
+@pytest.mark.slow
+def test_renew_resizes_the_pool_and_ends_no_episode(serve):
+    box = serve("--workers", 1)
+    with farm_client.make("CartPole-v1", box.address) as env:
+        first = box.pid_of(env)
+
+        def renew(step):
+            assert step != 3 or farm("renew", box.address, "--workers", 5).exit_code == 0
+
+        play_alike(env, gymnasium.make("CartPole-v1"), 100, before_step=renew)
+        assert box.pid_of(env) != first and box.status()["capacity"] == 5
+
+
+@pytest.mark.slow
+def test_drain_refuses_new_leases_and_can_wait_for_the_last(serve):
+    box = serve()
+    with farm_client.make("CartPole-v1", box.address):
+        assert "with 1 lease left" in farm("drain", box.address).output
+        assert "draining" in farm("status", box.address).output
+        with pytest.raises(farm_client.FarmFull, match="draining"):
+            farm_client.make("CartPole-v1", box.address, acquire_timeout=0)
+        command = [*FARM, "drain", box.address, "--wait"]
+        waiting = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=clean_environment())
+        wait_until(lambda: box.log.count("info draining") == 2)
+    assert "with 0 leases left" in waiting.communicate(timeout=30)[0]
+
+
+@pytest.mark.slow
+def test_stop_returns_once_envs_are_closed_and_port_and_state_are_free(serve, tmp_path):
+    box = serve("--import", "watched")
+    with farm_client.make("Plain-v0", box.address, farewell=str(tmp_path / "farewell")):
+        assert farm("stop", box.address).exit_code == 0
+        assert (tmp_path / "farewell").exists() and not box.processes()
+        socket.create_server(("127.0.0.1", box.port)).close()
+        with open(box.state / "lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert box.daemon.wait(30) == 0
+
+
+@pytest.mark.slow
+def test_stop_can_keep_the_workers_for_the_next_daemon(serve):
+    box = serve()
+
+    def restart(step):
+        if step == 5:
+            old = box.daemon
+            assert farm("stop", "--keep-workers", box.address).exit_code == 0
+            box.start()
+            assert old.wait(30) == 0
+
+    with farm_client.make("CartPole-v1", box.address) as env:
+        pid = box.pid_of(env)
+        play_alike(env, gymnasium.make("CartPole-v1"), 50, before_step=restart)
+        assert box.pid_of(env) == pid
+
+
+@pytest.mark.parametrize("command", ["drain", "stop"])
+def test_drain_and_stop_ignore_farm_address(command, closed, monkeypatch):
+    def refuse(self, *args, **kwargs):
+        raise farm_client.FarmUnavailable(f"asked {self.name}")
+
+    monkeypatch.setattr(Connection, "call", refuse)  # the default port may be someone's real farm
+    assert farm(command, FARM_ADDRESS=closed).output == "Error: asked localhost:20099\n"
+
+
+@pytest.mark.parametrize("command", ["drain", "stop", "renew", "release 00000000", "check CartPole-v1"])
+def test_an_empty_address_is_not_taken_for_the_default(command, closed, monkeypatch):
+    monkeypatch.setattr(Connection, "call", None)  # the default port may be someone's real farm
+    result = farm(*command.split(), "", FARM_ADDRESS=closed)
+    assert result.exit_code and "The address is empty" in result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        ("stauts", 2, "No such command"),
+        ("--nonsense", 2, "No such option"),
+        ("logs", 2, "Missing argument"),
+        ("ping http://CLOSED", 2, "starts with farm://"),
+        ("status 127.0.0.1:port", 2, "must be a number"),
+        ("status @/no/such/file", 2, "cannot be read"),
+        ("status @/dev/null", 1, "lists no farm"),
+        ("renew BOX --workers 0", 2, "--workers"),
+        ("logs ../../token BOX", 1, "no worker named"),
+        ("release 00000000 BOX", 1, "no lease with the id"),
+        ("check Nothing-v0 BOX", 1, "not registered"),
+        ("bench Nothing-v0 BOX", 1, "not registered"),
+        *[
+            (f"{words} CLOSED", 1, "No farm answers")
+            for words in ("status", "renew", "drain", "stop", "logs w")
+        ],
+    ],
+)
+def test_a_mistake_gets_one_line_and_its_exit_code(arguments, code, words, box, closed):
+    result = farm(*arguments.replace("BOX", box.address).replace("CLOSED", closed).split())
+    assert result.exit_code == code
+    (line,) = result.output.splitlines()
+    assert line.startswith("Error: ") and words in line and TOKEN not in line
+
+
+def test_status_and_ping_need_nothing_that_windows_lacks(box):
+    script = """
+import os, select, signal, socket, sys
+import subprocess, click, gymnasium, rich.console  # they have their own ways on Windows
+for name in ("fcntl", "resource", "termios", "tty", "pty", "pwd", "grp", "psutil", "Pyro5"):
+    sys.modules[name] = None
+del os.fork, os.register_at_fork, os.sched_getaffinity, os.sched_yield, os.getuid, os.mkfifo
+del select.poll, signal.SIGUSR2, signal.SIGKILL, socket.AF_UNIX
+from farm.cli import main
+for arguments in (["--help"], ["ping", sys.argv[1]], ["status", sys.argv[1]]):
+    assert not main(arguments, standalone_mode=False)
+"""
+    command = [sys.executable, "-c", script, box.address]
+    result = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "answered" in result.stdout and "workers held" in result.stdout
+
+
+def test_check_finds_an_exact_env_the_same(box):
+    result = farm("check", "CartPole-v1", box.address)
+    assert result.exit_code == 0 and re.search(r"the same .* [1-9]\d+ steps in 3 episodes", result.output)
+
+
+@pytest.mark.slow
+def test_check_reports_the_first_difference_on_an_embedded_farm():
+    result = run_farm("check", "Drifter-v0", "--import", "watched")
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert re.search(r"differs at step 3 after seed 0: observation\[2\] is .* here and .* on the farm", line)
+
+
+@pytest.mark.slow
+def test_bench_shows_rates_latencies_bytes_and_the_best_settings():
+    result = run_farm("bench", "CartPole-v1", "--envs", 2, "--seconds", 0.05)
+    assert result.returncode == 0, result.stderr
+    rate = r" +[1-9][\d,]*( +\d+\.\d+){3}"
+    assert re.search(rf"local, one env{rate} *\n", result.stdout)
+    for row in ("one env", "num_envs=2", "num_envs=2, batch_size=1", "num_envs=2, native=True"):
+        assert re.search(rf"farm, {row}{rate} +[1-9]\d*\n", result.stdout), result.stdout
+    assert "Best with exact results: make_vec('CartPole-v1', num_envs=2" in result.stdout

@@ -1,0 +1,275 @@
+"""Real daemons to test against, and the comparisons that define "exact"."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import psutil
+import Pyro5.api
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from farm_client.farms.address import parse
+from farm_client.farms.connection import Connection
+
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parents[1]
+FARM = [sys.executable, str(ROOT / "farm" / "boot.py"), "farm.cli"]
+TOKEN = "the-test-token-5e1f"
+
+
+def wait_until(condition, seconds=30, what=None):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s for {what or condition}"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_same(actual, expected, path="value"):
+    """The same types and the same bits, all the way down."""
+    assert type(actual) is type(expected), f"{path}: {type(actual)} is not {type(expected)}"
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected), f"{path}: keys differ"
+        for key in expected:
+            assert_same(actual[key], expected[key], f"{path}[{key!r}]")
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected), f"{path}: lengths differ"
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same(*pair, f"{path}[{index}]")
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), f"{path}: layouts differ"
+        if expected.dtype == object:
+            assert_same(list(actual.flat), list(expected.flat), path)
+        else:
+            assert actual.tobytes() == expected.tobytes(), f"{path}: {actual!r} is not {expected!r}"
+    elif isinstance(expected, float | complex):
+        assert np.array(actual).tobytes() == np.array(expected).tobytes(), (
+            f"{path}: {actual} is not {expected}"
+        )
+    else:
+        assert actual == expected, f"{path}: {actual!r} is not {expected!r}"
+
+
+def play_alike(remote, local, steps, seed=0, before_step=lambda step: None):
+    """Steps two envs, or two vector envs, with the same actions. Only the first reset is seeded."""
+    assert_same(remote.reset(seed=seed), local.reset(seed=seed), "reset")
+    local.action_space.seed(seed)
+    for step in range(steps):
+        before_step(step)
+        action = local.action_space.sample()
+        actual, expected = remote.step(action), local.step(action)
+        assert_same(actual, expected, f"step {step}")
+        if not hasattr(local, "num_envs") and (expected[2] or expected[3]):
+            assert_same(remote.reset(), local.reset(), f"reset after step {step}")
+
+
+def sync(env, count, mode=AutoresetMode.NEXT_STEP):
+    return SyncVectorEnv(
+        [partial(gymnasium.make, env) if isinstance(env, str) else env] * count, autoreset_mode=mode
+    )
+
+
+def interrupt_at_random(step, count):
+    """Calls `step(number)` for each number under a hail of Ctrl-C. Returns what the uninterrupted gave."""
+    armed, results = False, {}
+
+    def interrupt(*_):
+        nonlocal armed
+        if armed:
+            armed = False
+            raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.002, 0.002)
+    try:
+        for number in range(count):
+            try:
+                armed = True
+                result = step(number)
+                armed = False
+            except KeyboardInterrupt:
+                continue
+            results[number] = result
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    assert len(results) < count, "no call was interrupted"
+    return results
+
+
+def clean_environment(**extra):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}
+    return kept | {"PYTHONPATH": os.pathsep.join([str(SUPPORT), str(ROOT)])} | extra
+
+
+def run_farm(*arguments, cwd=None, **environment):
+    """Runs the `farm` command to its end."""
+    return subprocess.run(
+        [*FARM, *map(str, arguments)],
+        env=clean_environment(**environment),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+
+
+class Box:
+    """A `farm serve` on loopback. Its workers can import the modules in tests/support/."""
+
+    def __init__(self, folder, *flags, token=TOKEN, host="127.0.0.1", prefix=(), environment=None):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.state = self.folder / "state"
+        self.flags, self.token, self.host, self.port = [str(flag) for flag in flags], token, host, 0
+        self._prefix = list(prefix)  # such as `ip netns exec NAME`
+        self._environment = clean_environment(
+            **({"FARM_TOKEN": token} if token else {}), **(environment or {})
+        )
+        self.start()
+
+    def start(self):
+        """Also after `kill`, on the same port and state directory."""
+        out = self.folder / "stdout"
+        place = ["--host", self.host, "--port", str(self.port), "--state-dir", str(self.state)]
+        with out.open("w") as stdout, (self.folder / "stderr").open("a") as stderr:
+            self.daemon = subprocess.Popen(
+                [*self._prefix, *FARM, "serve", *place, *self.flags],
+                env=self._environment,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+            )
+        wait_until(lambda: out.read_text().endswith("\n") or self.daemon.poll() is not None, 60, "the URL")
+        self.banner = out.read_text()
+        assert "://" in self.banner, self.log
+        url = re.search(r"farms?://\S+", self.banner)[0]
+        self.port = parse(url).port
+        self.address = url.replace("://", f"://{self.token}@") if self.token else url
+
+    def kill(self):
+        self.daemon.kill()
+        self.daemon.wait()
+
+    def stop(self):
+        """Fails if a process of this farm is left."""
+        if self.daemon.poll() is None:
+            self.daemon.send_signal(signal.SIGCONT)
+            self.daemon.terminate()
+            self.daemon.wait(30)
+            with contextlib.suppress(AssertionError):
+                wait_until(lambda: not self.processes(), 5)
+            orderly = True
+        else:
+            orderly = False
+        left = self.processes()
+        for process in left:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        assert not (orderly and left), f"processes outlived their farm: {left}"
+
+    def processes(self):
+        """The keepers and workers of this state directory, adopted or not."""
+        mark = str(self.state / "workers")
+        found = psutil.process_iter(["cmdline"])
+        return [one for one in found if any(word.startswith(mark) for word in one.info["cmdline"] or ())]
+
+    @property
+    def log(self):
+        return (self.folder / "stderr").read_text()
+
+    def call(self, method, **kwargs):
+        return Connection(parse(self.address)).call(method, 30, **kwargs)
+
+    def status(self):
+        return self.call("status")
+
+    def held(self):
+        return [worker for worker in self.status()["workers"] if worker["lease"]]
+
+    def pid_of(self, env):
+        (worker,) = [worker for worker in self.held() if env.lease_id.startswith(worker["lease"])]
+        return worker["pid"]
+
+    def proxy(self):
+        proxy = Pyro5.api.Proxy(f"PYRO:farm@{self.host}:{self.port}")
+        proxy._pyroHandshake, proxy._pyroTimeout = self.token, 90
+        return proxy
+
+
+class Relay:
+    """A loopback TCP relay to a farm, which can cut, mute or delay what it carries."""
+
+    def __init__(self, address, delay=0.0):
+        target = parse(address)
+        self._target = target.host, target.port
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self.address = address.replace(f":{target.port}", f":{self._server.getsockname()[1]}")
+        self.delay = delay  # seconds, each way
+        self.drop_replies = False
+        self.largest_part = 1 << 20  # what passes on before each delay
+        self.bytes_to_client = 0
+        self._sockets = set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Breaks every open connection. New ones work."""
+        for sock in list(self._sockets):
+            with contextlib.suppress(OSError):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._server.close()
+        self.cut()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=self._carry, args=(self._server.accept()[0],), daemon=True).start()
+
+    def _carry(self, client):
+        with contextlib.suppress(OSError), client, socket.create_connection(self._target) as farm:
+            self._sockets |= {client, farm}
+            back = threading.Thread(target=self._pump, args=(farm, client, True), daemon=True)
+            back.start()
+            self._pump(client, farm, False)
+            back.join()
+            self._sockets -= {client, farm}
+
+    def _pump(self, source, sink, to_client):
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(self.largest_part):
+                self.bytes_to_client += len(data) * to_client
+                if self.delay:
+                    time.sleep(self.delay)
+                if not (to_client and self.drop_replies):
+                    sink.sendall(data)
+        for sock in (source, sink):
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
