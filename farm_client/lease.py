@@ -154,7 +154,7 @@ class Lease:
             if self.lane:
                 self.lane.hand_over()
             reply = None if group.down or group.former else group.stream.poll(call)
-            if reply and not (reply[1] and reply[1].parked):
+            if reply and not (reply[1] and reply[1].suspended):
                 self.finish(call)
         return call.done
 
@@ -231,8 +231,8 @@ class Lease:
         if notes is None:
             return
         group.journal.note(notes)
-        if notes.parked:
-            call.parked = (call.parked or {}) | notes.parked
+        if notes.suspended:
+            call.parked = (call.parked or {}) | notes.suspended
         if notes.failures:
             errors = [f.to_error(group.where(f.index), group.index(f.index)) for f in notes.failures]
             call.errors = [*call.errors, *errors]

@@ -64,7 +64,7 @@ def fields(record: Struct) -> dict[str, Any]:
         name: [fields(item) for item in value]
         if isinstance(value, list) and value and isinstance(value[0], Struct)
         else value
-        for name, value in msgspec.structs.asdict(record).items()
+        for name, value in zip(record.__struct_encode_fields__, msgspec.structs.astuple(record), strict=True)
     }
 
 
@@ -132,7 +132,8 @@ class Notes(Struct):
     warnings: list[str] = []
     digests: list[int | None] = []
     checkpoints: dict[int, bytes] = {}
-    parked: dict[int, bytes] = {}  # envs that stopped before a reset, to go on in another worker
+    # Checkpoints of the envs that stopped before a reset, to go on in another worker.
+    suspended: dict[int, bytes] = msgspec.field(default={}, name="parked")
 
 
 class Offer(Struct, frozen=True):

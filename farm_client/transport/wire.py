@@ -12,6 +12,7 @@ from collections.abc import Callable
 from time import monotonic, perf_counter
 from typing import Any
 
+from farm_client.protocol.compression import Compress
 from farm_client.protocol.frames import Frame, FrameReader, FrameWriter, Outgoing
 from farm_client.protocol.values import Buffer
 
@@ -96,11 +97,13 @@ def _spin(poll: Callable[[float], Events]) -> Events | None:
 class Wire:
     """Raises OSError once the connection is gone."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, limit: int | None = None) -> None:
+        """Until `admit`, a frame may have at most `limit` bytes."""
         self.socket = sock
         sock.setblocking(False)
         self.fd = sock.fileno()
         self.reader = FrameReader()
+        self.reader.limit = limit
         self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
         self._gathers = not self._tls and hasattr(sock, "sendmsg")
         self.writer = FrameWriter(gathers=self._gathers)
@@ -112,6 +115,10 @@ class Wire:
         self.poller = new_poller()
         self.poller.register(self.fd, READ)
         _open_wires.add(self)
+
+    def admit(self, compress: Compress) -> None:
+        """Ends the handshake: frames of any size are read, and ours are compressed as the peer asked."""
+        self.reader.limit, self.writer.compressor.mode = None, compress
 
     def wake_on(self, fd: int) -> None:
         self.poller.register(fd, READ)

@@ -12,10 +12,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-import farm
 import farm_client
 from farm.worker.envs import known
-from farm.worker.serving import host, lane
 from farm_client import EnvCrashed, EnvTimeout, FarmError, LeaseLost, flight, stream
 from farm_client.protocol.columns import encode_steps
 from farm_client.transport import wire
@@ -55,17 +53,6 @@ def test_alike_replies_are_exact_and_not_parsed(make_vec, monkeypatch, step, sim
         actions = local.action_space.sample()
         assert_same(step(envs, actions), local.step(actions))
     assert not parsed
-
-
-def test_alike_actions_are_not_parsed_by_the_worker(monkeypatch):
-    monkeypatch.setattr(lane, "_PATIENCE_SECONDS", 1000)
-    parsed = calls_of(monkeypatch, host, "decode_actions")
-    with (
-        farm.local(isolation="thread") as local,
-        farm_client.make_vec("CartPole-v1", 4, local.address, envs_per_worker=4) as envs,
-    ):
-        play_alike(envs, sync("CartPole-v1", 4), 50)
-    assert len(parsed) == 1
 
 
 @STEPPERS

@@ -76,7 +76,7 @@ class Hosted:
         context = self._context
         if not context.replaying and context.wear.is_due(self.place):
             outcome = (*outcome[:3], context.travelling(outcome[3]))
-            context.note().parked[self.place] = self._checkpoint(reset=(seed, options), outcome=outcome)
+            context.note().suspended[self.place] = self._checkpoint(reset=(seed, options), outcome=outcome)
             self.here, self._parked = False, True
             raise Parked
         return self._reset(seed, options, outcome, announce=self.exact)

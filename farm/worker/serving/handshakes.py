@@ -85,8 +85,7 @@ class Lobby:
             return None
         if len(self._guests) >= limits.GREETINGS:
             self._drop(next(iter(self._guests)))
-        wire = Wire(sock)
-        wire.reader.limit = limits.HANDSHAKE_BYTES
+        wire = Wire(sock, limits.HANDSHAKE_BYTES)
         self._guests[wire] = _Guest(knock.lease, monotonic() + limits.HANDSHAKE_SECONDS)
         self._selector.register(wire.fd, selectors.EVENT_READ, wire)
         return None
@@ -111,7 +110,7 @@ class Lobby:
             # An earlier attempt that was given up must not replace this one when its hello comes late.
             while (oldest := next(iter(self._guests))) is not wire:
                 self._drop(oldest)
-            wire.reader.limit = None
+            wire.admit(hello.compress)
             return Arrival(self._let_go(wire), hello)
         turn_away(self._let_go(wire), refusal)
         return None

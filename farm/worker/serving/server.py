@@ -15,7 +15,6 @@ from farm.worker.process import files, status_block
 from farm.worker.process.control_socket import Command
 from farm.worker.serving import picture
 from farm.worker.serving.handshakes import SILENCE_SECONDS, WRONG_ID, Arrival, Lobby, turn_away
-from farm.worker.serving.lane import Lane, lane_after
 from farm.worker.serving.tenancy import Tenancy
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.frames import Frame, Outgoing
@@ -37,7 +36,6 @@ class Server:
         self._folder = folder
         self._lobby = Lobby(entrance)
         self._wire: Wire | None = None
-        self._lane: Lane | None = None
         self._hello: Hello | None = None  # the holder's
         self._ended = ""  # the last lease
         self._number = 0
@@ -80,10 +78,6 @@ class Server:
             wire.send(Op.REPLY, number, self._reply)
         elif number > self._number:
             self._run(wire, op, number, self.tenancy.answer, message)
-            if (host := self.tenancy.host) and (lane := lane_after(wire, frame, self._lane)):
-                self._lane = lane
-                while (actions := lane.take(self._number + 1)) is not None:
-                    self._run(wire, op, self._number + 1, host.step, actions)
 
     def _run(self, wire: Wire, op: int, number: int, answer: Callable[..., Outgoing], request: Any) -> None:
         hello, status = self._hello, self.page
@@ -121,7 +115,6 @@ class Server:
             self._number = 0
         self._hang_up()
         self._hello, self._wire = hello, wire
-        wire.writer.compressor.mode = hello.compress
         wire.wake_on(self._lobby.fileno())
         self.page[status_block.ATTACHED] = 1
         self._say(Op.HELLO, 0, encode({}))
@@ -158,7 +151,7 @@ class Server:
     def _hang_up(self) -> None:
         if self._wire:
             self._wire.close()
-            self._wire = self._lane = None
+            self._wire = None
         self.page[status_block.QUIET_SINCE], self.page[status_block.ATTACHED] = monotonic(), 0
 
 
