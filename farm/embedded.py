@@ -27,9 +27,9 @@ from farm.daemon import process
 from farm.daemon.settings import CannotServe
 from farm.worker.config import close_matches
 from farm.worker.process import files
+from farm_client.core.stream import NO_DEADLINE
 from farm_client.protocol.errors import FarmUnavailable
 from farm_client.protocol.text import printable
-from farm_client.stream import NO_DEADLINE
 
 _START_SECONDS = 900.0  # it builds the listed envs first
 _STOP_SECONDS = 20.0

@@ -10,7 +10,6 @@ from types import ModuleType
 from farm_client import registration
 from farm_client.collector import Collector, collect
 from farm_client.env import RemoteEnv, attach, make
-from farm_client.launch.making import make_vec
 from farm_client.protocol.errors import (
     AuthError,
     EnvCrashed,
@@ -28,7 +27,7 @@ from farm_client.protocol.errors import (
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Opaque
 from farm_client.segments import Segment
-from farm_client.vector import RemoteVectorEnv
+from farm_client.vector import RemoteVectorEnv, make_vec
 
 __all__ = [
     "AuthError",

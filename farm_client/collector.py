@@ -166,12 +166,12 @@ class Collector:
 
     def _collect(self) -> None:
         envs, cutter = self._envs, self._cutter
-        while self._hand_over([]):
+        while self._deliver([]):
             if not envs.poll(_POLL_SECONDS) or self._closed:
                 continue
             steps = envs.recv()
             ids = steps[4]["env_id"]
-            if not self._hand_over(cutter.took(steps)):  # before the policy, which may be newer by then
+            if not self._deliver(cutter.took(steps)):  # before the policy, which may be newer by then
                 return
             with self._changed:
                 policy, version = self._policy, self._version
@@ -180,9 +180,9 @@ class Collector:
                 return
             envs.send(actions, ids)
             if cut_short := cutter.chose(actions, extras, version):
-                self._hand_over(cut_short)
+                self._deliver(cut_short)
 
-    def _hand_over(self, segments: list[Segment]) -> bool:
+    def _deliver(self, segments: list[Segment]) -> bool:
         """Queues them as room comes, and waits out a pause. False once closed."""
         with self._changed:
             self._working = False

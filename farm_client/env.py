@@ -10,18 +10,20 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from farm_client.core.lease import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.farms.address import Addresses, without_tokens
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import recipes
-from farm_client.launch.opening import attach_lease, open_leases
+from farm_client.launch import opening, recipes
 from farm_client.launch.recipes import EnvLike, WrapperLike
-from farm_client.lease import Call, Lease
 from farm_client.protocol.compression import Compress
-from farm_client.protocol.errors import EnvError
-from farm_client.protocol.messages import Build, Description, Op
+from farm_client.protocol.errors import EnvError, ProtocolError
+from farm_client.protocol.messages import Build, Op
+from farm_client.protocol.replies import encode_action
+from farm_client.protocol.values import encode
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
 from farm_client.support.screen import Screen
+from farm_client.transport.driver import Driver
 
 T = TypeVar("T")
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
@@ -44,14 +46,13 @@ class Pending(Generic[T]):
 class RemoteEnv(gymnasium.Env[Any, Any]):
     """Made by `make` or `attach`. Any thread may use it."""
 
-    def __init__(
-        self, lease: Lease, description: Description, arguments: dict[str, Any], *, human: bool = False
-    ) -> None:
+    def __init__(self, driver: Driver, arguments: dict[str, Any], *, human: bool = False) -> None:
+        self._driver, self._lease = driver, driver.leases[0]
+        description = self._lease.description
         self.observation_space = description.observation_space
         self.action_space = description.action_space
         self.metadata = description.metadata
         self.render_mode = "human" if human else description.render_mode
-        self._lease = lease
         self._spec: EnvSpec | None = remote_spec(description.spec, arguments) if description.spec else None
         self._screen = Screen(self._frame, self.metadata) if human else None
         self._last_frame: tuple[str, Any] | None = None  # of this episode, with the worker that drew it
@@ -59,12 +60,12 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
     @property
     def lease_id(self) -> str:
         """Whoever has this and the token can `attach` to the env."""
-        return self._lease.id
+        return self._lease.grant.lease
 
     @property
     def bytes_moved(self) -> int:
         """Both ways, on the stream that is open now."""
-        return self._lease.bytes_moved
+        return self._driver.bytes_moved
 
     @property
     def spec(self) -> EnvSpec | None:
@@ -80,7 +81,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         return self.reset_async(seed=seed, options=options).result()
 
     def step(self, action: Any) -> Step:
-        step: Step = self._collect(self._lease.submit(Op.STEP, action, "action"))
+        step: Step = self._collect(self._driver.start(Op.STEP, encode_action(action)))
         return step
 
     def reset_async(
@@ -89,16 +90,18 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         seed = int(seed) if isinstance(seed, np.integer) else seed
         super().reset(seed=seed)  # Gymnasium's checker looks at our own generator
         self._last_frame = None
-        call = self._lease.submit(Op.RESET, {"seed": seed, "options": options}, "reset")
+        call = self._driver.start(Op.RESET, encode({"seed": seed, "options": options}, "reset"))
         return Pending(functools.partial(self._collect, call))
 
     def step_async(self, action: Any) -> Pending[Step]:
-        return Pending(functools.partial(self._collect, self._lease.submit(Op.STEP, action, "action")))
+        return Pending(functools.partial(self._collect, self._driver.start(Op.STEP, encode_action(action))))
 
     def step_many(self, actions: Iterable[Any]) -> list[Step]:
         """One round trip for many steps. The list ends early where the episode does."""
         actions = list(actions)
-        steps = self._lease.result(self._lease.submit(Op.STEP_MANY, actions, "actions", len(actions) or 1))
+        steps = self._driver.results(
+            self._driver.start(Op.STEP_MANY, encode(actions, "actions"), len(actions) or 1)
+        )
         if self._screen and steps:
             self._screen.show()
         return steps
@@ -128,7 +131,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         """Releases the lease. It never raises, and a second call does nothing."""
-        self._lease.close()
+        self._driver.close()
         screen, self._screen = self._screen, None
         if screen:
             screen.close()
@@ -137,7 +140,13 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         raise TypeError("A remote env cannot be copied or pickled. Pass on its lease_id, and `attach` to it.")
 
     def _ask(self, op: int, *args: Any) -> Any:
-        return self._lease.only(self._lease.submit(op, args))
+        return self._only(self._driver.start(op, encode(args, "arguments")))
+
+    def _only(self, call: Call) -> Any:
+        results = self._driver.results(call)
+        if len(results) != 1 or type(results[0]) is not tuple or len(results[0]) < 2:
+            raise ProtocolError(f"{self._lease.where()} sent a malformed reply.")
+        return results[0]
 
     def _frame(self) -> Any:
         """A crash leaves no episode to draw, so the last frame stands, as the last observation does."""
@@ -145,14 +154,14 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
             frame = self.call("render")
         except EnvError:
             last = self._last_frame
-            if last is None or last[0] == self._lease.group.stream.grant.worker:
+            if last is None or last[0] == self._lease.grant.worker:
                 raise
             return last[1]
-        self._last_frame = self._lease.group.stream.grant.worker, frame
+        self._last_frame = self._lease.grant.worker, frame
         return frame
 
     def _collect(self, call: Call) -> Any:
-        result = self._lease.only(call)
+        result = self._only(call)
         if self._screen:
             self._screen.show()
         return result
@@ -184,7 +193,7 @@ def make(
     human = remote_kwargs.get("render_mode") == "human"
     if human:
         remote_kwargs["render_mode"] = "rgb_array"
-    build = Build([recipes.write(env, wrappers, remote_kwargs, "gymnasium")], track=on_crash == "replay")
+    build = Build([recipes.write(env, wrappers, remote_kwargs)], track=on_crash == "replay")
     arguments = {
         "env": env,
         "address": without_tokens(address),
@@ -193,8 +202,8 @@ def make(
         **vars(options),
         **kwargs,
     }
-    ((lease, description),) = open_leases(Fleet(address, token), recipes.label(env), [build], options)
-    return RemoteEnv(lease, description, arguments, human=human)
+    driver = opening.open_leases(Fleet(address, token), recipes.label(env), [build], options)
+    return RemoteEnv(driver, arguments, human=human)
 
 
 def attach(
@@ -208,6 +217,6 @@ def attach(
 ) -> RemoteEnv:
     """Takes over an env just as it is, in mid-episode too. Its earlier holder gets `LeaseLost`."""
     options = Options(call_timeout, acquire_timeout, compress=compress)
-    lease, description = attach_lease(Fleet(address, token), lease_id, options)
-    arguments = {"env": lease.group.stream.grant.env, "address": without_tokens(address)}
-    return RemoteEnv(lease, description, arguments)
+    driver = opening.attach_lease(Fleet(address, token), lease_id, options)
+    arguments = {"env": driver.leases[0].grant.env, "address": without_tokens(address)}
+    return RemoteEnv(driver, arguments)

@@ -9,15 +9,11 @@ from typing import Any, TypeVar
 
 from gymnasium.spaces import Space
 
-from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
-from farm_client.env import RemoteEnv
+from farm_client.core.options import JOURNAL_BYTES, OnCrash
+from farm_client.env import RemoteEnv, make
 from farm_client.farms.address import Addresses
-from farm_client.farms.fleet import Fleet
-from farm_client.launch import recipes
-from farm_client.launch.opening import open_leases
-from farm_client.launch.recipes import EnvLike
+from farm_client.launch.recipes import EnvLike, WithApi
 from farm_client.protocol.compression import Compress
-from farm_client.protocol.messages import Build
 from farm_client.support import extras
 
 with extras.needed("pettingzoo"):
@@ -36,9 +32,9 @@ class _RemoteGame:
     agents: list[Any]
     possible_agents: list[Any]
 
-    def __init__(self, env: RemoteEnv, options: Options) -> None:
+    def __init__(self, env: RemoteEnv, on_crash: OnCrash) -> None:
         self._env = env
-        self._survives = options.on_crash != "raise"
+        self._survives = on_crash != "raise"
         self._spaces: dict[tuple[str, Any], Space[Any]] = {}
         self._earlier_spaces: dict[tuple[str, Any], Space[Any]] = {}
         self._shared_spaces: dict[int, Space[Any]] = {}
@@ -137,8 +133,8 @@ class RemoteAECEnv(_RemoteGame, AECEnv[Any, Any, Any]):  # type: ignore[misc]
 
     _crashed = False  # the episode has died with its worker, so the agents' last turns are played here
 
-    def __init__(self, env: RemoteEnv, options: Options) -> None:
-        super().__init__(env, options)
+    def __init__(self, env: RemoteEnv, on_crash: OnCrash) -> None:
+        super().__init__(env, on_crash)
         self._observed: dict[Any, Any] = {}
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
@@ -203,9 +199,11 @@ def parallel_env(
     `env` is an id such as "butterfly/pistonball-v6", a game's module or its name, or a factory.
     The other arguments are as for `farm_client.make`; docs/trainers.md has the rest.
     """
-    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
-    kwargs = (env_kwargs or {}) | kwargs
-    return _open(RemoteParallelEnv, "parallel", Fleet(address, token), env, wrappers, kwargs, options)
+    return _open(
+        RemoteParallelEnv, "parallel", env, address, token=token, wrappers=wrappers, on_crash=on_crash,
+        call_timeout=call_timeout, acquire_timeout=acquire_timeout, compress=compress,
+        journal_bytes=journal_bytes, env_kwargs=(env_kwargs or {}) | kwargs,
+    )  # fmt: skip
 
 
 def aec_env(
@@ -223,29 +221,17 @@ def aec_env(
     **kwargs: Any,
 ) -> RemoteAECEnv:
     """Acquires a game on a farm, whose agents take turns. The arguments are as for `parallel_env`."""
-    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
-    kwargs = (env_kwargs or {}) | kwargs
-    return _open(RemoteAECEnv, "aec", Fleet(address, token), env, wrappers, kwargs, options)
+    return _open(
+        RemoteAECEnv, "aec", env, address, token=token, wrappers=wrappers, on_crash=on_crash,
+        call_timeout=call_timeout, acquire_timeout=acquire_timeout, compress=compress,
+        journal_bytes=journal_bytes, env_kwargs=(env_kwargs or {}) | kwargs,
+    )  # fmt: skip
 
 
-def _open(
-    kind: type[G],
-    api: str,
-    fleet: Fleet,
-    env: EnvLike | ModuleType,
-    wrappers: Iterable[Callable[..., Any]],
-    kwargs: dict[str, Any],
-    options: Options,
-) -> G:
-    source = env.__name__ if isinstance(env, ModuleType) else env
-    human = kwargs.get("render_mode") == "human"
-    if human:
-        kwargs["render_mode"] = "rgb_array"
-    written = recipes.write(source, recipes.as_list(wrappers), kwargs, api)
-    build = Build([written], track=options.on_crash == "replay")
-    ((lease, description),) = open_leases(fleet, recipes.label(source), [build], options)
+def _open(kind: type[G], api: str, env: EnvLike | ModuleType, address: Addresses, **arguments: Any) -> G:
+    remote = make(WithApi(api, env.__name__ if isinstance(env, ModuleType) else env), address, **arguments)
     try:
-        return kind(RemoteEnv(lease, description, {}, human=human), options)
+        return kind(remote, arguments["on_crash"])
     except BaseException:
-        lease.close()
+        remote.close()
         raise

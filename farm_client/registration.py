@@ -7,7 +7,6 @@ from typing import Any
 import gymnasium
 
 from farm_client import env, spec, vector
-from farm_client.launch import making
 
 
 def make(**kwargs: Any) -> env.RemoteEnv:
@@ -15,7 +14,7 @@ def make(**kwargs: Any) -> env.RemoteEnv:
 
 
 def make_vec(**kwargs: Any) -> vector.RemoteVectorEnv:
-    return spec.from_spec(making.make_vec, kwargs)
+    return spec.from_spec(vector.make_vec, kwargs)
 
 
 def register() -> None:

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.spaces import Space
 
 from farm_client.protocol import batches
+from farm_client.protocol.batch import Steps
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.infos import Array
-from farm_client.protocol.joining import Steps
-
-_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -112,8 +109,8 @@ class Cutter:
         observations, actions, versions, *_ = zip(*choices, strict=True)
         return Segment(
             env,
-            _stack(self._observation_space, observations),
-            _stack(self._action_space, actions),
+            batches.stack(self._observation_space, observations, cast=False),
+            batches.stack(self._action_space, actions, cast=False),  # as the env got them
             np.array(rewards, np.float64),
             {key: np.array([one.extras[key][one.row] for one in choices]) for key in choices[0].extras},
             np.array(versions, np.int64),
@@ -122,17 +119,6 @@ class Cutter:
             terminated,
             truncated,
         )
-
-
-def _stack(space: Space[Any], items: Sequence[Any]) -> Any:
-    """Unlike `batches.stack` it keeps the dtype, so an action is recorded as the env got it."""
-    if isinstance(space, _ARRAYS):
-        return np.array(items)
-    if isinstance(space, spaces.Dict):
-        return {key: _stack(member, [item[key] for item in items]) for key, member in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_stack(member, [item[i] for item in items]) for i, member in enumerate(space))
-    return tuple(items)
 
 
 def _split(merged: dict[Any, Any], count: int) -> list[dict[Any, Any]]:

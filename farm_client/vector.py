@@ -3,74 +3,67 @@
 from __future__ import annotations
 
 import itertools
-import os
-import threading
 import time
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from farm_client import flight
-from farm_client.convoy import Convoy, convoy_after
-from farm_client.launch import packing
-from farm_client.lease import Call
-from farm_client.protocol import batches, infos, rows
-from farm_client.protocol.errors import ProtocolError
+from farm_client.core.lease import Call
+from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
+from farm_client.farms.address import Addresses
+from farm_client.farms.fleet import Fleet
+from farm_client.launch import opening, packing, vectors
+from farm_client.launch.recipes import EnvLike
+from farm_client.protocol import batch, batches
+from farm_client.protocol.batch import Steps
+from farm_client.protocol.compression import Compress
+from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
 from farm_client.protocol.infos import Array
-from farm_client.protocol.joining import Columns, Steps
-from farm_client.protocol.messages import Description, Op
-from farm_client.protocol.rows import Rows
-from farm_client.protocol.values import encode
 from farm_client.shards.first_ready import FirstReady
+from farm_client.shards.selection import Selection as Selection
 from farm_client.shards.shard import NativeShard, Shard
 from farm_client.spec import without_token
-from farm_client.support.parallel import in_parallel
-from farm_client.transport.wire import Waiter, sleep_on
+from farm_client.transport.driver import Driver
 
 Seed = int | Sequence[int | None] | None
-
-_vectors: weakref.WeakSet[RemoteVectorEnv] = weakref.WeakSet()
+ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     """Made by `make_vec`. Step it in lockstep with `step`, or first-ready with `send` and `recv`."""
 
-    def __init__(
-        self, shards: list[Shard], description: Description, autoreset_mode: AutoresetMode, batch_size: int
-    ) -> None:
-        self.num_envs = sum(len(shard.ids) for shard in shards)
+    def __init__(self, driver: Driver, shards: list[Shard], mode: AutoresetMode, batch_size: int) -> None:
+        description = shards[0].lease.description
+        self.num_envs = shards[-1].span.stop
         self.batch_size = batch_size
         own = description.metadata.get("autoreset_mode") if isinstance(shards[0], NativeShard) else None
-        self.autoreset_mode = AutoresetMode(own or autoreset_mode)
+        self.autoreset_mode = AutoresetMode(own or mode)
         self.single_observation_space = description.observation_space
         self.single_action_space = description.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self.metadata = description.metadata | {"autoreset_mode": self.autoreset_mode}
         self.render_mode = description.render_mode
-        self._lock = threading.RLock()  # a reply's views must be copied before the next call is answered
-        _vectors.add(self)
-        self._shards = shards
-        self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
-        self._flat = batches.form(self.single_observation_space)
-        self._convoy: Convoy | None = None
-        self._spans = [shard.span for shard in shards]
+        self.spec_id: str | None = description.spec and description.spec["id"]
+        self._driver, self._shards = driver, shards
+        self._keep = len(shards) > 1  # the other workers run a call that one cannot, so it must catch up
         self._ids = np.arange(self.num_envs)
-        self._wait = Waiter().wait if len(shards) < (os.cpu_count() or 1) else sleep_on
         self._spec: EnvSpec | None = None
+        self._stepping: list[Call] = []  # of the lockstep step whose result has not been returned
+        self._everyone = Selection(driver, None)
         self._first_ready = FirstReady(
-            shards, self.single_observation_space, self.single_action_space, self._wait
+            driver, shards, self.single_observation_space, self.single_action_space
         )
 
     @property
     def bytes_moved(self) -> int:
         """Both ways, on the streams that are open now."""
-        return sum(shard.lease.bytes_moved for shard in self._shards)
+        return self._driver.bytes_moved
 
     @property
     def spec(self) -> EnvSpec | None:
@@ -89,69 +82,78 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return self.get_attr("np_random")
 
     def reset(
-        self, *, seed: Seed = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        with self._lock:
-            return _as_steps(self.gather(self._start_reset(seed, options)))[::4]
+        self, *, seed: Seed = None, options: ResetOptions = None, list_infos: bool = False
+    ) -> tuple[Any, Any]:
+        """With `list_infos` the infos come as a list, each as its env gave it."""
+        mask = None
+        if isinstance(options, dict) and "reset_mask" in options:
+            options = dict(options)
+            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
+        calls = self._reset_calls(seed, options, mask)
+        self._stepping = []
+        self._first_ready.restart() if mask is None else self._first_ready.forget(mask)
+        self._driver.submit(calls)
+        return self._gather(calls, list_infos, "reset")[::4]
 
     def step(self, actions: Any) -> Steps:
-        with self._lock:
-            convoy = self._convoy
-            if convoy and not self._first_ready.busy and convoy.depart(actions):
-                return convoy.arrive() or _as_steps(self.gather(convoy.calls))
-            steps = _as_steps(self.gather(self.start_step(actions)))
-            if self._flat and self._actions_shape:
-                self._convoy = convoy_after(self._shards, self._actions_shape, self._wait, convoy)
-            return steps
+        return self._finish_step(self._start_step(actions), False)
 
-    def async_reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
+    def step_async(self, actions: Any) -> None:
+        self._start_step(actions)
+
+    def step_wait(self, *, list_infos: bool = False) -> Steps:
+        """The result of `step_async`, or of a `step` that Ctrl-C or a farm's error has cut short."""
+        if not (calls := self._stepping):
+            raise NoAsyncCallError("No step is under way. Call step_async before step_wait.", "step")
+        if not calls[-1].queued:
+            self._driver.submit(calls)
+        return self._finish_step(calls, list_infos)
+
+    def async_reset(self, *, seed: Seed = None, options: ResetOptions = None) -> None:
         """Starts a reset of all envs, and forgets the steps that are under way."""
-        if options and "reset_mask" in options:
+        if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("async_reset resets every env. Use reset for a reset_mask.")
-        self._first_ready.expect(self._start_reset(seed, options))
+        self._first_ready.restart(self._reset_calls(seed, options, None))
 
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Starts a step of the envs in `env_id`, or of all."""
-        ids = self._ids if env_id is None else np.asarray(env_id)
-        self._first_ready.send(actions, ids)
+        if self.closed:
+            raise Closed
+        self._first_ready.send(actions, self._ids if env_id is None else np.asarray(env_id))
 
     def poll(self, timeout: float = 0) -> bool:
         """Waits up to `timeout` seconds for `recv` to have a batch or an error, and says whether it has."""
+        if self.closed:
+            raise Closed
         return self._first_ready.wait(self.batch_size, time.monotonic() + timeout)
 
     def recv(self) -> Steps:
         """The first `batch_size` results to come. `info["env_id"]` says whose they are."""
-        pieces, ids = self._first_ready.recv(self.batch_size)
-        columns = self._flat and (pieces[0].columns if len(pieces) == 1 else Columns.side_by_side(pieces))
-        steps = columns.steps() if columns else _as_steps(rows.join(self.single_observation_space, pieces))
-        steps[4]["env_id"] = ids
-        return steps
+        if self.closed:
+            raise Closed
+        return self._first_ready.recv(self.batch_size)
 
     def render(self) -> tuple[Any, ...]:
         frames = self.call("render")
         return tuple(itertools.chain(*frames)) if isinstance(self._shards[0], NativeShard) else frames
 
+    def select(self, indices: Sequence[int] | None = None) -> Selection:
+        """The envs at `indices`, or all, for calls and attributes."""
+        return self._everyone if indices is None else Selection(self._driver, indices)
+
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result of the method `name`, or its value if that is no method."""
-        return tuple(part[1] for part in self.each(Op.CALL, name, args, kwargs))
+        return tuple(self._everyone.call(name, *args, **kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or a tuple gives each env its own value."""
-        sizes = [shard.lease.group.size for shard in self._shards]
-        each = iter(packing.per_env("values", values, sum(sizes)))
-        encode(values, "values")  # all travel, or none is set
-        self._ask(Op.SET, [(name, list(itertools.islice(each, size)), True) for size in sizes])
+        self._everyone.set_attr(name, packing.per_env("values", values, len(self._everyone.indices)))
 
     def close_extras(self, **kwargs: Any) -> None:
-        free = self._lock.acquire(blocking=False)  # else a convoy may be under way in another thread
-        try:
-            in_parallel(lambda shard: shard.lease.close(in_use=not free), self._shards)
-        finally:
-            if free:
-                self._lock.release()
+        self._driver.close()
 
     def __del__(self) -> None:
         """Older Gymnasiums close here, where no thread may be started. The grace time frees the envs."""
@@ -162,70 +164,76 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    # For our adapters, which want each env's own info and must not invoke attributes.
-
-    def start_step(self, actions: Any) -> list[Call]:
-        if self._first_ready.busy:
-            raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
-        numbers = type(actions) is np.ndarray and actions.dtype.kind in "biuf"
-        if numbers and actions.shape == self._actions_shape:
-            return [shard.step(actions[shard.span]) for shard in self._shards]
-        space = self.single_action_space
-        actions = batches.checked(space, actions, self.num_envs)
-        encode(actions, "actions")  # all travel, or no env steps
-        return [shard.step(batches.take(space, actions, shard.span)) for shard in self._shards]
-
-    def gather(self, calls: list[Call]) -> Rows:
-        self._finish(calls)
-        space = self.single_observation_space
-        if batch := rows.join_whole(space, [call.parts for call in calls], self._spans, self._ids):
-            return batch
-        pieces = [
-            piece for shard, call in zip(self._shards, calls, strict=True) for piece in shard.rows(call)
-        ]
-        batch = rows.join(space, pieces)
-        if len(batch.ids) != self.num_envs:
-            raise ProtocolError(f"The farm sent {len(batch.ids)} rows for {self.num_envs} envs.")
-        return batch.select(space, batch.ids.argsort())  # a worker that is being replaced answers in pieces
-
-    def each(self, op: int, *args: Any) -> list[Any]:
-        """Every env's answer to one request, in order."""
-        calls = self._ask(op, [args] * len(self._shards))
-        return [part for call in calls for part in sorted(call.parts, key=lambda part: part[0])]
-
-    def _ask(self, op: int, arguments: list[tuple[Any, ...]]) -> list[Call]:
-        with self._lock:
-            calls = [shard.lease.submit(op, own) for shard, own in zip(self._shards, arguments, strict=True)]
-            self._finish(calls)
-        return calls
-
-    def _start_reset(self, seed: Seed, options: dict[str, Any] | None) -> list[Call]:
+    def _reset_calls(self, seed: Seed, options: Any, mask: Array | None) -> list[Call]:
         if isinstance(seed, int | np.integer):
             seed = range(int(seed), int(seed) + self.num_envs)
         given = packing.per_env("seed", None if seed is None else list(seed), self.num_envs)
         seeds = [int(one) if isinstance(one, np.integer) else one for one in given]
-        mask = None
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
-        calls = [shard.reset(seeds, options, mask) for shard in self._shards]
-        self._first_ready.clear()
+        if isinstance(options, list | tuple):
+            options = packing.per_env("options", options, self.num_envs)
+        return [shard.reset(seeds, options, mask, self._keep) for shard in self._shards]
+
+    def _start_step(self, actions: Any) -> list[Call]:
+        if self._first_ready.out and not self.closed:
+            raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
+        space, calls = self.single_action_space, []
+        actions = batches.checked(space, actions, self.num_envs)
+        for shard in self._shards:
+            calls.append(shard.step(batches.take(space, actions, shard.span), None, self._keep))
+        self._stepping = calls
+        self._driver.submit(calls)
         return calls
 
-    def _finish(self, calls: list[Call]) -> None:
-        flight.finish_all(self._shards, calls, self._wait)
-        self._first_ready.review()
+    def _finish_step(self, calls: list[Call], list_infos: bool) -> Steps:
+        steps = self._gather(calls, list_infos, "step")
+        try:
+            self._stepping = []
+            return steps
+        except BaseException:  # Ctrl-C: step_wait still has the result
+            self._stepping = calls
+            raise
+
+    def _gather(self, calls: list[Call], list_infos: bool, verb: str) -> Steps:
+        try:
+            self._driver.wait(calls)
+        except FarmError as error:
+            if not isinstance(error, Closed):
+                result = ", and step_wait() returns its result" if verb == "step" else ""
+                error.add_remark(f"This {verb} stays queued: every env takes it once{result}.")
+            raise
+        pieces, space = [], self.single_observation_space
         for call in calls:
+            if call.errors or not call.done:
+                raise self._failure(calls, verb)
+            pieces += call.results
+        try:
+            joined = batch.join(space, pieces, self.num_envs)
+            if len(pieces) > len(calls):  # envs that are moving answer from several workers
+                ids = [
+                    s.ids_in(piece) for s, c in zip(self._shards, calls, strict=True) for piece in c.results
+                ]
+                joined = batch.select(space, joined, np.concatenate(ids).argsort())
+            return batch.as_steps(joined, list_infos)
+        except MALFORMED as error:
+            raise malformed("The farm", error) from error
+
+    def _failure(self, calls: list[Call], verb: str) -> FarmError:
+        """The first error, which also says which envs are now behind the others."""
+        self._stepping = []
+        behind = np.zeros(self.num_envs, np.bool_)
+        for shard, call in zip(self._shards, calls, strict=True):
             if call.errors:
-                raise call.errors[0]
-
-
-def _as_steps(batch: Rows) -> Steps:
-    try:
-        info = infos.merge(batch.tables, len(batch.ids)) if batch.tables else {}
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise ProtocolError("The farm sent infos that do not match their envs.") from error
-    return batch.observations, batch.rewards, batch.flags[0], batch.flags[1], info
+                behind[shard.ids] = True
+                for piece in call.results:
+                    behind[shard.ids_in(piece)] = False
+        error = next(call.errors[0] for call in calls if call.errors)
+        if not behind.all():
+            names = np.array2string(np.flatnonzero(behind), separator=", ", threshold=20)
+            error.add_remark(
+                f"Envs {names} did not finish this {verb}, and the others ran it. Call reset, for all envs "
+                "or with a reset_mask for those."
+            )
+        return error
 
 
 def _checked_mask(mask: Any, count: int) -> Array:
@@ -236,11 +244,48 @@ def _checked_mask(mask: Any, count: int) -> Array:
     return mask
 
 
-def _unlock_inherited() -> None:
-    # The thread that held a lock is not in a forked child, which should get an error and not wait for ever.
-    for vector in _vectors:
-        vector._lock = threading.RLock()
+def make_vec(
+    env: EnvLike | Sequence[EnvLike] = None,
+    num_envs: int | None = None,
+    address: Addresses = None,
+    *,
+    envs_per_worker: int | None = None,
+    batch_size: int | None = None,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    native: bool = False,
+    token: str | None = None,
+    wrappers: Sequence[Any] = (),
+    call_timeout: float | None = None,
+    acquire_timeout: float = 60,
+    on_crash: OnCrash = "raise",
+    compress: Compress = "auto",
+    journal_bytes: int = JOURNAL_BYTES,
+    env_kwargs: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
+    **kwargs: Any,
+) -> RemoteVectorEnv:
+    """Acquires `num_envs` envs, all or none, as one vector env.
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_inherited)
+    `env`, `env_kwargs` and `wrappers` may each be a list with an item for every env (for `wrappers`,
+    a list of lists). The other arguments are as for `make`; docs/vector.md has the rest.
+    """
+    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
+    mode = AutoresetMode(autoreset_mode)
+    count = packing.count_envs("num_envs", num_envs, env, env_kwargs)
+    batch_size = count if batch_size is None else positive("batch_size", batch_size)
+    if batch_size > count:
+        raise ValueError(f"batch_size is {batch_size}, but there are only {count} envs.")
+    fleet = Fleet(address, token)
+    if native and (wrappers or isinstance(env, list | tuple) or isinstance(env_kwargs, list | tuple)):
+        raise ValueError("native=True takes one env with one set of kwargs, and no wrappers.")
+    members = vectors.Members(
+        packing.per_env("env", env, count),
+        packing.per_env_wrappers(wrappers, count),
+        packing.per_env("env_kwargs", env_kwargs, count),
+        kwargs,
+    )
+    plan = (vectors.native if native else vectors.packed)(
+        fleet, members, batch_size, envs_per_worker, mode, options
+    )
+    driver = opening.open_leases(fleet, plan.label, plan.builds, options, plan.sizes)
+    with opening.closed_on_error(driver):
+        return RemoteVectorEnv(driver, plan.shards(driver.leases), mode, batch_size)

@@ -4,33 +4,37 @@ from __future__ import annotations
 
 import socket
 import threading
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from farm.daemon import model, plain
 from farm.daemon.supervisor import Supervisor
+from farm.daemon.tickets import Tickets
 from farm.worker.process import status_block
+from farm_client.core.lease import Lease
 from farm_client.core.options import Options
+from farm_client.core.states import Event
 from farm_client.farms.address import Address
 from farm_client.farms.connection import CALL_SECONDS, Connection
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import recipes
-from farm_client.launch.opening import is_known, open_leases
-from farm_client.lease import Lease
+from farm_client.launch import opening, recipes
 from farm_client.protocol import errors
 from farm_client.protocol.errors import LeaseLost, ProtocolError
 from farm_client.protocol.messages import Build, Description, Grant, Op, parse
-from farm_client.recovery import Group
-from farm_client.stream import Stream
+from farm_client.protocol.replies import encode_action
+from farm_client.protocol.values import Message, encode
+from farm_client.transport.driver import Driver
 
-if TYPE_CHECKING:
-    from farm.daemon.farm import Farm
+
+class _Farm(Protocol):
+    """Beside this, we call its Pyro5 methods by name."""
+
+    tickets: Tickets
 
 
 class _InProcessConnection(Connection):
     """The farm as its own daemon reaches it: by method calls and socket pairs."""
 
-    def __init__(self, farm: Farm, name: str, holder: str) -> None:
+    def __init__(self, farm: _Farm, name: str, holder: str) -> None:
         super().__init__(Address("localhost"))
         self.name, self._farm, self._holder = name, farm, holder
 
@@ -60,18 +64,12 @@ class _SingleFarm(Fleet):
         return self._farms
 
 
-@dataclass
-class _Held:
-    lease: Lease
-    description: Description | None = None
-
-
 class Stock:
-    def __init__(self, farm: Farm, supervisor: Supervisor, name: str) -> None:
+    def __init__(self, farm: _Farm, supervisor: Supervisor, name: str) -> None:
         self._farm = farm
         self._supervisor = supervisor
         self._name = name
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, Driver] = {}
         self._taking_over = threading.Lock()
         supervisor.on_lease_end = self._forget
 
@@ -86,24 +84,25 @@ class Stock:
     ) -> str:
         try:
             options = Options(call_timeout, acquire_timeout, compress=False)
-            written = recipes.write(env, recipes.as_list(wrappers), kwargs, "gymnasium")
+            written = recipes.write(env, recipes.as_list(wrappers), kwargs)
         except (ValueError, TypeError) as error:
             raise ProtocolError(str(error)) from None
-        ((lease, description),) = open_leases(self._fleet(holder), env, [Build([written])], options)
+        driver = opening.open_leases(self._fleet(holder), env, [Build([written])], options)
+        lease_id = driver.leases[0].grant.lease
         with self._supervisor.lock:
-            if record := self._supervisor.pool.leases.get(lease.id):
+            if record := self._supervisor.pool.leases.get(lease_id):
                 # Only now: a lease whose id no one has learnt must not outlive this daemon.
                 record.stock, record.recipe, record.call_timeout = True, written, options.call_timeout
                 self._supervisor.state.save(record)
-                self._held[lease.id] = _Held(lease, description)
-        return lease.id
+                self._held[lease_id] = driver
+        return lease_id
 
     def reset(self, lease_id: str, seed: int | None, options: Any) -> Any:
-        return plain.value(self._call(lease_id, Op.RESET, {"seed": seed, "options": options}))
+        return plain.value(self._call(lease_id, Op.RESET, encode({"seed": seed, "options": options})))
 
     def step(self, lease_id: str, action: Any) -> Any:
         action = plain.action(self._describe(lease_id).action_space, action)
-        return plain.value(self._call(lease_id, Op.STEP, action))
+        return plain.value(self._call(lease_id, Op.STEP, encode_action(action)))
 
     def spaces(self, lease_id: str) -> dict[str, Any]:
         record = self._supervisor.pool.leases.get(lease_id)
@@ -114,25 +113,27 @@ class Stock:
 
     def try_out(self, env: str) -> None:
         """Raises what would keep a worker from starting, or from building a listed env."""
-        is_known(self._fleet("start-up check"), env, Options(acquire_timeout=0))
+        opening.is_known(self._fleet("start-up check"), env, Options(acquire_timeout=0))
 
     def _describe(self, lease_id: str) -> Description:
-        held = self._hold(lease_id)
-        if held.description is None:
-            held.description = parse(held.lease.call(Op.DESCRIBE)[0], Description)
-            held.lease.group.build = Build(held.description.recipes)
-        return held.description
+        driver = self._hold(lease_id)
+        (lease,) = driver.leases
+        if lease.description is None:
+            (described,) = driver.results(driver.start(Op.DESCRIBE, encode(())))
+            lease.describe(parse(described, Description), adopt=True)
+        description: Description = lease.description
+        return description
 
-    def _call(self, lease_id: str, op: int, argument: Any) -> Any:
+    def _call(self, lease_id: str, op: int, message: Message) -> Any:
         self._describe(lease_id)
-        lease = self._hold(lease_id).lease
+        driver = self._hold(lease_id)
         try:
-            return lease.result(lease.submit(op, argument))[0]
+            return driver.results(driver.start(op, message))[0]
         except LeaseLost:
             self._held.pop(lease_id, None)
             raise
 
-    def _hold(self, lease_id: str) -> _Held:
+    def _hold(self, lease_id: str) -> Driver:
         """Takes over a lease that an earlier daemon or another client acquired."""
         with self._taking_over:
             if held := self._held.get(lease_id):
@@ -145,9 +146,10 @@ class Stock:
                 if worker and worker.page[status_block.ENVS] > 1:
                     raise errors.NotAllowed("This lease holds part of a vector env. Acquire one of your own.")
                 options = Options(record.call_timeout if record else None, compress=False)
-                stream = Stream(fleet, farm, parse(farm.call("connect", id=lease_id), Grant), options)
-                build = Build([(record and record.recipe) or b""])
-                held = self._held[lease_id] = _Held(Lease(Group(fleet, stream, build, options, None)))
+                grant = parse(farm.call("connect", id=lease_id), Grant)
+                lease = Lease(farm, grant, Build([(record and record.recipe) or b""]), options)
+                lease.fire(Event.BUILT)  # by its earlier holder. If the worker has died, the first call tells
+                held = self._held[lease_id] = opening.drive(fleet, [lease])
             return held
 
     def _forget(self, lease: model.Lease) -> None:

@@ -33,8 +33,8 @@ class Options:
         positive("journal_bytes", self.journal_bytes)
 
     @property
-    def carries_on(self) -> bool:
-        """Whether a crash is met without raising, which takes each env's last observation."""
+    def recovers(self) -> bool:
+        """Whether calls go on after a crash, and do not raise."""
         return self.on_crash != "raise"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import dataclasses
 import ipaddress
 import os
@@ -11,8 +12,9 @@ import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import parse_qsl, quote, unquote, urlencode
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
+from farm_client.protocol import limits
 from farm_client.protocol.text import printable
 from farm_client.support.parallel import in_background, in_parallel
 
@@ -71,10 +73,9 @@ def parse(text: str) -> Address:
     if not has_scheme:
         scheme, rest = "farm", scheme
     token, _, rest = rest.rpartition("@")
-    location, _, query = rest.partition("?")
     if scheme.lower() not in ("farm", "farms"):
         raise ValueError(f"A farm's URL starts with farm:// or farms://. {_FORMS}")
-    host, port = _split_location(location.rstrip("/"))
+    host, port, query = _split(rest)  # the token is off, since it may hold any character
     options = {name.lower(): value for name, value in parse_qsl(query, keep_blank_values=True)}
     tls = scheme.lower() == "farms"
     if options and not (tls and options.keys() <= set(_OPTIONS) and all(options.values())):
@@ -86,19 +87,23 @@ def parse(text: str) -> Address:
     return Address(host, port, unquote(token) or None, tls, pin, ca, cert, key)
 
 
-def _split_location(location: str) -> tuple[str, int]:
-    if match := re.fullmatch(r"\[(.*)\](?::(.*))?", location):
-        host, port = match.groups()
-    elif location.count(":") == 1:
-        host, port = location.split(":")
-    else:
-        host, port = location, None
-    is_name = len(host) < 254 and _HOST.fullmatch(host) and not host.replace(".", "").isdigit()
-    if _as_ip(host) is None and not is_name:
-        raise ValueError(f"{printable(host, 80)!r} is not a host name or an IP address. {_FORMS}")
-    if port is not None and not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
-        raise ValueError(f"The port after {printable(host)!r} must be a number from 1 to 65535. {_FORMS}")
-    return host.lower(), int(port or DEFAULT_PORT)
+def _split(text: str) -> tuple[str, int, str]:
+    location = text.partition("?")[0].rstrip("/")
+    # Unlike a URL, an address may give an IPv6 host without brackets, and any other host within them.
+    text = f"[{location}]{text[len(location) :]}" if _as_ip(location) else text
+    try:
+        url = urlsplit("//" + re.sub(r"^\[([^:]*)\]", r"\1", text), allow_fragments=False)
+        host = "" if url.path.strip("/") else url.hostname or ""
+    except ValueError:
+        host = ""
+    if not (
+        _as_ip(host) or (len(host) < 254 and _HOST.fullmatch(host) and not host.replace(".", "").isdigit())
+    ):
+        raise ValueError(f"{printable(location, 80)!r} is not a host name or an IP address. {_FORMS}")
+    with contextlib.suppress(ValueError):
+        if url.port != 0 and not url.netloc.endswith(":"):
+            return host.lower(), url.port or DEFAULT_PORT, url.query
+    raise ValueError(f"The port after {printable(host)!r} must be a number from 1 to 65535. {_FORMS}")
 
 
 def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -178,6 +183,7 @@ def read_file(path: Path) -> list[Address]:
     try:
         data = path.read_bytes()
     except OSError as error:
+        limits.check_descriptors(error)
         raise ValueError(f"The farm file {printable(str(path))} cannot be read: {error.strerror}.") from None
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     lines = re.split(r"\r*\n|\r", data.decode("utf-16" if utf16 else "utf-8", "replace").rstrip("\x1a"))

@@ -17,7 +17,8 @@ from farm_client.farms.address import Address
 from farm_client.protocol import errors, limits, pyro
 from farm_client.protocol.errors import AuthError, FarmUnavailable, LimitExceeded, NotAllowed, ProtocolError
 from farm_client.protocol.frames import STREAM_PREFIX
-from farm_client.transport.wire import keep_alive
+from farm_client.protocol.limits import check_descriptors
+from farm_client.transport.wire import Wire, keep_alive
 
 CALL_SECONDS = 5.0
 _SILENCE_SECONDS = 15
@@ -44,7 +45,7 @@ class Connection:
         self.address = address
         self.name = str(address)
         self.down_since: float | None = None
-        self.streams: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.wires: weakref.WeakSet[Wire] = weakref.WeakSet()  # to its workers
 
     def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
         """One attempt, which takes at most `seconds`."""
@@ -78,6 +79,16 @@ class Connection:
                     break
         raise failure
 
+    def open_wire(self, ticket: str, deadline: float) -> Wire:
+        """To the ticket's worker, which must have finished its TLS handshake by the deadline."""
+        sock = self.open(ticket)
+        try:
+            self.wires.add(wire := Wire(self.secure(sock, deadline)))
+        except BaseException:
+            sock.close()
+            raise
+        return wire
+
     def open(self, ticket: str) -> socket.socket:
         """A socket that the daemon passes to the ticket's worker."""
         sock = self._dial(CALL_SECONDS)
@@ -99,7 +110,13 @@ class Connection:
         return tls.client_context(self.address)
 
     def _dial(self, seconds: float) -> socket.socket:
-        sock = socket.create_connection((self.address.ip or self.address.host, self.address.port), seconds)
+        try:
+            sock = socket.create_connection(
+                (self.address.ip or self.address.host, self.address.port), seconds
+            )
+        except OSError as error:
+            check_descriptors(error)
+            raise
         keep_alive(sock, _SILENCE_SECONDS)
         # Keepalive rests while data is unacknowledged.
         if option := getattr(socket, "TCP_USER_TIMEOUT", None):

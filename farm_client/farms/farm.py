@@ -16,20 +16,24 @@ PROBE_SECONDS = 2.0
 _SHORTEST_REST, _LONGEST_REST = 0.25, 5.0
 _SLOW_FAILURE_SECONDS = 1.0
 
-# Every `make` has a fleet of its own. These two are what they all know, by host and port.
-_streams: dict[tuple[str, int], weakref.WeakSet[Any]] = {}
+# Every `make` has a fleet of its own. All the fleets of a process share these two, by host and port.
+_wires: dict[tuple[str, int], weakref.WeakSet[Any]] = {}
 _silent_until: dict[tuple[str, int], float] = {}
 
 
-class Member(Connection):
+class Farm(Connection):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
-        self._place = address.ip or address.host, address.port
-        self.streams = _streams.setdefault(self._place, weakref.WeakSet())
+        self._location = address.ip or address.host, address.port
+        self.wires = _wires.setdefault(self._location, weakref.WeakSet())
         self.dispensable = False  # there are other farms to turn to
         self.identity: str | None = None  # of the daemon that last made an offer
         self.failure: FarmError | None = None
         self._rest_until = 0.0
+
+    def update(self, address: Address, *, dispensable: bool) -> None:
+        """The farm file may have changed its limit, or the farms beside it."""
+        self.address, self.dispensable = address, dispensable
 
     @property
     def resting(self) -> bool:
@@ -38,7 +42,7 @@ class Member(Connection):
     @property
     def silent(self) -> bool:
         """A call has lately waited for it in vain, so asking again is likely to be slow."""
-        return time.monotonic() < _silent_until.get(self._place, 0)
+        return time.monotonic() < _silent_until.get(self._location, 0)
 
     def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
         start = time.monotonic()
@@ -50,10 +54,12 @@ class Member(Connection):
         except FarmUnavailable as error:
             self.back_off(error)
             if (cost := time.monotonic() - start) > _SLOW_FAILURE_SECONDS:
-                self._rest_until = _silent_until[self._place] = time.monotonic() + 5 * min(cost, CALL_SECONDS)
+                self._rest_until = _silent_until[self._location] = time.monotonic() + 5 * min(
+                    cost, CALL_SECONDS
+                )
             raise
         self.failure, self._rest_until = None, 0.0
-        _silent_until.pop(self._place, None)
+        _silent_until.pop(self._location, None)
         return result
 
     def offer(self) -> Offer:
@@ -62,7 +68,7 @@ class Member(Connection):
         self.identity = offer.farm
         if (limit := self.address.max_workers) is None:
             return offer
-        room = max(0, min(offer.room, limit - len(self.streams)))
+        room = max(0, min(offer.room, limit - sum(not wire.closed for wire in list(self.wires))))
         capacity = min(offer.capacity, limit)
         return Offer(offer.farm, min(offer.cores, limit), capacity, room)
 

@@ -12,32 +12,27 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from gymnasium.error import DependencyNotInstalled
-
+from farm_client.core.effects import LACKING
 from farm_client.farms import address as addressing
 from farm_client.farms.address import Address, Addresses
 from farm_client.farms.connection import FIRST_CONTACT_SECONDS, Connection, attempts
-from farm_client.farms.farm import FAILOVER_SECONDS, PROBE_SECONDS, Member
+from farm_client.farms.farm import FAILOVER_SECONDS, PROBE_SECONDS, Farm
 from farm_client.protocol import VERSION
 from farm_client.protocol.errors import (
     FarmError,
     FarmFull,
     FarmUnavailable,
     LeaseLost,
-    NotAllowed,
+    OutOfDescriptors,
     ProtocolError,
-    UnknownEnv,
 )
 from farm_client.protocol.messages import Grant, Offer, parse
 from farm_client.support.parallel import in_parallel
 
 log = logging.getLogger("farm_client")
 
-# How a farm tells that it lacks an env which another may have. An `EnvError` can be of the last two.
-LACKING = (UnknownEnv, NotAllowed, ImportError, DependencyNotInstalled)
-
 Granted = tuple[Connection, Grant]
-Offers = dict[Member, Offer]
+Offers = dict[Farm, Offer]
 T = TypeVar("T")
 
 
@@ -48,23 +43,24 @@ class Fleet:
         self._entries = [addressing.anchored(entry) for entry in addressing.entries(addresses)]
         self._has_file = any(entry.startswith("@") for entry in self._entries)
         self._token = token
-        self._members: dict[Address, Member] = {}  # all that were ever listed
-        self._listed: list[Member] = []
+        self._known: dict[Address, Farm] = {}  # all that were ever listed
+        self._listed: list[Farm] = []
         self._lacking: dict[str | None, Exception] = {}  # by daemon, so that a restarted one is tried anew
         self._warned: set[object] = set()
 
     def farms(self) -> Sequence[Connection]:
         """Those that are listed now."""
         try:
-            addresses = addressing.resolve(self._entries, [member.address for member in self._listed])
+            addresses = addressing.resolve(self._entries, [farm.address for farm in self._listed])
         except ValueError as error:
-            if not self._members:
+            if not self._known:
                 raise
             self._warn(str(error), f"Keeping the farms that were listed before. {error}")
         else:
-            self._listed = list(dict.fromkeys(map(self._member, addresses)))
-            for member in list(self._members.values()):
-                member.dispensable = self._only(self._listed) is not member
+            listed = dict(map(self._entry, addresses))
+            self._listed = list(listed)
+            for farm in list(self._known.values()):
+                farm.update(listed.get(farm, farm.address), dispensable=self._only(self._listed) is not farm)
         return self._listed
 
     def alone(self) -> Connection | None:
@@ -76,13 +72,13 @@ class Fleet:
         if farm.down_since:
             self.farms()  # others may have joined
         now = time.monotonic()
-        if isinstance(farm, Member) and farm.dispensable:
+        if isinstance(farm, Farm) and farm.dispensable:
             return min(now + seconds, (farm.down_since or now) + FAILOVER_SECONDS)
         return now + seconds
 
     def pass_over(self, farm: Connection, reason: Exception) -> bool:
         """Notes that `farm` cannot build our env. False if no other farm that answers is left."""
-        if not isinstance(farm, Member) or not farm.dispensable:
+        if not isinstance(farm, Farm) or not farm.dispensable:
             return False
         self._lacking[farm.identity or farm.name] = reason
         others = [one for one in self._listed if one is not farm and one.identity not in self._lacking]
@@ -115,7 +111,7 @@ class Fleet:
         for offers in self._rounds(count, deadline, avoid):
             if granted := self._lease_shares(spread(offers, count), env):
                 return granted
-            everyone_answered = not any(member.failure for member in self._listed)
+            everyone_answered = not any(farm.failure for farm in self._listed)
             if (
                 everyone_answered
                 and sum(o.capacity for o in offers.values()) < count
@@ -129,7 +125,7 @@ class Fleet:
         """A lease from every farm that has room, or else the first to come free."""
         if not self.alone():
             for offers in self._rounds(1, time.monotonic()):
-                shares = {member: 1 for member, offer in offers.items() if offer.room}
+                shares = {farm: 1 for farm, offer in offers.items() if offer.room}
                 if granted := self._lease_shares(shares, env, all_or_none=False):
                     return granted
         return self.acquire(env, 1, timeout)
@@ -152,73 +148,69 @@ class Fleet:
 
     def _only(self, farms: Sequence[T]) -> T | None:
         # What has been several farms, or is a file, may be several again at any moment.
-        return farms[0] if len(farms) == 1 and len(self._members) <= 1 and not self._has_file else None
+        return farms[0] if len(farms) == 1 and len(self._known) <= 1 and not self._has_file else None
 
     def _may_grow(self) -> bool:
-        return self._has_file or any(member.address.one_of_several for member in self._listed)
+        return self._has_file or any(farm.address.one_of_several for farm in self._listed)
 
-    def _member(self, address: Address) -> Member:
+    def _entry(self, address: Address) -> tuple[Farm, Address]:
         key = dataclasses.replace(address, max_workers=None)
         address = dataclasses.replace(address, token=self._token or address.token)
-        member = self._members.get(key) or self._members.setdefault(key, Member(address))
-        member.address = address
-        return member
+        return self._known.get(key) or self._known.setdefault(key, Farm(address)), address
 
     def _rounds(self, wanted: int, deadline: float, avoid: Collection[Connection] = ()) -> Iterator[Offers]:
         """Fresh offers, at least once. If no farm has ever answered, the address is taken to be wrong."""
         first_contact = time.monotonic() + FIRST_CONTACT_SECONDS
         for _ in attempts(deadline):
             self.farms()
-            due = [member for member in self._listed if not member.resting and member not in avoid]
-            doubtful = [member for member in due if member.silent]
-            offers = self._ask([member for member in due if member not in doubtful])
+            due = [farm for farm in self._listed if not farm.resting and farm not in avoid]
+            doubtful = [farm for farm in due if farm.silent]
+            offers = self._ask([farm for farm in due if farm not in doubtful])
             if sum(offer.room for offer in offers.values()) < wanted:
                 offers |= self._ask(doubtful)
-            by_daemon = {offer.farm: (member, offer) for member, offer in reversed(offers.items())}
+            by_daemon = {offer.farm: (farm, offer) for farm, offer in reversed(offers.items())}
             yield dict(pair for name, pair in reversed(by_daemon.items()) if name not in self._lacking)
-            reached = any(member.identity or member.streams for member in list(self._members.values()))
+            reached = any(farm.identity or farm.wires for farm in list(self._known.values()))
             if not reached and time.monotonic() > first_contact:
                 return
 
-    def _ask(self, members: list[Member]) -> Offers:
+    def _ask(self, farms: list[Farm]) -> Offers:
         offers: Offers = {}
-        for member, answer in zip(members, in_parallel(Member.offer, members), strict=True):
+        for farm, answer in zip(farms, in_parallel(Farm.offer, farms), strict=True):
             if isinstance(answer, Exception):
-                self._back_off(member, answer)
+                self._back_off(farm, answer)
             else:
-                offers[member] = answer
-        for member in members if offers else ():  # with no offer at all, the error will tell
-            if member.failure:
-                self._warn((member, type(member.failure)), f"Passing over a farm for now. {member.failure}")
+                offers[farm] = answer
+        for farm in farms if offers else ():  # with no offer at all, the error will tell
+            if farm.failure:
+                self._warn((farm, type(farm.failure)), f"Passing over a farm for now. {farm.failure}")
         return offers
 
-    def _back_off(self, member: Member, error: Exception) -> None:
-        if not isinstance(error, FarmError):
+    def _back_off(self, farm: Farm, error: Exception) -> None:
+        if not isinstance(error, FarmError) or isinstance(error, OutOfDescriptors):
             raise error
-        member.back_off(error)
+        farm.back_off(error)
 
     def _lease_shares(
-        self, shares: Mapping[Member, int], env: str | None, *, all_or_none: bool = True
+        self, shares: Mapping[Farm, int], env: str | None, *, all_or_none: bool = True
     ) -> list[Granted]:
         """Farms share no transaction: take without waiting, and on a shortfall give all back."""
-        members = list(shares)
-        answers = in_parallel(lambda member: _lease(member, env, shares[member], time.monotonic()), members)
+        farms = list(shares)
+        answers = in_parallel(lambda farm: _lease(farm, env, shares[farm], time.monotonic()), farms)
         granted = [one for answer in answers if not isinstance(answer, Exception) for one in answer]
-        refusals = {
-            m: error for m, error in zip(members, answers, strict=True) if isinstance(error, Exception)
-        }
+        refusals = {m: error for m, error in zip(farms, answers, strict=True) if isinstance(error, Exception)}
         if refusals and all_or_none:
             in_parallel(_give_back, granted)  # the grace time frees what we cannot
             granted = []
-        for member, error in refusals.items():
+        for farm, error in refusals.items():
             if not isinstance(error, LACKING):
-                self._back_off(member, error)
-            elif not self.pass_over(member, error):
+                self._back_off(farm, error)
+            elif not self.pass_over(farm, error):
                 raise error
         return granted
 
     def _shortfall(self, offers: Offers, count: int) -> FarmError:
-        failures = [member.failure for member in self._listed if member.failure]
+        failures = [farm.failure for farm in self._listed if farm.failure]
         reasons = _lines([*failures, *self._lacking.values()])
         if offers:
             rooms = ", ".join(f"{farm.name} has {o.room} of {o.capacity} free" for farm, o in offers.items())

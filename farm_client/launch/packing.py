@@ -45,12 +45,12 @@ def may_pack(
     fleet: Fleet, envs: Sequence[EnvLike], wrappers: Sequence[Sequence[WrapperLike]], options: Options
 ) -> bool:
     """Only envs that are known to keep no global state share a process unasked."""
-    if len(envs) == 1 or any(callable(env) for env in envs):
+    if len(envs) == 1 or any(callable(recipes.source(env)) for env in envs):
         return False
     distinct = {id(wrapper): wrapper for own in wrappers for wrapper in own}.values()
     if not all(recipes.name_of(wrapper).startswith(KNOWN_WRAPPERS) for wrapper in distinct):
         return False
-    return all(is_known(fleet, recipes.label(env), options) for env in dict.fromkeys(envs))
+    return all(is_known(fleet, name, options) for name in dict.fromkeys(map(recipes.label, envs)))
 
 
 def sizes(count: int, envs_per_worker: int | None, workers: int) -> list[int]:

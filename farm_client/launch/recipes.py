@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -13,22 +14,37 @@ from gymnasium.envs.registration import EnvSpec
 from farm_client.protocol.messages import Recipe, WrapperRecipe, fields
 from farm_client.protocol.values import dumps, loads, travels
 
-EnvLike = str | Callable[..., Any] | None
+
+@dataclass(frozen=True)
+class WithApi:
+    """An env that the worker hosts as another kind than Gymnasium's. Adapters pass it to `make` as `env`."""
+
+    api: str
+    env: Any
+
+
+EnvLike = str | Callable[..., Any] | WithApi | None
 WrapperLike = str | Callable[..., Any] | Mapping[str, Any]
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
+def source(env: EnvLike) -> Any:
+    """The id or the factory."""
+    return env.env if isinstance(env, WithApi) else env
+
+
 def label(env: EnvLike) -> str | None:
     """What the daemon calls this env. A factory's label is in angle brackets, as no id can be."""
-    if env is None or isinstance(env, str):
+    if (env := source(env)) is None or isinstance(env, str):
         return env
     inner = env.func if isinstance(env, functools.partial) else env
     name: str = getattr(inner, "__name__", type(inner).__name__)
     return f"<{name.strip('<>')[:100]}>"
 
 
-def write(env: EnvLike, wrappers: Iterable[WrapperLike], kwargs: Mapping[str, Any], api: str) -> bytes:
+def write(env: EnvLike, wrappers: Iterable[WrapperLike], kwargs: Mapping[str, Any]) -> bytes:
+    api, env = env.api if isinstance(env, WithApi) else "gymnasium", source(env)
     if isinstance(env, EnvSpec) or not (env is None or isinstance(env, str) or callable(env)):
         raise ValueError(f"env must be an id or a function that builds the env, not {type(env).__name__}.")
     # A factory needs --allow-code anyway, so its enums and config objects need not decay to their bases.

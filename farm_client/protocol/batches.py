@@ -21,18 +21,22 @@ def form(space: Space[Any]) -> tuple[Any, Any] | None:
     return (space.dtype, space.shape or ()) if isinstance(space, _ARRAYS) else None
 
 
-def stack(space: Space[Any], items: Sequence[Any]) -> Any:
+def stack(space: Space[Any], items: Sequence[Any], *, cast: bool = True) -> Any:
+    """Without `cast`, arrays keep their own dtype, and not the space's."""
     if isinstance(space, _ARRAYS):
-        shape = (len(items), *(space.shape or ()))
-        batch = np.array(items)  # several times quicker than np.stack
-        if batch.dtype == space.dtype and batch.shape == shape:
-            return batch
-        return np.stack(items, out=np.zeros(shape, space.dtype))
+        return stack_arrays(items, space.dtype, space.shape or ()) if cast else np.array(items)
     if isinstance(space, spaces.Dict):
-        return {key: stack(member, [item[key] for item in items]) for key, member in space.items()}
+        return {key: stack(member, [item[key] for item in items], cast=cast) for key, member in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(stack(member, [item[i] for item in items]) for i, member in enumerate(space))
+        return tuple(stack(member, [item[i] for item in items], cast=cast) for i, member in enumerate(space))
     return tuple(items)
+
+
+def stack_arrays(items: Sequence[Any], dtype: Any, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+    batch = np.array(items)  # several times quicker than np.stack
+    if batch.dtype == dtype and batch.shape[1:] == shape:
+        return batch
+    return np.stack(items, out=np.zeros((len(items), *shape), dtype))
 
 
 def unstack(space: Space[Any], batch: Any) -> Iterable[Any]:

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from farm_client.protocol import limits
+from farm_client.protocol import batches, limits
 from farm_client.protocol.dtypes import read_dtype
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.frames import Outgoing, Pieces
 from farm_client.protocol.infos import Array, Plain
 from farm_client.protocol.messages import Notes, parse
-from farm_client.protocol.values import Buffer, Message, decode, encode
+from farm_client.protocol.values import Message, decode, encode
 
 Form = tuple[np.dtype[Any], tuple[int, ...], str]  # an array's dtype, shape and one of the codes below
 
@@ -47,7 +47,7 @@ def encode_array(array: Array) -> Message | None:
 
 def view_array(message: Message) -> Array:
     tree, blob = message
-    _, forms = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]), len(blob))
+    _, forms = _read_layout(tree, len(blob))
     if len(forms) != 1:
         raise ProtocolError("A flat action must be one array.")
     _, shape, dtype, _, order = forms[0]
@@ -55,7 +55,7 @@ def view_array(message: Message) -> Array:
 
 
 def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any] = ()) -> Outgoing | None:
-    """A batch straight from its envs' steps, if their observations have this form and all else is numbers."""
+    """A batch straight from its envs' steps, if the observations take this form and the rest are numbers."""
     observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
     try:
         keys: tuple[Any, ...] = ()
@@ -70,10 +70,8 @@ def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any
         if large:
             fit = set(map(_form_of, observations)) == {(np.ndarray, dtype, shape)}
             return Pieces(tree, [*_bytes_of(observations), numbers]) if fit else None
-        stacked = np.array(observations)
+        stacked = batches.stack_arrays(observations, dtype, shape)
     except (struct.error, OverflowError, AttributeError, TypeError, ValueError):
-        return None
-    if stacked.dtype != dtype or stacked.shape[1:] != shape:
         return None
     message: Message = _new(Message, (tree, stacked.tobytes() + numbers))
     return message
@@ -104,15 +102,17 @@ def encode_columns(arrays: list[Any], keys: tuple[Any, ...] = ()) -> Pieces | No
     return _new(Pieces, (tree, [*_bytes_of(arrays)])) if tree else None
 
 
-def decode_batch(message: Message, keep: Callable[[Buffer], Any]) -> tuple[list[Any], Notes | None]:
-    """Its arrays are read-only views of what `keep` makes of the blob."""
+def decode_batch(message: Message) -> tuple[list[Any], Notes | None]:
+    """Its arrays are views of the blob."""
     tree, blob = message
-    keys, forms = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]), len(blob))
-    kept = keep(blob)
-    arrays = [kind(shape, dtype, kept, at, None, order) for kind, shape, dtype, at, order in forms]
-    tracked = len(arrays) == len(keys) + 4 and arrays[-1].dtype.str == "<u4"
-    notes = Notes(digests=arrays.pop().ravel().tolist()) if tracked else None
-    if len(arrays) != len(keys) + 3:
+    keys, forms = _read_layout(tree, len(blob))
+    arrays = []
+    for kind, shape, dtype, offset, order in forms:
+        arrays.append(kind(shape, dtype, blob, offset, None, order))
+    notes = None
+    if (spare := len(arrays) - len(keys) - 3) == 1 and arrays[-1].dtype.str == "<u4":
+        notes = Notes(digests=arrays.pop().ravel().tolist())
+    elif spare:
         raise ProtocolError("A flat batch's columns do not match its keys.")
     tables = [(None, dict(zip(keys, arrays[3:], strict=True)))] if keys else []
     return [(arrays[0], None, arrays[1], arrays[2], tables)], notes
@@ -167,6 +167,8 @@ def _write_layout(keys: tuple[Any, ...], *forms: Form) -> bytes | None:
 
 @functools.lru_cache(64)
 def _read_layout(tree: bytes, blob_size: int) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
+    if len(tree) > _LAYOUT_BYTES:
+        raise ProtocolError("A flat batch's layout is too long.")
     layout = decode(Message(tree[len(MARK) :], b""))
     keys, forms = parse(layout, tuple[tuple[str, ...], list[tuple[str, tuple[int, ...], str]]])
     arrays, size = [], 0

@@ -40,15 +40,15 @@ def _runs(pieces: list[Buffer]) -> list[Buffer]:
 
 
 class Compressor:
-    def __init__(self) -> None:
-        self.mode: Compress = False
+    def __init__(self, mode: Compress) -> None:
+        self._mode = mode
         self._history: Words = np.zeros(0, np.uint64)
         self._poor = 0  # tries in a row that did not pay
         self._rest = 0  # blobs to pass over before the next try
 
     def should_try(self) -> bool:
-        if self.mode != "auto":
-            return bool(self.mode)
+        if self._mode != "auto":
+            return bool(self._mode)
         self._rest -= 1
         return self._rest < 0
 
@@ -68,7 +68,7 @@ class Compressor:
             history.view(np.uint8)[8 * start : size] = np.frombuffer(tail, np.uint8)
         packed: bytes = lz4.block.compress(b"".join([np.packbits(differs).tobytes(), *news, tail]))
         self._poor = 0 if len(packed) * _PAYS <= size else self._poor + 1
-        # Tries come in pairs: the first has only an old blob to lean on.
+        # Tries come in pairs: the first is compared with a stale blob, so it seldom pays.
         if self._poor and self._poor % 2 == 0:
             self._rest = 8 << min(self._poor, 8)
         return packed
@@ -76,14 +76,13 @@ class Compressor:
 
 class Decompressor:
     def __init__(self) -> None:
-        self.history: Words = np.zeros(0, np.uint64)
-        self.loan: weakref.ref[Any] | None = None  # while it lives, the last blob must stay as it is
+        self._history: Words = np.zeros(0, np.uint64)
+        self._last: weakref.ref[Any] | None = None  # the last blob, for as long as anything refers to it
 
     def decompress(self, packed: memoryview, size: int) -> memoryview:
-        """The blob of `size` bytes, valid until the next one."""
-        if self.loan and self.loan() is not None:
-            self.history = self.history.copy()
-        self.loan = None
+        """The blob of `size` bytes, as a view of the history. If the last is still in use, that is copied."""
+        if self._last and self._last() is not None:
+            self._history = self._history.copy()
         count, tail = divmod(size, 8)
         mask_size = -(-count // 8)
         claimed = int.from_bytes(packed[:4], "little")
@@ -96,8 +95,10 @@ class Decompressor:
         changed = np.unpackbits(data[:mask_size], count=count).view(np.bool_).nonzero()[0]
         if len(data) != mask_size + 8 * len(changed) + tail:
             raise ProtocolError("A compressed blob's length does not match its changes.")
-        self.history = history = _grown(self.history, size)
+        self._history = history = _grown(self._history, size)
         history[changed] = data[mask_size : len(data) - tail].view(np.uint64)
-        blob = history.view(np.uint8)[:size]
+        # Through a memoryview, so that numpy makes this array, and not the history, the base of its views.
+        blob = np.frombuffer(history.data, np.uint8, size)
+        self._last = weakref.ref(blob)
         blob[8 * count :] = data[len(data) - tail :]
         return blob.data

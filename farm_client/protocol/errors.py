@@ -16,6 +16,10 @@ from farm_client.protocol.text import printable, quoted
 class FarmError(Exception):
     """The base of every error that envfarm raises."""
 
+    def add_remark(self, text: str) -> None:
+        """As `add_note`, but it shows in `str(error)`, and on Python 3.10."""
+        self.args = (f"{self}\n{text}",)
+
 
 class FarmUnavailable(FarmError):
     """No farm answered at the address."""
@@ -41,8 +45,17 @@ class LeaseLost(FarmError):
     """The lease was released, taken back or taken over."""
 
 
+class Closed(LeaseLost, gymnasium.error.ClosedEnvironmentError):
+    def __init__(self, message: str = "This env is closed. Make a new one.") -> None:
+        super().__init__(message)
+
+
 class LimitExceeded(FarmError):
     """A message or a request is past one of the documented limits."""
+
+
+class OutOfDescriptors(LimitExceeded):
+    """The client's own process is at its limit of open files."""
 
 
 class ProtocolError(FarmError):
@@ -58,7 +71,7 @@ class EnvError(FarmError):
 
     type_name = ""
     remote_traceback = ""
-    index: int | None = None  # the env's place in its vector
+    index: int | None = None  # the env's index in its vector
 
     # Some builtins demand several arguments, or print a repr: keep the plain behaviour.
     def __init__(self, message: str) -> None:
@@ -77,6 +90,19 @@ class EnvCrashed(FarmError):
 
 class EnvTimeout(EnvCrashed):
     """A call passed its deadline, and the env's process was killed."""
+
+
+# What our own code raises when a reply does not have the form that its request calls for.
+MALFORMED = (LookupError, TypeError, AttributeError, ValueError)
+
+
+def malformed(sender: str, cause: Exception) -> ProtocolError:
+    error = ProtocolError(
+        f"{sender} sent a reply that could not be used ({type(cause).__name__}: {printable(str(cause))}). "
+        "Either it is malformed, or this is a bug in the client."
+    )
+    error.__cause__ = cause
+    return error
 
 
 # The builtin that stands for each error over Pyro5, which carries no other classes.
@@ -135,7 +161,7 @@ class Failure(msgspec.Struct, frozen=True):
 
     error: str
     message: str
-    index: int | None = None  # the env's place in its worker
+    index: int | None = None  # the env's index in its worker
     type_name: str = ""
     base: str = ""
     traceback: str = ""
@@ -152,7 +178,8 @@ class Failure(msgspec.Struct, frozen=True):
         trace = "".join(traceback.format_exception(error))[-50_000:]
         return cls("EnvError", message, index, name, _trusted_base(type(error)), trace)
 
-    def to_error(self, where: str, index: int | None = None) -> FarmError:
+    def to_error(self, where: str, first: int | None = None) -> FarmError:
+        """`first` is the vector's index of the worker's first env."""
         message = printable(self.message)
         if self.error != "EnvError":
             kind = _BY_NAME.get(self.error)
@@ -160,5 +187,6 @@ class Failure(msgspec.Struct, frozen=True):
         error = _env_error(
             self.base, f"{where} raised {printable(self.type_name)}: {message}\n{quoted(self.traceback)}"
         )
-        error.type_name, error.remote_traceback, error.index = self.type_name, self.traceback, index
+        error.type_name, error.remote_traceback = self.type_name, self.traceback
+        error.index = None if first is None or self.index is None else first + self.index
         return error

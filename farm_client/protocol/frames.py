@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import struct
-import weakref
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from farm_client.protocol import VERSION, limits
-from farm_client.protocol.compression import WORTH_TRYING, Compressor, Decompressor
+from farm_client.protocol.compression import WORTH_TRYING, Compress, Compressor, Decompressor
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.values import Buffer, Message
 
@@ -19,11 +16,9 @@ TICKET_BYTES = 16
 
 # op, compressed?, call number, tree bytes, blob bytes as sent, blob bytes when decompressed
 HEADER = struct.Struct("<BBQIII")
-NUMBER = struct.Struct("<Q")
 
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
 _HEADER_BYTES = HEADER.size
-_LOAN_BYTES = 1 << 14
 
 
 class Frame(NamedTuple):
@@ -35,29 +30,17 @@ class Frame(NamedTuple):
 class Pieces(NamedTuple):
     """A message whose blob has not been joined, since copying it would take long."""
 
-    tree: Buffer
+    tree: bytes
     pieces: list[Buffer]
 
 
 Outgoing = Message | Pieces
 
 
-def around_number(op: int, tree: bytes, size: int) -> tuple[bytes, bytes]:
-    """For many plain frames of one layout: what comes before the call number, and from there to the blob."""
-    head = HEADER.pack(op, False, 0, len(tree), size, size) + tree
-    return head[:2], head[2 + NUMBER.size :]
-
-
-def frame_size(data: Buffer, start: int = 0) -> int:
-    """Of the frame whose header is at `start`."""
-    *_, tree_size, sent_size, _ = HEADER.unpack_from(data, start)
-    return int(HEADER.size + tree_size + sent_size)
-
-
 class FrameWriter:
-    def __init__(self, *, gathers: bool = False) -> None:
+    def __init__(self, compress: Compress = False, *, gathers: bool = False) -> None:
         """`gathers` says that several buffers can be sent in one go. Else a copy beats sending each."""
-        self.compressor = Compressor()
+        self._compressor = Compressor(compress)
         self._joins_below = 1 << 15 if gathers else 1 << 17
 
     def write(self, op: int, number: int, message: Outgoing) -> list[Buffer]:
@@ -66,100 +49,53 @@ class FrameWriter:
             return [HEADER.pack(op, False, number, len(tree), size, size) + tree + blob]  # type: ignore[operator]
         pieces = blob if isinstance(blob, list) else [blob]
         size = sent_size = sum(map(len, pieces))
-        if compressed := size >= WORTH_TRYING and self.compressor.should_try():
-            pieces = [self.compressor.compress(pieces, size)]
+        if compressed := size >= WORTH_TRYING and self._compressor.should_try():
+            pieces = [self._compressor.compress(pieces, size)]
             sent_size = len(pieces[0])
         pieces = [HEADER.pack(op, compressed, number, len(tree), sent_size, size) + tree, *pieces]
         return [b"".join(pieces)] if sent_size < self._joins_below else pieces
 
 
 class FrameReader:
-    """Bytes go into `room()`; `filled` then gives each whole frame, valid until the next `room()`."""
+    """Each frame keeps the bytes that it came in, so arrays may be views of it for as long as they like."""
 
-    def __init__(self) -> None:
-        self.limit: int | None = None  # a tighter one than the protocol's, for a handshake
-        self._buffer = memoryview(bytearray(1 << 16))
-        self._start = 0
-        self.end = 0  # of the bytes that are held, and 0 with none
-        self.decompressor = Decompressor()
-        self.compressed = False  # the latest frame
-        self.loan: weakref.ref[Any] | None = None
+    def __init__(self, limit: int | None = None) -> None:
+        """`limit` is a tighter one than the protocol's, for a handshake."""
+        self.held = bytearray()  # grows with the bytes that have come, never with a size that the peer claims
+        self._needed = 0  # before it is worth looking at `held` again
+        self._limit = limit or limits.MESSAGE_BYTES
+        self._decompressor = Decompressor()
 
-    def room(self) -> memoryview:
-        if self.loan:
-            self._end_loan()
-        if not self.end:
-            return self._buffer
-        if self.end == len(self._buffer):
-            # Grows with the bytes that have come, never with a size that the peer claims.
-            self._move_out(max(2 * (self.end - self._start), len(self._buffer)))
-        return self._buffer[self.end :]
+    def lift_limit(self) -> None:
+        self._limit = limits.MESSAGE_BYTES
 
-    def put(self, data: Buffer) -> None:
-        """Takes bytes that were received elsewhere. `filled(0)` then looks for a frame."""
-        self._end_loan()
-        if len(self._buffer) - self.end < len(data):
-            self._move_out(2 * (self.end - self._start + len(data)))
-        self._buffer[self.end : self.end + len(data)] = data
-        self.end += len(data)
-
-    def holds_frame(self) -> bool:
-        held = self.end - self._start
-        return held >= _HEADER_BYTES and held >= frame_size(self._buffer, self._start)
-
-    def keep(self, blob: Buffer) -> Any:
-        """The latest frame's blob, read-only, for as long as something refers to it.
-
-        A large one is only lent. Most are let go of before the next frame, and then nothing is copied.
-        """
-        if len(blob) < _LOAN_BYTES:
-            return bytes(blob)
-        loan = np.frombuffer(memoryview(blob).toreadonly(), np.uint8)
-        (self.decompressor if self.compressed else self).loan = weakref.ref(loan)
-        return loan
-
-    def filled(self, count: int) -> Frame | None:
-        self.end = held = self.end + count
-        buffer, start = self._buffer, self._start
-        if held < (tree_at := start + _HEADER_BYTES):
+    def feed(self, data: bytes | bytearray) -> Frame | None:
+        """The next frame, once it is whole. If bytes are `held` after it, feed b"" to get the next."""
+        if self.held:
+            self.held += data
+            if len(self.held) < self._needed:
+                return None
+            data, self.held = self.held, bytearray()
+        if (size := len(data)) < _HEADER_BYTES:
+            self.held, self._needed = bytearray(data), _HEADER_BYTES
             return None
-        op, compressed, number, tree_size, sent_size, blob_size = HEADER.unpack_from(buffer, start)
-        if (
-            compressed
-            or sent_size != blob_size
-            or tree_size + blob_size > (self.limit or limits.MESSAGE_BYTES)
-        ):
+        op, compressed, number, tree_size, sent_size, blob_size = HEADER.unpack_from(data)
+        if compressed or sent_size != blob_size or tree_size + blob_size > self._limit:
             self._check(compressed, tree_size, sent_size, blob_size)
-        blob_at = tree_at + tree_size
-        end = blob_at + sent_size
-        if held == end:
-            self._start = self.end = 0
-        elif held < end:
-            return None
-        else:
-            self._start = end
-        blob = buffer[blob_at:end]
-        self.compressed = compressed
+        blob_at = _HEADER_BYTES + tree_size
+        if size != (end := blob_at + sent_size):
+            self.held, self._needed = (bytearray(data), end) if size < end else (bytearray(data[end:]), 0)
+            if size < end:
+                return None
+        blob = memoryview(data)[blob_at:end]
         if compressed:
-            blob = self.decompressor.decompress(blob, blob_size)
-        frame: Frame = _new(Frame, (op, number, _new(Message, (buffer[tree_at:blob_at], blob))))
+            blob = self._decompressor.decompress(blob, blob_size)
+        frame: Frame = _new(Frame, (op, number, _new(Message, (bytes(data[_HEADER_BYTES:blob_at]), blob))))
         return frame
-
-    def _end_loan(self) -> None:
-        if self.loan and self.loan() is not None:
-            self._move_out(len(self._buffer))
-        self.loan = None
-
-    def _move_out(self, size: int) -> None:
-        held = self._buffer[self._start : self.end]
-        self._buffer = np.empty(size, np.uint8).data
-        self._buffer[: len(held)] = held
-        self._start, self.end = 0, len(held)
 
     def _check(self, compressed: int, tree_size: int, sent_size: int, blob_size: int) -> None:
         limits.check_message(tree_size + blob_size)
-        if self.limit is not None:
-            limits.check("The size of a handshake", tree_size + blob_size, self.limit, "Send a hello first.")
+        limits.check("The size of a handshake", tree_size + blob_size, self._limit, "Send a hello first.")
         possible = sent_size <= blob_size + blob_size // 32 + 64
-        if compressed != 1 or not possible or self.limit is not None:
+        if compressed != 1 or not possible or self._limit != limits.MESSAGE_BYTES:
             raise ProtocolError("A frame's header is malformed.")

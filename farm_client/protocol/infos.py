@@ -82,7 +82,7 @@ def select(tables: list[Table], picked: Array, count: int) -> list[Table]:
     new_rows[picked] = np.arange(len(picked))
     result: list[Table] = []
     for rows, columns in tables:
-        renumbered = new_rows[rows]
+        renumbered = new_rows if rows is None else new_rows[rows]
         kept = np.flatnonzero(renumbered >= 0)
         if len(kept):
             result.append((renumbered[kept], _pick(columns, kept)))

@@ -1,6 +1,8 @@
 """Every bound on what a peer can ask of us. docs/security.md states the same figures."""
 
-from farm_client.protocol.errors import LimitExceeded
+import errno
+
+from farm_client.protocol.errors import LimitExceeded, OutOfDescriptors
 
 MESSAGE_BYTES = 1 << 30  # on a stream, before and after decompression
 CALL_BYTES = 16 << 20  # one Pyro5 message
@@ -29,6 +31,15 @@ def check_message(size: int) -> None:
 
 def check_nesting(depth: int) -> None:
     check("The nesting of a value", depth, NESTING, "Flatten it, and check that it does not contain itself.")
+
+
+def check_descriptors(error: OSError) -> None:
+    """No retry helps with this error, and no farm is at fault."""
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        raise OutOfDescriptors(
+            f"This process cannot open another socket or file ({error.strerror}). It needs one for each "
+            "worker: raise `ulimit -n`, close unused envs, or pack more with envs_per_worker."
+        ) from None
 
 
 def far_too_deep() -> LimitExceeded:

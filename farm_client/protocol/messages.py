@@ -42,6 +42,7 @@ class Op:
     REPLAY = 19
     LOSE = 20
     CONTINUE = 21
+    WORKING = 22  # from the worker, before a reply: the call's deadline starts anew
 
 
 STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH})
@@ -166,6 +167,7 @@ class Grant(Struct, frozen=True):
     call_timeout: Seconds
     ticket: str = ""
     crash: Crash | None = None
+    features: list[str] = []
 
     def __repr__(self) -> str:
         return f"Grant({self.lease[:8]!r}..., {self.env!r}, {self.worker!r})"

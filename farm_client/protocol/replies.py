@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from farm_client.protocol import columns
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.messages import Notes, fields, parse
-from farm_client.protocol.values import Buffer, Message, decode, encode
+from farm_client.protocol.values import Message, decode, encode
 
 Reply = tuple[list[Any], Notes | None]
 
@@ -42,13 +41,13 @@ def decode_action(message: Message) -> Any:
     tree, blob = message
     if blob:
         return columns.view_array(message).copy() if tree[:2] == columns.MARK else decode(message)
-    action = _decode_int(bytes(tree)) if len(tree) < 8 else None
+    action = _decode_int(tree) if len(tree) < 8 else None
     return decode(message) if action is None else action
 
 
 def encode_actions(request: tuple[Any, Any], name: str) -> Message:
-    actions, places = request
-    return (places is None and type(actions) is np.ndarray and columns.encode_array(actions)) or encode(
+    actions, indices = request
+    return (indices is None and type(actions) is np.ndarray and columns.encode_array(actions)) or encode(
         request, name
     )
 
@@ -66,9 +65,9 @@ def _decode_int(tree: bytes) -> int | np.int64 | None:
     return value if isinstance(value, int | np.int64) else None  # only what is immutable may be shared
 
 
-def encode_reply(parts: list[Any], notes: Notes | None = None) -> Message:
+def encode_reply(results: list[Any], notes: Notes | None = None) -> Message:
     said = notes and {name: value for name, value in fields(notes).items() if value}
-    return encode((parts, said), borrow=True)
+    return encode((results, said), borrow=True)
 
 
 def encode_step(step: tuple[Any, ...]) -> Message | None:
@@ -89,16 +88,16 @@ def encode_step(step: tuple[Any, ...]) -> Message | None:
         return None
 
 
-def decode_reply(message: Message, keep: Callable[[Buffer], Any] = bytes) -> Reply:
+def decode_reply(message: Message) -> Reply:
     tree, blob = message
+    if tree[:2] == columns.MARK:
+        return columns.decode_batch(message)
     if not tree or tree[0] != _FLAT:
         reply = decode(message)
         if type(reply) is not tuple or len(reply) != 2 or type(reply[0]) is not list:
             raise ProtocolError("A reply is malformed.")
         return reply if reply[1] is None else (reply[0], parse(reply[1], Notes))
-    if len(tree) > 1 and tree[1] == _FLAT:
-        return columns.decode_batch(message, keep)
-    dtype, shape, size, keys, kinds, packer = _read_layout(bytes(tree[: _LAYOUT_BYTES + 1]))
+    dtype, shape, size, keys, kinds, packer = _read_layout(tree[: _LAYOUT_BYTES + 1])
     if len(blob) != size + packer.size:
         raise ProtocolError("A flat step's length differs from its layout.")
     numbers = packer.unpack_from(blob, size)

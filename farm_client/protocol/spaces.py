@@ -34,6 +34,10 @@ class CustomSpace(Space[Any]):
         self.examples = examples
         self.ask: Callable[..., Any] | None = None
 
+    def bind(self, ask: Callable[..., Any]) -> None:
+        """`ask(method, *args)` is to call the real space."""
+        self.ask = ask
+
     @property
     def is_np_flattenable(self) -> bool:
         return False

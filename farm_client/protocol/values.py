@@ -49,7 +49,7 @@ _skim_tree = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 
 class Message(NamedTuple):
-    tree: Buffer
+    tree: bytes
     blob: Buffer
 
 

@@ -1,178 +1,202 @@
-"""First-ready stepping: results are handed out in the order that they come."""
+"""First-ready stepping: results are handed out in the order that they come.
+
+An env is *out* from `send` until `recv` has returned its row. Meanwhile it is in the backlog, if its worker
+was busy; then in a running call; then among the ready rows. Each of those moves is a single assignment, so
+Ctrl-C loses no env between two of them.
+"""
 
 from __future__ import annotations
 
 import math
-import time
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from time import monotonic
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Space
 
-from farm_client.flight import Flight
-from farm_client.lease import Call
-from farm_client.protocol import batches
-from farm_client.protocol.errors import FarmError
+from farm_client.core.lease import Call
+from farm_client.protocol import batch, batches
+from farm_client.protocol.batch import Batch, Steps
+from farm_client.protocol.errors import MALFORMED, FarmError, malformed
 from farm_client.protocol.infos import Array
-from farm_client.protocol.rows import Rows
-from farm_client.shards.shard import NativeShard, Shard
-from farm_client.transport.wire import Wait
+from farm_client.shards.shard import Shard
+from farm_client.transport.driver import Driver
+
+Rows = tuple[Array, int, Batch]  # some envs' ids, their bits, and a row for each
 
 
 class FirstReady:
-    """An env is *out* from the moment that its action is sent until `recv` has returned its row."""
+    """A set of envs is an int here, with a bit for each."""
 
     def __init__(
-        self, shards: Sequence[Shard], observation_space: Space[Any], action_space: Space[Any], wait: Wait
-    ) -> None:
-        self._shards = shards
-        self._observation_space = observation_space
-        self._action_space = action_space
+        self, driver: Driver, shards: Sequence[Shard], observations: Space[Any], actions: Space[Any]
+    ):
+        self.out = 0
+        self._driver, self._shards = driver, shards
+        self._observation_space, self._action_space = observations, actions
         self._owners = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards])
-        self._out_bytes = bytearray(len(self._owners))  # quicker to search than the array
-        self._out = np.frombuffer(self._out_bytes, np.bool_)
-        self._flight = Flight(wait)
-        self._aboard: dict[Shard, Array] = {}  # the envs of that call
-        self._backlog: dict[Shard, list[tuple[Any, Array]]] = {}  # sent as one, when the worker is free
-        self._ready: deque[Rows] = deque()
-        self._ready_count = 0
-        self._errors: deque[FarmError] = deque()
-        self._whole = {(shard.ids.dtype, 1, shard.ids.tobytes()): shard for shard in shards}
-        self._wait = wait
+        self._whole = {(s.ids.dtype, 1, s.ids.tobytes()): (s, self._bits(s.ids)) for s in shards}
+        self._backlog: dict[Shard, list[tuple[Any, Array]]] = {}  # actions and ids, later sent as one call
+        self._running: dict[Shard, tuple[Call, int]] = {}
+        self._unsubmitted: Sequence[Call] = ()  # of those
+        self._ready: list[Rows] = []
+        self._count = 0  # of the ready rows
+        self._errors: list[FarmError] = []
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._flight.calls or self._ready)
+    def restart(self, resets: Sequence[Call] = ()) -> None:
+        """Forgets all that is out. `resets` has a call for each shard, whose rows `recv` is to return."""
+        pairs = zip(self._whole.values(), resets, strict=False)
+        running = {shard: (call, bits) for (shard, bits), call in pairs}
+        out = sum(bits for _, bits in running.values())
+        self._backlog, self._running, self._unsubmitted, self._ready, self._count, self._errors, self.out = (
+            {}, running, resets, [], 0, [], out
+        )  # fmt: skip
+        self._submit()
 
-    def clear(self) -> None:
-        """Forgets all that is out. Each lease still runs its calls in order."""
-        for container in (self._backlog, self._ready, self._errors):
-            container.clear()
-        self._flight, self._ready_count = Flight(self._wait), 0
-        self._out[:] = False
-
-    def review(self) -> None:
-        """Called after other calls on the same leases, which have finished ours."""
-        if self._flight.calls:
-            self._flight.review()
-
-    def expect(self, calls: Sequence[Call]) -> None:
-        """Takes over one call for each shard, with all its envs."""
-        for shard, call in zip(self._shards, calls, strict=True):
-            self._flight.add(shard, call)
-        self._aboard = {shard: shard.ids for shard in self._shards}
-        self._out[:] = True
+    def forget(self, mask: Array) -> None:
+        """Waits for the steps that are under way, and drops the rows of the envs in `mask`."""
+        while self._running:
+            self._collect(math.inf)
+        ready = [
+            self._pick(rows, kept) for rows in self._ready if len(kept := np.flatnonzero(~mask[rows[0]]))
+        ]
+        count, out = sum(len(ids) for ids, _, _ in ready), sum(bits for _, bits, _ in ready)
+        self._ready, self._count, self.out = ready, count, out
 
     def send(self, actions: Any, ids: Array) -> None:
-        # The usual case is the quickest to check: actions for all the envs of one idle worker.
-        shard = self._whole.get((ids.dtype, ids.ndim, ids.tobytes()))
-        if shard and shard not in self._flight.calls and 1 not in self._out_bytes[shard.span]:
-            # A lane takes only actions of a form that has been checked before.
-            call = shard.lane.send(actions) if shard.lane and type(actions) is np.ndarray else None
-            call = call or shard.step(batches.checked(self._action_space, actions, len(ids)))
-            self._flight.add(shard, call)
-            self._aboard[shard] = shard.ids
-            self._out[shard.span] = True
-            return
         actions = batches.checked(self._action_space, actions, ids.size)
-        self._check(ids)
-        if not len(ids):
-            return
-        if not (ids[1:] > ids[:-1]).all():
-            order = ids.argsort(kind="stable")
-            actions, ids = batches.take(self._action_space, actions, order), ids[order]
-            if (ids[1:] == ids[:-1]).any():
-                raise ValueError("env_id names an env twice. Send one action for each env.")
-        owners = self._owners[ids]
-        edges = [] if owners[0] == owners[-1] else (np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist()
-        spans = [slice(start, stop) for start, stop in zip([0, *edges], [*edges, len(ids)], strict=True)]
-        for span in spans:
-            shard = self._shards[owners[span.start]]
-            if isinstance(shard, NativeShard) and span.stop - span.start != len(shard.ids):
-                raise ValueError("With native=True a worker's envs step together: send for all of them.")
-        for span in spans:
-            shard, own = self._shards[owners[span.start]], batches.take(self._action_space, actions, span)
-            if shard in self._flight.calls:
-                # Joining copies: the caller may reuse its arrays.
-                waiting = batches.join(self._action_space, [own]), ids[span].copy()
-                self._backlog.setdefault(shard, []).append(waiting)
+        shard, bits = self._whole.get((ids.dtype, ids.ndim, ids.tobytes())) or (None, self._checked(ids))
+        if self.out & bits:
+            early = [index for index in ids.tolist() if self.out >> index & 1]
+            raise ValueError(f"Envs {early} have a step under way. Wait until recv returns them.")
+        backlog, running, calls = self._backlog, self._running.copy(), [*self._unsubmitted]
+        for owner, own, own_ids, own_bits in (
+            [(shard, actions, ids, bits)] if shard else self._split(actions, ids)
+        ):
+            indices = None if len(own_ids) == len(owner.ids) else own_ids - owner.span.start
+            call = owner.step(own, indices, False)  # this also shows that the actions can travel
+            if owner in running:
+                copied = batches.join(self._action_space, [own]), own_ids.copy()  # the caller may reuse them
+                backlog = backlog | {owner: [*backlog.get(owner, ()), copied]}
             else:
-                self._launch(shard, own, ids[span].copy())
-            self._out[ids[span]] = True
+                running[owner] = call, own_bits
+                calls.append(call)
+        self._backlog, self._running, self._unsubmitted, self.out = backlog, running, calls, self.out | bits
+        self._submit()
 
     def wait(self, count: int, until: float) -> bool:
-        if self._backlog:
+        """Whether `recv(count)` would now return or raise at once."""
+        if self._backlog:  # or a worker would idle for as long as others keep rows ready
             self._collect(0)
-        while self._ready_count < count and not self._errors:
-            out = self._out_bytes.count(1) if self._flight.calls else self._ready_count
-            if out < count:
+        while self._count < count and not self._errors:
+            if (out := self.out.bit_count() if self._running else self._count) < count:
                 raise ValueError(
                     f"recv would wait forever for {count} envs: only {out} are out. "
                     "Call async_reset first, and send an action for each env that recv returns."
                 )
             self._collect(until)
-            if self._ready_count < count and time.monotonic() >= until:
+            if self._count < count and monotonic() >= until:
                 return bool(self._errors)
         return True
 
-    def recv(self, count: int) -> tuple[list[Rows], Array]:
-        """The rows, which last until the next `send`, and their ids."""
+    def recv(self, count: int) -> Steps:
         self.wait(count, math.inf)  # each call that it waits for has a deadline
         if self._errors:
-            raise self._errors.popleft()
-        if len(self._ready[0].ids) == count:
-            pieces = [self._ready.popleft()]
-            ids = np.array(pieces[0].ids)
-        else:
-            pieces = self._cut(count)
-            ids = np.concatenate([piece.ids for piece in pieces])
-        self._ready_count -= count
-        self._out[ids] = False
-        return pieces, ids
+            raise self._errors.pop(0)
+        before = ready, _, _ = self._ready, self._count, self.out
+        try:
+            taken, missing = 0, count
+            while missing > 0:
+                missing, taken = missing - len(ready[taken][0]), taken + 1
+            given, rest = ready[:taken], ready[taken:]
+            if missing:
+                rest.insert(0, self._pick(given[-1], slice(missing, None)))
+                given[-1] = self._pick(given[-1], slice(missing))
+            ids, bits, pieces = zip(*given, strict=True)
+            steps = batch.as_steps(batch.join(self._observation_space, pieces, count))
+            steps[4]["env_id"] = np.concatenate(ids)
+        except MALFORMED as error:
+            raise malformed("The farm", error) from error
+        try:
+            self._ready, self._count, self.out = rest, self._count - count, self.out - sum(bits)
+            return steps
+        except BaseException:  # Ctrl-C: the next recv gets these rows
+            self._ready, self._count, self.out = before
+            raise
 
-    def _cut(self, missing: int) -> list[Rows]:
-        pieces = []
-        while missing:
-            piece = self._ready.popleft()
-            if len(piece.ids) > missing:
-                self._ready.appendleft(piece.select(self._observation_space, slice(missing, None)))
-                piece = piece.select(self._observation_space, slice(missing))
-            pieces.append(piece)
-            missing -= len(piece.ids)
-        return pieces
-
-    def _check(self, ids: Array) -> None:
-        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
-            raise ValueError("env_id must be a list of env indices, such as recv's info['env_id'].")
-        if len(ids) and not (ids.min() >= 0 and ids.max() < len(self._out)):
-            raise ValueError(f"env_id must lie between 0 and {len(self._out) - 1}.")
-        if len(ids) and self._out[ids].any():
-            early = ids[self._out[ids]].tolist()
-            raise ValueError(f"Envs {early} have a step under way. Wait until recv returns them.")
-
-    def _launch(self, shard: Shard, actions: Any, ids: Array) -> None:
-        whole = len(ids) == len(shard.ids) and shard not in self._backlog  # a backlog is in no order
-        self._aboard[shard] = ids
-        self._flight.add(shard, shard.step(actions, None if whole else ids - shard.span.start))
+    def _submit(self) -> None:
+        if self._unsubmitted:
+            self._driver.submit(self._unsubmitted)
+            self._unsubmitted = ()
 
     def _collect(self, until: float) -> None:
         """Takes in every reply that has come, so that no worker is starved by a quicker one."""
-        for shard, call in self._flight.landed(until):
-            self._land(shard, call)
+        if self._unsubmitted:
+            self._submit()
+        for call, _ in self._running.values():
+            if call.done:  # during another call on the vector
+                until = 0
+        self._driver.poll(until)
+        for shard, (call, bits) in self._running.items():
+            if call.done:
+                self._finish(shard, call, bits)
 
-    def _land(self, shard: Shard, call: Call) -> None:
-        pieces = shard.rows(call)
-        if call.errors:  # those envs are no longer out; the others' rows wait for the next recv
-            self._errors += call.errors
-            self._out[self._aboard[shard]] = False
-        for piece in pieces:
-            self._ready.append(piece)
-            self._ready_count += len(piece.ids)
-            if call.errors:
-                self._out[piece.ids] = True
-        if waiting := self._backlog.get(shard):
-            actions, id_lists = zip(*waiting, strict=True)
-            self._launch(shard, batches.join(self._action_space, actions), np.concatenate(id_lists))
-            del self._backlog[shard]
+    def _finish(self, shard: Shard, call: Call, bits: int) -> None:
+        ready, count, out = self._ready.copy(), self._count, self.out - bits  # an env that raised has no row
+        try:
+            for piece in call.results:
+                ids = shard.ids_in(piece)
+                ready.append((ids, bits if ids is shard.ids else self._bits(ids), piece))
+                count, out = count + len(ids), out | ready[-1][1]
+        except MALFORMED as error:
+            raise malformed(shard.lease.where(), error) from error
+        backlog, running, calls, errors = (
+            self._backlog,
+            self._running.copy(),
+            (),
+            [*self._errors, *call.errors],
+        )
+        del running[shard]
+        if shard in backlog:
+            backlog = backlog.copy()
+            actions, each_ids = zip(*backlog.pop(shard), strict=True)
+            ids = np.concatenate(each_ids)
+            call = shard.step(batches.join(self._action_space, actions), ids - shard.span.start, False)
+            running[shard], calls = (call, self._bits(ids)), (call,)  # type: ignore[assignment]
+        self._backlog, self._running, self._unsubmitted, self._ready, self._count, self._errors, self.out = (
+            backlog, running, calls, ready, count, errors, out
+        )  # fmt: skip
+        if calls:
+            self._submit()
+
+    def _split(self, actions: Any, ids: Array) -> Iterator[tuple[Shard, Any, Array, int]]:
+        """Each shard's share of the actions, with their ids in order."""
+        order = ids.argsort(kind="stable")
+        owners = self._owners[ids[order]] if len(ids) else ids
+        for rows in np.split(order, np.flatnonzero(owners[1:] != owners[:-1]) + 1) if len(ids) else ():
+            own = batches.take(self._action_space, actions, rows)
+            yield (
+                self._shards[self._owners[ids[rows[0]]]],
+                own,
+                ids[rows].astype(np.int64),
+                self._bits(ids[rows]),
+            )
+
+    def _pick(self, rows: Rows, picked: batches.Index) -> Rows:
+        ids = rows[0][picked]
+        return ids, self._bits(ids), batch.select(self._observation_space, rows[2], picked)
+
+    def _bits(self, ids: Array) -> int:
+        chosen = np.zeros(len(self._owners), np.bool_)
+        chosen[ids] = True
+        return int.from_bytes(np.packbits(chosen, bitorder="little").tobytes(), "little")
+
+    def _checked(self, ids: Array) -> int:
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise ValueError("env_id must be a list of env indices, such as recv's info['env_id'].")
+        if len(ids) and not (ids.min() >= 0 and ids.max() < len(self._owners)):
+            raise ValueError(f"env_id must lie between 0 and {len(self._owners) - 1}.")
+        if (bits := self._bits(ids) if len(ids) else 0).bit_count() != len(ids):
+            raise ValueError("env_id names an env twice. Send one action for each env.")
+        return bits

@@ -88,8 +88,7 @@ def replies() -> list[Message]:
 def streams() -> list[bytes]:
     """What a FrameWriter sends, plain and compressed."""
     messages = [encode(VALUES[0]), encode(np.zeros(5000, np.uint8)), encode(np.ones(4100, np.uint8))]
-    compressing = FrameWriter()
-    compressing.compressor.mode = True
+    compressing = FrameWriter(compress=True)
     return [
         b"".join(part for message in chosen for part in writer.write(Op.REPLY, 1, message))
         for writer, chosen in [(FrameWriter(), messages[:1] * 2), (compressing, messages)]

@@ -40,16 +40,13 @@ def frame(data: bytes) -> None:
 
 
 def _frames(data: bytes, piece: int) -> list[tuple[int, int, bytes, bytes]]:
-    reader, found, at = FrameReader(), [], 0
+    reader, found = FrameReader(), []
     with typed_errors():
-        while at < len(data):
-            room = reader.room()
-            part = data[at : at + min(piece, len(room))]
-            room[: len(part)] = part
-            at += (count := len(part))
-            while got := reader.filled(count):
-                found.append((got.op, got.number, bytes(got.message.tree), bytes(got.message.blob)))
-                count = 0
+        for at in range(0, len(data), piece or 1):
+            part = data[at : at + piece]
+            while got := reader.feed(part):
+                found.append((got.op, got.number, got.message.tree, bytes(got.message.blob)))
+                part = b""
     return found
 
 

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import psutil
 import Pyro5.api
-
 from compatibility.releases import Version
+
 from harness import TOKEN, wait_until
 
 WITH_ORIGINS = ("--import", "compatibility.origin")  # `version_of` then knows the workers too

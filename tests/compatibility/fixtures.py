@@ -3,7 +3,6 @@
 import contextlib
 
 import pytest
-
 from compatibility.farms import Farm
 from compatibility.releases import CHECKOUT, EACH_RELEASE, install
 from compatibility.trainers import Trainer

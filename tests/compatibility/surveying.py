@@ -21,11 +21,11 @@ import gymnasium
 import numpy as np
 import Pyro5.api
 from click.testing import CliRunner
+from compatibility.surface import Surface, show
 from prometheus_client.parser import text_string_to_metric_families
 
 import farm
 import farm_client
-from compatibility.surface import Surface, show
 
 _PACKAGES = ("farm", "farm_client")
 _PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__", "__len__"}

@@ -3,7 +3,6 @@
 import subprocess
 
 import pytest
-
 from compatibility.releases import EACH_RELEASE, ROOT, install
 
 

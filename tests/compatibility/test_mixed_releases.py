@@ -6,12 +6,11 @@ import os
 import signal
 
 import pytest
-from gymnasium.wrappers import NormalizeReward
-
 from compatibility import twins
 from compatibility.farms import WITH_ORIGINS, Farm
 from compatibility.releases import CHECKOUT
 from compatibility.twins import Single, Vector
+from gymnasium.wrappers import NormalizeReward
 
 pytest_plugins = ["compatibility.fixtures"]
 

@@ -5,7 +5,6 @@ import functools
 import shutil
 
 import pytest
-
 from compatibility.farms import Farm
 from compatibility.releases import CHECKOUT, Version, install
 from compatibility.surface import Surface, lost

@@ -5,13 +5,13 @@ import pickle
 
 import gymnasium
 import pytest
-from gymnasium.envs.registration import EnvSpec
-
-import farm_client
 from compatibility import saving
 from compatibility.farms import Farm
 from compatibility.releases import CHECKOUT
 from compatibility.twins import Vector
+from gymnasium.envs.registration import EnvSpec
+
+import farm_client
 from harness import assert_same, play_alike, sync
 
 pytest_plugins = ["compatibility.fixtures"]

@@ -9,13 +9,13 @@ from urllib.parse import urlsplit
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.wrappers import NormalizeReward
-from PIL import Image
-
 from compatibility.farms import WITH_ORIGINS
 from compatibility.releases import CHECKOUT
 from compatibility.trainers import TrainerFailed
 from compatibility.twins import Single, Vector
+from gymnasium.wrappers import NormalizeReward
+from PIL import Image
+
 from harness import Relay, is_alive, wait_until
 
 pytest_plugins = ["compatibility.fixtures"]

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import lz4.block
 import numpy as np
-
 from compliance import values
 
 Op = enum.IntEnum(

@@ -4,9 +4,8 @@ import os
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
-
 from compliance.examples import EXAMPLES, fingerprint
+from gymnasium import spaces
 
 # One of each kind of number that a flat step has a code for.
 NUMBERS = {

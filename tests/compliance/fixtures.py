@@ -4,7 +4,6 @@ import contextlib
 import secrets
 
 import pytest
-
 from compatibility.farms import Farm
 from compatibility.releases import CHECKOUT, EACH_RELEASE, install
 from compliance.client import PROBE, Holder, Op

@@ -3,10 +3,10 @@
 import gymnasium
 import numpy as np
 import pytest
-
 from compliance.client import PROBE, Op, recipe, rows
 from compliance.envs import NUMBERS, Probe
 from compliance.values import as_bytes, flat_request
+
 from harness import assert_same
 
 pytest_plugins = ["compliance.fixtures"]

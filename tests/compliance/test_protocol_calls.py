@@ -6,11 +6,11 @@ import secrets
 import numpy as np
 import Pyro5.errors
 import pytest
-
 from compatibility.farms import Farm
 from compliance.client import PROBE, Op
 from compliance.envs import Probe
 from compliance.values import encode
+
 from harness import wait_until
 
 pytest_plugins = ["compliance.fixtures"]

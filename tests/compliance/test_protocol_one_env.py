@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-from gymnasium.wrappers import TimeLimit
-
 from compliance.client import PROBE, Op, recipe
 from compliance.envs import NUMBERS, Even, Probe
 from compliance.values import Tagged, flat_request
+from gymnasium.wrappers import TimeLimit
+
 from harness import assert_same
 
 pytest_plugins = ["compliance.fixtures"]

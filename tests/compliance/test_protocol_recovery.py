@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-
 from compliance.client import Op, recipe, rows
 from compliance.envs import Probe
 from compliance.values import encode, flat_request
+
 from harness import assert_same
 
 pytest_plugins = ["compliance.fixtures"]

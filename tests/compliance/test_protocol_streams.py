@@ -1,7 +1,6 @@
 """How a client opens a stream, keeps it across a broken connection, and loses it."""
 
 import pytest
-
 from compliance.client import Op, recipe
 from compliance.values import decode, encode
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-
 from compliance.client import PROBE, Op, recipe
 from compliance.examples import EXAMPLES, fingerprint
 from compliance.values import Tagged, Tree, decode, encode
+
 from harness import assert_same
 
 pytest_plugins = ["compliance.fixtures"]

@@ -301,7 +301,7 @@ def test_asking_for_spaces_or_stepping_takes_nothing_from_a_vector_env(shared_bo
         farm_client.make_vec("CartPole-v1", 2, shared_box.address, envs_per_worker=2) as envs,
         shared_box.proxy() as proxy,
     ):
-        lease = envs._shards[0].lease.id
+        lease = envs._shards[0].lease.grant.lease
         for meddle in (proxy.spaces, proxy.reset):
             with pytest.raises(PermissionError, match="NotAllowed"):
                 meddle(lease)

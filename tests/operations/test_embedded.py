@@ -267,7 +267,7 @@ def test_a_call_in_a_thread_has_no_deadline(tmp_path):
         farm.local(isolation="thread", call_timeout=0.01) as local,
         farm_client.make(partial(Counter, str(tmp_path)), local.address, call_timeout=0.01) as env,
     ):
-        assert env._lease.group.stream.timeout > 86400  # giving up would take a client too long for a test
+        assert env._lease.streams[0].timeout > 86400  # giving up would take a client too long for a test
         env.set_wrapper_attr("stall_at", 1)
         env.reset()
         threading.Timer(0.2, (tmp_path / "go").touch).start()

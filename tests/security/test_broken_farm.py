@@ -130,10 +130,9 @@ def test_a_batch_whose_columns_do_not_fit_gives_a_typed_error(rows, info, digest
 def test_a_frame_that_never_comes_whole_takes_no_memory():
     reader = frames.FrameReader()
     with little_memory():
-        reader.room()[: frames.HEADER.size] = header(0, limits.MESSAGE_BYTES, limits.MESSAGE_BYTES)(1)
-        assert reader.filled(frames.HEADER.size) is None
-        while len(room := reader.room()) < 1 << 20:
-            assert reader.filled(len(room)) is None
+        assert reader.feed(header(0, limits.MESSAGE_BYTES, limits.MESSAGE_BYTES)(1)) is None
+        while len(reader.held) < 1 << 20:
+            assert reader.feed(bytes(1 << 16)) is None
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_no_secret_shows_in_logs_status_errors_reprs_or_the_process_list(box, ca
     with farm_client.make("Probe-v0", box.address) as env, box.proxy() as proxy:
         whole, worker = env.lease_id, box.held()[0]["name"]
         shown = [repr(env), str(env), repr(parse(box.address)), str(parse(box.address)), repr(vars(env))]
-        shown += [repr(vars(env._lease.group.stream)), json.dumps(box.status()), metrics(box)]
+        shown += [repr(vars(env._lease.streams[0])), json.dumps(box.status()), metrics(box)]
         shown += [" ".join(one.cmdline()) for one in (psutil.Process(box.daemon.pid), *box.processes())]
         shown += [told(env.call, "complain"), told(env.call, "die")]
         shown += [told(proxy.step, whole + "0", 0), told(farm_client.attach, whole + "0", box.address)]

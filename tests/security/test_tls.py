@@ -153,7 +153,7 @@ def test_a_failing_handshake_does_not_disturb_the_running_stream(box):
     local = gymnasium.make("CartPole-v1")
     with farm_client.make("CartPole-v1", box.address) as env, contextlib.ExitStack() as stack:
         assert_same(env.reset(seed=1), local.reset(seed=1))
-        wire, worker = env._lease.group.stream.wire, psutil.Process(box.pid_of(env))
+        wire, worker = env._lease.streams[0].connection, psutil.Process(box.pid_of(env))
         descriptors = worker.num_fds()
         silent, halting, plain = (stack.enter_context(to_worker(box, env.lease_id)) for _ in range(3))
         halting.sendall(b"\x16\x03\x01\x02")
@@ -168,7 +168,7 @@ def test_a_failing_handshake_does_not_disturb_the_running_stream(box):
         assert greet(box, env.lease_id, "wrong")[1].op == Op.GOODBYE
         assert is_closed(silent) and worker.num_fds() <= descriptors + limits.GREETINGS
         assert_same(env.step(1), local.step(1))
-        assert env._lease.group.stream.wire is wire
+        assert env._lease.streams[0].connection is wire
 
 
 @pytest.mark.slow

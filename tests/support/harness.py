@@ -118,7 +118,11 @@ def interrupt_at_random(step, count):
 
 def clean_environment(**extra):
     kept = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}
-    return kept | {"PYTHONPATH": os.pathsep.join([str(SUPPORT), str(ROOT)])} | extra
+    folders = [
+        *sorted(ROOT.glob("tests/[a-z]*/")),
+        ROOT,
+    ]  # a factory may be pickled by its test module's name
+    return kept | {"PYTHONPATH": os.pathsep.join(str(one) for one in folders if one.is_dir())} | extra
 
 
 def run_farm(*arguments, cwd=None, **environment):
@@ -134,7 +138,7 @@ def run_farm(*arguments, cwd=None, **environment):
 
 
 class Box:
-    """A `farm serve` on loopback. Its workers can import the modules in tests/support/."""
+    """A `farm serve` on loopback. Its workers can import the modules under tests/."""
 
     def __init__(self, folder, *flags, token=TOKEN, host="127.0.0.1", prefix=(), environment=None):
         self.folder = Path(folder)

@@ -214,7 +214,7 @@ def test_steps_that_are_packed_directly_are_exact_or_refused(data, shape, count)
         (np.full(shape, row / 3, np.float32), row / 7, row == 1, np.bool_(row == 2), info)
         for row, info in enumerate(given_infos)
     ]
-    assert encode_steps(steps, np.dtype(np.float64), shape) is None
+    assert encode_steps(steps, np.dtype(np.int64), shape) is None  # that cast would change the values
     if message := encode_steps(steps, np.dtype(np.float32), shape):
         ((observations, _, rewards, flags, tables),), _ = decode_reply(joined(message))
         assert_same(
@@ -235,13 +235,10 @@ def test_a_number_that_packing_would_alter_goes_the_long_way(number):
 
 @pytest.mark.parametrize("compress", [False, True])
 def test_a_blob_that_is_kept_survives_later_frames(compress):
-    writer, reader, kept = FrameWriter(), FrameReader(), []
-    writer.compressor.mode = compress
+    writer, reader, kept = FrameWriter(compress), FrameReader(), []
     for number in range(3):
         data = b"".join(writer.write(2, number, Message(b"", bytes([number]) * 40_000)))
-        reader.room()[: len(data)] = data
-        blob = reader.filled(len(data)).message.blob
-        kept.append(np.ndarray(100, np.uint8, reader.keep(blob), 39_900)[::2])
+        kept.append(np.ndarray(100, np.uint8, reader.feed(data).message.blob, 39_900)[::2])
     assert [set(view) for view in kept] == [{0}, {1}, {2}]
 
 
@@ -252,8 +249,7 @@ def test_a_blob_that_is_kept_survives_later_frames(compress):
     st.sampled_from([7, 5000, 1 << 20]),
 )
 def test_frames_survive_any_chunking_and_compression(random, mode, chunk):
-    writer, reader = FrameWriter(), FrameReader()
-    writer.compressor.mode = mode
+    writer, reader = FrameWriter(mode), FrameReader()
     picture = bytearray(70_000 if chunk > 7 else 4200)
     sent = []
     for number in range(8):
@@ -265,15 +261,12 @@ def test_frames_survive_any_chunking_and_compression(random, mode, chunk):
         cut = random.choice([0, 3, 4096])
         message = Pieces(tree, [blob[:cut], blob[cut:]]) if cut else Message(tree, blob)
         written += writer.write(op, number, message)
-    data = memoryview(b"".join(written))
-    received = []
-    while data:
-        room = reader.room()
-        count = min(len(room), len(data), chunk)
-        room[:count], data = data[:count], data[count:]
-        while frame := reader.filled(count):
+    data, received = b"".join(written), []
+    for at in range(0, len(data), chunk):
+        part = data[at : at + chunk]
+        while frame := reader.feed(part):
             received.append((frame.op, frame.number, *map(bytes, frame.message)))
-            count = 0
+            part = b""
     assert received == sent
 
 

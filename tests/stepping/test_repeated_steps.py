@@ -1,4 +1,4 @@
-"""Steps that are all alike take a short cut. It must change nothing that a caller can see."""
+"""Steps that are all alike reuse a cached layout. That must change nothing that a caller can see."""
 
 import copy
 import os
@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import farm
 import farm_client
 from farm.worker.envs import known
-from farm_client import EnvCrashed, EnvTimeout, FarmError, LeaseLost, flight, stream
+from farm_client import EnvCrashed, EnvTimeout, FarmError, LeaseLost
+from farm_client.protocol import columns, replies
 from farm_client.protocol.columns import encode_steps
-from farm_client.transport import wire
+from farm_client.transport import polling, wire
 from harness import Relay, assert_same, interrupt_at_random, play_alike, sync, wait_until
 from sims import Film, Walk, fresh
 
@@ -42,17 +44,31 @@ STEPPERS = pytest.mark.parametrize("step", [farm_client.RemoteVectorEnv.step, st
 
 
 @STEPPERS
-@pytest.mark.parametrize(("sim", "on_crash"), [(Walk, "raise"), (Walk, "replay"), (Film, "raise")])
+@pytest.mark.parametrize("on_crash", ["raise", "truncate", "replay"])
+@pytest.mark.parametrize("sim", [Walk, Film])
 def test_alike_replies_are_exact_and_not_parsed(make_vec, monkeypatch, step, sim, on_crash):
-    monkeypatch.setattr(flight, "_REVIEW_SECONDS", 1000)  # on a busy machine, no step counts as late
     envs = make_vec(fresh(sim, **ENDLESS), 4, envs_per_worker=2, on_crash=on_crash)
     local = sync(partial(sim, **ENDLESS), 4)
     play_alike(envs, local, 20)
-    parsed = calls_of(monkeypatch, stream, "decode_reply")
+    parsed = [calls_of(monkeypatch, module, "decode") for module in (columns, replies)]
     for _ in range(50):
         actions = local.action_space.sample()
         assert_same(step(envs, actions), local.step(actions))
-    assert not parsed
+    assert parsed == [[], []]
+
+
+def test_alike_actions_are_not_parsed_by_the_worker(monkeypatch):
+    with (
+        farm.local(isolation="thread") as local,
+        farm_client.make_vec("CartPole-v1", 4, local.address, envs_per_worker=4) as envs,
+    ):
+        twin = sync("CartPole-v1", 4)
+        play_alike(envs, twin, 2)
+        parsed = [calls_of(monkeypatch, module, "decode") for module in (columns, replies)]
+        for _ in range(50):
+            actions = twin.action_space.sample()
+            assert_same(envs.step(actions), twin.step(actions))
+        assert parsed == [[], []]
 
 
 @STEPPERS
@@ -119,7 +135,7 @@ def test_closing_ends_another_threads_alike_steps(make_vec):
         playing = pool.submit(play)
         wait_until(lambda: len(taken) > 20)
         envs.close()
-        assert type(playing.exception(30)) is LeaseLost
+        assert isinstance(playing.exception(30), LeaseLost)
     assert taken == [[n] * 4 for n in range(1, len(taken) + 1)]
 
 
@@ -246,9 +262,13 @@ def test_threads_that_share_a_vector_get_their_own_results(make_vec):
         assert sorted(pool.map(play, range(100))) == [[n, n] for n in range(1, 101)]
 
 
-def test_a_client_without_poll_steps_and_learns_that_its_envs_were_closed(make_vec, monkeypatch):
-    for module in (wire, flight):
-        monkeypatch.setattr(module, "new_poller", wire._Select)  # as on Windows
+@pytest.mark.parametrize("most_sockets", [500, 1])
+def test_a_client_without_poll_steps_and_learns_that_its_envs_were_closed(
+    make_vec, monkeypatch, most_sockets
+):
+    for module in (wire, polling):
+        monkeypatch.setattr(module, "new_poller", polling._Select)  # as on Windows
+    monkeypatch.setattr(polling, "_SELECT_SOCKETS", most_sockets)
     envs = make_vec(fresh(Walk, **ENDLESS), 2)
     play_alike(envs, sync(partial(Walk, **ENDLESS), 2), 5)
     envs.set_attr("pause", 100)

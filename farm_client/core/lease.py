@@ -1,0 +1,282 @@
+"""The client's side of one lease: a state machine that is given frames and the time, and does no I/O.
+
+While it is live, a driver takes each call through `submit`, `outgoing` and `receive`. In any other state
+calls wait, and the driver runs that state's procedure from recovery.py.
+
+Ctrl-C may end those three methods at any line. So each changes its state in single assignments, or in
+ways that are harmless to repeat, and `check` finishes whatever was left half done.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from farm_client.core.history import Journal, LastSeen
+from farm_client.core.options import Options
+from farm_client.core.states import LIVE, TRANSITIONS, Event, State
+from farm_client.core.stream import Stream
+from farm_client.protocol.errors import MALFORMED, FarmError, LeaseLost, malformed
+from farm_client.protocol.frames import Frame
+from farm_client.protocol.messages import JOURNALLED, Build, Description, Grant, Notes, Op
+from farm_client.protocol.replies import Reply
+from farm_client.protocol.text import printable
+from farm_client.protocol.values import Message, decode, encode
+
+_new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
+
+
+class Call:
+    """A request of the user's, such as a step, and what came of it."""
+
+    queued = done = False
+    request: Frame | None = None  # with its number, once it is the oldest call
+    results: Any = None  # a list, once the replies have been applied
+    errors: Sequence[FarmError] = ()  # one for each env that raised, or why the call failed
+    suspended: Mapping[int, bytes] = {}  # the checkpoints of envs whose resets are still to run
+    continuation: Frame | None = None  # the request that runs those resets
+    crashes = blamed = 0  # workers that it has waited for in vain, and those that died while running it
+
+    def __init__(self, lease: Lease, op: int, message: Message, timeouts: int = 1, keep: bool = False):
+        """It may take `timeouts` times call_timeout. With `keep` it stays queued if no worker can be had."""
+        self.lease, self.op, self.message, self.timeouts, self.keep = lease, op, message, timeouts, keep
+
+
+class Lease:
+    """Envs go by their index in the lease. `first` is the vector's index of env 0, or None for one env."""
+
+    def __init__(self, farm: Any, grant: Grant, build: Build, options: Options, first: int | None = None):
+        self.state = State.STARTING
+        self.build, self.options, self.first = build, options, first
+        self.description: Any = None
+        self.streams = [Stream(farm, grant, options)]  # the newest first; there are more while envs move
+        self.calls: deque[Call] = deque()  # the oldest is in flight
+        self.warnings: deque[str] = deque()  # for the driver to issue
+        self.journal = Journal(options.journal_bytes)
+        self.last_seen = LastSeen() if options.recovers else None
+        self.attributes: dict[int, dict[str, Any]] = {}  # what the holder has set, by env
+        self.stay_until = 0.0  # before this time we ask for no successor
+        self._left_behind: dict[int, Stream] = {}  # the envs that are not on the newest stream yet
+        self._number = 0
+        self._warned: set[str] = set()
+        self._end = LeaseLost()
+
+    @property
+    def size(self) -> int:
+        return len(self.build.recipes)
+
+    @property
+    def grant(self) -> Grant:
+        return self.streams[0].grant
+
+    def where(self, index: int | None = None) -> str:
+        """Names the env at `index`, or all of ours, for a message."""
+        who = env = printable(self.grant.env)
+        if self.first is not None and (index is not None or self.size == 1):
+            who = f"Env {self.first + (index or 0)} ({env})"
+        elif self.first is not None:
+            who = f"Envs {self.first} to {self.first + self.size - 1} ({env})"
+        return f"{who} on farm {self.streams[0].farm.name}"
+
+    def fire(self, event: Event) -> None:
+        self.state = TRANSITIONS[self.state, event]
+
+    # The path of a call
+
+    def submit(self, call: Call) -> None:
+        """Queues the call, unless it has been."""
+        calls = self.calls
+        if not (call.queued or (calls and calls[-1] is call)):
+            calls.append(call)
+        call.queued = True
+
+    def outgoing(self, now: float) -> list[Stream]:
+        """The streams whose `request` the driver must now send."""
+        if self.state is not LIVE or not self.calls:
+            return []
+        call, unsent = self.calls[0], []
+        if call.request is None:
+            self._number += 1
+            call.request = _new(Frame, (call.op, self._number, call.message))
+        for stream in self.streams:
+            if stream.begin(call.request, call.timeouts * stream.timeout, now):
+                unsent.append(stream)
+        return unsent
+
+    def receive(self, stream: Stream, frame: Frame, now: float) -> bool:
+        """True if the frame was the stream's reply. If this raises a FarmError, pass that to `reject`."""
+        if not stream.read(frame, now):
+            return False
+        if self.calls:
+            self._advance(self.calls[0])
+        return True
+
+    def reject(self, stream: Stream, error: FarmError) -> None:
+        """The worker has ended the lease, or has sent what cannot be read."""
+        stream.disconnect()
+        if isinstance(error, LeaseLost):
+            self.end(error)
+        elif self.calls:
+            self.fail(self.calls[0], error)
+
+    def disconnect(self) -> None:
+        """An interrupt came while the driver was sending or reading, so bytes may have been lost."""
+        for stream in self.streams:
+            stream.disconnect()
+
+    def check(self, now: float) -> None:
+        """Finishes the calls that can be finished, and notices streams that are broken or late."""
+        while self.calls:
+            if self.state is State.CLOSED and not self.calls[0].done:
+                self.fail(self.calls[0], type(self._end)(*self._end.args))
+            if not self._advance(self.calls[0]):
+                break
+        for stream in self.streams:
+            stream.check_deadline(now)
+            if self.state is LIVE and not stream.connected:
+                self.fire(Event.DISCONNECTED)
+
+    def _advance(self, call: Call) -> bool:
+        """Applies the oldest call's replies if all have come. True if that call is done."""
+        if call.results is None:
+            for stream in self.streams:
+                if stream.reply is None or stream.request is not call.request:
+                    return False
+            reply: Any = stream.reply if len(self.streams) == 1 else _merged(self.streams)
+            self._apply(call, call.request, reply)
+        if call.suspended:
+            if self.state is LIVE:
+                self.fire(Event.SUSPENDED)
+            return False
+        call.done = True
+        self.calls.popleft()
+        return True
+
+    def _apply(self, call: Call, request: Any, reply: Reply) -> None:
+        results, notes = reply
+        errors, suspended = call.errors, None
+        try:
+            if notes:
+                errors, suspended = [*errors, *self.note(notes, request[1])], notes.suspended
+            if self.last_seen:
+                self.last_seen.add(call.op, results)
+                if request[0] in JOURNALLED and (lost := self.journal.record(request, self._seconds(call))):
+                    self._overflow(lost)
+            if call.op == Op.SET:
+                self._remember_attribute(call.message, results)
+        except MALFORMED as error:
+            errors, suspended = [malformed(self.where(), error)], None
+        results = call.results + results if call.results else results
+        call.results, call.errors, call.suspended = results, errors, suspended or {}
+
+    def _seconds(self, call: Call) -> float:
+        return call.timeouts * self.streams[0].timeout
+
+    def _overflow(self, indices: list[int]) -> None:
+        self.warn_once(
+            f"has more calls to replay than its share of journal_bytes holds ({self.journal.limit:,} bytes). "
+            "A crash now ends its episode, as under on_crash='truncate'. Raise journal_bytes to prevent that."
+        )
+        self.journal.forget(indices)
+
+    def _remember_attribute(self, message: Message, results: list[Any]) -> None:
+        name, values, *_ = decode(message)
+        for index, was_set in results:
+            if was_set:
+                self.attributes.setdefault(index, {})[name] = values[index]
+
+    def note(self, notes: Notes, number: int) -> list[FarmError]:
+        """Takes in the notes of the reply to request `number`, and returns their failures as errors."""
+        self.journal.note(notes, number)
+        if notes.warnings:
+            self.warnings += [f"{self.where()}: {printable(text)}" for text in notes.warnings]
+        if not notes.failures:
+            return []
+        return [failure.to_error(self.where(failure.index), self.first) for failure in notes.failures]
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self.warnings.append(f"{self.where()} {text}")
+            self._warned.add(text)
+
+    def fail(self, call: Call, error: FarmError) -> None:
+        self.journal.forget(call.suspended)  # their resets will never run
+        call.results, call.errors, call.suspended = [], [error], {}
+
+    def end(self, error: LeaseLost) -> None:
+        if self.state is not State.CLOSED:
+            self._end = error
+        self.fire(Event.ENDED)
+
+    # What the procedures of recovery.py do to a lease
+
+    def request(self, op: int, *args: Any) -> Frame:
+        self._number += 1
+        return Frame(op, self._number, encode(args))
+
+    def describe(self, description: Description, *, adopt: bool = False) -> None:
+        """`adopt` is for envs that another holder has built: the worker tells how to build them again."""
+        self.description = description
+        if adopt:
+            self.build = replace(self.build, recipes=description.recipes)
+
+    def switch(self, farm: Any, grant: Grant, *, overlap: bool = False) -> Stream:
+        """Turns to a new worker. With `overlap`, each env stays on its old one until its next reset."""
+        stream, newest = Stream(farm, grant, self.options), self.streams[0]
+        self._left_behind = dict.fromkeys(range(self.size), newest) | self._left_behind if overlap else {}
+        self.streams = [stream, *self.streams] if overlap else [stream]
+        return stream
+
+    def switch_back(self) -> None:
+        """Undoes a switch with `overlap`, before any env has moved."""
+        self.streams = self.streams[1:]
+        self._left_behind = {i: old for i, old in self._left_behind.items() if old is not self.streams[0]}
+
+    def wants_successor(self, call: Call) -> bool:
+        """Whether the newest worker is itself due to be replaced, and its farm can do that now."""
+        overlaps = any(old.grant.lease == self.grant.lease for old in self.streams[1:])
+        possible = not overlaps or "overlaps" in self.grant.features
+        return possible and not self._left_behind.keys() >= call.suspended.keys()
+
+    def stay(self, until: float) -> None:
+        self.stay_until = until
+
+    def plan_continuation(self, call: Call) -> None:
+        call.continuation = self.request(Op.CONTINUE, call.suspended, call.op)
+
+    def continued(self, call: Call, reply: Reply) -> None:
+        self._left_behind = {i: old for i, old in self._left_behind.items() if i not in call.suspended}
+        self._apply(call, call.continuation, reply)
+        call.continuation = None
+        self.fire(Event.CONTINUED)
+
+    def emptied(self) -> list[Stream]:
+        """The older streams that no env is left on."""
+        return [old for old in self.streams[1:] if old not in self._left_behind.values()]
+
+    def drop(self, old: Stream) -> None:
+        self.streams = [stream for stream in self.streams if stream is not old]
+
+    def crashed(self, call: Call | None, *, blame: bool) -> None:
+        """The call gets a new number, since the next worker's first requests come before it."""
+        if call:
+            call.request = call.continuation = None
+            call.crashes, call.blamed = call.crashes + 1, call.blamed + blame
+        self.fire(Event.CRASHED)
+
+
+def _merged(streams: list[Stream]) -> Reply:
+    """While envs move, each worker answers for those that it holds."""
+    replies: list[Any] = [stream.reply for stream in streams]
+    each = [notes for _, notes in replies if notes]
+    digests = zip(*(notes.digests for notes in each if notes.digests), strict=False)
+    return [result for results, _ in replies for result in results], Notes(
+        failures=[failure for notes in each for failure in notes.failures],
+        warnings=[text for notes in each for text in notes.warnings],
+        digests=[next((digest for digest in own if digest is not None), None) for own in digests],
+        checkpoints={index: state for notes in each for index, state in notes.checkpoints.items()},
+        suspended={index: state for notes in each for index, state in notes.suspended.items()},
+    )

@@ -1,0 +1,105 @@
+"""A lease's stream to one worker: the request in flight, its deadline and its reply.
+
+A stream outlives its connections. A worker keeps its last reply, and answers a request number that it
+has seen with that reply. So sending a request again on a new connection never runs it twice.
+"""
+
+from __future__ import annotations
+
+import secrets
+from typing import Any
+
+from farm_client.core.options import Options
+from farm_client.protocol.errors import LeaseLost, ProtocolError
+from farm_client.protocol.frames import Frame
+from farm_client.protocol.messages import Grant, Hello, Op, fields
+from farm_client.protocol.replies import Reply, decode_reply
+from farm_client.protocol.text import printable
+from farm_client.protocol.values import decode, encode
+
+# The worker's keeper enforces a deadline, and can tell where the call hung. We wait this much longer.
+SLACK_SECONDS = 0.75
+NO_DEADLINE = 1e9  # seconds; a farm that grants this cannot end a call, so we do not try to
+
+
+class Stream:
+    def __init__(self, farm: Any, grant: Grant, options: Options) -> None:
+        self.farm, self.grant, self.options = farm, grant, options
+        asked = options.call_timeout if grant.call_timeout < NO_DEADLINE else None
+        self.timeout = float(asked or grant.call_timeout)
+        # Starting is slower than stepping, so a tight call_timeout alone does not end it.
+        self.start_timeout = max(self.timeout, float(options.acquire_timeout))
+        self.connection: Any = None  # None until the worker has first greeted us
+        self.connected = False  # nothing that was sent or received on `connection` has been lost
+        self.released = False  # the worker is no longer ours to give back
+        self.request: Frame | None = None  # the latest
+        self.reply: Reply | None = None  # to that request
+        self.seconds = self.deadline = 0.0
+        self._sent = False  # on this connection
+        self._late_since = self._give_up = 0.0
+        self._ticket, self._holder = grant.ticket, secrets.token_hex(8)
+
+    @property
+    def waiting(self) -> bool:
+        return self.request is not None and self.reply is None
+
+    def begin(self, request: Frame, seconds: float, now: float) -> bool:
+        """Makes `request` the one in flight, unless it is. True if the caller must now send it."""
+        if request is not self.request:
+            self.reply, self._sent, self._give_up = None, False, 0.0
+            self.seconds, self.deadline, self.request = seconds, now + seconds, request
+        if self._sent or not self.connected:
+            return False
+        self._sent = True
+        return True
+
+    def read(self, frame: Frame, now: float) -> bool:
+        """Takes in a frame from the worker. True if it was the reply."""
+        op, number, message = frame
+        if op == Op.GOODBYE:
+            self.connected, self.released = False, True
+            raise LeaseLost(f"Farm {self.farm.name}: {printable(str(decode(message)))} Make a new env.")
+        if self.request and number == self.request[1] and self.reply is None:
+            if op == Op.REPLY:
+                self.reply = decode_reply(message)
+                return True
+            if op == Op.WORKING:  # another part of the request has begun, such as the next env's reset
+                self.deadline = max(self.deadline, now + self.timeout)
+                return False
+        raise ProtocolError(f"Farm {self.farm.name} answered another call than was made.")
+
+    def check_deadline(self, now: float) -> None:
+        """A silent connection counts as broken. The slack starts now: the reply may lie there unread."""
+        if self.waiting and now > self.deadline:
+            if self._late_since < self.deadline:
+                self._late_since = now
+            elif now > self._late_since + SLACK_SECONDS:
+                self.connected = False
+
+    def disconnect(self) -> None:
+        self.connected = False
+
+    def release(self) -> None:
+        self.connected, self.released = False, True
+
+    def take_ticket(self) -> str:
+        """The grant's ticket, which is good once."""
+        ticket, self._ticket = self._ticket, ""
+        return ticket
+
+    def hello(self) -> Frame:
+        resume = self.connection is not None
+        hello = Hello(self.grant.lease, self._holder, resume, self.timeout, self.options.compress)
+        return Frame(Op.HELLO, 0, encode(fields(hello)))
+
+    def connect(self, connection: Any, now: float) -> None:
+        self.deadline = now + self.seconds  # the request may only now reach the worker
+        self.connection, self._sent, self.connected = connection, not self.waiting, True
+
+    def give_up_at(self, proposed: float) -> float:
+        """When to stop reconnecting. The first time proposed for a request holds until `start_over`."""
+        self._give_up = (self.waiting and self._give_up) or proposed
+        return self._give_up
+
+    def start_over(self) -> None:
+        self._give_up = 0.0

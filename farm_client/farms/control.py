@@ -1,0 +1,71 @@
+"""Performs the core's effects that need a farm's daemon, or a choice among farms."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from typing import Any
+
+from farm_client.core import effects
+from farm_client.farms.connection import Connection, attempts
+from farm_client.farms.fleet import Fleet, Granted
+from farm_client.protocol.errors import AuthError, FarmError, FarmFull, FarmUnavailable
+from farm_client.protocol.messages import Grant, parse
+
+_MOVE_SECONDS = 20.0  # a worker with one env must be gone before its successor starts
+_REPLACE_SECONDS = 5.0  # the least wait for a new worker, even with acquire_timeout=0
+
+
+def perform(fleet: Fleet, effect: effects.Effect) -> Any:
+    match effect:
+        case effects.Open(farm, ticket, deadline):
+            return farm.open_wire(ticket, deadline)
+        case effects.AskTicket(farm, grant, seconds, kill):
+            return _ask_ticket(fleet, farm, grant, seconds, "expire" if kill else "connect")
+        case effects.Replace(farm, grant, released, seconds):
+            same = None if released else _replace(fleet, farm, grant, seconds)
+            return same or fleet.acquire(grant.env, 1, seconds)[0]
+        case effects.AskSuccessor(farm, grant, overlap):
+            with contextlib.suppress(FarmUnavailable, FarmFull, AuthError):
+                return _ask_successor(fleet, farm, grant, "overlap" if overlap else "move")
+        case effects.Leave(farm, grant, seconds):
+            with contextlib.suppress(FarmError):  # the farm frees it after its grace time
+                farm.insist("leave", fleet.patience(farm, seconds), id=grant.lease, worker=grant.worker)
+        case effects.PassOver(farm, error):
+            return fleet.pass_over(farm, error)
+        case effects.HasOthers(farm):
+            return fleet.alone() is not farm
+    return None
+
+
+def _ask_ticket(fleet: Fleet, farm: Connection, grant: Grant, seconds: float, method: str) -> Grant:
+    for _ in attempts(time.monotonic() + seconds):
+        try:
+            return parse(farm.call(method, id=grant.lease, worker=grant.worker), Grant)
+        except FarmUnavailable as error:
+            failure = error
+            if time.monotonic() > fleet.patience(farm, math.inf):  # other farms may have joined meanwhile
+                break
+    raise failure
+
+
+def _replace(fleet: Fleet, farm: Connection, grant: Grant, seconds: float) -> Granted | None:
+    """A new worker under the same id, unless the farm is gone or has forgotten the lease."""
+    until = fleet.patience(farm, max(seconds, _REPLACE_SECONDS))
+    try:
+        answer = farm.insist("replace", until, waits=True, id=grant.lease, worker=grant.worker)
+    except (FarmUnavailable, FarmFull, AuthError):
+        if fleet.alone() is farm:
+            raise
+        return None
+    return answer and (farm, parse(answer, Grant))
+
+
+def _ask_successor(fleet: Fleet, farm: Connection, grant: Grant, reason: str) -> Granted | None:
+    request = {"id": grant.lease, "worker": grant.worker, "timeout": _MOVE_SECONDS, "reason": reason}
+    try:
+        answer = farm.call("replace", 2 * _MOVE_SECONDS, **request)
+    except FarmFull:  # it is draining
+        return fleet.acquire(grant.env, 1, 0, avoid=[farm])[0]
+    return answer and (farm, parse(answer, Grant))

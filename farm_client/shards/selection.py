@@ -1,0 +1,79 @@
+"""Methods and attributes of chosen envs of a vector."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from farm_client.core.lease import Call
+from farm_client.protocol.errors import MALFORMED, malformed
+from farm_client.protocol.messages import Op
+from farm_client.protocol.values import encode
+from farm_client.transport.driver import Driver
+
+
+class Selection:
+    """Made by `RemoteVectorEnv.select`. Results are lists, in the order in which the envs were chosen."""
+
+    def __init__(self, driver: Driver, indices: Sequence[int] | None) -> None:
+        self._driver = driver
+        starts = [0, *itertools.accumulate(lease.size for lease in driver.leases)]
+        everyone = range(starts[-1])
+        try:
+            self.indices = list(everyone) if indices is None else [everyone[index] for index in indices]
+        except IndexError:
+            raise IndexError(f"indices is {indices}, but there are only {len(everyone)} envs.") from None
+        self._shares: dict[int, tuple[int, list[int]]] = {}  # by lease: its first env, and its chosen ones
+        for index in self.indices:
+            number = bisect.bisect_right(starts, index) - 1
+            self._shares.setdefault(number, (starts[number], []))[1].append(index - starts[number])
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Each env's result of the method `name`, or its value if that is no method."""
+        return [value for (value,) in self._ask(Op.CALL, lambda _: (name, args, kwargs))]
+
+    def has_attr(self, name: str) -> list[bool]:
+        return [found for (found,) in self._ask(Op.HAS, lambda _: (name,))]
+
+    def get_attr(self, name: str) -> list[Any]:
+        """Copies of the attribute. A method is not called: it comes as a function that calls it."""
+        answers = zip(self.indices, self._ask(Op.GET, lambda _: (name,)), strict=True)
+        return [
+            functools.partial(self._call_one, index, name) if is_method else value
+            for index, (is_method, value) in answers
+        ]
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        """Takes a value for each chosen env."""
+        if len(values) != len(self.indices):
+            raise ValueError(
+                f"values lists {len(values)} items for {len(self.indices)} envs. Give one for each."
+            )
+        encode(values, "values")  # so that an error names the value that cannot travel
+        by_index = dict(zip(self.indices, values, strict=True))
+        self._ask(Op.SET, lambda held: (name, [*map(by_index.get, held)], True))
+
+    def _call_one(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return Selection(self._driver, [index]).call(name, *args, **kwargs)[0]
+
+    def _ask(self, op: int, arguments: Callable[[range], tuple[Any, ...]]) -> list[Any]:
+        """`arguments` is given the indices of all the envs that a lease holds."""
+        calls = {}
+        for number, (first, chosen) in self._shares.items():
+            lease = self._driver.leases[number]
+            message = encode((*arguments(range(first, first + lease.size)), chosen), "arguments")
+            calls[first] = Call(lease, op, message, keep=len(self._shares) > 1)
+        if every := list(calls.values()):
+            self._driver.submit(every)
+            self._driver.wait(every)
+        for call in every:
+            if call.errors:
+                raise call.errors[0]
+        try:
+            answers = {first + own: rest for first, call in calls.items() for own, *rest in call.results}
+            return [answers[index] for index in self.indices]
+        except MALFORMED as error:
+            raise malformed("The farm", error) from error

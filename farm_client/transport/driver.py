@@ -1,0 +1,227 @@
+"""The blocking driver: it sends the requests of one env's or one vector's leases, and reads the replies.
+
+Every call of every kind of env goes through `submit`, and every wait through `_turn`. Whatever is unusual
+(a broken or late stream, a warning, a finished recovery, an interrupt) leads to `_review`, which looks
+at each lease afresh. So the other methods zero `_review_at` while they work, and restore it when done.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from time import monotonic
+from typing import Any
+
+from farm_client.core.lease import Call, Lease
+from farm_client.core.recovery import PROCEDURES
+from farm_client.core.states import LIVE
+from farm_client.core.stream import Stream
+from farm_client.protocol import limits
+from farm_client.protocol.errors import Closed, EnvCrashed, FarmError
+from farm_client.protocol.values import Message
+from farm_client.support.parallel import in_parallel
+from farm_client.transport import polling, watchdog
+from farm_client.transport.polling import READ, WRITE
+from farm_client.transport.procedures import Control, Recovery, Runner
+
+_REVIEW_SECONDS = 0.1
+_RECOVERY_SECONDS = 0.002  # how often we look whether a recovery has finished
+_FORKED = "This env belongs to the process that made it. Make another one after forking."
+_pid = os.getpid()  # kept here, since asking for it at each step would be a system call
+
+
+class Driver:
+    """Thread-safe. Ctrl-C at any line leaves all the calls of a `submit` queued, or none."""
+
+    def __init__(self, leases: Sequence[Lease], control: Control) -> None:
+        self.leases = leases
+        self.runners = {lease: Runner(lease, control) for lease in leases}
+        self._lock, self._pid, self._closed = threading.RLock(), _pid, False
+        has_core_to_spare = len(leases) < max(os.cpu_count() or 1, 2)
+        self._wait = polling.Waiter().wait if has_core_to_spare else polling.sleep_on
+        self._poller: Any = None
+        self._watched: dict[int, tuple[Lease, Stream]] = {}  # by descriptor
+        self._recoveries: dict[Lease, Recovery] = {}  # until one has finished, its lease is not ours to use
+        self._review_at = 0.0
+        self._submitting: Sequence[Call] = ()
+        self._transferring: Lease | None = None  # whose bytes an interrupt would lose
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(wire.bytes_moved for lease in self.leases if (wire := lease.streams[0].connection))
+
+    def submit(self, calls: Sequence[Call]) -> None:
+        """Sends each call, or queues it behind its lease's earlier ones. Harmless to repeat."""
+        if self._pid != _pid:  # before the lock, which a forked child may find held for ever
+            raise FarmError(_FORKED)
+        with self._lock:
+            now = monotonic()
+            if self._recoveries:  # a failure that nobody waited for is out of date
+                self._end_recoveries(call.lease for call in calls)
+            if now > self._review_at:
+                self._review(now)
+            if earlier := calls[0].lease.calls:
+                limits.check("The queue of calls", len(earlier) + 1, limits.QUEUED_CALLS, "Collect some.")
+            review_at, self._review_at, self._submitting = self._review_at, 0.0, calls
+            for call in calls:
+                call.lease.submit(call)
+                if not self._send(call.lease, now):
+                    review_at = 0.0
+            self._submitting, self._review_at = (), review_at
+            if not review_at:
+                self._review(now)
+
+    def wait(self, calls: Sequence[Call]) -> None:
+        """Until all are done, or one has crashed: a slow worker must not hide another's death."""
+        if self._pid != _pid:
+            raise FarmError(_FORKED)
+        with self._lock:
+            for call in calls:
+                while not call.done:
+                    if self._turn(math.inf) and any(map(_has_crashed, calls)):
+                        return
+
+    def start(self, op: int, message: Message, timeouts: int = 1) -> Call:
+        """Submits a call on the first lease, which is the only one of a single env."""
+        self.submit([call := Call(self.leases[0], op, message, timeouts)])
+        return call
+
+    def results(self, call: Call) -> list[Any]:
+        self.wait([call])
+        if call.errors:
+            raise call.errors[0]
+        results: list[Any] = call.results
+        return results
+
+    def poll(self, until: float) -> None:
+        """Takes in the replies that have come. Waits for one until `until`, but may return sooner."""
+        if self._pid != _pid:
+            raise FarmError(_FORKED)
+        with self._lock:
+            self._turn(until)
+
+    def close(self) -> None:
+        """Never raises, and ends another thread's wait."""
+        if self._closed or self._pid != _pid:
+            return
+        self._closed, self._review_at = True, 0.0
+        watchdog.forget(self)
+        with self._lock:  # a thread that waits lets go of it at its next review
+            if self._transferring:
+                self._transferring.disconnect()
+            in_parallel(Runner.close, list(self.runners.values()))
+            with contextlib.suppress(Warning):
+                self._warn()
+
+    def attend(self) -> None:
+        """For the watchdog: mends what has broken while nobody is calling."""
+        if monotonic() > self._review_at + _REVIEW_SECONDS and self._lock.acquire(blocking=False):
+            try:
+                self._end_recoveries(self.leases)
+                self._turn(0, unattended=True)
+            finally:
+                self._lock.release()
+
+    def _turn(self, until: float, unattended: bool = False) -> bool:
+        """Reads what has come or comes before `until`. True if that took a review."""
+        now = monotonic()
+        if self._recoveries:
+            if error := self._end_recoveries(self.leases):
+                raise error
+            until = min(until, now + _RECOVERY_SECONDS)
+        if reviewed := now > self._review_at:
+            self._review(now, unattended)
+            until = now  # it may have finished what the caller waits for
+        review_at = self._review_at
+        until = until if until < review_at else review_at
+        for fd, events in self._wait(self._poller, until) if until > now else self._poller.poll(0):
+            lease, stream = self._watched[fd]
+            self._review_at, self._transferring = 0.0, lease
+            try:
+                while (frame := stream.connection.read()) and not lease.receive(stream, frame, now):
+                    pass
+            except OSError:
+                stream.disconnect()
+            except FarmError as error:
+                lease.reject(stream, error)
+            self._transferring = None
+            unusual = not stream.connected or events & WRITE or lease.warnings
+            if unusual or (lease.calls and not self._send(lease, now)):
+                review_at = 0.0
+        self._review_at = review_at
+        if not review_at:
+            self._review(now, unattended)
+        return reviewed or not review_at
+
+    def _send(self, lease: Lease, now: float) -> bool:
+        """Sends the lease's oldest call, unless it has been. False if the lease needs a review."""
+        if lease.state is not LIVE or lease in self._recoveries:
+            return False
+        usual, self._transferring = True, lease
+        for stream in lease.outgoing(now):
+            try:
+                stream.connection.send(*stream.request)  # type: ignore[misc]
+            except OSError:
+                stream.disconnect()
+            if stream.connection.unsent or not stream.connected:
+                usual = False
+        self._transferring = None
+        return usual
+
+    def _review(self, now: float, unattended: bool = False) -> None:
+        self._review_at = 0.0
+        if self._closed:
+            raise Closed
+        if self._transferring:
+            self._transferring.disconnect()
+        for call in self._submitting:
+            call.lease.submit(call)
+        self._transferring, self._submitting = None, ()
+        poller, watched = polling.new_poller(), {}
+        for lease in self.leases:
+            if lease not in self._recoveries:
+                lease.check(now)
+                self._send(lease, now)
+                if lease.state in PROCEDURES and (lease.calls or unattended):
+                    self._recoveries[lease] = Recovery(lease, self.runners[lease])
+            if lease in self._recoveries:
+                self._recoveries[lease].start()
+            elif lease.state is LIVE:
+                for stream in lease.streams:
+                    wire = stream.connection
+                    poller.register(wire.fd, READ | WRITE if wire.unsent else READ)
+                    watched[wire.fd] = lease, stream
+        self._poller, self._watched, self._review_at = poller, watched, now + _REVIEW_SECONDS
+        if not unattended:
+            self._warn()
+
+    def _end_recoveries(self, leases: Iterable[Lease]) -> Exception | None:
+        """Takes back the leases whose recoveries have finished, and returns the first failure."""
+        error = None
+        for lease in leases:
+            if (recovery := self._recoveries.get(lease)) and recovery.finished:
+                self._review_at, error = 0.0, error or recovery.error
+                del self._recoveries[lease]
+        return error
+
+    def _warn(self) -> None:
+        for lease in self.leases:
+            while lease.warnings:
+                warnings.warn(lease.warnings.popleft(), stacklevel=2)
+
+
+def _has_crashed(call: Call) -> bool:
+    return call.done and bool(call.errors) and isinstance(call.errors[0], EnvCrashed)
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
