@@ -60,7 +60,7 @@ def recover(lease: Lease, call: Call) -> Procedure[None]:
 
     If this raises, as when no daemon answers, the call stays queued, and recovery can be run anew.
     """
-    while lease.state in PROCEDURES and not (call.errors and call.results == [] and not call.suspended):
+    while lease.state in PROCEDURES and (call.results is None or call.suspended):
         with _outcomes(lease, call):
             yield from PROCEDURES[lease.state](lease, call)
 

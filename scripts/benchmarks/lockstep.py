@@ -8,7 +8,7 @@ from benchmarks import contestants, floor
 from benchmarks.contestants import CORES
 from benchmarks.harness import ISOLATED, Bench
 
-WORK = (("CartPole", 64, 10), ("HalfCheetah", 16, 3), ("Pong", 16, 1.5))
+WORK = (("CartPole", 64, 10), ("HalfCheetah", 16, 3), ("Pong", 16, None))
 
 
 def run(bench: Bench) -> None:

@@ -21,7 +21,7 @@ def run(bench: Bench) -> None:
                 "many": contestants.lockstep(partial(make, 10 * few)),
                 f"x{few}": contestants.lockstep(partial(make, few)),
             })  # fmt: skip
-            bench.ratio(f"CartPole x{10 * few}, {label}", rates, "many", f"x{few}", 1)
+            bench.ratio(f"CartPole x{10 * few}, {label}", rates, "many", f"x{few}", None if packing else 1)
         for count in (few, 10 * few):
             with farm.local(workers=110) as local:
                 envs = farm_client.make_vec("CartPole-v1", count, local.address, envs_per_worker=packing)

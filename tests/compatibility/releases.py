@@ -41,12 +41,12 @@ def install(commit, tmp_path_factory):
     with filelock.FileLock(shared / f"release-{commit}.lock"):
         if not root.exists():
             unpacked = tmp_path_factory.mktemp("unpacking")
-            subprocess.run(["tar", "-x"], input=_archive(commit), cwd=unpacked, check=True)
+            unpack(commit, unpacked)
             unpacked.rename(root)
     return Version(root)
 
 
-def _archive(commit):
+def unpack(commit, folder):
     git = subprocess.run(["git", "archive", commit, *_CONTENTS], cwd=ROOT, capture_output=True)
     if git.returncode:
         pytest.fail(
@@ -54,4 +54,4 @@ def _archive(commit):
             f"`git fetch --unshallow`. Git said: {git.stderr.decode().strip()}",
             pytrace=False,
         )
-    return git.stdout
+    subprocess.run(["tar", "-x"], input=git.stdout, cwd=folder, check=True)

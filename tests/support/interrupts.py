@@ -17,8 +17,8 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-def run_with(handler, line, function):
-    """Runs `handler` before the `line`th line that `function` runs in the client. Returns that line's file."""
+def run_with(handler, line, function, folder=""):
+    """Runs `handler` before the `line`th line of the client that `function` runs. Returns its file."""
     lines, reached, last, visits = itertools.count(), [], {}, collections.Counter()
 
     def trace(frame, event, _):
@@ -36,7 +36,7 @@ def run_with(handler, line, function):
         return trace
 
     def enter(frame, *_):
-        ours = frame.f_code.co_filename.startswith(CLIENT) and frame.f_code.co_name != "__del__"
+        ours = frame.f_code.co_filename.startswith(CLIENT + folder) and frame.f_code.co_name != "__del__"
         return trace if ours else None
 
     previous = sys.gettrace()

@@ -1,0 +1,208 @@
+"""A lease's state machine under random faults, against a model farm. No process is started."""
+
+import contextlib
+import random
+import re
+
+import numpy as np
+import pytest
+
+from farm_client import EnvCrashed, FarmError, FarmUnavailable, LeaseLost
+from farm_client.core import recovery
+from farm_client.core.lease import Call, Lease
+from farm_client.core.options import Options
+from farm_client.core.states import TRANSITIONS, Event, State
+from farm_client.protocol.frames import Frame
+from farm_client.protocol.messages import Build, Op
+from farm_client.protocol.replies import encode_actions, encode_reply
+from farm_client.protocol.values import encode
+from harness import ROOT
+from interrupts import interrupt, run_with
+from model_farm import Env, ModelFarm
+
+CUTS = ["lose the request", "lose the reply", "stay silent"]
+DEATHS = ["die", "die before replying"]
+
+
+class Run:
+    """One lease, a driver for it in miniature, and the faults that it meets."""
+
+    def __init__(self, seed, on_crash, size=3, faults=(), deaths_per_call=0, **options):
+        self.random, self.faults, self.deaths_left = random.Random(seed), [], 0
+        self.farm, self.deaths_per_call = ModelFarm(self.fault), deaths_per_call
+        build = Build([b""] * size, track=on_crash == "replay")
+        self.lease = Lease(self.farm, self.farm.grant(), build, Options(on_crash=on_crash, **options), 0)
+        self.run(recovery.start(self.lease))
+        self.faults, self.transferring = faults, False
+
+    def fault(self, moment):
+        if not self.faults or self.random.random() > 0.1:
+            return None
+        if moment == "control":
+            return "daemon down" in self.faults
+        fault = self.random.choice(self.faults)
+        self.deaths_left -= fault in DEATHS
+        return None if fault in DEATHS and self.deaths_left < 0 else fault
+
+    def run(self, procedure):
+        resume, outcome = procedure.send, None
+        with contextlib.suppress(StopIteration):
+            while effect := resume(outcome):
+                try:
+                    resume, outcome = procedure.send, self.farm.perform(effect)
+                except (OSError, FarmError) as error:
+                    resume, outcome = procedure.throw, error
+
+    def step(self, actions):
+        """The finished call. The lease is driven as a driver must: `check` follows each interrupt."""
+        lease, self.deaths_left = self.lease, self.deaths_per_call
+        call = Call(lease, Op.STEP_BATCH, encode_actions((np.array(actions), None), ""), keep=True)
+        if "recycle" in self.faults and self.random.random() < 0.2:
+            self.farm.held[lease.grant.worker].due = True
+        for _ in range(1000):
+            if "interrupt" in self.faults and self.random.random() < 0.5:
+                run_with(interrupt, self.random.randrange(80), lambda: self.turn(call), "core/")
+            else:
+                self.turn(call)
+            self.review()
+            if call.done:
+                return call
+            if lease.state in recovery.PROCEDURES and lease.calls:
+                with contextlib.suppress(FarmUnavailable):
+                    self.run(recovery.recover(lease, lease.calls[0]))
+            self.farm.now += 3
+        raise AssertionError("the call never finished")
+
+    def review(self):
+        if self.transferring:
+            self.lease.disconnect()
+        self.transferring = False
+        self.lease.check(self.farm.now)
+
+    def turn(self, call):
+        lease, now = self.lease, self.farm.now
+        self.review()
+        lease.submit(call)
+        self.transferring = True
+        unsent = lease.outgoing(now)
+        for stream in lease.streams if lease.state is State.LIVE else ():
+            try:
+                if stream in unsent:
+                    stream.connection.send(*stream.request)
+                if frame := stream.connection.read():
+                    lease.receive(stream, frame, now)
+            except OSError:
+                stream.disconnect()
+            except FarmError as error:
+                lease.reject(stream, error)
+        self.transferring = False
+
+
+def rows_of(call, size):
+    """Each env's observation and flags."""
+    assert not call.errors
+    rows = []
+    for observations, indices, _, flags, _ in call.results:
+        rows += zip(range(size) if indices is None else indices, observations, *flags, strict=True)
+    assert sorted(row[0] for row in rows) == list(range(size))
+    return [row[1:] for row in sorted(rows)]
+
+
+def play_alike(run, steps=60):
+    twins = [Env(index) for index in range(run.lease.size)]
+    for _ in range(steps):
+        actions = [run.random.randrange(256) for _ in twins]
+        pairs = zip(twins, actions, strict=True)
+        expected = [(*(twin.reset() if twin.ended else twin.step(action)), False) for twin, action in pairs]
+        assert rows_of(run.step(actions), len(twins)) == expected
+    run.faults = ()
+    run.run(recovery.close(run.lease))
+    assert run.lease.state is State.CLOSED and not run.farm.held
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("on_crash", ["raise", "truncate", "replay"])
+def test_cuts_moves_and_interrupts_change_nothing(on_crash, size):
+    for seed in range(10):
+        play_alike(Run(seed, on_crash, size, [*CUTS[:2], "recycle", "interrupt", "daemon down"]))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_replay_hides_crashes_too_and_every_transition_is_taken(size, monkeypatch):
+    taken, fire = set(), Lease.fire
+    monkeypatch.setattr(
+        Lease, "fire", lambda lease, event: taken.add((lease.state, event)) or fire(lease, event)
+    )
+    for seed in range(40):
+        play_alike(Run(seed, "replay", size, [*CUTS[:2], *DEATHS, "recycle", "interrupt", "daemon down"], 1))
+    assert taken >= {key for key, after in TRANSITIONS.items() if after is not State.CLOSED}
+
+
+def test_a_silent_connection_is_replaced_at_its_deadline():
+    for seed in range(10):
+        play_alike(Run(seed, "raise", 3, ["stay silent", "interrupt"]), 30)
+
+
+def test_a_truncation_shows_the_last_observation_and_only_follows_a_death():
+    truncations = 0
+    for seed in range(20):
+        run = Run(seed, "truncate", 3, [*CUTS[:2], *DEATHS, "recycle", "interrupt"], 1)
+        last = rows_of(run.step([0] * 3), 3)
+        for _ in range(40):
+            rows = rows_of(run.step([1] * 3), 3)
+            for (observation, _, truncated), before in zip(rows, last, strict=True):
+                assert not truncated or observation == before[0]
+                truncations += truncated
+            last = rows
+    assert truncations > 20
+    run = Run(0, "truncate", 3, [*CUTS[:2], "recycle"])
+    assert not any(row[2] for _ in range(100) for row in rows_of(run.step([1] * 3), 3))
+
+
+def kill(run):
+    run.farm.held[run.lease.grant.worker].alive = False
+
+
+def test_a_crash_is_raised_once_and_the_next_call_gets_a_new_worker():
+    run = Run(0, "raise")
+    kill(run)
+    assert [type(error) for error in run.step([0] * 3).errors] == [EnvCrashed]
+    assert run.lease.state is State.REBUILDING
+    assert not run.step([0] * 3).errors and run.lease.state is State.LIVE
+
+
+def test_a_journal_that_overflows_warns_once_and_the_log_then_says_that_the_episode_ends(caplog):
+    run = Run(0, "replay", 1, journal_bytes=1)
+    while not run.lease.warnings:
+        run.step([0])
+    kill(run)
+    run.step([0])
+    assert "episodes end" in caplog.text and "replays" not in caplog.text
+    for _ in range(50):
+        run.step([1])
+    (warning,) = run.lease.warnings
+    assert "journal_bytes" in warning
+
+
+def test_a_goodbye_closes_the_lease_and_fails_every_call():
+    run = Run(0, "replay")
+    run.lease.streams[0].connection.frames.append(Frame(Op.GOODBYE, 0, encode("Taken over.")))
+    for _ in range(2):
+        (error,) = run.step([0] * 3).errors
+        assert isinstance(error, LeaseLost) and "Taken over." in str(error)
+    run.run(recovery.close(run.lease))
+    assert run.farm.held  # the lease is another holder's now
+
+
+def test_a_reply_that_the_client_cannot_use_names_the_cause():
+    run = Run(0, "truncate")
+    run.farm.held[run.lease.grant.worker].answer = lambda op, n, _: Frame(Op.REPLY, n, encode_reply([None]))
+    (error,) = run.step([0] * 3).errors
+    assert isinstance(error.__cause__, TypeError) and str(error.__cause__) in str(error)
+
+
+def test_the_diagram_on_the_architecture_page_is_the_table():
+    drawn = re.findall(r"(\w+) --> (\w+): (\w+)", (ROOT / "docs" / "architecture.md").read_text())
+    moves = {(State(before), Event(event)): State(after) for before, after, event in drawn}
+    assert moves.items() <= TRANSITIONS.items()
+    assert moves.keys() >= {key for key, after in TRANSITIONS.items() if after is not State.CLOSED}
