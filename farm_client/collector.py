@@ -75,7 +75,8 @@ class Collector:
         self._envs = envs
         self._cutter = Cutter(envs.single_observation_space, envs.single_action_space, n_steps, same_step)
         self._max_queued = max_queued
-        self._changed = threading.Condition()  # guards all that follows
+        self._lock = threading.RLock()  # guards all that follows
+        self._changed = threading.Condition(self._lock)
         self._policy, self._version = policy, 0
         self._queue: deque[Segment] = deque()
         self._working = False  # the thread is in the policy or the envs
@@ -94,38 +95,30 @@ class Collector:
 
     def get(self, timeout: float | None = None) -> Segment | None:
         """The next segment, or None after `timeout` seconds or once closed."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closed or self._error is not None, timeout)
-            if self._queue:
-                self._changed.notify_all()
-                return self._queue.popleft()
-            if self._error is not None and not self._closed:
-                self._error_seen = True
-                raise self._error
-            return None
+        return self._take(timeout, iterating=False)  # type: ignore[no-any-return]
 
     def set_policy(self, policy: Policy) -> int:
         """Takes effect with the next batch. Returns the version that its steps will record."""
         _check_policy(policy)
-        with self._changed:
+        with self._lock:
             self._policy, self._version = policy, self._version + 1
             return self._version
 
     def pause(self) -> None:
         """Returns once neither the policy nor the envs are being called. They are not until `resume`."""
-        with self._changed:
+        with self._lock:
             self._paused = True
             if threading.current_thread() is not self._thread:
                 self._changed.wait_for(lambda: not self._working or not self._paused or self._closed)
 
     def resume(self) -> None:
-        with self._changed:
+        with self._lock:
             self._paused = False
             self._changed.notify_all()
 
     def close(self) -> None:
         """Drops the unread segments and waits for no env. The envs stay open, and need a reset."""
-        with self._changed:
+        with self._lock:
             if self._closed:
                 return
             self._closed = True
@@ -141,15 +134,36 @@ class Collector:
         return self
 
     def __next__(self) -> Segment:
-        if (segment := self.get()) is None:
-            raise StopIteration
-        return segment
+        return self._take(None, iterating=True)  # type: ignore[no-any-return]
 
     def __enter__(self) -> Collector:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _take(self, timeout: float | None, *, iterating: bool) -> Any:
+        segment = None
+        try:
+            with self._lock:
+                self._changed.wait_for(
+                    lambda: self._queue or self._closed or self._error is not None, timeout
+                )
+                if self._queue:
+                    self._changed.notify_all()
+                    segment = self._queue[0]
+                    del self._queue[0]
+                elif self._error is not None and not self._closed:
+                    self._error_seen = True
+                    raise self._error
+                elif iterating:
+                    raise StopIteration
+            return segment
+        except BaseException:  # after Ctrl-C the segment is still the next one
+            with self._lock:
+                if segment is not None and segment not in self._queue:
+                    self._queue.appendleft(segment)
+            raise
 
     def _run(self) -> None:
         failure: BaseException | None = None
@@ -160,7 +174,7 @@ class Collector:
             failure.__cause__ = error
         except BaseException as error:
             failure = error
-        with self._changed:
+        with self._lock:
             self._working, self._error = False, failure
             self._changed.notify_all()
 
@@ -173,7 +187,7 @@ class Collector:
             ids = steps[4]["env_id"]
             if not self._deliver(cutter.took(steps)):  # before the policy, which may be newer by then
                 return
-            with self._changed:
+            with self._lock:
                 policy, version = self._policy, self._version
             actions, extras = _read(policy(steps[0]), envs.single_action_space, len(ids))
             if self._closed:  # the envs are the caller's again
@@ -184,7 +198,7 @@ class Collector:
 
     def _deliver(self, segments: list[Segment]) -> bool:
         """Queues them as room comes, and waits out a pause. False once closed."""
-        with self._changed:
+        with self._lock:
             self._working = False
             waiting = deque(segments)
             while not self._closed:

@@ -17,7 +17,7 @@ from farm_client.farms.fleet import Fleet
 from farm_client.launch import opening, recipes
 from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.protocol.compression import Compress
-from farm_client.protocol.errors import EnvError, ProtocolError
+from farm_client.protocol.errors import EnvError, FarmError, LeaseLost, NotAllowed, ProtocolError
 from farm_client.protocol.messages import Build, Op
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.values import encode
@@ -97,11 +97,17 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         return Pending(functools.partial(self._collect, self._driver.start(Op.STEP, encode_action(action))))
 
     def step_many(self, actions: Iterable[Any]) -> list[Step]:
-        """One round trip for many steps. The list ends early where the episode does."""
+        """One round trip for many steps. The list ends early where the episode does.
+
+        If a step raises, the error's `steps` has those before it.
+        """
         actions = list(actions)
-        steps = self._driver.results(
-            self._driver.start(Op.STEP_MANY, encode(actions, "actions"), len(actions) or 1)
-        )
+        call = self._driver.start(Op.STEP_MANY, encode(actions, "actions"), len(actions) or 1)
+        try:
+            steps = self._driver.results(call)
+        except FarmError as error:
+            error.keep_steps(call.results or [])
+            raise
         if self._screen and steps:
             self._screen.show()
         return steps
@@ -135,6 +141,31 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         screen, self._screen = self._screen, None
         if screen:
             screen.close()
+
+    def __getattr__(self, name: str) -> Any:
+        """A public attribute that the client lacks is the remote env's, as in `env.unwrapped.gravity`."""
+        if not self._is_remote(name):
+            raise AttributeError(f"Neither this client nor its remote env has an attribute {name!r}.")
+        value = self.get_wrapper_attr(name)
+        if isinstance(value, np.ndarray):
+            value.flags.writeable = False  # an edit of this copy would never reach the env
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_remote(name):
+            self.set_wrapper_attr(name, value)
+            self.__dict__.pop(name, None)
+            if name != "np_random":  # the client has its own as well
+                return
+        super().__setattr__(name, value)
+
+    def _is_remote(self, name: str) -> bool:
+        if name.startswith("_") or name in _OURS:
+            return False
+        try:
+            return self.has_wrapper_attr(name)
+        except (NotAllowed, LeaseLost):  # so that `hasattr` stays harmless
+            return False
 
     def __getstate__(self) -> None:
         raise TypeError("A remote env cannot be copied or pickled. Pass on its lease_id, and `attach` to it.")

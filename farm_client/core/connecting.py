@@ -33,6 +33,8 @@ class Crashed(Exception):
         """`crash` is the daemon's report, or else what we have seen ourselves."""
         grant, self.stream = stream.grant, stream
         self.crash = Crash(grant.worker, grant.env, crash, timed_out) if isinstance(crash, str) else crash
+        # Only a death that the daemon saw has a time. A lost box or a cut link is not the env's fault.
+        self.died = self.crash.time > 0
 
     def to_error(self, where: str, remedy: str = "Its log or `farm status` may tell why.") -> EnvCrashed:
         crash = self.crash

@@ -162,8 +162,7 @@ def _start_successor(lease: Lease) -> Procedure[bool]:
 def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
     """Decides whether the call fails, and which episodes are given up so that it cannot crash for ever."""
     crash, stream, journal = crashed.crash, crashed.stream, lease.journal
-    # Only a death that the daemon has seen has a time. A lost box or a cut link is not the call's fault.
-    lease.crashed(call, blame=stream.waiting and crash.time > 0)
+    lease.crashed(call, blame=stream.waiting and crashed.died)
     culprit = crash.index if crash.index in range(lease.size) else None
     running = set(range(lease.size)) - (call.suspended.keys() if call else set())
     if call:
@@ -203,8 +202,8 @@ def _rebuild(lease: Lease, call: Call) -> Procedure[None]:
 
 
 def _try_workers(lease: Lease, indices: list[int]) -> Procedure[None]:
-    killed_replays = 0
-    for attempt in range(1, _START_ATTEMPTS + 1):
+    failures = failed_replays = 0
+    for attempt in range(1, _CRASHES_PER_CALL + 1):
         replaying = False
         try:
             yield from _restart(lease)
@@ -212,13 +211,16 @@ def _try_workers(lease: Lease, indices: list[int]) -> Procedure[None]:
             return (yield from _restore(lease, indices))
         except (Crashed, EnvError) as error:
             failure = error.to_error(lease.where()) if isinstance(error, Crashed) else error
+            blame = not isinstance(error, Crashed) or error.died
         log.warning("Attempt %d to rebuild failed. %s", attempt, failure)
-        if replaying and (killed_replays := killed_replays + 1) == 2:
+        failures, failed_replays = failures + blame, failed_replays + (blame and replaying)
+        if failures == _START_ATTEMPTS:
+            break
+        if failed_replays == 2 and lease.journal.checkpoints:
             log.warning("%s: the replay has failed twice, so its episodes end.", lease.where())
             lease.journal.forget(indices)
-        if attempt < _START_ATTEMPTS:
-            yield Sleep(0.1 * 2**attempt)
-    raise EnvCrashed(f"The env failed to start {_START_ATTEMPTS} times in a row. Last: {failure}")
+        yield Sleep(0.1 * 2**failures)
+    raise EnvCrashed(f"The env failed to start {attempt} times in a row. Last: {failure}")
 
 
 def _restart(lease: Lease) -> Procedure[None]:

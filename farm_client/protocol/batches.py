@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ Index = slice | np.ndarray[Any, Any]
 
 # Tested first, since `isinstance` on an abstract base such as Dict is slow.
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_ONLY_ARRAYS, _dtype_of = {np.ndarray}, operator.attrgetter("dtype")
 
 
 def form(space: Space[Any]) -> tuple[Any, Any] | None:
@@ -71,11 +73,7 @@ def take(space: Space[Any], batch: Any, index: Index) -> Any:
 def join(space: Space[Any], batches: Sequence[Any]) -> Any:
     """Shares no array with `batches`."""
     if isinstance(space, _ARRAYS):
-        dtype = getattr(batches[0], "dtype", None)
-        for batch in batches:
-            if not isinstance(batch, np.ndarray) or batch.dtype != dtype:
-                break
-        else:
+        if set(map(type, batches)) == _ONLY_ARRAYS and len(set(map(_dtype_of, batches))) == 1:
             return np.concatenate(batches)
     elif isinstance(space, spaces.Dict):
         return {key: join(member, [batch[key] for batch in batches]) for key, member in space.items()}

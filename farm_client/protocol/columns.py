@@ -34,24 +34,22 @@ _NUMBERS = {
 }  # fmt: skip
 _LAYOUT_BYTES = 4096
 _SMALL_BYTES = 1 << 14  # up to here, copying an array is the quickest way to get at its bytes
-_BYTES = repeat(np.dtype(np.uint8))
+_BYTES, _NONE = repeat(np.dtype(np.uint8)), repeat(None)
+_call: Any = type.__call__  # builds an instance of the class that is its first argument
 _values_of = operator.methodcaller("values")
 _form_of = operator.attrgetter("__class__", "dtype", "shape")
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
 
 
 def encode_array(array: Array) -> Message | None:
-    tree = _write_layout((), (array.dtype, array.shape, "C"))
-    return _new(Message, (tree, array.tobytes())) if tree else None
+    tree = _array_layout(array.dtype, array.shape)
+    return tree and _new(Message, (tree, array.tobytes()))  # type: ignore[return-value]
 
 
 def view_array(message: Message) -> Array:
     tree, blob = message
-    _, forms = _read_layout(tree, len(blob))
-    if len(forms) != 1:
-        raise ProtocolError("A flat action must be one array.")
-    _, shape, dtype, _, order = forms[0]
-    return np.ndarray(shape, dtype, blob, 0, None, order)
+    _, _, (_, shapes, dtypes, _, orders) = _read_layout(tree, len(blob), False)
+    return np.ndarray(shapes[0], dtypes[0], blob, 0, None, orders[0])
 
 
 def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any] = ()) -> Outgoing | None:
@@ -105,17 +103,13 @@ def encode_columns(arrays: list[Any], keys: tuple[Any, ...] = ()) -> Pieces | No
 def decode_batch(message: Message) -> tuple[list[Any], Notes | None]:
     """Its arrays are views of the blob."""
     tree, blob = message
-    keys, forms = _read_layout(tree, len(blob))
-    arrays = []
-    for kind, shape, dtype, offset, order in forms:
-        arrays.append(kind(shape, dtype, blob, offset, None, order))
-    notes = None
-    if (spare := len(arrays) - len(keys) - 3) == 1 and arrays[-1].dtype.str == "<u4":
-        notes = Notes(digests=arrays.pop().ravel().tolist())
-    elif spare:
-        raise ProtocolError("A flat batch's columns do not match its keys.")
-    tables = [(None, dict(zip(keys, arrays[3:], strict=True)))] if keys else []
-    return [(arrays[0], None, arrays[1], arrays[2], tables)], notes
+    keys, tracked, (kinds, shapes, dtypes, offsets, orders) = _read_layout(tree, len(blob), True)
+    observations, rewards, flags, *rest = map(
+        _call, kinds, shapes, dtypes, repeat(blob), offsets, _NONE, orders
+    )
+    tables = [(None, dict(zip(keys, rest, strict=False)))] if keys else []
+    notes = Notes(digests=rest[-1].tolist()) if tracked else None
+    return [(observations, None, rewards, flags, tables)], notes
 
 
 def _bytes_of(arrays: Iterable[Array]) -> Iterable[Any]:
@@ -166,10 +160,16 @@ def _write_layout(keys: tuple[Any, ...], *forms: Form) -> bytes | None:
 
 
 @functools.lru_cache(64)
-def _read_layout(tree: bytes, blob_size: int) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
-    if len(tree) > _LAYOUT_BYTES:
-        raise ProtocolError("A flat batch's layout is too long.")
-    layout = decode(Message(tree[len(MARK) :], b""))
+def _array_layout(dtype: Any, shape: tuple[int, ...]) -> bytes | None:
+    return _write_layout((), (dtype, shape, "C"))
+
+
+@functools.lru_cache(64)
+def _read_layout(
+    tree: bytes, blob_size: int, is_batch: bool
+) -> tuple[tuple[str, ...], bool, tuple[Any, ...]]:
+    """The keys, whether there are digests, and the arrays' classes, shapes, dtypes, offsets and orders."""
+    layout = decode(Message(tree[len(MARK) : _LAYOUT_BYTES], b""))
     keys, forms = parse(layout, tuple[tuple[str, ...], list[tuple[str, tuple[int, ...], str]]])
     arrays, size = [], 0
     for name, shape, code in forms:
@@ -181,6 +181,11 @@ def _read_layout(tree: bytes, blob_size: int) -> tuple[tuple[str, ...], list[tup
             raise ProtocolError("A flat batch's layout is malformed.") from None
         arrays.append((kind, shape, dtype, size, order))
         size += dtype.itemsize * math.prod(shape)
-    if size != blob_size:
-        raise ProtocolError("A flat batch's length differs from its layout.")
-    return keys, arrays
+    tracked = is_batch and len(forms) == len(keys) + 4 and forms[-1][0] == "<u4" and len(forms[-1][1]) == 1
+    if (
+        size != blob_size
+        or len(tree) > _LAYOUT_BYTES
+        or len(forms) != (len(keys) + 3 + tracked if is_batch else 1)
+    ):
+        raise ProtocolError("A flat batch's arrays do not match its layout.")
+    return keys, tracked, tuple(zip(*arrays, strict=True))

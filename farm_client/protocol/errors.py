@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium.error
@@ -15,6 +16,11 @@ from farm_client.protocol.text import printable, quoted
 
 class FarmError(Exception):
     """The base of every error that envfarm raises."""
+
+    steps: Sequence[Any] = ()  # that a `step_many` had finished
+
+    def keep_steps(self, steps: Sequence[Any]) -> None:
+        self.steps = steps
 
     def add_remark(self, text: str) -> None:
         """As `add_note`, but it shows in `str(error)`, and on Python 3.10."""

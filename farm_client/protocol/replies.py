@@ -45,11 +45,10 @@ def decode_action(message: Message) -> Any:
     return decode(message) if action is None else action
 
 
-def encode_actions(request: tuple[Any, Any], name: str) -> Message:
-    actions, indices = request
-    return (indices is None and type(actions) is np.ndarray and columns.encode_array(actions)) or encode(
-        request, name
-    )
+def encode_actions(actions: Any, indices: Any = None) -> Message:
+    """For the envs at `indices` in their worker, or for all."""
+    flat = indices is None and type(actions) is np.ndarray and columns.encode_array(actions)
+    return flat or encode((actions, indices), "actions")
 
 
 def decode_actions(message: Message) -> Any:

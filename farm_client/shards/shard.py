@@ -30,7 +30,7 @@ class Shard:
 
     def step(self, actions: Any, indices: Array | None, keep: bool) -> Call:
         """Takes the actions of the envs at `indices` in the worker, or of all its envs."""
-        return Call(self.lease, Op.STEP_BATCH, encode_actions((actions, indices), "actions"), 1, keep)
+        return Call(self.lease, Op.STEP_BATCH, encode_actions(actions, indices), 1, keep)
 
     def ids_in(self, batch: Batch) -> Array:
         return self.ids if batch[1] is None else self.ids[batch[1]]

@@ -49,7 +49,8 @@ class Wire:
 
     def send(self, op: int, number: int, message: Outgoing) -> None:
         """Never blocks. What does not fit now stays in `unsent`, and each `read` sends more of it."""
-        self._flush(self._writer.write(op, number, message))
+        self.unsent += self._writer.write(op, number, message)
+        self._flush()
 
     def receive(self, deadline: float) -> Frame | None:
         """The next frame, or None at the deadline or when the descriptor given to `wake_on` is readable."""
@@ -70,7 +71,7 @@ class Wire:
         """The next frame, if all of it has come. Never waits."""
         reader = self._reader
         if self.unsent:
-            self._flush([])
+            self._flush()
         frame = reader.feed(b"") if reader.held else None
         try:
             while frame is None:
@@ -85,19 +86,20 @@ class Wire:
     def close(self) -> None:
         self.socket.close()
 
-    def _flush(self, buffers: list[Buffer]) -> None:
-        if self.unsent:  # taken off first: an interrupt may then cut a frame short, but repeats no byte
-            buffers, self.unsent = self.unsent + buffers, []
-        sock = self.socket
+    def _flush(self) -> None:
+        buffers, self.unsent = self.unsent, []  # an interrupt may now cut a frame short, but repeats no byte
         try:
             while buffers:
                 several = len(buffers) > 1 and self._gathers
-                sent = sock.sendmsg(buffers[:_MOST_BUFFERS]) if several else sock.send(buffers[0])
+                sent = (
+                    self.socket.sendmsg(buffers[:_MOST_BUFFERS]) if several else self.socket.send(buffers[0])
+                )
                 self.bytes_moved += sent
-                while buffers and sent >= len(buffers[0]):
+                if sent == sum(map(len, buffers)):
+                    return
+                while sent >= len(buffers[0]):
                     sent -= len(buffers.pop(0))
-                if sent:
-                    buffers[0] = memoryview(buffers[0])[sent:]
+                buffers[0] = memoryview(buffers[0])[sent:]
         except _NOT_NOW:
             self.unsent = buffers
 

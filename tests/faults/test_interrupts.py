@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from gymnasium.error import NoAsyncCallError
 
+import farm
 import farm_client
 from farm_client import LeaseLost
 from harness import Relay, assert_same, play_alike, sync
@@ -149,8 +150,6 @@ def test_an_interrupt_while_a_stream_is_reconnected_loses_nothing(reusing_box):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_an_interrupt_while_envs_move_loses_nothing():
-    import farm
-
     # Threads stand in for the workers, since hundreds are started here.
     local = sync(lambda: Walk(length=1, remember=False), 4, "SameStep")
     with (
@@ -185,3 +184,50 @@ def test_closing_in_a_signal_handler_ends_the_step_or_lets_it_finish(make_vec):
         return file
 
     each_line(attempt)
+
+
+def test_the_collector_yields_each_segment_once(make_vec):
+    envs, twin = make_vec(fresh(Walk, **ENDLESS), 1), Walk(**ENDLESS)
+    twin.reset(seed=0)
+    with farm_client.collect(envs, lambda _: [1], 1, seed=0) as segments:
+
+        def attempt(line):
+            taken = []
+            file = run_with(interrupt, line, lambda: taken.append(next(segments)))
+            assert_same((taken or [next(segments)])[0].next_observation, twin.step(1)[0])
+            return file
+
+        assert each_line(attempt, at_least=5) == {"collector.py"}
+
+
+@pytest.mark.slow
+def test_the_sb3_adapter_steps_all_envs_once_or_not_at_all(reusing_box):
+    factory, local = fresh(Walk, **ENDLESS), sync(partial(Walk, **ENDLESS), 4)
+    with farm_client.sb3.make_vec_env(factory, 4, reusing_box.address, 0, envs_per_worker=2) as envs:
+        assert_same(envs.reset(), local.reset(seed=0)[0])
+
+        def attempt(line):
+            file = run_with(interrupt, line, partial(envs.step, ACTIONS))
+            observations, *_, infos = envs.step(ACTIONS * 2)
+            if infos[0]["time"] == local.envs[0].time + 2:
+                local.step(ACTIONS)
+            assert_same(observations, local.step(ACTIONS * 2)[0])
+            return file
+
+        assert "sb3.py" in each_line(attempt)
+
+
+@pytest.mark.slow
+def test_a_game_takes_each_step_once_at_most(address):
+    name = "pettingzoo.classic.rps_v2"
+    with farm_client.pettingzoo.parallel_env(name, address, max_cycles=10**4) as game:
+        game.reset(seed=0)
+
+        def attempt(line):
+            before = game.num_moves
+            file = run_with(interrupt, line, partial(game.step, {"player_0": 0, "player_1": 0}))
+            assert game.step({"player_0": 1, "player_1": 0})[1] == {"player_0": 1, "player_1": -1}
+            assert game.num_moves - before in (1, 2)
+            return file
+
+        assert "pettingzoo.py" in each_line(attempt)

@@ -231,6 +231,7 @@ class Relay:
         self.address = address.replace(f":{target.port}", f":{self._server.getsockname()[1]}")
         self.delay = delay  # seconds, each way
         self.drop_replies = False
+        self.refuses = False  # new connections are closed at once
         self.largest_part = 1 << 20  # what passes on before each delay
         self.bytes_to_client = 0
         self._sockets = set()
@@ -259,6 +260,9 @@ class Relay:
     def _carry(self, client):
         with contextlib.suppress(OSError), client, socket.create_connection(self._target) as farm:
             self._sockets |= {client, farm}
+            if self.refuses:
+                self._sockets -= {client, farm}
+                return
             back = threading.Thread(target=self._pump, args=(farm, client, True), daemon=True)
             back.start()
             self._pump(client, farm, False)

@@ -49,14 +49,14 @@ def run_with(handler, line, function, folder=""):
     return reached[0] if reached else None
 
 
-def each_line(attempt):
+def each_line(attempt, at_least=40):
     """Calls `attempt(line)` until ten in a row find no such line. Returns the files that were interrupted."""
     files, misses = set(), 0
     for line in range(5000):
         file = attempt(line)
         misses = 0 if file else misses + 1
         if misses == 10:
-            assert line > 50
+            assert line - misses >= at_least
             return files - {None}
         files.add(file)
     raise AssertionError("the call has no end")

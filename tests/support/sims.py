@@ -142,6 +142,14 @@ class Film(Walk):
         return np.full((99, 99, 3), self.time % 256, np.uint8)
 
 
+class Slides(Film):
+    """As `Film`, but each episode starts with an empty frame, so only its generator outlives one."""
+
+    def reset(self, **kwargs):
+        self.frame = np.zeros(20_003, np.uint8)
+        return super().reset(**kwargs)
+
+
 class Faulty(Walk):
     """Has its `fault` at its `stage`. With `fuse`, only while that file exists; `once` then removes it."""
 

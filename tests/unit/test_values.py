@@ -188,7 +188,7 @@ def test_a_flat_batch_is_as_exact_as_any_value(array, info, digests, order):
         assert_same((parts, notes.digests if notes else []), ([batch], digests))
     else:
         assert not (array.dtype.kind in "biuf" and array.size and not info)
-    assert_same(decode_actions(encode_actions((array, None), "actions")), (array, None))
+    assert_same(decode_actions(encode_actions(array)), (array, None))
     assert_same(decode_action(encode_action(array)), array)
 
 
