@@ -112,7 +112,7 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _parse(flags: list[str]) -> dict[str, Any]:
-    """As `farm serve` would, but deaf to the FARM_* variables, which are meant for other farms."""
+    """As `farm serve` would, but ignoring the FARM_* variables, which are meant for other farms."""
     options = [copy.copy(option) for option in serve.serve.params]
     for option in options:
         option.envvar = None

@@ -26,7 +26,7 @@ from farm_client.protocol.errors import FarmError, FarmFull, LeaseLost, Protocol
 from farm_client.protocol.messages import Crash, Grant, Offer
 from farm_client.protocol.text import printable
 
-_PLACING_SECONDS = 4.0  # once there is room, an idle worker may still have to make way
+_ASSIGNING_SECONDS = 4.0  # once there is room, an idle worker may still have to exit first
 _LOG_BYTES = 2 << 20
 
 
@@ -176,9 +176,7 @@ class Farm:
                 crash = Crash(_text(worker), "", "is gone: its farm was stopped, or its box restarted")
                 return Grant(id, "", worker, self._config.call_timeout, crash=crash)
             lease = self._find(id)
-            if lease.stock != bool(stock):
-                lease.stock = bool(stock)
-                self._supervisor.state.save(lease)
+            pool.set_stock(lease, bool(stock))
             return self.tickets.grant(lease, None if worker is None else _text(worker))
 
     @remote
@@ -186,7 +184,7 @@ class Farm:
         """Kills a worker that has not answered in time, and says where it hung."""
         with self._supervisor.changing():
             lease = self._find(id)
-            if _text(worker) in (lease.worker, lease.former):
+            if _text(worker) in lease.workers:
                 process.order(self._supervisor.processes[worker].orders, files.EXPIRE)
         self._supervisor.wait_for(lambda: worker not in self._supervisor.processes, 3)
         with self._supervisor.changing():
@@ -219,20 +217,18 @@ class Farm:
     def _await(self, request: Request, seconds: float) -> list[Grant]:
         deadline = time.monotonic() + seconds
         with self._supervisor.lock:
-            request.callers += 1
+            self._supervisor.pool.add_caller(request)
         while not request.settled and not _caller_has_left():
-            left = deadline + _PLACING_SECONDS * request.admitted - time.monotonic()
+            left = deadline + _ASSIGNING_SECONDS * request.admitted - time.monotonic()
             if left <= 0:
                 break
             # We wake only to see whether the caller has left, and a long queue must not keep us busy.
             pause = 0.25 + len(self._supervisor.pool.queue) / 500
             self._supervisor.wait_for(lambda: request.settled, min(left, pause))
         with self._supervisor.changing() as pool:
-            request.callers -= 1
+            pool.remove_caller(request, time.monotonic())
             if request.settled and not request.error:
                 return [self.tickets.grant(self._find(lease.id)) for lease in request.leases]
-            if not request.callers:
-                pool.withdraw(request, time.monotonic())
             raise request.error or FarmFull(
                 f"No room for {request.count} more of its {pool.capacity} workers came free within "
                 f"{seconds:.3g} s. Close unused envs, raise acquire_timeout, or give the farm more --workers."
@@ -240,7 +236,7 @@ class Farm:
 
 
 def _caller_has_left() -> bool:
-    """A caller that waits for its reply sends nothing, so anything to read is its goodbye."""
+    """A caller that waits for its reply sends nothing, so a readable socket means that it has hung up."""
     client = Pyro5.api.current_context.client
     if client is None:
         return False

@@ -1,4 +1,4 @@
-"""The things that the pool keeps, is told, and asks to have done."""
+"""The things that the pool keeps, is told, and asks to have done. Only the pool changes them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import Struct
+import msgspec
 
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.messages import Crash
@@ -21,19 +21,17 @@ class State(enum.Enum):
     STOPPING = "stopping"
 
 
-@dataclass
-class Worker:
-    name: str
-    slot: int
-    env: str | None  # None until it has served one
-    since: float  # in this state
-    state: State = State.IDLE
-    lease: str | None = None
-    stale: bool = False  # it runs old code or old settings, so it serves no further lease
+@dataclass(frozen=True)
+class Rules:
+    grace: float
+    idle_timeout: float
+    spares: int  # the most idle workers that we start ahead of need
+    warm: tuple[str, ...] = ()
+    reuse: bool = False
 
 
-class Lease(Struct):
-    """Stored as it is, so fields may be added but not renamed."""
+class Lease(msgspec.Struct):
+    """Stored as JSON across releases, so fields may be added, but their stored names must stay."""
 
     id: str
     key: str  # of the request, which may be retried
@@ -46,7 +44,7 @@ class Lease(Struct):
     former: str | None = None  # the worker that its envs are leaving
     crash: Crash | None = None  # the latest
     restarts: int = 0
-    seated: bool = True  # it counts against the capacity
+    reserved: bool = msgspec.field(default=True, name="seated")  # it counts against the capacity
     wants_worker: bool = True
     since: float = 0.0  # when we last heard of its holder
 
@@ -54,10 +52,14 @@ class Lease(Struct):
     def short(self) -> str:
         return self.id[:SHORT]
 
+    @property
+    def workers(self) -> list[str]:
+        return [name for name in (self.former, self.worker) if name]
+
 
 @dataclass(eq=False)
 class Request:
-    """A place in the queue, for new leases or for one that has lost its seat."""
+    """An entry in the queue, for new leases or for one that has lost its reservation."""
 
     key: str
     env: str
@@ -66,7 +68,7 @@ class Request:
     leases: list[Lease] = field(default_factory=list)
     admitted: bool = False
     error: FarmError | None = None
-    callers: int = 0
+    callers: int = 0  # the calls that wait for it: a retry may overlap the first try
 
     @property
     def settled(self) -> bool:
@@ -75,7 +77,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Activity:
-    """What a worker's status page says."""
+    """What a worker's status block says."""
 
     starting: bool = False
     busy: bool = False  # in a call
@@ -83,12 +85,12 @@ class Activity:
     serving: bool = False  # its envs have been built
     quiet_since: float = 0.0
     ended: str | None = None  # the short id of the last lease that ended there
-    cleared: bool = False  # and it is ready for the next
+    cleared: bool = False  # the envs of that lease are closed
 
 
 @dataclass(frozen=True)
 class Start:
-    worker: Worker
+    worker: str
     warm: str | None
 
 

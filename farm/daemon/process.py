@@ -35,18 +35,19 @@ class Child(Protocol):
     def wait(self) -> object: ...
 
 
-# Takes the settings, the folder, the slot, the orders' reading end and the door. It must copy both.
+# Takes the settings, the folder, the slot, the orders' reading end and the control socket.
+# It must copy the last two, which the caller closes.
 Launcher = Callable[[Settings, Path, int, int, socket.socket], Child]
 
 
-def launch_keeper(settings: Settings, folder: Path, slot: int, orders: int, entrance: socket.socket) -> Child:
+def launch_keeper(settings: Settings, folder: Path, slot: int, orders: int, control: socket.socket) -> Child:
     environment = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
     environment |= dict.fromkeys(_THREAD_VARIABLES, str(settings.worker.threads)) | {"FARM_SLOT": str(slot)}
-    arguments = (folder, orders, entrance.fileno(), settings.orphan_timeout)
+    arguments = (folder, orders, control.fileno(), settings.orphan_timeout)
     return subprocess.Popen(
         [sys.executable, "-S", "-I", BOOT, "farm.worker.process.keeper", *map(str, arguments)],
         env=environment,
-        pass_fds=(orders, entrance.fileno()),
+        pass_fds=(orders, control.fileno()),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -116,7 +117,7 @@ class Process:
         self.folder = folder
         self.orders = orders
         self.assignment = assignment
-        self.page = status_block.open_page(str(folder))
+        self.status = status_block.open_page(str(folder))
         self._child = child
 
     @classmethod
@@ -130,17 +131,16 @@ class Process:
             ours = os.open(folder / files.ORDERS, os.O_WRONLY | os.O_NONBLOCK)
             on_error.callback(os.close, ours)
             process = cls(folder, ours, assignment)
-            entrance = lent.enter_context(control_socket.listen(str(folder)))
-            process._child = launch(settings, folder, assignment.slot, theirs, entrance)
+            control = lent.enter_context(control_socket.listen(str(folder)))
+            process._child = launch(settings, folder, assignment.slot, theirs, control)
             on_error.pop_all()
         return process
 
     def activity(self) -> Activity:
-        status = self.page
-        ended, phase = (
-            int(status[status_block.ENDED]),
-            status[status_block.PHASE],
-        )  # the worker writes them the other way round
+        status = self.status
+        # The worker writes the phase first, so in this order a new `ended` never comes with an old phase.
+        ended = int(status[status_block.ENDED])
+        phase = status[status_block.PHASE]
         return Activity(
             starting=phase == status_block.STARTING,
             busy=bool(status[status_block.DEADLINE])
@@ -152,8 +152,11 @@ class Process:
             cleared=phase != status_block.CLEARING,
         )
 
-    def knock(self, knock: control_socket.Command, sock: socket.socket | None = None) -> bool:
-        return control_socket.knock(str(self.folder), knock, [sock.fileno()] if sock else [])
+    def mark_due(self) -> None:
+        self.status[status_block.DUE] = 1
+
+    def send(self, command: control_socket.Command, sock: socket.socket | None = None) -> bool:
+        return control_socket.knock(str(self.folder), command, [sock.fileno()] if sock else [])
 
     def close(self, *, exited: bool) -> None:
         os.close(self.orders)

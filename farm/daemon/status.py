@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 import psutil
 
-from farm.daemon.model import State, Worker
+from farm.daemon.model import State
 from farm.daemon.supervisor import Supervisor
+from farm.daemon.workers import Worker
 from farm.worker.process import status_block
 from farm_client.protocol import VERSION
 
@@ -26,7 +27,7 @@ _TOTALS = {
 
 def steps(supervisor: Supervisor) -> int:
     with supervisor.lock:
-        live = sum(int(process.page[status_block.STEPS]) for process in supervisor.processes.values())
+        live = sum(int(process.status[status_block.STEPS]) for process in supervisor.processes.values())
         return supervisor.totals["steps"] + live
 
 
@@ -40,7 +41,7 @@ def snapshot(supervisor: Supervisor, started: float) -> dict[str, Any]:
             "cores": supervisor.settings.cores,
             "capacity": pool.capacity,
             "room": pool.room,
-            "leases": sum(lease.seated for lease in pool.leases.values()),
+            "leases": pool.reserved,
             "waiting": len(pool.queue),
             "draining": pool.draining,
             "envs": list(supervisor.settings.worker.envs),
@@ -59,7 +60,7 @@ def snapshot(supervisor: Supervisor, started: float) -> dict[str, Any]:
 def _worker(supervisor: Supervisor, worker: Worker) -> dict[str, Any]:
     process = supervisor.processes[worker.name]
     lease = supervisor.pool.leases.get(worker.lease or "")
-    status = process.page
+    status = process.status
     starting = status[status_block.PHASE] in (
         status_block.STARTING,
         status_block.BUILDING,

@@ -71,7 +71,7 @@ class Stock:
         self._name = name
         self._held: dict[str, Driver] = {}
         self._taking_over = threading.Lock()
-        supervisor.on_lease_end = self._forget
+        supervisor.on_lease_end(self._forget)
 
     def acquire(
         self,
@@ -89,11 +89,10 @@ class Stock:
             raise ProtocolError(str(error)) from None
         driver = opening.open_leases(self._fleet(holder), env, [Build([written])], options)
         lease_id = driver.leases[0].grant.lease
-        with self._supervisor.lock:
-            if record := self._supervisor.pool.leases.get(lease_id):
+        with self._supervisor.changing() as pool:
+            if record := pool.leases.get(lease_id):
                 # Only now: a lease whose id no one has learnt must not outlive this daemon.
-                record.stock, record.recipe, record.call_timeout = True, written, options.call_timeout
-                self._supervisor.state.save(record)
+                pool.keep_recipe(record, written, options.call_timeout)
                 self._held[lease_id] = driver
         return lease_id
 
@@ -143,7 +142,7 @@ class Stock:
             with self._supervisor.lock:
                 record = self._supervisor.pool.leases.get(lease_id)
                 worker = self._supervisor.processes.get((record and record.worker) or "")
-                if worker and worker.page[status_block.ENVS] > 1:
+                if worker and worker.status[status_block.ENVS] > 1:
                     raise errors.NotAllowed("This lease holds part of a vector env. Acquire one of your own.")
                 options = Options(record.call_timeout if record else None, compress=False)
                 grant = parse(farm.call("connect", id=lease_id), Grant)

@@ -18,11 +18,12 @@ from pathlib import Path
 import msgspec
 
 from farm.daemon import events, process
-from farm.daemon.model import Clear, Effect, Forget, Lease, Log, MarkDue, Save, Start, State, Stop, Worker
-from farm.daemon.pool import Pool, Rules
+from farm.daemon.model import Clear, Effect, Forget, Lease, Log, MarkDue, Rules, Save, Start, State, Stop
+from farm.daemon.pool import Pool
 from farm.daemon.process import Launcher, Process
 from farm.daemon.settings import Settings
 from farm.daemon.state import StateDir
+from farm.daemon.workers import Worker
 from farm.worker.config import Assignment
 from farm.worker.process import files, status_block
 from farm.worker.process.control_socket import Command
@@ -48,9 +49,12 @@ class Supervisor:
         self.crashes: deque[Crash] = deque(maxlen=_KEPT_FOLDERS)
         self.totals: Counter[str] = Counter()  # of events, and of what workers that are gone had done
         self.lock = threading.RLock()
-        self.on_lease_end: Callable[[Lease], None] = lambda lease: None
+        self._on_lease_end: Callable[[Lease], None] = lambda lease: None
         self._launch = launch
-        self._graves: dict[bool, deque[Path]] = {True: deque(), False: deque()}  # by whether they crashed
+        self._old_folders: dict[bool, deque[Path]] = {
+            True: deque(),
+            False: deque(),
+        }  # by whether it crashed
         self._waiters: dict[threading.Event, Callable[[], bool]] = {}
         self._bell = os.open(state.bell, os.O_RDWR | os.O_NONBLOCK)
         self._stopping = False
@@ -60,9 +64,13 @@ class Supervisor:
     def start(self) -> int:
         """Returns the number of leases whose workers were adopted."""
         self._adopt()
-        adopted = sum(lease.seated for lease in self.pool.leases.values())
+        adopted = sum(lease.reserved for lease in self.pool.leases.values())
         self._thread.start()
         return adopted
+
+    def on_lease_end(self, callback: Callable[[Lease], None]) -> None:
+        """`callback` runs under the lock, for each lease that the pool forgets."""
+        self._on_lease_end = callback
 
     def stop(self, *, keep_workers: bool) -> None:
         with self.lock:
@@ -131,7 +139,7 @@ class Supervisor:
             if gone := [names[fd] for fd in ready if fd in names]:
                 self._advance(dead=gone)  # first, in case their leases had ended in good order
                 for name in gone:
-                    self._bury(name)
+                    self._note_exit(name)
             self._advance()
 
     def _advance(self, dead: list[str] | None = None) -> None:
@@ -140,8 +148,8 @@ class Supervisor:
             for name in dead or ():
                 activity[name] = dataclasses.replace(activity[name], busy=False, cleared=False)
             self.pool.advance(activity, time.monotonic())
-            while self.pool.effects:
-                self._perform(self.pool.effects.pop(0))
+            while effect := self.pool.next_effect():
+                self._perform(effect)
         if not dead:
             for met, condition in self._waiters.items():
                 if condition():
@@ -149,19 +157,19 @@ class Supervisor:
 
     def _perform(self, effect: Effect) -> None:
         match effect:
-            case Start(worker, warm):
-                self._start(worker, warm)
+            case Start(name, warm):
+                self._start(self.pool.workers[name], warm)
             case Stop(name) if name in self.processes:
                 process.order(self.processes[name].orders, files.STOP)
             case Clear(name, lease_id, reason) if name in self.processes:
-                self.processes[name].knock(Command("clear", lease_id, reason))
+                self.processes[name].send(Command("clear", lease_id, reason))
             case MarkDue(name) if name in self.processes:
-                self.processes[name].page[status_block.DUE] = 1
+                self.processes[name].mark_due()
             case Save(lease) if lease.id in self.pool.leases:
                 self.state.save(lease)
             case Forget(lease):
                 self.state.forget(lease)
-                self.on_lease_end(lease)
+                self._on_lease_end(lease)
             case Log(event, fields):
                 self.totals[event] += 1
                 events.event(event, **fields)
@@ -181,10 +189,10 @@ class Supervisor:
             events.event("worker started", worker=worker.name, slot=worker.slot, env=worker.env)
             self._ring()  # so that the loop watches it
 
-    def _bury(self, name: str) -> None:
+    def _note_exit(self, name: str) -> None:
         dead, worker = self.processes.pop(name), self.pool.workers[name]
         dead.close(exited=True)
-        status = dead.page
+        status = dead.status
         self.totals.update(steps=int(status[status_block.STEPS]), resets=int(status[status_block.RESETS]))
         crash = process.read_crash(dead.folder, worker.env or "")
         asked = self._stopping or worker.state is State.STOPPING
@@ -203,30 +211,30 @@ class Supervisor:
         events.warning("worker crashed", worker=crash.worker, env=crash.env or None, cause=crash.cause)
 
     def _keep_for_logs(self, folder: Path, crashed: bool) -> None:
-        graves = self._graves[crashed]
-        graves.append(folder)
-        if len(graves) > _KEPT_FOLDERS:
-            shutil.rmtree(graves.popleft(), ignore_errors=True)
+        folders = self._old_folders[crashed]
+        folders.append(folder)
+        if len(folders) > _KEPT_FOLDERS:
+            shutil.rmtree(folders.popleft(), ignore_errors=True)
 
     def _adopt(self) -> None:
         """From files alone, since a busy worker cannot answer."""
         leases = list(self.state.leases())
-        holders = {name: lease for lease in leases for name in (lease.worker, lease.former)}
-        workers = []
+        holders = {name: lease for lease in leases for name in lease.workers}
+        workers, crashes = [], {}
         now = time.monotonic()
         for folder in sorted(self.state.worker_folders(), key=lambda folder: folder.stat().st_mtime):
             if worker := self._adopt_one(folder):
                 self.processes[folder.name] = worker
                 stale = worker.assignment.config != self.settings.worker or bool(
-                    worker.page[status_block.DUE]
+                    worker.status[status_block.DUE]
                 )
                 workers.append(Worker(folder.name, worker.assignment.slot, None, now, stale=stale))
                 continue
             if lease := holders.get(folder.name):
-                lease.crash = process.read_crash(folder, lease.env)
-                self._report(lease.crash)
+                crashes[folder.name] = process.read_crash(folder, lease.env)
+                self._report(crashes[folder.name])
             self._keep_for_logs(folder, lease is not None)
-        self.pool.adopt(workers, leases, now)
+        self.pool.adopt(workers, leases, crashes, now)
         self._advance()
 
     def _adopt_one(self, folder: Path) -> Process | None:

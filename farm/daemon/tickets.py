@@ -1,4 +1,4 @@
-"""Tickets let a stream reach a worker. A peer without one never costs a worker a moment."""
+"""Tickets let a stream reach a worker. A peer without one is dealt with by the daemon alone."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class Tickets:
     def grant(self, lease: Lease, worker: str | None = None) -> Grant:
         """For `worker`, or the lease's current one. The caller holds the supervisor's lock."""
         timeout, now = self._supervisor.settings.worker.call_timeout, time.monotonic()
-        lease.since = now
+        self._supervisor.pool.hear_from(lease, now)
         worker = worker or lease.worker or (lease.crash.worker if lease.crash else "")
-        if worker not in (lease.worker, lease.former):
+        if worker not in lease.workers:
             known = lease.crash is not None and lease.crash.worker == worker
             crash = lease.crash if known else Crash(worker, lease.env, "was stopped")
             return Grant(lease.id, lease.env, worker, timeout, crash=crash)
@@ -47,5 +47,5 @@ class Tickets:
             expiry, lease_id, name = self._issued.pop(ticket, (0.0, "", ""))
             lease = self._supervisor.pool.leases.get(lease_id)
             worker = self._supervisor.processes.get(name)
-            if lease and worker and name in (lease.worker, lease.former) and time.monotonic() < expiry:
-                worker.knock(Command("stream", lease_id, tls=tls), sock)
+            if lease and worker and name in lease.workers and time.monotonic() < expiry:
+                worker.send(Command("stream", lease_id, tls=tls), sock)

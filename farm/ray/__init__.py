@@ -1,6 +1,6 @@
 """A fleet on a Ray cluster. Ray starts and schedules the farms; no step goes through it.
 
-launch() -> Manager, an actor on the caller's node -> a Station actor on each node -> `farm serve`
+launch() -> Manager, an actor on the caller's node -> a FarmNode actor on each node -> `farm serve`
             it keeps the farm file current            it holds the CPUs, restarts the daemon
 """
 

@@ -1,4 +1,4 @@
-"""The actor that gives each chosen node a station, and lists their farms in the farm file."""
+"""The actor that puts a `FarmNode` on each chosen Ray node, and lists their farms in the farm file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from farm.daemon.state import write_private
-from farm.ray.station import Report, Station
+from farm.ray.node import FarmNode, Report
 from farm_client.farms.address import parse
 
 log = logging.getLogger("farm.ray")
@@ -24,7 +24,7 @@ log = logging.getLogger("farm.ray")
 HEADING = "# Kept current by farm.ray. Edits are overwritten.\n"
 _TICK_SECONDS = 0.25
 _STOP_SECONDS = 45.0
-# Ray would SIGKILL a daemon whose station ends, and so leave its workers behind.
+# Ray would SIGKILL a daemon whose actor ends, and so leave its workers behind.
 _SPARE_CHILDREN = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
 
 
@@ -57,10 +57,10 @@ class Site:
 
 
 @dataclass
-class _Post:
+class _Placed:
     site: Site
-    station: Any
-    asked: Any = None
+    actor: Any
+    asked: Any = None  # the pending call for its report
 
 
 nodes: Callable[[], list[dict[str, Any]]] = ray.nodes
@@ -73,11 +73,11 @@ def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
 class Manager:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._posts: dict[str, _Post] = {}
+        self._nodes: dict[str, _Placed] = {}
         self._written: str | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        self._tend()
+        self._update()
         threading.Thread(target=self._run, daemon=True).start()
 
     def plan(self) -> Plan:
@@ -85,64 +85,64 @@ class Manager:
 
     def sites(self) -> list[Site]:
         with self._lock:
-            return [dataclasses.replace(post.site) for post in self._posts.values()]
+            return [dataclasses.replace(placed.site) for placed in self._nodes.values()]
 
     def stop(self) -> None:
         with self._lock:
             self._stopped.set()
             self._plan.file.unlink(missing_ok=True)
-            # A station that still waits for its CPUs has nothing to stop, and would never answer.
-            stops = [post.station.stop.remote() for post in self._posts.values() if post.site.report]
+            # An actor that still waits for its CPUs has nothing to stop, and would never answer.
+            stops = [placed.actor.stop.remote() for placed in self._nodes.values() if placed.site.report]
             ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
-            while self._posts:
-                ray.kill(self._posts.popitem()[1].station)
+            while self._nodes:
+                ray.kill(self._nodes.popitem()[1].actor)
 
     def _run(self) -> None:
         while not self._stopped.wait(_TICK_SECONDS):
             try:
-                self._tend()
+                self._update()
             except Exception:  # a full disk, say: the farms still need their manager
                 log.exception("The fleet could not be brought up to date.")
                 self._stopped.wait(5)
 
-    def _tend(self) -> None:
+    def _update(self) -> None:
         chosen = {node["NodeID"]: node for node in nodes() if self._plan.cpus_on(node)}
         with self._lock:
             if self._stopped.is_set():
                 return
-            for node_id in self._posts.keys() - chosen.keys():
-                ray.kill(self._posts.pop(node_id).station)
+            for node_id in self._nodes.keys() - chosen.keys():
+                ray.kill(self._nodes.pop(node_id).actor)
             for node_id, node in chosen.items():
-                if node_id not in self._posts:
+                if node_id not in self._nodes:
                     site = Site(node["NodeManagerAddress"], self._plan.cpus_on(node))
-                    self._posts[node_id] = _Post(site, self._station(node_id, site))
-                self._listen(node_id, self._posts[node_id])
+                    self._nodes[node_id] = _Placed(site, self._start_actor(node_id, site))
+                self._poll(node_id, self._nodes[node_id])
             self._write()
 
-    def _station(self, node_id: str, site: Site) -> Any:
+    def _start_actor(self, node_id: str, site: Site) -> Any:
         options = {"num_cpus": site.cpus, "scheduling_strategy": on_node(node_id)}
-        station: Any = ray.remote(Station)
-        placed = station.options(runtime_env=_SPARE_CHILDREN, **options)
+        actor: Any = ray.remote(FarmNode)
+        placed = actor.options(runtime_env=_SPARE_CHILDREN, **options)
         return placed.remote(site.host, site.cpus, self._plan.token, self._plan.flags)
 
-    def _listen(self, node_id: str, post: _Post) -> None:
+    def _poll(self, node_id: str, placed: _Placed) -> None:
         """Never waits: one slow node must not hold up the others."""
-        if post.asked is not None:
-            if not ray.wait([post.asked], timeout=0)[0]:
+        if placed.asked is not None:
+            if not ray.wait([placed.asked], timeout=0)[0]:
                 return
             try:
-                post.site.report = ray.get(post.asked)
+                placed.site.report = ray.get(placed.asked)
             except RayError as error:
-                was_up = post.site.report and post.site.report.url
+                was_up = placed.site.report and placed.site.report.url
                 reason = str(error).strip().rpartition("\n")[2]
-                post.site.report = None if was_up else Report(problem=reason)
+                placed.site.report = None if was_up else Report(problem=reason)
                 with contextlib.suppress(RayError):
-                    ray.kill(post.station)
-                post.station = self._station(node_id, post.site)
-        post.asked = post.station.report.remote()
+                    ray.kill(placed.actor)
+                placed.actor = self._start_actor(node_id, placed.site)
+        placed.asked = placed.actor.report.remote()
 
     def _write(self) -> None:
-        urls = urls_of([post.site for post in self._posts.values()], self._plan.token)
+        urls = urls_of([placed.site for placed in self._nodes.values()], self._plan.token)
         text = HEADING + "".join(f"{url}\n" for url in urls)
         if text != self._written or not self._plan.file.exists():
             self._plan.file.parent.mkdir(0o700, parents=True, exist_ok=True)

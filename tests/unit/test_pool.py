@@ -8,8 +8,9 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from farm.daemon.model import Activity, Clear, Forget, Request, Save, Start, State, Stop, Worker
-from farm.daemon.pool import Pool, Rules
+from farm.daemon.model import Activity, Clear, Forget, Request, Rules, Save, Start, State, Stop
+from farm.daemon.pool import Pool
+from farm.daemon.workers import Worker
 from farm_client import FarmFull, LeaseLost
 from farm_client.protocol.messages import Crash
 
@@ -26,7 +27,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.pool, self.now, self.keys = Pool(3, RULES), 0.0, itertools.count()
-        self.pages = {}  # of the processes that are alive
+        self.activity = {}  # of the processes that are alive
         self.slots, self.saved = {}, {}
         self.to_clear, self.to_stop = {}, set()
         self.dirty = {}  # worker: the lease whose env is in it
@@ -35,12 +36,13 @@ class Machine(RuleBasedStateMachine):
 
     def advance(self):
         pool = self.pool
-        pool.advance(self.pages, self.now)
-        for effect in pool.effects:
+        pool.advance(self.activity, self.now)
+        for effect in iter(pool.next_effect, None):
             match effect:
-                case Start(worker):
+                case Start(name):
+                    worker = pool.workers[name]
                     assert worker.slot not in self.slots.values()
-                    self.pages[worker.name], self.slots[worker.name] = (
+                    self.activity[worker.name], self.slots[worker.name] = (
                         Activity(quiet_since=self.now),
                         worker.slot,
                     )
@@ -54,17 +56,16 @@ class Machine(RuleBasedStateMachine):
                 case Forget(lease):
                     self.saved.pop(lease.id, None)
                     self.ended.add(lease.id)
-        pool.effects.clear()
         for lease in pool.leases.values():
             if lease.worker:
                 assert self.dirty.setdefault(lease.worker, lease.id) == lease.id, "an env was inherited"
                 assert lease.worker not in self.to_stop
 
     def change(self, name, **fields):
-        self.pages[name] = dataclasses.replace(self.pages[name], **fields)
+        self.activity[name] = dataclasses.replace(self.activity[name], **fields)
 
     def die(self, name, failed_to_start=False):
-        del self.pages[name], self.slots[name]
+        del self.activity[name], self.slots[name]
         self.to_clear.pop(name, None)
         self.to_stop.discard(name)
         self.pool.exited(name, Crash(name, "", "died"), failed_to_start, self.now)
@@ -89,7 +90,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.pool.leases)
     @rule(number=some)
     def hand_to_a_stock_proxy(self, number):
-        pick(self.pool.leases.values(), number).stock = True
+        self.pool.set_stock(pick(self.pool.leases.values(), number), True)
 
     @precondition(lambda self: self.pool.leases)
     @rule(number=some)
@@ -109,19 +110,19 @@ class Machine(RuleBasedStateMachine):
         lease = pick((lease for lease in self.pool.leases.values() if lease.former), number)
         self.pool.leave(lease, lease.former, self.now)
 
-    @precondition(lambda self: self.pages)
+    @precondition(lambda self: self.activity)
     @rule(number=some, attached=st.booleans(), busy=st.booleans())
     def use(self, number, attached, busy):
-        self.change(pick(self.pages, number), attached=attached, busy=busy, quiet_since=self.now)
+        self.change(pick(self.activity, number), attached=attached, busy=busy, quiet_since=self.now)
 
-    @precondition(lambda self: self.pages)
+    @precondition(lambda self: self.activity)
     @rule(number=some, failed_to_start=st.booleans())
     def crash(self, number, failed_to_start):
-        self.die(pick(self.pages, number), failed_to_start)
+        self.die(pick(self.activity, number), failed_to_start)
 
     @rule(keep=st.booleans())
     def workers_obey(self, keep):
-        for name in self.to_stop & self.pages.keys():
+        for name in self.to_stop & self.activity.keys():
             self.die(name)
         for name, lease in list(self.to_clear.items()):
             if keep:
@@ -137,14 +138,14 @@ class Machine(RuleBasedStateMachine):
             lease.id
             for lease in self.pool.leases.values()
             if lease.worker
-            and (self.pages[lease.worker].busy or (self.is_held(lease) and not self.pool.queue))
+            and (self.activity[lease.worker].busy or (self.is_held(lease) and not self.pool.queue))
         ]
         self.now += seconds
         self.advance()
         assert self.pool.leases.keys() >= set(protected), "a lease in use was taken"
 
     def is_held(self, lease):
-        return lease.stock or self.pages[lease.worker].attached
+        return lease.stock or self.activity[lease.worker].attached
 
     @rule(capacity=st.none() | st.integers(1, 5))
     def renew(self, capacity):
@@ -163,7 +164,7 @@ class Machine(RuleBasedStateMachine):
         held = {lease.id: lease.worker for lease in self.pool.leases.values() if lease.worker}
         self.pool, self.requests = Pool(self.pool.capacity, RULES), []
         workers = [Worker(name, slot, None, self.now) for name, slot in self.slots.items()]
-        self.pool.adopt(workers, [lease.__copy__() for lease in self.saved.values()], self.now)
+        self.pool.adopt(workers, [lease.__copy__() for lease in self.saved.values()], {}, self.now)
         assert {lease.id: lease.worker for lease in self.pool.leases.values() if lease.worker} == held
 
     @invariant()
@@ -172,8 +173,8 @@ class Machine(RuleBasedStateMachine):
         pool = self.pool
         names = [name for lease in pool.leases.values() for name in (lease.worker, lease.former) if name]
         assert sorted(names) == sorted(w.name for w in pool.workers.values() if w.state is State.HELD)
-        assert pool.workers.keys() == self.pages.keys()
-        assert sum(lease.seated for lease in pool.leases.values()) <= self.most
+        assert pool.workers.keys() == self.activity.keys()
+        assert sum(lease.reserved for lease in pool.leases.values()) <= self.most
         assert len(
             [w for w in pool.workers.values() if w.state in (State.IDLE, State.HELD)]
         ) <= self.most + sum(bool(lease.former) for lease in pool.leases.values())

@@ -25,7 +25,7 @@ class Refusal(Exception):
 
 
 class Pictures:
-    """At most one knock of ours waits at a worker's door: a full door would turn streams away."""
+    """At most one of our commands waits at a worker's control socket: a full backlog would refuse streams."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
@@ -33,8 +33,8 @@ class Pictures:
         self._drawing: set[str] = set()
         self._unanswered: dict[str, socket.socket] = {}
 
-    def take(self, worker: str, place: int) -> bytes:
-        sock = self._knock(worker, place)
+    def take(self, worker: str, index: int) -> bytes:
+        sock = self._ask(worker, index)
         try:
             sock.settimeout(_BUSY_SECONDS)
             try:
@@ -55,7 +55,7 @@ class Pictures:
             while self._unanswered:
                 self._unanswered.popitem()[1].close()
 
-    def _knock(self, worker: str, place: int) -> socket.socket:
+    def _ask(self, worker: str, index: int) -> socket.socket:
         with self._lock, self._supervisor.lock:
             for name in [name for name, sock in self._unanswered.items() if _has_hung_up(sock)]:
                 self._unanswered.pop(name).close()
@@ -67,7 +67,7 @@ class Pictures:
                 raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "Other frames are being drawn. Ask again.")
             ours, theirs = socket.socketpair()
             with theirs:
-                process.knock(Command("picture", "", place=place), theirs)
+                process.send(Command("picture", "", place=index), theirs)
             self._drawing.add(worker)
             return ours
 

@@ -23,7 +23,7 @@ class Report:
     problem: str | None = None
 
 
-class Station:
+class FarmNode:
     def __init__(self, host: str, cpus: int, token: str, flags: list[str]) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="envfarm-"))
         self._environment = {name: text for name, text in os.environ.items() if not name.startswith("FARM_")}

@@ -1,0 +1,44 @@
+"""Which leases have run out of time. These functions only read; the pool acts on their answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from farm.daemon.model import Activity, Lease
+
+_ARRIVAL_SECONDS = 3.0  # a holder gets this long to open its stream, however short the grace time
+_UNRESERVED_SECONDS = 86400.0  # how long a holder may take to notice that its worker has died
+_NOT_STARTED = Activity(starting=True)
+
+
+def lacks_stream(lease: Lease, activity: Mapping[str, Activity], grace: float, now: float) -> bool:
+    seen = _seen(lease, activity)
+    if not seen or lease.stock or any(one.attached or one.busy or one.starting for one in seen):
+        return False
+    return now > max(lease.since + max(grace, _ARRIVAL_SECONDS), *(one.quiet_since + grace for one in seen))
+
+
+def loses_reservation(lease: Lease, grace: float, now: float) -> bool:
+    return lease.reserved and not lease.workers and now > lease.since + max(grace, _ARRIVAL_SECONDS)
+
+
+def abandoned(leases: Iterable[Lease], now: float) -> list[Lease]:
+    return [lease for lease in leases if not lease.reserved and now > lease.since + _UNRESERVED_SECONDS]
+
+
+def idle(
+    leases: Iterable[Lease], activity: Mapping[str, Activity], idle_timeout: float, now: float
+) -> list[Lease]:
+    """Those that may be taken back, the longest unused first."""
+    found = []
+    for lease in leases:
+        seen = _seen(lease, activity)
+        if lease.worker and not any(one.busy or one.starting for one in seen):
+            used = max(lease.since, *(one.quiet_since for one in seen))
+            if now > used + idle_timeout:
+                found.append((used, lease))
+    return [lease for _, lease in sorted(found, key=lambda pair: pair[0])]
+
+
+def _seen(lease: Lease, activity: Mapping[str, Activity]) -> list[Activity]:
+    return [activity.get(name, _NOT_STARTED) for name in lease.workers]
