@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import Pyro5.api
 
-from farm.daemon import events, process, status
+from farm.daemon import clock, events, process, status
 from farm.daemon.model import SHORT, Lease, Request, State
 from farm.daemon.state import WORKER_NAME
 from farm.daemon.stock import Stock
@@ -99,7 +99,7 @@ class Farm:
             if lease is None:
                 return False
             worker = pool.workers.get(lease.worker or "")
-            pool.end(lease, "This lease was released.", time.monotonic())
+            pool.end(lease, "This lease was released.", clock.now())
         if worker:  # so that the next acquire finds it idle
             self._supervisor.wait_for(
                 lambda: worker.state is State.IDLE or worker.name not in pool.workers, 3
@@ -128,13 +128,13 @@ class Farm:
         if workers is not None and (type(workers) is not int or workers < 1):
             raise ProtocolError(f"workers must be a whole number above 0, not {workers!r}.")
         with self._supervisor.changing() as pool:
-            pool.renew(workers, time.monotonic())
+            pool.renew(workers, clock.now())
         events.event("renewing", capacity=pool.capacity)
 
     @remote
     def drain(self) -> None:
         with self._supervisor.changing() as pool:
-            pool.drain(time.monotonic())
+            pool.drain(clock.now())
         events.event("draining")
 
     @remote
@@ -165,7 +165,7 @@ class Farm:
         request = Request(_text(key), printable(env), count, printable(_text(holder), 100))
         seconds = _seconds(timeout)
         with self._supervisor.changing() as pool:
-            request = pool.request(request, time.monotonic())
+            request = pool.request(request, clock.now())
         return self._await(request, seconds)
 
     @remote
@@ -197,14 +197,14 @@ class Farm:
         with self._supervisor.changing() as pool:
             if (lease := pool.find(_text(id))) is None:
                 return None
-            request = pool.replace(lease, _text(worker), _text(reason), time.monotonic())
+            request = pool.replace(lease, _text(worker), _text(reason), clock.now())
         return self._await(request, seconds)[0]
 
     @remote
     def leave(self, id: str, worker: str) -> None:
         with self._supervisor.changing() as pool:
             if lease := pool.leases.get(_text(id)):
-                pool.leave(lease, _text(worker), time.monotonic())
+                pool.leave(lease, _text(worker), clock.now())
 
     def _find(self, lease_id: str) -> Lease:
         if (lease := self._supervisor.pool.find(_text(lease_id))) is None:
@@ -215,18 +215,18 @@ class Farm:
         return lease
 
     def _await(self, request: Request, seconds: float) -> list[Grant]:
-        deadline = time.monotonic() + seconds
+        deadline = clock.now() + seconds
         with self._supervisor.lock:
             self._supervisor.pool.add_caller(request)
         while not request.settled and not _caller_has_left():
-            left = deadline + _ASSIGNING_SECONDS * request.admitted - time.monotonic()
+            left = deadline + _ASSIGNING_SECONDS * request.admitted - clock.now()
             if left <= 0:
                 break
             # We wake only to see whether the caller has left, and a long queue must not keep us busy.
             pause = 0.25 + len(self._supervisor.pool.queue) / 500
             self._supervisor.wait_for(lambda: request.settled, min(left, pause))
         with self._supervisor.changing() as pool:
-            pool.remove_caller(request, time.monotonic())
+            pool.remove_caller(request, clock.now())
             if request.settled and not request.error:
                 return [self.tickets.grant(self._find(lease.id)) for lease in request.leases]
             raise request.error or FarmFull(

@@ -19,6 +19,7 @@ import Pyro5.errors
 import serpent
 from Pyro5.serializers import serializers_by_id
 
+from farm.daemon import clock
 from farm.daemon.farm import Farm
 from farm_client.farms.connection import read_exactly
 from farm_client.protocol import errors, limits, pyro
@@ -89,7 +90,7 @@ class Gate:
         # Serpent is read by Python's compiler, whose warnings would let a stranger write to our log.
         warnings.filterwarnings("ignore", module="<unknown>")
 
-    def check_token(self, sock: socket.socket, start: bytes, deadline: float) -> Vetted:
+    def check_token(self, sock: socket.socket, start: bytes, deadline: float | None) -> Vetted:
         """The peer's handshake, of which `start` has been read."""
         header = start + read_exactly(sock, pyro.HEADER.size - len(start), deadline)
         envelope = pyro.unpack(header)
@@ -114,7 +115,7 @@ class Gate:
             envelope, payload = pyro.unpack(read_exactly(sock, pyro.HEADER.size, None)), None
             try:
                 pyro.check(envelope, limits.CALL_BYTES)
-                payload = read_exactly(sock, envelope.size, time.monotonic() + _MESSAGE_SECONDS)
+                payload = _read_payload(sock, envelope.size)
                 self._daemon.handleRequest(_Connection(sock, vet(envelope, payload)))
             except Pyro5.errors.PyroError:
                 return
@@ -175,6 +176,19 @@ def _without_traceback(reply: bytes) -> bytes:
         ]
     payload = serializers_by_id[envelope.serializer].dumps(data)
     return pyro.pack(envelope.kind, payload, envelope.serializer, envelope.number, envelope.flags)
+
+
+def _read_payload(sock: socket.socket, size: int) -> bytes:
+    data, deadline = bytearray(), clock.now() + _MESSAGE_SECONDS
+    sock.settimeout(clock.TICK_SECONDS)
+    while len(data) < size:
+        if clock.now() > deadline:
+            raise TimeoutError
+        with contextlib.suppress(TimeoutError):
+            if not (chunk := sock.recv(min(size - len(data), 1 << 16))):
+                raise ConnectionResetError
+            data += chunk
+    return bytes(data)
 
 
 def _discard(sock: socket.socket, size: int) -> None:

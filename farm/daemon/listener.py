@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from farm.daemon import events, gate
+from farm.daemon import clock, events, gate
 from farm.daemon.gate import Gate
 from farm.daemon.settings import CannotServe
 from farm.daemon.tickets import Tickets
@@ -85,7 +85,7 @@ class Listener:
             try:
                 sock, peer = self._socket.accept()
                 self._evict(keep=_most_strangers() - 1)
-                stranger = _Stranger(peer[0], time.monotonic() + limits.HANDSHAKE_SECONDS)
+                stranger = _Stranger(peer[0], clock.now() + limits.HANDSHAKE_SECONDS)
                 with self._lock:
                     self._strangers[sock] = stranger
                 threading.Thread(target=self._serve, args=(sock, stranger), daemon=True).start()
@@ -102,7 +102,7 @@ class Listener:
     def _evict(self, keep: int) -> None:
         """Those past their deadline, then the oldest from the host that has the most."""
         with self._lock:
-            strangers, now = self._strangers, time.monotonic()
+            strangers, now = self._strangers, clock.now()
             while strangers:
                 victim = next(iter(strangers))
                 if strangers[victim].deadline > now:
@@ -116,10 +116,10 @@ class Listener:
     def _serve(self, raw: socket.socket, stranger: _Stranger) -> None:
         try:
             keep_alive(raw, _SILENCE_SECONDS)
-            raw.settimeout(limits.HANDSHAKE_SECONDS)
+            raw.settimeout(None)  # `_evict` enforces a stranger's deadline
             first = raw.recv(1, socket.MSG_PEEK)
             if first == STREAM_PREFIX[:1]:
-                self._pass_on(raw, stranger)
+                self._pass_on(raw)
                 return
             with contextlib.suppress(OSError, FarmError):
                 if first == _TLS_RECORD and self._context:
@@ -135,12 +135,13 @@ class Listener:
         finally:
             self._forget(raw)
 
-    def _pass_on(self, raw: socket.socket, stranger: _Stranger) -> None:
-        prefix = read_exactly(raw, len(STREAM_PREFIX), stranger.deadline)
+    def _pass_on(self, raw: socket.socket) -> None:
+        prefix = read_exactly(raw, len(STREAM_PREFIX), None)
         if prefix == STREAM_PREFIX:
-            ticket = read_exactly(raw, TICKET_BYTES, stranger.deadline)
+            ticket = read_exactly(raw, TICKET_BYTES, None)
             with self._lock:  # from here on a shutdown would hit the worker's copy too
                 self._strangers.pop(raw, None)
+            raw.setblocking(False)  # which holds for the worker's copy too
             self._tickets.redeem(ticket.hex(), raw, self._tls)
 
     def _converse(
@@ -149,12 +150,12 @@ class Listener:
         try:
             if tls_hello:
                 raise ProtocolError("This farm does not speak TLS.")
-            start = read_exactly(sock, 4, stranger.deadline)
+            start = read_exactly(sock, 4, None)
             if start != b"PYRO":
                 return
             if self._tls and sock is raw:
                 raise NotAllowed("This farm speaks only TLS, and refuses plaintext. Use its farms:// URL.")
-            handshake = self._gate.check_token(sock, start, stranger.deadline)
+            handshake = self._gate.check_token(sock, start, None)
             with self._lock:
                 limits.check(
                     "The number of connections", len(self._trusted) + 1, limits.CONNECTIONS, "Close some."
@@ -176,8 +177,8 @@ class Listener:
 
     def _note(self, event: str, **fields: str) -> None:
         """Now and then only: strangers must not be able to fill the log."""
-        if time.monotonic() > self._quiet_until.get(event, 0):
-            self._quiet_until[event] = time.monotonic() + _QUIET_SECONDS
+        if clock.now() > self._quiet_until.get(event, 0):
+            self._quiet_until[event] = clock.now() + _QUIET_SECONDS
             events.warning(event, **fields)
 
 

@@ -15,6 +15,7 @@ from typing import Protocol
 
 import msgspec
 
+from farm.daemon import clock
 from farm.daemon.model import Activity
 from farm.daemon.settings import Settings
 from farm.daemon.state import write_private
@@ -119,6 +120,8 @@ class Process:
         self.assignment = assignment
         self.status = status_block.open_page(str(folder))
         self._child = child
+        self._looked = clock.now()
+        self._quiet_since = 0.0, self._looked  # by the box's clock, and by ours
 
     @classmethod
     def start(cls, folder: Path, assignment: Assignment, settings: Settings, launch: Launcher) -> Process:
@@ -136,8 +139,12 @@ class Process:
             on_error.pop_all()
         return process
 
-    def activity(self) -> Activity:
+    def activity(self, now: float) -> Activity:
         status = self.status
+        if (quiet_since := status[status_block.QUIET_SINCE]) != self._quiet_since[0]:
+            # It was written after our last look, however long we may have been paused since.
+            self._quiet_since = quiet_since, max(self._looked, now - (time.monotonic() - quiet_since))
+        self._looked = now
         # The worker writes the phase first, so in this order a new `ended` never comes with an old phase.
         ended = int(status[status_block.ENDED])
         phase = status[status_block.PHASE]
@@ -147,7 +154,7 @@ class Process:
             and phase in (status_block.BUILDING, status_block.SERVING),
             attached=bool(status[status_block.ATTACHED]),
             serving=phase == status_block.SERVING,
-            quiet_since=status[status_block.QUIET_SINCE],
+            quiet_since=self._quiet_since[1],
             ended=f"{ended - 1:08x}" if ended else None,
             cleared=phase != status_block.CLEARING,
         )

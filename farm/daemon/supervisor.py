@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from farm.daemon import events, process
+from farm.daemon import clock, events, process
 from farm.daemon.model import Clear, Effect, Forget, Lease, Log, MarkDue, Rules, Save, Start, State, Stop
 from farm.daemon.pool import Pool
 from farm.daemon.process import Launcher, Process
@@ -31,7 +31,6 @@ from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
 
 _TICK_SECONDS = 0.1
-_IDLE_TICK_SECONDS = 0.5
 _STOP_SECONDS = 15.0
 _KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
 
@@ -111,7 +110,10 @@ class Supervisor:
                 return True
             self._waiters[met] = condition
         try:
-            return met.wait(seconds)
+            deadline = clock.now() + seconds
+            while (left := deadline - clock.now()) > 0 and not met.wait(min(left, clock.TICK_SECONDS)):
+                pass
+            return met.is_set()
         finally:
             with self.lock:
                 del self._waiters[met]
@@ -122,7 +124,7 @@ class Supervisor:
                 self._turn()
             except Exception:  # a full disk, say: the workers still need their supervisor
                 events.event("supervisor failed", logging.ERROR, traceback=traceback.format_exc())
-                time.sleep(_IDLE_TICK_SECONDS)
+                time.sleep(clock.TICK_SECONDS)
 
     def _turn(self) -> None:
         poller = select.poll()
@@ -132,7 +134,7 @@ class Supervisor:
             urgent = self._waiters or self.pool.queue
         for fd in names:
             poller.register(fd, 0)
-        ready = [fd for fd, _ in poller.poll(1000 * (_TICK_SECONDS if urgent else _IDLE_TICK_SECONDS))]
+        ready = [fd for fd, _ in poller.poll(1000 * (_TICK_SECONDS if urgent else clock.TICK_SECONDS))]
         with self.lock:
             if self._bell in ready:
                 os.read(self._bell, 1 << 16)
@@ -144,10 +146,11 @@ class Supervisor:
 
     def _advance(self, dead: list[str] | None = None) -> None:
         if not self._stopping:
-            activity = {name: worker.activity() for name, worker in self.processes.items()}
+            now = clock.now()
+            activity = {name: worker.activity(now) for name, worker in self.processes.items()}
             for name in dead or ():
                 activity[name] = dataclasses.replace(activity[name], busy=False, cleared=False)
-            self.pool.advance(activity, time.monotonic())
+            self.pool.advance(activity, now)
             while effect := self.pool.next_effect():
                 self._perform(effect)
         if not dead:
@@ -183,7 +186,7 @@ class Supervisor:
             shutil.rmtree(folder, ignore_errors=True)
             crash = Crash(worker.name, worker.env or "", f"could not be started ({error})", time=time.time())
             self._report(crash)
-            self.pool.exited(worker.name, crash, True, time.monotonic())
+            self.pool.exited(worker.name, crash, True, clock.now())
         else:
             self.totals["worker started"] += 1
             events.event("worker started", worker=worker.name, slot=worker.slot, env=worker.env)
@@ -203,7 +206,7 @@ class Supervisor:
             events.event("worker stopped", worker=name, env=worker.env)
         self._keep_for_logs(dead.folder, crashed)
         failed_to_start = status[status_block.PHASE] in (status_block.STARTING, status_block.BUILDING)
-        self.pool.exited(name, crash, failed_to_start, time.monotonic())
+        self.pool.exited(name, crash, failed_to_start, clock.now())
 
     def _report(self, crash: Crash) -> None:
         self.crashes.append(crash)
@@ -221,7 +224,7 @@ class Supervisor:
         leases = list(self.state.leases())
         holders = {name: lease for lease in leases for name in lease.workers}
         workers, crashes = [], {}
-        now = time.monotonic()
+        now = clock.now()
         for folder in sorted(self.state.worker_folders(), key=lambda folder: folder.stat().st_mtime):
             if worker := self._adopt_one(folder):
                 self.processes[folder.name] = worker

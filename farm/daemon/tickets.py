@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import secrets
 import socket
-import time
 
+from farm.daemon import clock
 from farm.daemon.model import Lease
 from farm.daemon.supervisor import Supervisor
 from farm.worker.process.control_socket import Command
@@ -26,7 +26,7 @@ class Tickets:
 
     def grant(self, lease: Lease, worker: str | None = None) -> Grant:
         """For `worker`, or the lease's current one. The caller holds the supervisor's lock."""
-        timeout, now = self._supervisor.settings.worker.call_timeout, time.monotonic()
+        timeout, now = self._supervisor.settings.worker.call_timeout, clock.now()
         self._supervisor.pool.hear_from(lease, now)
         worker = worker or lease.worker or (lease.crash.worker if lease.crash else "")
         if worker not in lease.workers:
@@ -47,5 +47,5 @@ class Tickets:
             expiry, lease_id, name = self._issued.pop(ticket, (0.0, "", ""))
             lease = self._supervisor.pool.leases.get(lease_id)
             worker = self._supervisor.processes.get(name)
-            if lease and worker and name in lease.workers and time.monotonic() < expiry:
+            if lease and worker and name in lease.workers and clock.now() < expiry:
                 worker.send(Command("stream", lease_id, tls=tls), sock)
