@@ -18,7 +18,7 @@ from farm.daemon.model import SHORT, Lease, Request, State
 from farm.daemon.state import WORKER_NAME
 from farm.daemon.stock import Stock
 from farm.daemon.supervisor import Supervisor
-from farm.daemon.tickets import Tickets
+from farm.daemon.tickets import FEATURES, Tickets
 from farm.worker import permissions
 from farm.worker.process import files
 from farm_client.protocol import VERSION, errors, limits
@@ -27,6 +27,7 @@ from farm_client.protocol.messages import Crash, Grant, Offer
 from farm_client.protocol.text import printable
 
 _ASSIGNING_SECONDS = 4.0  # once there is room, an idle worker may still have to exit first
+_UNKNOWN_LEASE = "is gone: its farm was stopped, its box restarted, or its lease was left unused for long"
 _LOG_BYTES = 2 << 20
 
 
@@ -173,8 +174,8 @@ class Farm:
         """A ticket for a new stream, or how the worker died. The lease becomes `stock`, or ceases to be."""
         with self._supervisor.changing() as pool:
             if worker is not None and pool.find(_text(id)) is None:
-                crash = Crash(_text(worker), "", "is gone: its farm was stopped, or its box restarted")
-                return Grant(id, "", worker, self._config.call_timeout, crash=crash)
+                crash = Crash(_text(worker), "", _UNKNOWN_LEASE)
+                return Grant(id, "", worker, self._config.call_timeout, crash=crash, features=FEATURES)
             lease = self._find(id)
             pool.set_stock(lease, bool(stock))
             return self.tickets.grant(lease, None if worker is None else _text(worker))
@@ -198,7 +199,10 @@ class Farm:
             if (lease := pool.find(_text(id))) is None:
                 return None
             request = pool.replace(lease, _text(worker), _text(reason), clock.now())
-        return self._await(request, seconds)[0]
+        (grant,) = self._await(request, seconds)
+        if grant.worker == worker and not grant.crash:
+            raise FarmFull("The move was called off meanwhile. Ask again.")
+        return grant
 
     @remote
     def leave(self, id: str, worker: str) -> None:
@@ -226,12 +230,15 @@ class Farm:
             pause = 0.25 + len(self._supervisor.pool.queue) / 500
             self._supervisor.wait_for(lambda: request.settled, min(left, pause))
         with self._supervisor.changing() as pool:
+            reason = pool.why_waiting(request)
+            granted = request.settled and not request.error
             pool.remove_caller(request, clock.now())
-            if request.settled and not request.error:
+            if granted:
                 return [self.tickets.grant(self._find(lease.id)) for lease in request.leases]
             raise request.error or FarmFull(
                 f"No room for {request.count} more of its {pool.capacity} workers came free within "
-                f"{seconds:.3g} s. Close unused envs, raise acquire_timeout, or give the farm more --workers."
+                f"{seconds:.3g} s{f': {reason}' if reason else ''}. "
+                "Close unused envs, raise acquire_timeout, or give the farm more --workers."
             )
 
 

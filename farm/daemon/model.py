@@ -12,6 +12,7 @@ from farm_client.protocol.errors import FarmError
 from farm_client.protocol.messages import Crash
 
 SHORT = 8  # this much of a lease's id may be shown
+START_UP_CHECK = "start-up check"  # the holder of the leases with which a daemon tries its flags
 
 
 class State(enum.Enum):
@@ -41,8 +42,10 @@ class Lease(msgspec.Struct):
     recipe: bytes | None = None  # of a stock lease, whose holder cannot rebuild the env itself
     call_timeout: float | None = None  # likewise
     worker: str | None = None
-    former: str | None = None  # the worker that its envs are leaving
+    former: str | None = None  # the latest of the workers that its envs are leaving
+    earlier: list[str] = []  # the others of those, oldest first
     crash: Crash | None = None  # the latest
+    losses: list[Crash] = []  # of workers that died while it had others, until its holder deals with them
     restarts: int = 0
     reserved: bool = msgspec.field(default=True, name="seated")  # it counts against the capacity
     wants_worker: bool = True
@@ -53,8 +56,15 @@ class Lease(msgspec.Struct):
         return self.id[:SHORT]
 
     @property
+    def formers(self) -> list[str]:
+        return [*self.earlier, self.former] if self.former else []
+
+    @property
     def workers(self) -> list[str]:
-        return [name for name in (self.former, self.worker) if name]
+        return [*self.formers, self.worker] if self.worker else self.formers
+
+    def crash_of(self, worker: str) -> Crash | None:
+        return next((one for one in (self.crash, *self.losses) if one and one.worker == worker), None)
 
 
 @dataclass(eq=False)

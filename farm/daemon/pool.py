@@ -2,6 +2,9 @@
 
 A request waits in the queue until its leases get *reservations*, of which there are `capacity`. Then each
 lease is assigned a worker (workers.py). A lease keeps its reservation while its worker is replaced.
+
+Only its holder, the operator or --idle-timeout ends a lease. One whose worker dies or whose stream stays
+away loses its reservation after a while, but stays, with a crash, so that its holder can still recover.
 """
 
 from __future__ import annotations
@@ -12,13 +15,25 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from farm.daemon import timeouts
-from farm.daemon.model import SHORT, Activity, Effect, Forget, Lease, Log, Request, Rules, Save
+from farm.daemon.model import (
+    SHORT,
+    START_UP_CHECK,
+    Activity,
+    Effect,
+    Forget,
+    Lease,
+    Log,
+    Request,
+    Rules,
+    Save,
+)
 from farm.daemon.workers import Worker, Workers
 from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmFull, LeaseLost
 from farm_client.protocol.messages import Crash
 
 _REMEMBERED_ENDS = 10_000
+_REMEMBERED_LOSSES = 64
 _GONE = Activity()
 _DRAINING = "This farm is draining and takes no new leases. Use another, or restart it."
 
@@ -63,7 +78,11 @@ class Pool:
             for name in lease.workers:
                 if name not in alive:
                     self._lose(lease, name, crashes.get(name, lease.crash), now)
-            lease.reserved = bool(lease.workers)
+            lease.reserved = lease.reserved or bool(lease.workers)
+        # Too many if --workers is lower now, or if an earlier release stored reservations that had run out.
+        for lease in sorted(self.leases.values(), key=lambda lease: lease.crash.time if lease.crash else 0):
+            if lease.reserved and not lease.workers and self.reserved > self.capacity:
+                self._unreserve(lease)
         self.workers.adopt(alive.values(), self.leases.values(), now)
 
     def hear_from(self, lease: Lease, now: float) -> None:
@@ -113,40 +132,61 @@ class Pool:
         for lease in request.leases:
             if lease.key == request.key and lease.id in self.leases:
                 self.end(lease, "This lease was never used.", now)
+            elif lease.wants_worker and lease.former:  # its holder goes on where its envs are
+                self._call_off_move(lease, now)
+
+    def why_waiting(self, request: Request) -> str | None:
+        """What holds up a request, other than a full farm."""
+        if (
+            request in self.queue
+            and (first := self.queue[0]) is not request
+            and self.reserved < self.capacity
+        ):
+            wish = "to recover a lease" if first.leases else f"for {first.count} workers"
+            return f"it waits behind {first.holder}, who asked first {wish}"
+        for lease in request.leases:
+            if name := self.workers.predecessor(lease):
+                return f"the lease's last worker, {name}, is still closing"
+        return None
 
     def replace(self, lease: Lease, old: str, reason: str, now: float) -> Request:
-        """Gives the lease a worker in place of `old`. With the reason "overlap", `old` lives on meanwhile."""
-        request = self._queued(lease) or Request("", lease.env, 1, leases=[lease], admitted=lease.reserved)
-        if lease.worker not in (None, old) or request in self.queue:  # a retry
+        """Gives the lease a worker in place of `old`. Its others stop too, unless the reason is "overlap"."""
+        queued = self._queued(lease)
+        request = queued or Request("", lease.env, 1, lease.holder, [lease], admitted=lease.reserved)
+        if queued or self.has_replaced(lease, old, reason):
             return request
         if self.draining and reason != "crash":
             raise FarmFull(_DRAINING)
-        for name in lease.workers:
-            if reason == "overlap" and name == old:
-                lease.former = name
-            else:
+        if reason == "overlap":
+            _set_formers(lease, lease.workers)
+        else:
+            for name in lease.workers:
                 self.workers.stop(name, now)
-                lease.former = None if lease.former == name else lease.former
+            _set_formers(lease, [])
+            lease.losses = []
         if not lease.wants_worker:
             lease.restarts += 1
             self._log("replacing", lease, worker=old, reason="crash" if reason == "crash" else "due")
         lease.worker, lease.wants_worker, lease.since = None, True, now
-        if not lease.reserved:
-            self.queue.appendleft(request)  # it has waited its turn once
+        if not lease.reserved:  # it has waited its turn once, so only others like it go first
+            self.queue.insert(sum(bool(other.leases) for other in self.queue), request)
         self._effects.append(Save(lease))
         return request
 
+    def has_replaced(self, lease: Lease, old: str, reason: str) -> bool:
+        """Whether such a `replace` would be a retry of one that has succeeded."""
+        former = old in lease.formers or any(crash.worker == old for crash in lease.losses)
+        return lease.worker not in (None, old) and not (reason == "crash" and former)
+
     def leave(self, lease: Lease, worker: str, now: float) -> None:
         """The holder is done with `worker`, and so with the lease unless that has another."""
-        if worker == lease.former and lease.worker:
-            lease.former = None
+        lease.losses = [crash for crash in lease.losses if crash.worker != worker]
+        if worker in lease.formers and len(lease.workers) > 1:
+            _set_formers(lease, [name for name in lease.formers if name != worker])
             self.workers.clear(worker, "Its envs have moved.", now)
             self._effects.append(Save(lease))
         elif lease.former and worker != lease.former and lease.worker in (None, worker):
-            if lease.worker:
-                self.workers.clear(worker, "The move was called off.", now)
-            lease.worker, lease.former, lease.wants_worker = lease.former, None, False
-            self._effects.append(Save(lease))
+            self._call_off_move(lease, now)
         elif lease.worker in (None, worker):
             self.end(lease, "This lease was released.", now)
 
@@ -156,13 +196,10 @@ class Pool:
         if request := self._queued(lease):
             self.queue.remove(request)
             request.error = LeaseLost(reason)
-        lease.worker, lease.former, lease.wants_worker = None, None, False
-        del self.leases[lease.id]
+        self._forget(lease, reason)
         self._ends[lease.id] = reason
         if len(self._ends) > _REMEMBERED_ENDS:
             self._ends.popitem(last=False)
-        self._effects.append(Forget(lease))
-        self._log("released", lease, reason=reason)
 
     def exited(self, name: str, crash: Crash, failed_to_start: bool, now: float) -> None:
         lease = self.leases.get(self.workers.remove(name, failed_to_start, now).lease or "")
@@ -194,11 +231,40 @@ class Pool:
         self._admit(activity, now)
         self._assign(now)
 
+    def _call_off_move(self, lease: Lease, now: float) -> None:
+        if lease.worker:
+            self.workers.clear(lease.worker, "The move was called off.", now)
+        lease.worker, lease.wants_worker = lease.former, False
+        _set_formers(lease, lease.earlier)
+        self._effects.append(Save(lease))
+
     def _lose(self, lease: Lease, name: str, crash: Crash | None, now: float) -> None:
         lease.worker = None if name == lease.worker else lease.worker
-        lease.former = None if name == lease.former else lease.former
+        _set_formers(lease, [former for former in lease.formers if former != name])
         lease.crash, lease.since = crash, now
+        if crash and lease.workers:
+            lease.losses = [*lease.losses, crash][-_REMEMBERED_LOSSES:]
         self._effects.append(Save(lease))
+
+    def _unreserve(self, lease: Lease) -> None:
+        lease.reserved = False
+        self._effects.append(Save(lease))
+
+    def _lapse(self, lease: Lease, now: float) -> None:
+        """Frees its workers and its room. To a holder that comes back, they have crashed."""
+        cause = f"was freed after {self.rules.grace:g} s without a stream (--grace)"
+        for name in lease.workers:
+            self.workers.clear(name, f"This lease {cause}.", now)
+            self._lose(lease, name, Crash(name, lease.env, cause), now)
+        self._unreserve(lease)
+        self._log("lapsed", lease, reason=f"Its worker {cause}.")
+
+    def _forget(self, lease: Lease, reason: str) -> None:
+        lease.worker, lease.wants_worker = None, False
+        _set_formers(lease, [])
+        del self.leases[lease.id]
+        self._effects.append(Forget(lease))
+        self._log("released", lease, reason=reason)
 
     def _expire(self, activity: Mapping[str, Activity], now: float) -> None:
         grace = self.rules.grace
@@ -208,16 +274,25 @@ class Pool:
             if lease.key in starting and lease.worker:
                 lease.since = now
             if timeouts.lacks_stream(lease, activity, grace, now):
-                self.end(lease, f"This lease was freed after {grace:g} s without a stream (--grace).", now)
+                self._lapse(lease, now)
             elif timeouts.loses_reservation(lease, grace, now):
-                lease.reserved = False
-        for lease in timeouts.abandoned(self.leases.values(), now):
-            self.end(lease, "This lease's worker died, and its holder did not come back.", now)
+                self._unreserve(lease)
+        recovering = {lease.id for request in self.queue for lease in request.leases}
+        unreserved = [one for one in self.leases.values() if not one.reserved and one.id not in recovering]
+        for lease in timeouts.abandoned(unreserved, now):
+            # Forgotten and not ended, so that even a holder who comes later recovers, under a new id.
+            self._forget(lease, "Its holder did not come back.")
 
     def _admit(self, activity: Mapping[str, Activity], now: float) -> None:
         while self.queue:
             request = self.queue[0]
-            if (missing := self.reserved + request.count - self.capacity) > 0:
+            missing = self.reserved + request.count - self.capacity
+            if (
+                request.holder == START_UP_CHECK
+            ):  # it takes no lease back, but may borrow a dead worker's room
+                if missing > sum(one.reserved and not one.workers for one in self.leases.values()):
+                    return
+            elif missing > 0:
                 idle = timeouts.idle(self.leases.values(), activity, self.rules.idle_timeout, now)
                 if len(idle) < missing:
                     return
@@ -233,7 +308,7 @@ class Pool:
                 request.leases.append(self.leases.setdefault(lease.id, lease))
 
     def _assign(self, now: float) -> None:
-        leaving = sum(lease.former is not None for lease in self.leases.values())  # these are not counted
+        leaving = sum(len(lease.formers) for lease in self.leases.values())  # these are not counted
         # After `renew` has shrunk the pool, the leases that still have reservations keep their workers.
         limit = max(self.capacity, self.reserved) + leaving
         waiting = [lease for lease in self.leases.values() if lease.reserved and lease.wants_worker]
@@ -272,3 +347,7 @@ class Pool:
         self._effects.append(
             Log(event, {"lease": lease.short, "env": lease.env, "holder": lease.holder} | fields)
         )
+
+
+def _set_formers(lease: Lease, names: list[str]) -> None:
+    lease.earlier, lease.former = names[:-1], names[-1] if names else None

@@ -112,7 +112,7 @@ class Stock:
 
     def try_out(self, env: str) -> None:
         """Raises what would keep a worker from starting, or from building a listed env."""
-        opening.is_known(self._fleet("start-up check"), env, Options(acquire_timeout=0))
+        opening.is_known(self._fleet(model.START_UP_CHECK), env, Options(acquire_timeout=0))
 
     def _describe(self, lease_id: str) -> Description:
         driver = self._hold(lease_id)

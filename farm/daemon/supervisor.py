@@ -63,7 +63,7 @@ class Supervisor:
     def start(self) -> int:
         """Returns the number of leases whose workers were adopted."""
         self._adopt()
-        adopted = sum(lease.reserved for lease in self.pool.leases.values())
+        adopted = sum(bool(lease.workers) for lease in self.pool.leases.values())
         self._thread.start()
         return adopted
 

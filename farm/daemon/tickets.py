@@ -13,6 +13,7 @@ from farm.worker.process.tls import TlsFiles
 from farm_client.protocol.frames import TICKET_BYTES
 from farm_client.protocol.messages import Crash, Grant
 
+FEATURES = ["overlaps"]
 _SECONDS = 30.0
 _MOST = 100_000
 
@@ -30,14 +31,13 @@ class Tickets:
         self._supervisor.pool.hear_from(lease, now)
         worker = worker or lease.worker or (lease.crash.worker if lease.crash else "")
         if worker not in lease.workers:
-            known = lease.crash is not None and lease.crash.worker == worker
-            crash = lease.crash if known else Crash(worker, lease.env, "was stopped")
-            return Grant(lease.id, lease.env, worker, timeout, crash=crash)
+            crash = lease.crash_of(worker) or Crash(worker, lease.env, "was stopped")
+            return Grant(lease.id, lease.env, worker, timeout, crash=crash, features=FEATURES)
         while self._issued and (len(self._issued) > _MOST or next(iter(self._issued.values()))[0] < now):
             del self._issued[next(iter(self._issued))]
         ticket = secrets.token_hex(TICKET_BYTES)
         self._issued[ticket] = now + _SECONDS, lease.id, worker
-        return Grant(lease.id, lease.env, worker, timeout, ticket)
+        return Grant(lease.id, lease.env, worker, timeout, ticket, features=FEATURES)
 
     def redeem(self, ticket: str, sock: socket.socket, tls: TlsFiles | None) -> None:
         """Passes a copy of `sock` to the worker, if the ticket is good."""
@@ -48,4 +48,5 @@ class Tickets:
             lease = self._supervisor.pool.leases.get(lease_id)
             worker = self._supervisor.processes.get(name)
             if lease and worker and name in lease.workers and clock.now() < expiry:
+                self._supervisor.pool.hear_from(lease, clock.now())
                 worker.send(Command("stream", lease_id, tls=tls), sock)

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 from farm.daemon.model import Activity, Lease
 
 _ARRIVAL_SECONDS = 3.0  # a holder gets this long to open its stream, however short the grace time
-_UNRESERVED_SECONDS = 86400.0  # how long a holder may take to notice that its worker has died
+_RECOVERY_SECONDS = 5.0  # and this long to ask for a successor to a worker that has died
+_UNRESERVED_SECONDS = 86400.0  # how long a lease with no reservation is kept for its holder
+_MOST_UNRESERVED = 500
 _NOT_STARTED = Activity(starting=True)
 
 
@@ -19,11 +21,13 @@ def lacks_stream(lease: Lease, activity: Mapping[str, Activity], grace: float, n
 
 
 def loses_reservation(lease: Lease, grace: float, now: float) -> bool:
-    return lease.reserved and not lease.workers and now > lease.since + max(grace, _ARRIVAL_SECONDS)
+    return lease.reserved and not lease.workers and now > lease.since + max(grace, _RECOVERY_SECONDS)
 
 
-def abandoned(leases: Iterable[Lease], now: float) -> list[Lease]:
-    return [lease for lease in leases if not lease.reserved and now > lease.since + _UNRESERVED_SECONDS]
+def abandoned(unreserved: Iterable[Lease], now: float) -> list[Lease]:
+    """Those too old to keep, and the oldest of too many: every trainer that is killed leaves some."""
+    ranked = enumerate(sorted(unreserved, key=lambda lease: -lease.since))
+    return [one for rank, one in ranked if rank >= _MOST_UNRESERVED or now > one.since + _UNRESERVED_SECONDS]
 
 
 def idle(

@@ -25,6 +25,7 @@ class Worker:
     since: float  # in this state
     state: State = State.IDLE
     lease: str | None = None
+    last_lease: str | None = None  # it refuses that one's streams, so that lease cannot come back
     stale: bool = False  # it runs old code or old settings, so it serves no further lease
 
 
@@ -61,10 +62,17 @@ class Workers(Mapping[str, Worker]):
 
     def predecessor(self, lease: Lease) -> str | None:
         """A worker that must be gone before the lease's next one starts: it may hold a port or a licence."""
-        return next((one.name for one in self._in(State.STOPPING) if one.lease == lease.id), None)
+        # During an overlap the holder has accepted several at once, and a slow close need not delay it.
+        states = (State.STOPPING,) if lease.former else (State.STOPPING, State.CLEARING)
+        return next((one.name for one in self._in(*states) if one.lease == lease.id), None)
 
     def assign(self, lease: Lease, limit: int, now: float) -> str | None:
         """An idle worker, or a new one while there are fewer than `limit`."""
+        for worker in self._in(State.IDLE):
+            if (
+                worker.last_lease == lease.id
+            ):  # left alone, one would pile up for each move that is called off
+                self.stop(worker.name, now)
         if fitting := [worker for worker in self._in(State.IDLE) if worker.env in (lease.env, None)]:
             worker = max(fitting, key=lambda worker: (worker.env is not None, worker.since))
         elif len(self) < limit:
@@ -77,7 +85,7 @@ class Workers(Mapping[str, Worker]):
     def clear(self, name: str, reason: str, now: float) -> None:
         worker = self[name]
         assert worker.lease
-        worker.state, worker.since = State.CLEARING, now
+        worker.state, worker.since, worker.last_lease = State.CLEARING, now, worker.lease
         self._effects.append(Clear(name, worker.lease, reason))
 
     def stop(self, name: str, now: float) -> None:
@@ -170,5 +178,5 @@ class Workers(Mapping[str, Worker]):
         self._effects.append(Start(worker.name, warm))
         return worker
 
-    def _in(self, state: State) -> list[Worker]:
-        return [worker for worker in self._by_name.values() if worker.state is state]
+    def _in(self, *states: State) -> list[Worker]:
+        return [worker for worker in self._by_name.values() if worker.state in states]

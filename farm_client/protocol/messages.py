@@ -167,7 +167,7 @@ class Grant(Struct, frozen=True):
     call_timeout: Seconds
     ticket: str = ""
     crash: Crash | None = None
-    features: list[str] = []
+    features: list[str] = []  # what the daemon can do beyond the first release; see docs/protocol.md
 
     def __repr__(self) -> str:
         return f"Grant({self.lease[:8]!r}..., {self.env!r}, {self.worker!r})"

@@ -108,7 +108,7 @@ def test_two_daemons_cannot_share_a_state_directory(serve):
 
 
 def test_stale_and_half_written_state_is_cleaned_up_and_no_stranger_is_signalled(serve):
-    box = serve("--workers", 2)
+    box = serve("--workers", 2, "--grace", 1000)
     envs = [farm_client.make("CartPole-v1", box.address, on_crash="replay") for _ in range(2)]
     twin = gymnasium.make("CartPole-v1")
     assert_same(envs[0].reset(seed=0), twin.reset(seed=0))
@@ -126,7 +126,7 @@ def test_stale_and_half_written_state_is_cleaned_up_and_no_stranger_is_signalled
         (box.state / "farm.json").write_text("")
         box.start()
         wait_until(lambda: not box.processes())
-        assert box.status()["room"] == 2
+        assert box.status()["room"] == 0, "their holders are alive, and may recover"
         assert not (box.state / "leases" / "0badc0de.json").exists()
         assert_same(envs[0].step(0), twin.step(0))
         box.stop()

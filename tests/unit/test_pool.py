@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import itertools
 
+import msgspec
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from farm.daemon.model import Activity, Clear, Forget, Request, Rules, Save, Start, State, Stop
+from farm.daemon.model import Activity, Clear, Forget, Lease, Request, Rules, Save, Start, State, Stop
 from farm.daemon.pool import Pool
 from farm.daemon.workers import Worker
 from farm_client import FarmFull, LeaseLost
@@ -60,6 +61,7 @@ class Machine(RuleBasedStateMachine):
             if lease.worker:
                 assert self.dirty.setdefault(lease.worker, lease.id) == lease.id, "an env was inherited"
                 assert lease.worker not in self.to_stop
+                assert self.activity[lease.worker].ended != lease.short, "it has ended on that worker"
 
     def change(self, name, **fields):
         self.activity[name] = dataclasses.replace(self.activity[name], **fields)
@@ -108,7 +110,7 @@ class Machine(RuleBasedStateMachine):
     @rule(number=some)
     def finish_a_move(self, number):
         lease = pick((lease for lease in self.pool.leases.values() if lease.former), number)
-        self.pool.leave(lease, lease.former, self.now)
+        self.pool.leave(lease, pick(lease.workers, number // 3), self.now)
 
     @precondition(lambda self: self.activity)
     @rule(number=some, attached=st.booleans(), busy=st.booleans())
@@ -142,7 +144,9 @@ class Machine(RuleBasedStateMachine):
         ]
         self.now += seconds
         self.advance()
-        assert self.pool.leases.keys() >= set(protected), "a lease in use was taken"
+        assert {one.id for one in self.pool.leases.values() if one.worker} >= set(protected), (
+            "a lease in use was taken"
+        )
 
     def is_held(self, lease):
         return lease.stock or self.activity[lease.worker].attached
@@ -171,13 +175,13 @@ class Machine(RuleBasedStateMachine):
     def the_books_balance(self):
         self.advance()
         pool = self.pool
-        names = [name for lease in pool.leases.values() for name in (lease.worker, lease.former) if name]
+        names = [name for lease in pool.leases.values() for name in lease.workers]
         assert sorted(names) == sorted(w.name for w in pool.workers.values() if w.state is State.HELD)
         assert pool.workers.keys() == self.activity.keys()
         assert sum(lease.reserved for lease in pool.leases.values()) <= self.most
         assert len(
             [w for w in pool.workers.values() if w.state in (State.IDLE, State.HELD)]
-        ) <= self.most + sum(bool(lease.former) for lease in pool.leases.values())
+        ) <= self.most + sum(len(lease.formers) for lease in pool.leases.values())
         assert len({id(own) for request in pool.queue for own in request.leases}) == sum(
             len(request.leases) for request in pool.queue
         ), "a lease waits twice"
@@ -229,3 +233,43 @@ def test_the_grace_time_waits_until_all_workers_of_a_request_have_started():
     assert len(pool.leases) == 2
     pool.advance({quick: Activity(), slow: Activity(attached=True)}, 61)
     assert [lease.worker for lease in pool.leases.values()] == [slow]
+
+
+def lapsed(pool, key, now):
+    """A lease that has got a worker, and lost it for lack of a stream."""
+    (lease,) = settle(pool, pool.request(Request(key, "b", 1), now), now).leases
+    pool.advance({lease.worker: Activity()}, now + 11)
+    pool.exited(next(iter(pool.workers)), Crash("", "", "exited"), False, now + 11)
+    return lease
+
+
+def settle(pool, request, now):
+    pool.advance({}, now)
+    assert request.settled
+    return request
+
+
+def test_leases_that_recover_go_before_new_requests_and_in_their_own_order():
+    pool = Pool(1, Rules(grace=10, idle_timeout=100, spares=0))
+    leases = [lapsed(pool, "first", 0), lapsed(pool, "second", 20)]
+    settle(pool, pool.request(Request("holder", "b", 1), 40), 40)
+    new = pool.request(Request("new", "b", 1), 40)
+    recovering = [pool.replace(lease, lease.crash.worker, "crash", 40) for lease in leases]
+    assert list(pool.queue) == [*recovering, new]
+
+
+def test_leases_whose_holders_never_come_back_are_bounded_and_forgotten_rather_than_ended(monkeypatch):
+    monkeypatch.setattr("farm.daemon.timeouts._MOST_UNRESERVED", 3)
+    pool = Pool(1, Rules(grace=10, idle_timeout=100, spares=0))
+    leases = [lapsed(pool, str(number), 20 * number) for number in range(10)]
+    assert list(pool.leases.values()) == leases[-3:]
+    pool.advance({}, 100_000)
+    assert [pool.find(lease.id) for lease in leases] == [None] * 10
+    assert sum(isinstance(effect, Forget) for effect in iter(pool.next_effect, None)) == 10
+
+
+def test_a_lease_is_stored_and_read_in_the_first_releases_format():
+    stored = {"id": "a" * 40, "key": "k", "env": "b", "holder": "h", "worker": "w2", "former": "w1"}
+    lease = msgspec.convert(stored | {"seated": False}, Lease)
+    assert (lease.workers, lease.reserved) == (["w1", "w2"], False)
+    assert msgspec.to_builtins(lease).items() >= (stored | {"seated": False}).items()
