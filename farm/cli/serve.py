@@ -97,7 +97,7 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
     help="Serve health, metrics and a page. HOST defaults to loopback.",
 )
 @_flag("--call-timeout", default=600, type=timeout, metavar="SECONDS", help="A call's default deadline.")
-@_flag("--grace", default=10, type=seconds, help="How long a lease outlives its stream.")
+@_flag("--grace", default=10, type=seconds, help="How long a lease keeps its worker without a stream.")
 @_flag("--idle-timeout", default=1200, type=seconds, help="When an unused lease may go to a waiting client.")
 @_flag("--orphan-timeout", default=60, type=seconds, help="How long a worker outlives daemon and holder.")
 @_flag("--recycle-resets", **_COUNT, help="Replace a worker after this many resets of an env.")
@@ -112,8 +112,8 @@ def serve(owner: int | None, log_format: str, **flags: Any) -> None:
     """Run a farm, and print the URL to reach it by.
 
     The token is FARM_TOKEN, or else made once and kept in the state directory. SIGTERM and Ctrl-C stop
-    the workers too. After a crash, the same command adopts them. Exits with 0 once stopped, 1 if it cannot
-    start, and 2 for a bad flag.
+    the workers too. After a crash or SIGHUP, the same command adopts them. Exits with 0 once stopped, 1 if
+    it cannot start or cannot end a worker, and 2 for a bad flag.
 
     \b
     Example:
@@ -128,8 +128,7 @@ def serve(owner: int | None, log_format: str, **flags: Any) -> None:
     try:
         daemon = Daemon(_settings(**flags))
         _raise_descriptor_limit()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: threading.Thread(target=daemon.request_stop).start())
+        _handle_signals(daemon, log_format)
         events.hold()
         daemon.start()
         try:
@@ -142,6 +141,20 @@ def serve(owner: int | None, log_format: str, **flags: Any) -> None:
         shutil.rmtree(daemon.state.path, ignore_errors=True)
 
 
+def _handle_signals(daemon: Daemon, log_format: str) -> None:
+    def hang_up() -> None:
+        if not daemon.stop_requested.is_set():
+            events.log_to_stderr(log_format)  # the start-up check may still be running
+            events.warning("hangup", detail="SIGHUP: the workers are left to the next daemon")
+            daemon.request_stop(keep_workers=True)
+
+    # In threads, since a handler may interrupt the holder of a lock that these need.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: threading.Thread(target=daemon.request_stop).start())
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=hang_up).start())
+
+
 def _serve(daemon: Daemon, owner: int | None, log_format: str) -> None:
     failures: list[CannotServe] = []
 
@@ -151,11 +164,12 @@ def _serve(daemon: Daemon, owner: int | None, log_format: str) -> None:
         except CannotServe as error:
             if not daemon.stop_requested.is_set():
                 failures.append(error)
-            daemon.request_stop(keep_workers=daemon.adopted > 0)  # a slip in the flags must end no episode
+            daemon.request_stop()
         else:
             events.log_to_stderr(log_format)
             daemon.log_start()
-            _print_url(daemon, bare=owner is not None)
+            with contextlib.suppress(OSError):  # stdout may be a file on a full disk
+                _print_url(daemon, bare=owner is not None)
 
     threading.Thread(target=announce, daemon=True).start()  # a slow constructor must not delay a signal
     while not daemon.stop_requested.wait(0.5) and owner in (None, os.getppid()):

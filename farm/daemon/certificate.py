@@ -22,7 +22,10 @@ def prepare(settings: Settings, state: StateDir) -> TlsFiles | None:
     if cert is None or key is None:
         cert, key = state.path / "cert.pem", state.path / "key.pem"
         if not (cert.exists() and key.exists()):
-            _make(cert, key)
+            try:
+                _make(cert, key)
+            except OSError as error:
+                raise state.unusable(error) from None
     ca = settings.tls_client_ca
     try:
         TlsFiles(str(cert), str(key), str(ca) if ca else None).context()
@@ -48,7 +51,11 @@ def pin(files: TlsFiles) -> str:
 
 def _copy(source: Path, state: StateDir, name: str) -> str:
     target = state.path / f"serving-{name}.pem"
-    write_private(target, source.read_bytes())
+    data = source.read_bytes()
+    try:
+        write_private(target, data)
+    except OSError:  # a full disk must not keep a daemon from adopting its workers
+        return str(source.absolute())
     return str(target)
 
 

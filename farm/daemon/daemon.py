@@ -59,6 +59,8 @@ class Daemon:
             entrance = listener.Listener(sock, gate, self.farm.tickets, tls)
             self.adopted = self.supervisor.start()
             parts.callback(lambda: self.supervisor.stop(keep_workers=self._keep_workers))
+            if self.state.full_at_start and not self.adopted:
+                raise self.state.full_at_start
             entrance.start()
             port_parts.callback(entrance.stop)
             if http:
@@ -77,13 +79,19 @@ class Daemon:
             capacity=settings.workers,
             adopted=self.adopted,
         )
+        if self.state.full_at_start:
+            events.warning("state not saved", reason=str(self.state.full_at_start))
         if settings.no_auth:
             events.warning(
                 "no authentication", detail="--no-auth: ANYONE who can reach the port can use this farm"
             )
 
     def try_out(self) -> None:
-        """Makes sure that workers can start and can build the listed envs."""
+        """Makes sure that workers can start and can build the listed envs.
+
+        With adopted leases a failure is only a warning: their holders need a daemon, and may well be what
+        uses up the licence or the memory that the check lacked.
+        """
         config = self.settings.worker
         for env in config.envs or ["CartPole-v1"] * bool(config.imports):
             try:
@@ -95,7 +103,9 @@ class Daemon:
                     self._last_words() if isinstance(error, EnvCrashed) else str(error).partition("\n")[0]
                 )
                 what = f"--env {env} cannot be built" if config.envs else "An --import failed"
-                raise CannotServe(f"{what}: {reason}") from None
+                if not self.adopted:
+                    raise CannotServe(f"{what}: {reason}") from None
+                events.warning("check failed", reason=f"{what}: {reason}")
 
     def request_stop(self, keep_workers: bool = False) -> None:
         if not self.stop_requested.is_set():

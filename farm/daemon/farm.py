@@ -198,6 +198,10 @@ class Farm:
         with self._supervisor.changing() as pool:
             if (lease := pool.find(_text(id))) is None:
                 return None
+            # A worker that is only due can go on, so it is not given up while no successor could start.
+            if _text(reason) != "crash" and lease.worker == worker:
+                if problem := self._supervisor.state.lack_of_room():
+                    raise FarmFull(f"No worker can start: {problem}. Make room there.")
             request = pool.replace(lease, _text(worker), _text(reason), clock.now())
         (grant,) = self._await(request, seconds)
         if grant.worker == worker and not grant.crash:
@@ -235,6 +239,11 @@ class Farm:
             pool.remove_caller(request, clock.now())
             if granted:
                 return [self.tickets.grant(self._find(lease.id)) for lease in request.leases]
+            if not request.error and request.admitted and (failure := self._supervisor.start_failure):
+                raise FarmFull(
+                    f"For {seconds:.3g} s, a new worker {failure}. "
+                    "Check the box and the farm's state directory, or raise acquire_timeout."
+                )
             raise request.error or FarmFull(
                 f"No room for {request.count} more of its {pool.capacity} workers came free within "
                 f"{seconds:.3g} s{f': {reason}' if reason else ''}. "

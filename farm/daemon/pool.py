@@ -153,7 +153,7 @@ class Pool:
         """Gives the lease a worker in place of `old`. Its others stop too, unless the reason is "overlap"."""
         queued = self._queued(lease)
         request = queued or Request("", lease.env, 1, lease.holder, [lease], admitted=lease.reserved)
-        if queued or self.has_replaced(lease, old, reason):
+        if queued or self._has_replaced(lease, old, reason):
             return request
         if self.draining and reason != "crash":
             raise FarmFull(_DRAINING)
@@ -173,7 +173,7 @@ class Pool:
         self._effects.append(Save(lease))
         return request
 
-    def has_replaced(self, lease: Lease, old: str, reason: str) -> bool:
+    def _has_replaced(self, lease: Lease, old: str, reason: str) -> bool:
         """Whether such a `replace` would be a retry of one that has succeeded."""
         former = old in lease.formers or any(crash.worker == old for crash in lease.losses)
         return lease.worker not in (None, old) and not (reason == "crash" and former)
@@ -204,6 +204,17 @@ class Pool:
     def exited(self, name: str, crash: Crash, failed_to_start: bool, now: float) -> None:
         lease = self.leases.get(self.workers.remove(name, failed_to_start, now).lease or "")
         if lease and name in lease.workers:
+            self._lose(lease, name, crash, now)
+
+    def never_started(self, name: str, crash: Crash, now: float) -> None:
+        """The box had no room for a process or its files. That may pass, so a replacement goes on waiting."""
+        lease = self.leases.get(self.workers.remove(name, True, now).lease or "")
+        self._effects[:] = [
+            e for e in self._effects if not (isinstance(e, Log) and name in e.fields.values())
+        ]
+        if lease and lease.worker == name and lease.restarts:
+            lease.worker, lease.wants_worker = None, True
+        elif lease and lease.worker == name:
             self._lose(lease, name, crash, now)
 
     def renew(self, capacity: int | None, now: float) -> None:

@@ -96,6 +96,8 @@ def read_crash(folder: Path, env: str) -> Crash:
         )
     except (OSError, ValueError):
         cause, why, index = "ended together with its keeper or its box", "", None
+        if (folder / f"{files.EXIT}.tmp").exists():  # the keeper outlived it, and began to write
+            cause = "ended, and its keeper could not write down why: the farm's state directory is full"
     return Crash(folder.name, env, cause, why == "timeout", index, read_log(folder, _TAIL_BYTES), time.time())
 
 
@@ -120,6 +122,7 @@ class Process:
         self.assignment = assignment
         self.status = status_block.open_page(str(folder))
         self._child = child
+        self._inherited = self.status[status_block.STEPS], self.status[status_block.RESETS]
         self._looked = clock.now()
         self._quiet_since = 0.0, self._looked  # by the box's clock, and by ours
 
@@ -158,6 +161,14 @@ class Process:
             ended=f"{ended - 1:08x}" if ended else None,
             cleared=phase != status_block.CLEARING,
         )
+
+    def counts(self) -> dict[str, int]:
+        """Under this daemon. Prometheus takes a total that has fallen for one that has started from 0."""
+        steps, resets = self._inherited
+        return {
+            "steps": int(self.status[status_block.STEPS] - steps),
+            "resets": int(self.status[status_block.RESETS] - resets),
+        }
 
     def mark_due(self) -> None:
         self.status[status_block.DUE] = 1

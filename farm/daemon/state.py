@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -18,16 +19,23 @@ from farm.daemon.model import Lease
 from farm.daemon.settings import CannotServe
 
 FORMAT = 1
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_WORKER_BYTES = 32 << 10  # the blocks that a new worker's folder and files take
 WORKER_NAME = re.compile("w[0-9a-f]{8}")
 
 
 def write_private(path: Path, data: bytes) -> None:
     """Whole or not at all, and for our user's eyes only."""
     temporary = path.with_name(path.name + ".tmp")
-    with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        os.fchmod(file.fileno(), 0o600)
-        file.write(data)
-    temporary.replace(path)
+    try:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            os.fchmod(file.fileno(), 0o600)
+            file.write(data)
+        temporary.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
 
 
 class StateDir:
@@ -39,6 +47,8 @@ class StateDir:
         self._leases = self.path / "leases"
         self._record = self.path / "farm.json"
         self._lock = filelock.FileLock(self.path / "lock", mode=0o600, thread_local=False)
+        self._unsaved: dict[Path, bytes] = {}
+        self.full_at_start: CannotServe | None = None  # no reason to leave live workers without a daemon
 
     def open(self, interface: str, port: int) -> None:
         try:
@@ -52,17 +62,21 @@ class StateDir:
             if not self.bell.is_fifo():
                 self.bell.unlink(missing_ok=True)
                 os.mkfifo(self.bell, 0o600)
-            record = {"format": FORMAT, "port": port, "interface": interface}
-            write_private(self._record, json.dumps(record).encode())
+            record = json.dumps({"format": FORMAT, "port": port, "interface": interface}).encode()
+            if error := self._write(self._record, record):
+                if error.errno not in _FULL:
+                    raise error
+                self.full_at_start = self.unusable(error)
         except filelock.Timeout:
             raise CannotServe(
                 f"Another daemon uses the state directory {self.path}. Stop it, or use another --state-dir."
             ) from None
         except OSError as error:
-            raise CannotServe(
-                f"The state directory {self.path} cannot be used ({error.strerror}). "
-                "Choose another --state-dir."
-            ) from None
+            raise self.unusable(error) from None
+
+    def unusable(self, error: OSError) -> CannotServe:
+        remedy = "Make room there" if error.errno in _FULL else "Choose another --state-dir"
+        return CannotServe(f"The state directory {self.path} cannot be used ({error.strerror}). {remedy}.")
 
     def close(self) -> None:
         self._lock.release()
@@ -74,18 +88,47 @@ class StateDir:
                     self.token_file.chmod(0o600)
                 return token
         token = secrets.token_hex(24)
-        write_private(self.token_file, f"{token}\n".encode())
+        try:
+            write_private(self.token_file, f"{token}\n".encode())
+        except OSError as error:
+            raise self.unusable(error) from None
         return token
 
     def save(self, lease: Lease) -> None:
-        try:
-            write_private(self._leases / f"{lease.short}.json", msgspec.json.encode(lease))
-        except OSError as error:  # the lease works all the same, but a restart would lose it
+        """A lease that cannot be saved works all the same, and `catch_up` tries again."""
+        path, data = self._leases / f"{lease.short}.json", msgspec.json.encode(lease)
+        warned = path in self._unsaved
+        if (error := self._write(path, data)) is None:
+            return
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            # The next daemon must not give this lease a worker that another holds by then.
+            if set(msgspec.json.decode(path.read_bytes(), type=Lease).workers) - set(lease.workers):
+                path.unlink()
+                error = self._write(path, data)
+        if error and not warned:
             events.warning("state not saved", lease=lease.short, reason=error.strerror)
 
     def forget(self, lease: Lease) -> None:
+        path = self._leases / f"{lease.short}.json"
+        self._unsaved.pop(path, None)
         with contextlib.suppress(OSError):
-            (self._leases / f"{lease.short}.json").unlink()
+            path.unlink()
+
+    def catch_up(self) -> None:
+        """Writes what could not be written earlier."""
+        for path, data in list(self._unsaved.items()):
+            if self._write(path, data):
+                return
+
+    def lack_of_room(self) -> str | None:
+        """Why a new worker's files could not be written now."""
+        probe = self.path / "probe"
+        try:
+            write_private(probe, bytes(_WORKER_BYTES))
+            probe.unlink()
+        except OSError as error:
+            return f"{error.strerror} in its state directory"
+        return None
 
     def leases(self) -> Iterator[Lease]:
         for path in self._leases.iterdir():
@@ -101,6 +144,15 @@ class StateDir:
 
     def worker_folders(self) -> list[Path]:
         return [path for path in self.workers.iterdir() if WORKER_NAME.fullmatch(path.name) and path.is_dir()]
+
+    def _write(self, path: Path, data: bytes) -> OSError | None:
+        try:
+            write_private(path, data)
+        except OSError as error:
+            self._unsaved[path] = data
+            return error
+        self._unsaved.pop(path, None)
+        return None
 
     def _check_format(self) -> None:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # absent or half written

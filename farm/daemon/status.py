@@ -25,10 +25,10 @@ _TOTALS = {
 }
 
 
-def steps(supervisor: Supervisor) -> int:
+def total(supervisor: Supervisor, what: str) -> int:
+    """Of "steps" or "resets", since this daemon started."""
     with supervisor.lock:
-        live = sum(int(process.status[status_block.STEPS]) for process in supervisor.processes.values())
-        return supervisor.totals["steps"] + live
+        return supervisor.totals[what] + sum(one.counts()[what] for one in supervisor.processes.values())
 
 
 def snapshot(supervisor: Supervisor, started: float) -> dict[str, Any]:
@@ -45,9 +45,9 @@ def snapshot(supervisor: Supervisor, started: float) -> dict[str, Any]:
             "waiting": len(pool.queue),
             "draining": pool.draining,
             "envs": list(supervisor.settings.worker.envs),
-            "steps": steps(supervisor),
-            "resets": supervisor.totals["resets"] + sum(worker["resets"] for worker in workers),
-            **{field: supervisor.totals[total] for field, total in _TOTALS.items()},
+            "steps": total(supervisor, "steps"),
+            "resets": total(supervisor, "resets"),
+            **{field: supervisor.totals[name] for field, name in _TOTALS.items()},
             "workers": sorted(workers, key=lambda worker: worker["slot"]),
             "crashes": msgspec.to_builtins(list(supervisor.crashes)[-10:]),
         }

@@ -47,6 +47,7 @@ class Supervisor:
         self.processes: dict[str, Process] = {}
         self.crashes: deque[Crash] = deque(maxlen=_KEPT_FOLDERS)
         self.totals: Counter[str] = Counter()  # of events, and of what workers that are gone had done
+        self.start_failure: str | None = None  # if the last try at starting a worker failed, how
         self.lock = threading.RLock()
         self._on_lease_end: Callable[[Lease], None] = lambda lease: None
         self._launch = launch
@@ -89,6 +90,7 @@ class Supervisor:
             for worker in self.processes.values():
                 worker.close(exited=False)
             self.processes.clear()
+            self.state.catch_up()
             os.close(self._bell)
 
     @contextlib.contextmanager
@@ -143,6 +145,7 @@ class Supervisor:
                 for name in gone:
                     self._note_exit(name)
             self._advance()
+            self.state.catch_up()
 
     def _advance(self, dead: list[str] | None = None) -> None:
         if not self._stopping:
@@ -184,10 +187,18 @@ class Supervisor:
             self.processes[worker.name] = Process.start(folder, assignment, self.settings, self._launch)
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
-            crash = Crash(worker.name, worker.env or "", f"could not be started ({error})", time=time.time())
-            self._report(crash)
-            self.pool.exited(worker.name, crash, True, clock.now())
+            crash = Crash(
+                worker.name,
+                worker.env or "",
+                f"could not be started ({error.strerror or error})",
+                time=time.time(),
+            )
+            if crash.cause != self.start_failure:  # a replacement is tried again and again
+                self._report(crash)
+            self.start_failure = crash.cause
+            self.pool.never_started(worker.name, crash, clock.now())
         else:
+            self.start_failure = None
             self.totals["worker started"] += 1
             events.event("worker started", worker=worker.name, slot=worker.slot, env=worker.env)
             self._ring()  # so that the loop watches it
@@ -196,7 +207,7 @@ class Supervisor:
         dead, worker = self.processes.pop(name), self.pool.workers[name]
         dead.close(exited=True)
         status = dead.status
-        self.totals.update(steps=int(status[status_block.STEPS]), resets=int(status[status_block.RESETS]))
+        self.totals.update(dead.counts())
         crash = process.read_crash(dead.folder, worker.env or "")
         asked = self._stopping or worker.state is State.STOPPING
         crashed = not asked and not (worker.state is State.CLEARING and crash.cause == "exited with code 0")

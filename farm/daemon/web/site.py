@@ -53,7 +53,7 @@ class Site:
         """Keeps the history, so that the page opens with a full chart."""
         now = time.monotonic()
         if not self._samples or now - self._samples[-1][0] > 0.9:
-            self._samples.append((now, status.steps(self._supervisor)))
+            self._samples.append((now, status.total(self._supervisor, "steps")))
 
     def answer(self, path: str, authorization: str, accept: str) -> Response:
         allowed = self._allows(authorization)
