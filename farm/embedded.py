@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,7 +26,7 @@ from farm.cli import serve
 from farm.daemon import process
 from farm.daemon.settings import CannotServe
 from farm.worker.config import close_matches
-from farm.worker.process import files
+from farm.worker.process import files, status_block
 from farm_client.core.stream import NO_DEADLINE
 from farm_client.protocol.errors import FarmUnavailable
 from farm_client.protocol.text import printable
@@ -154,18 +154,39 @@ def _start_apart(flags: list[str], token: str, folder: Path, parts: contextlib.E
 def stop_daemon(daemon: subprocess.Popen[bytes], folder: Path) -> None:
     """Ends the daemon and its workers, and removes `folder`, its state directory."""
     daemon.terminate()
-    try:
-        daemon.wait(_STOP_SECONDS)
-    except subprocess.TimeoutExpired:
+    if not _wait_through_closes(lambda: daemon.poll() is not None, folder):
         daemon.kill()
         daemon.wait()
-    deadline = time.monotonic() + _STOP_SECONDS
-    for worker in folder.glob("workers/*"):  # left only if the daemon had been killed
-        while time.monotonic() < deadline and (orders := process.open_orders(worker)) is not None:
-            process.order(orders, files.STOP)
-            os.close(orders)
-            time.sleep(0.02)
+    _wait_through_closes(lambda: not _stop_workers(folder), folder)  # there are some if it had been killed
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _wait_through_closes(condition: Callable[[], bool], folder: Path) -> bool:
+    """The time runs only while no worker is closing its envs, which may take minutes."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            if not any(map(_is_closing, folder.glob("workers/*"))):
+                return False
+            deadline = time.monotonic() + _STOP_SECONDS
+        time.sleep(0.02)
+    return True
+
+
+def _is_closing(worker: Path) -> bool:
+    if (orders := process.open_orders(worker)) is None:
+        return False
+    os.close(orders)
+    return process.is_closing(status_block.open_page(str(worker)))
+
+
+def _stop_workers(folder: Path) -> bool:
+    """Returns whether any was still alive."""
+    alive = [fd for fd in map(process.open_orders, folder.glob("workers/*")) if fd is not None]
+    for orders in alive:
+        process.order(orders, files.STOP)
+        os.close(orders)
+    return bool(alive)
 
 
 def _start_here(parsed: dict[str, Any], token: str, folder: Path, parts: contextlib.ExitStack) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 
 import click
@@ -145,8 +146,9 @@ def drain(address: str, wait: bool) -> None:
 def stop(address: str, keep_workers: bool) -> None:
     """Stop a farm, and wait until its daemon has gone.
 
-    A new `farm serve` can follow at once. The default is localhost, whatever FARM_ADDRESS says. Exits
-    with 0 once the daemon has gone, 1 if it could not be told or has not gone after 60 s, and 2 for a
+    It waits for each env's close, up to a call's deadline. A new `farm serve` can follow at once. The
+    default is localhost, whatever FARM_ADDRESS says. Exits with 0 once the daemon has gone; with 1 if it
+    could not be told, could not end a worker, or has not gone 60 s after the last close; and with 2 for a
     usage error.
 
     \b
@@ -158,11 +160,33 @@ def stop(address: str, keep_workers: bool) -> None:
         offer = farm.call("offer")
         with contextlib.suppress(FarmUnavailable):  # it may be gone before it can reply
             farm.call("stop", keep_workers=keep_workers)
-        if not any(_has_gone(farm, offer["farm"]) for _ in attempts(time.monotonic() + _STOP_SECONDS)):
-            raise FarmUnavailable(f"Farm {farm.name} has not stopped in {_STOP_SECONDS:g} s. See its log.")
+        _await_stop(farm, offer["farm"], keep_workers)
         return "has stopped" + (", and its workers live on." if keep_workers else ".")
 
     farms.tell(farms.find(address), order)
+
+
+def describe_stuck(workers: list[str]) -> str:
+    return (
+        f"These workers and their keepers have outlived SIGKILL: {printable(', '.join(workers))}. "
+        "Look for a frozen cgroup or a disk that hangs; their command lines hold those names."
+    )
+
+
+def _await_stop(farm: Connection, identity: str, keep_workers: bool) -> None:
+    deadline = time.monotonic() + _STOP_SECONDS
+    for _ in attempts(math.inf):
+        if _has_gone(farm, identity):
+            return
+        workers: dict[str, list[str]] = {}
+        with contextlib.suppress(FarmError):  # it has just gone, or is of a release that cannot tell
+            workers = {} if keep_workers else farm.call("stopping")
+        if workers.get("closing"):
+            deadline = time.monotonic() + _STOP_SECONDS
+        if stuck := workers.get("stuck"):
+            raise FarmUnavailable(f"Farm {farm.name} has not stopped. {describe_stuck(stuck)}")
+        if time.monotonic() > deadline:
+            raise FarmUnavailable(f"Farm {farm.name} has not stopped in {_STOP_SECONDS:g} s. See its log.")
 
 
 def _has_gone(farm: Connection, identity: str) -> bool:

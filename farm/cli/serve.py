@@ -18,6 +18,7 @@ from urllib.parse import quote
 
 import click
 
+from farm.cli.control import describe_stuck
 from farm.daemon import events
 from farm.daemon.settings import CannotServe, Settings, usable_cores
 from farm.worker.config import Config
@@ -137,6 +138,8 @@ def serve(owner: int | None, log_format: str, **flags: Any) -> None:
             daemon.stop()
     except CannotServe as error:
         raise click.ClickException(printable(str(error))) from None
+    if daemon.stuck:
+        raise click.ClickException(describe_stuck(daemon.stuck))
     if owner is not None and os.getppid() != owner:
         shutil.rmtree(daemon.state.path, ignore_errors=True)
 

@@ -32,6 +32,7 @@ class Daemon:
         self.state = StateDir(settings.state_dir)
         self.stop_requested = threading.Event()
         self.page_url: str | None = None
+        self.stuck: list[str] = []  # the workers that `stop` could not end
         self._launch = launch
         self._keep_workers = False
         self._parts = contextlib.ExitStack()
@@ -58,7 +59,7 @@ class Daemon:
             port_parts.callback(gate.close)
             entrance = listener.Listener(sock, gate, self.farm.tickets, tls)
             self.adopted = self.supervisor.start()
-            parts.callback(lambda: self.supervisor.stop(keep_workers=self._keep_workers))
+            parts.callback(self._stop_supervisor)
             if self.state.full_at_start and not self.adopted:
                 raise self.state.full_at_start
             entrance.start()
@@ -114,7 +115,13 @@ class Daemon:
 
     def stop(self) -> None:
         self._parts.close()
-        events.event("stopped", workers="kept" if self._keep_workers else "stopped")
+        if self.stuck:
+            events.warning("stopped", workers="stuck", names=",".join(self.stuck))
+        else:
+            events.event("stopped", workers="kept" if self._keep_workers else "stopped")
+
+    def _stop_supervisor(self) -> None:
+        self.stuck = self.supervisor.stop(keep_workers=self._keep_workers)
 
     def _last_words(self) -> str:
         crash = self.supervisor.crashes[-1] if self.supervisor.crashes else None

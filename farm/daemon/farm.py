@@ -142,6 +142,13 @@ class Farm:
     def stop(self, keep_workers: bool = False) -> None:
         self._request_stop(bool(keep_workers))
 
+    @remote
+    def stopping(self) -> dict[str, list[str]]:
+        """The workers that were told to end and have not. Unlike the rest, it answers during a stop."""
+        with self._supervisor.lock:
+            enforcer = self._supervisor.enforcer
+            return {"closing": enforcer.closing(), "stuck": enforcer.stuck(clock.now())}
+
     # For clients that step over streams
 
     @remote
@@ -186,7 +193,7 @@ class Farm:
         with self._supervisor.changing():
             lease = self._find(id)
             if _text(worker) in lease.workers:
-                process.order(self._supervisor.processes[worker].orders, files.EXPIRE)
+                self._supervisor.enforcer.order(worker, files.EXPIRE, clock.now())
         self._supervisor.wait_for(lambda: worker not in self._supervisor.processes, 3)
         with self._supervisor.changing():
             return self.tickets.grant(self._find(id), worker)
@@ -199,9 +206,9 @@ class Farm:
             if (lease := pool.find(_text(id))) is None:
                 return None
             # A worker that is only due can go on, so it is not given up while no successor could start.
-            if _text(reason) != "crash" and lease.worker == worker:
-                if problem := self._supervisor.state.lack_of_room():
-                    raise FarmFull(f"No worker can start: {problem}. Make room there.")
+            only_due = _text(reason) != "crash" and lease.worker == worker
+            if only_due and (problem := self._supervisor.state.lack_of_room()):
+                raise FarmFull(f"No worker can start: {problem}. Make room there.")
             request = pool.replace(lease, _text(worker), _text(reason), clock.now())
         (grant,) = self._await(request, seconds)
         if grant.worker == worker and not grant.crash:

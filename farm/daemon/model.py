@@ -95,7 +95,8 @@ class Activity:
     serving: bool = False  # its envs have been built
     quiet_since: float = 0.0
     ended: str | None = None  # the short id of the last lease that ended there
-    cleared: bool = False  # the envs of that lease are closed
+    closing: bool = False  # it is closing envs, and within its deadline
+    cleared: bool = False  # the envs of the lease that has ended are closed
 
 
 @dataclass(frozen=True)

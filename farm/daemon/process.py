@@ -69,6 +69,12 @@ def order(orders: int, what: bytes) -> None:
         os.write(orders, what)
 
 
+def is_closing(status: memoryview[float]) -> bool:
+    """Whether a worker is closing its envs, or exiting, and still has time for that."""
+    deadline = status[status_block.DEADLINE]
+    return status[status_block.PHASE] == status_block.CLEARING and time.monotonic() < deadline
+
+
 def read_log(folder: Path, size: int) -> str:
     """Up to the last `size` bytes, from the start of a line."""
     data = b""
@@ -159,6 +165,7 @@ class Process:
             serving=phase == status_block.SERVING,
             quiet_since=self._quiet_since[1],
             ended=f"{ended - 1:08x}" if ended else None,
+            closing=is_closing(status),
             cleared=phase != status_block.CLEARING,
         )
 
@@ -169,6 +176,12 @@ class Process:
             "steps": int(self.status[status_block.STEPS] - steps),
             "resets": int(self.status[status_block.RESETS] - resets),
         }
+
+    def is_closing(self) -> bool:
+        return is_closing(self.status)
+
+    def order(self, what: bytes) -> None:
+        order(self.orders, what)
 
     def mark_due(self) -> None:
         self.status[status_block.DUE] = 1

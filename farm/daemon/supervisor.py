@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 
 from farm.daemon import clock, events, process
+from farm.daemon.enforcer import Enforcer
 from farm.daemon.model import Clear, Effect, Forget, Lease, Log, MarkDue, Rules, Save, Start, State, Stop
 from farm.daemon.pool import Pool
 from farm.daemon.process import Launcher, Process
@@ -31,7 +32,7 @@ from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
 
 _TICK_SECONDS = 0.1
-_STOP_SECONDS = 15.0
+_REPORT_SECONDS = 10.0
 _KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
 
 
@@ -45,6 +46,7 @@ class Supervisor:
         self.state = state
         self.pool = Pool(settings.workers, rules)
         self.processes: dict[str, Process] = {}
+        self.enforcer = Enforcer(self.processes)
         self.crashes: deque[Crash] = deque(maxlen=_KEPT_FOLDERS)
         self.totals: Counter[str] = Counter()  # of events, and of what workers that are gone had done
         self.start_failure: str | None = None  # if the last try at starting a worker failed, how
@@ -72,7 +74,8 @@ class Supervisor:
         """`callback` runs under the lock, for each lease that the pool forgets."""
         self._on_lease_end = callback
 
-    def stop(self, *, keep_workers: bool) -> None:
+    def stop(self, *, keep_workers: bool) -> list[str]:
+        """Returns the workers that should have ended and could not be made to."""
         with self.lock:
             self._stopping = True
             if not keep_workers:
@@ -82,16 +85,19 @@ class Supervisor:
                 for name in self.processes:
                     self._perform(Stop(name))
         if not keep_workers:
-            self.wait_for(lambda: not self.processes, _STOP_SECONDS)
+            self._await_exits()
         self._running = False
         self._ring()
         self._thread.join()
         with self.lock:
-            for worker in self.processes.values():
+            left = [] if keep_workers else list(self.processes)
+            for name, worker in self.processes.items():
+                self.enforcer.forget(name)
                 worker.close(exited=False)
             self.processes.clear()
             self.state.catch_up()
             os.close(self._bell)
+        return left
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Pool]:
@@ -120,6 +126,11 @@ class Supervisor:
             with self.lock:
                 del self._waiters[met]
 
+    def _await_exits(self) -> None:
+        while not self.wait_for(lambda: self.enforcer.has_nothing_to_wait_for(clock.now()), _REPORT_SECONDS):
+            with self.lock:
+                events.event("waiting", workers=",".join(self.processes))
+
     def _run(self) -> None:
         while self._running:
             try:
@@ -144,6 +155,7 @@ class Supervisor:
                 self._advance(dead=gone)  # first, in case their leases had ended in good order
                 for name in gone:
                     self._note_exit(name)
+            self.enforcer.enforce(clock.now())
             self._advance()
             self.state.catch_up()
 
@@ -166,7 +178,7 @@ class Supervisor:
             case Start(name, warm):
                 self._start(self.pool.workers[name], warm)
             case Stop(name) if name in self.processes:
-                process.order(self.processes[name].orders, files.STOP)
+                self.enforcer.order(name, files.STOP, clock.now())
             case Clear(name, lease_id, reason) if name in self.processes:
                 self.processes[name].send(Command("clear", lease_id, reason))
             case MarkDue(name) if name in self.processes:
@@ -209,8 +221,12 @@ class Supervisor:
         status = dead.status
         self.totals.update(dead.counts())
         crash = process.read_crash(dead.folder, worker.env or "")
+        if self.enforcer.forget(name):
+            cause = "was killed together with its keeper, since neither answered"
+            crash = msgspec.structs.replace(crash, cause=cause, timed_out=True)
         asked = self._stopping or worker.state is State.STOPPING
-        crashed = not asked and not (worker.state is State.CLEARING and crash.cause == "exited with code 0")
+        finished = worker.state is State.CLEARING and crash.cause == "exited with code 0"
+        crashed = crash.timed_out or not (asked or finished)  # a close that was cut must not pass unseen
         if crashed:
             self._report(crash)
         else:

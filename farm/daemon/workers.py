@@ -137,7 +137,9 @@ class Workers(Mapping[str, Worker]):
                 ended = seen.ended == worker.lease[:SHORT]
                 if ended and seen.cleared and not worker.stale:
                     worker.state, worker.lease, worker.since = State.IDLE, None, now
-                elif seen.cleared if ended else seen.busy or now > worker.since + _CLEARING_SECONDS:
+                elif seen.closing:
+                    worker.since = now
+                elif (seen.cleared if ended else seen.busy) or now > worker.since + _CLEARING_SECONDS:
                     self._spares_wanted.append(worker.env)
                     self.stop(worker.name, now)
 

@@ -1,0 +1,150 @@
+"""Restarts in bad conditions, and stops that meet resistance."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import gymnasium
+import psutil
+import pytest
+
+import farm_client
+from daemon_sims import ids, take
+from farm_client import FarmFull
+from harness import Box, play_alike, run_farm, wait_until
+from namespaces import isolated
+from sims import Walk
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_restart_whose_check_fails_serves_its_episodes_and_exits_if_it_has_none(serve):
+    box = serve("--import", "daemon_sims", "--env", "Licensed-v0", "--workers", 2)
+
+    def restart(step):
+        if step == 3:
+            box.kill()
+            (box.folder / "no-licence").touch()
+            box.start()
+
+    with farm_client.make("Licensed-v0", box.address) as env:
+        play_alike(env, Walk(), 20, before_step=restart)
+        assert "warning check failed" in box.log and "no licence is free" in box.log
+        assert box.pid_of(env)
+        box.kill()
+        for process in box.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_until(lambda: not box.processes())
+        # The dead worker's lease has the only reservation, which must not excuse the check.
+        place = ["--host=127.0.0.1", "--port=0", "--state-dir", box.state]
+        result = run_farm("serve", *place, *box.flags, "--workers=1", cwd=box.folder)
+        assert result.returncode == 1 and "no licence is free" in result.stderr
+
+
+@isolated
+def test_a_full_state_directory_costs_no_episode(tmp_path):
+    state = tmp_path / "state"
+    state.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", state], check=True)
+
+    def fill():
+        with contextlib.suppress(OSError), open(state / "filler", "ab", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+
+    box = Box(tmp_path, "--tls", "--workers", 3, "--grace", 1000)
+    try:
+        env = farm_client.make("CartPole-v1", box.address)
+        twin = gymnasium.make("CartPole-v1")
+        (grant,) = take(box)
+        fill()
+        box.kill()
+        box.start()
+        assert box.pid_of(env) and "state not saved" in box.log
+
+        with pytest.raises(FarmFull, match="No space left"):  # and so the worker is not given up
+            box.call("replace", timeout=20, reason="move", **ids(grant))
+        (worker,) = [one for one in box.held() if one["name"] == grant["worker"]]
+        os.kill(worker["pid"], signal.SIGKILL)
+        crash = wait_until(lambda: box.call("connect", **ids(grant))["crash"])
+        assert "state directory" in crash["cause"]
+        fill()
+        with pytest.raises(FarmFull, match="No space left"):
+            box.call("replace", timeout=0, **ids(grant))
+        with ThreadPoolExecutor() as pool:
+            replacing = pool.submit(box.call, "replace", timeout=20, **ids(grant))
+            box.call("connect", id=env.lease_id, stock=True)  # a change that cannot be saved yet
+            (state / "filler").unlink()
+            assert replacing.result()["ticket"]
+        wait_until(lambda: '"stock":true' in (state / "leases" / f"{env.lease_id[:8]}.json").read_text())
+        play_alike(env, twin, 10)
+        env.close()
+    finally:
+        box.stop()
+    fill()
+    result = run_farm("serve", "--host=127.0.0.1", "--port=0", "--state-dir", state)
+    assert result.returncode == 1 and "No space left" in result.stderr
+
+
+def test_sighup_leaves_the_workers_to_the_next_daemon_whose_counters_start_from_0(serve):
+    box = serve(prefix=["env", "--default-signal=HUP"])
+
+    def hang_up(step):
+        if step == 20:
+            box.daemon.send_signal(signal.SIGHUP)
+            assert box.daemon.wait(30) == 0
+            assert "left to the next daemon" in box.log
+            box.start()
+
+    with farm_client.make("CartPole-v1", box.address) as env:
+        play_alike(env, gymnasium.make("CartPole-v1"), 25, before_step=hang_up)
+        assert box.status()["steps"] == 5
+
+
+def test_counters_start_from_0_after_a_restart(serve):
+    box = serve()
+    with farm_client.make("CartPole-v1", box.address) as env:
+        env.reset(), env.step(0)
+        box.kill()
+        box.start()
+        assert (box.status()["steps"], box.status()["resets"]) == (0, 0)
+        env.step(0)
+    box.call("renew")
+    wait_until(lambda: "worker stopped" in box.log)
+    assert (box.status()["steps"], box.status()["resets"]) == (1, 0)
+
+
+def test_a_worker_and_keeper_that_are_frozen_can_be_replaced_and_stopped(serve):
+    box = serve("--workers", 1, "--grace", 1000)
+    (grant,) = take(box)
+
+    def freeze():
+        wait_until(lambda: box.held()[0]["state"] == "held")
+        for process in box.processes():
+            process.suspend()
+
+    freeze()
+    assert box.call("replace", timeout=20, **ids(grant))["ticket"]
+    box.kill()
+    box.start()  # so that they are not its children
+    freeze()
+    assert run_farm("stop", box.address).returncode == 0
+    assert not box.processes()
+
+
+def test_stop_waits_for_a_close_that_is_within_its_deadline(serve, tmp_path):
+    box, gate = serve("--import", "daemon_sims", "--workers", 1), tmp_path / "gate"
+    gate.touch()
+    wait_until(lambda: len(box.status()["workers"]) == 1)
+    with box.proxy() as proxy, ThreadPoolExecutor() as pool:
+        proxy.acquire("Archiving-v0", gate=str(gate), workers=str(box.state / "workers"))
+        stopping = pool.submit(run_farm, "stop", box.address)
+        time.sleep(20)  # past all that the daemon allows a worker which is not closing
+        waited = not stopping.done()
+        gate.unlink()
+        assert waited and stopping.result().returncode == 0
+    assert (tmp_path / "archive").exists() and not box.processes()
