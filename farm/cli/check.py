@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Iterator
+import logging
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 import gymnasium
-import numpy as np
 
 import farm_client
-from farm.cli import trial
+from farm.cli import farms, trial
+from farm.cli.comparison import Comparison
+from farm.daemon.model import SHORT
+from farm_client import FarmError, ProtocolError
+from farm_client.farms.connection import Connection
 from farm_client.protocol.text import printable
-from farm_client.protocol.values import dumps, travels
 
 _STEP = ("observation", "reward", "terminated", "truncated", "info")
+_STEPS_BEFORE_FAULT = 5
+_REPLACE_SECONDS = 60.0
 
 
 @click.command()
@@ -41,9 +48,10 @@ _STEP = ("observation", "reward", "terminated", "truncated", "info")
 def check(env: str, address: str | None, imports: tuple[str, ...], episodes: int, steps: int) -> None:
     """Test that an env plays the same on a farm as here.
 
-    It plays seeded episodes in both places, and reports the first difference. Without ADDRESS it starts
-    an embedded farm. Exits with 0 if all bits and types agree, 1 if they differ or the env cannot be
-    played, and 2 for a usage error.
+    It plays seeded episodes in both places, lists the values that arrive as another type, and reports the
+    first difference. Then it has its own worker replaced twice: in mid-episode, to try a replay, and at a
+    reset, to try a recycle. Without ADDRESS it starts an embedded farm. Exits with 0 if all else agrees
+    bit for bit, 1 if something differs or the env cannot be played, and 2 for a usage error.
 
     \b
     Example:
@@ -51,62 +59,105 @@ def check(env: str, address: str | None, imports: tuple[str, ...], episodes: int
     """
     with (
         trial.farm_and_twin(env, address, imports) as (address, make_local),
-        farm_client.make(env, address) as remote,
+        farm_client.make(env, address, on_crash="replay") as remote,
     ):
         if make_local is None:
             raise click.ClickException(
                 f"{env} is not installed here, so there is nothing to compare it with."
             )
-        compared = 0
         with make_local() as local:
-            for where, difference in _play(local, remote, episodes, steps):
-                if difference:
-                    raise click.ClickException(printable(f"{env} differs at {where}: {difference}"))
-                compared += 1
-    click.echo(f"{env} is the same here and on the farm: {compared - episodes} steps in {episodes} episodes.")
+            twins = _Twins(env, local, remote, steps)
+            try:
+                played = sum(twins.play(seed) for seed in range(episodes))
+            finally:
+                for path, conversion in twins.comparison.conversions.items():
+                    click.echo(printable(f"Converted: {path}: {conversion}."))
+            click.echo(f"{env} is the same here and on the farm: {played} steps in {episodes} episodes.")
+            with _without_recovery_warnings():
+                click.echo(_try_replay(twins, address, remote.lease_id))
+                click.echo(_try_recycle(twins, address, remote.lease_id))
 
 
-def _play(
-    local: gymnasium.Env[Any, Any], remote: gymnasium.Env[Any, Any], episodes: int, steps: int
-) -> Iterator[tuple[str, str | None]]:
-    actions = copy.deepcopy(local.action_space)
-    actions.seed(0)
-    for seed in range(episodes):
-        theirs: Any = remote.reset(seed=seed)
-        ours: Any = local.reset(seed=seed)
-        yield f"the reset with seed {seed}", _first(("observation", "info"), ours, theirs)
-        for step in range(1, steps + 1):
-            action = actions.sample()
-            theirs, ours = remote.step(action), local.step(action)
-            yield f"step {step} after seed {seed}", _first(_STEP, ours, theirs)
-            if ours[2] or ours[3]:
+class _Twins:
+    def __init__(
+        self, env: str, local: gymnasium.Env[Any, Any], remote: gymnasium.Env[Any, Any], steps: int
+    ) -> None:
+        self.comparison = Comparison()
+        self._env, self._local, self._remote, self._steps = env, local, remote, steps
+        self._actions = copy.deepcopy(local.action_space)
+        self._actions.seed(0)
+
+    def play(
+        self, seed: int | None, context: str = "", remedy: str = "", fault: Callable[[], None] | None = None
+    ) -> int:
+        """One episode, early in which `fault` strikes. Returns its length, or raises at a difference."""
+
+        def compare(where: str, paths: tuple[str, ...], ours: Any, theirs: Any) -> None:
+            if difference := self.comparison.first(paths, ours, theirs):
+                raise click.ClickException(
+                    printable(f"{self._env} differs{context} at {where}: {difference}") + remedy
+                )
+
+        start = "no seed" if seed is None else f"seed {seed}"
+        theirs: Any = self._remote.reset(seed=seed)
+        compare(f"the reset with {start}", ("observation", "info"), self._local.reset(seed=seed), theirs)
+        for step in range(1, self._steps + 1):
+            action = self._actions.sample()
+            theirs, ours = self._remote.step(action), self._local.step(action)
+            compare(f"step {step}" if seed is None else f"step {step} after {start}", _STEP, ours, theirs)
+            last = ours[2] or ours[3] or step == self._steps
+            if fault and (last or step == _STEPS_BEFORE_FAULT):
+                fault()
+                fault = None
+            if last:
                 break
+        return step
 
 
-def _first(paths: Any, local: Any, remote: Any) -> str | None:
-    found = (_difference(*each) for each in zip(paths, local, remote, strict=True))
-    return next(filter(None, found), None)
+def _try_replay(twins: _Twins, address: str, lease: str) -> str:
+    def stop_worker() -> None:  # not a kill, which the farm's monitoring would count as a crash
+        farm, worker = _locate(address, lease)
+        farm.call("replace", 2 * _REPLACE_SECONDS, id=lease, worker=worker, timeout=_REPLACE_SECONDS)
+
+    remedy = '. It depends on more than its seed and its actions, so on_crash="replay" cannot rebuild it.'
+    twins.play(0, " after a replay", remedy, stop_worker)
+    twins.play(None, " after a replay", remedy)  # unseeded, so that its generator must have come along
+    return "It is the same after a replay."
 
 
-def _difference(path: str, local: Any, remote: Any) -> str | None:
-    if type(local).__name__ != type(remote).__name__:
-        return f"{path} has the type {type(local).__name__} here and {type(remote).__name__} on the farm"
-    if isinstance(local, dict):
-        if list(local) != list(remote):
-            return f"{path} has the keys {list(local)} here and {list(remote)} on the farm"
-        return _first([f"{path}[{key!r}]" for key in local], local.values(), remote.values())
-    if isinstance(local, list | tuple) and len(local) == len(remote):
-        return _first([f"{path}[{index}]" for index in range(len(local))], local, remote)
-    if (
-        local == remote
-        if isinstance(local, set | frozenset)
-        else travels(local) and dumps(local) == dumps(remote)
-    ):
-        return None
-    if isinstance(local, np.ndarray):
-        if (local.dtype, local.shape) != (remote.dtype, remote.shape):
-            return f"{path} is {local.dtype}{local.shape} here and {remote.dtype}{remote.shape} on the farm"
-        for index in np.ndindex(local.shape):
-            if found := _difference(f"{path}{list(index)}", local[index], remote[index]):
-                return found
-    return f"{path} is {local!r} here and {remote!r} on the farm"
+def _try_recycle(twins: _Twins, address: str, lease: str) -> str:
+    farm, worker = _locate(address, lease)
+    try:
+        farm.call("recycle", id=lease)
+    except ProtocolError:
+        return f"A recycle was not tried: farm {farm.name} is too old to recycle one lease. Upgrade it."
+    remedy = ". It keeps state across episodes, which --recycle-*, `farm renew` and `farm drain` lose."
+    for _ in range(2):
+        twins.play(None, " after a recycle", remedy)
+    if _locate(address, lease)[1] == worker:
+        return f"A recycle was not tried: farm {farm.name} had no other worker for it."
+    return "It is the same after a recycle."
+
+
+def _locate(address: str, lease: str) -> tuple[Connection, str]:
+    """The lease's farm and worker. By its short id, since the whole one is not for other farms' eyes."""
+    found = farms.find(address)
+    for farm, status in zip(found, farms.ask(found, lambda farm: farm.call("status")), strict=True):
+        for worker in () if isinstance(status, FarmError) else status["workers"]:
+            if worker["lease"] == lease[:SHORT] and worker["state"] in ("starting", "held"):
+                return farm, worker["name"]
+    raise click.ClickException("The check's own worker has gone. See `farm status`, and try again.")
+
+
+@contextlib.contextmanager
+def _without_recovery_warnings() -> Iterator[None]:
+    """We cause these faults ourselves, and the comparison shows what they cost."""
+    log = logging.getLogger("farm_client")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        log.setLevel(level)

@@ -216,6 +216,11 @@ class Farm:
         return grant
 
     @remote
+    def recycle(self, id: str) -> None:
+        with self._supervisor.changing() as pool:
+            pool.recycle(self._find(id), clock.now())
+
+    @remote
     def leave(self, id: str, worker: str) -> None:
         with self._supervisor.changing() as pool:
             if lease := pool.leases.get(_text(id)):

@@ -226,6 +226,11 @@ class Pool:
                 request.error = error
         self.workers.renew(now)
 
+    def recycle(self, lease: Lease, now: float) -> None:
+        """As `renew`, for one lease."""
+        for name in lease.workers:
+            self.workers.retire(name, now)
+
     def drain(self, now: float) -> None:
         self.draining = True
         for request in [request for request in self.queue if not request.leases]:

@@ -1,0 +1,65 @@
+"""`farm check`: conversions, and its trials of a replay and a recycle."""
+
+import gymnasium
+import pytest
+from click.testing import CliRunner
+
+import farm_client
+from farm.cli import main
+from farm_client.farms.connection import Connection
+from harness import Box, play_alike
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*Opaque")]
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    box = Box(tmp_path_factory.mktemp("check"), "--import", "daemon_sims")
+    yield box
+    box.stop()
+
+
+def check(env, box):
+    return CliRunner().invoke(main, ["check", env, box.address, "--import", "daemon_sims"])
+
+
+def test_conversions_are_listed_and_replay_and_recycle_disturb_no_other_lease(box):
+    with farm_client.make("CartPole-v1", box.address) as other:
+        pid = box.pid_of(other)
+        result = check("Converted-v0", box)
+        play_alike(other, gymnasium.make("CartPole-v1"), 40)
+        assert box.pid_of(other) == pid
+    assert result.exit_code == 0, result.output
+    for words in (
+        "info['phase']: Phase arrives as int",
+        "info['counts']: defaultdict arrives as dict",
+        "info['thing']: object arrives as Opaque",
+        "info['grid']: a strided or Fortran-ordered array",
+        "30 steps in 3 episodes",
+        "the same after a replay",
+        "the same after a recycle",
+    ):
+        assert result.output.count(words) == 1, result.output
+    assert not box.status()["crashes"]
+
+
+def test_a_difference_behind_a_conversion_is_found(box):
+    result = check("ConvertedAndWrong-v0", box)
+    assert result.exit_code == 1 and "step 1 after seed 0: info['thing'][1] is" in result.output
+
+
+def test_state_that_a_recycle_loses_is_reported(box):
+    result = check("Walk-v0", box)
+    assert result.exit_code == 1 and "the same after a replay" in result.output
+    assert "differs after a recycle" in result.output
+
+
+def test_a_farm_that_cannot_recycle_one_lease_gets_a_note(box, monkeypatch):
+    call = Connection.call
+
+    def without_recycle(self, method, *args, **kwargs):
+        return call(self, "no_such_method" if method == "recycle" else method, *args, **kwargs)
+
+    monkeypatch.setattr(Connection, "call", without_recycle)
+    result = check("CartPole-v1", box)
+    assert result.exit_code == 0 and "A recycle was not tried" in result.output
