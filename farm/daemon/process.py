@@ -44,6 +44,8 @@ Launcher = Callable[[Settings, Path, int, int, socket.socket], Child]
 def launch_keeper(settings: Settings, folder: Path, slot: int, orders: int, control: socket.socket) -> Child:
     environment = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
     environment |= dict.fromkeys(_THREAD_VARIABLES, str(settings.worker.threads)) | {"FARM_SLOT": str(slot)}
+    # A replay on any worker of a fleet must meet the same `hash("a")`, and the same order in a set.
+    environment["PYTHONHASHSEED"] = environment.get("PYTHONHASHSEED") or "0"
     arguments = (folder, orders, control.fileno(), settings.orphan_timeout)
     return subprocess.Popen(
         [sys.executable, "-S", "-I", BOOT, "farm.worker.process.keeper", *map(str, arguments)],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,20 +18,31 @@ class CannotServe(Exception):
     """Stops `farm serve` with one line that names the cause and the remedy."""
 
 
-def usable_cores() -> int:
+def usable_cores(root: Path = Path("/sys/fs/cgroup"), groups: Path = Path("/proc/self/cgroup")) -> int:
     """By affinity and by the quota of our cgroup and those above it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    root = Path("/sys/fs/cgroup")
-    quotas = [[root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"]]
-    with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip().lstrip("/"))
-        quotas += [[root / group / "cpu.max"] for group in (own, *own.parents)]
-    for paths in quotas:
+    for paths in _quota_files(root, groups):
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
             quota, period = (int(word) for path in paths for word in path.read_text().split())
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def _quota_files(root: Path, groups: Path) -> Iterator[list[Path]]:
+    """For each cgroup, the files that hold its quota and its period."""
+    lines = ["0:cpu:/"]  # a container may see its own group as the root
+    with contextlib.suppress(OSError):
+        lines += groups.read_text().splitlines()
+    for line in lines:
+        controllers, _, path = line.partition(":")[2].partition(":")
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            if not controllers:  # version 2
+                yield [root / group / "cpu.max"]
+            elif "cpu" in controllers.split(","):
+                for mount in (root / "cpu", root / controllers):
+                    yield [mount / group / "cpu.cfs_quota_us", mount / group / "cpu.cfs_period_us"]
 
 
 @dataclass(frozen=True)

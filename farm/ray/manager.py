@@ -24,8 +24,18 @@ log = logging.getLogger("farm.ray")
 HEADING = "# Kept current by farm.ray. Edits are overwritten.\n"
 _TICK_SECONDS = 0.25
 _STOP_SECONDS = 45.0
-# Ray would SIGKILL a daemon whose actor ends, and so leave its workers behind.
-_SPARE_CHILDREN = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
+_DEVICE_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ONEAPI_DEVICE_SELECTOR",
+    "ZE_AFFINITY_MASK",
+)  # fmt: skip
+_ACTOR_VARIABLES = {
+    # Ray would SIGKILL a daemon whose actor ends, and so leave its workers behind.
+    "RAY_kill_child_processes_on_worker_exit": "false",
+    # Simulators inherit the actor's priority and devices.
+    # Once a process is at Ray's nice 15, only root can undo that.
+    "RAY_worker_niceness": "0",
+    **{f"RAY_EXPERIMENTAL_NOSET_{name}": "1" for name in _DEVICE_VARIABLES},
+}
 
 
 @dataclass(frozen=True)
@@ -122,7 +132,7 @@ class Manager:
     def _start_actor(self, node_id: str, site: Site) -> Any:
         options = {"num_cpus": site.cpus, "scheduling_strategy": on_node(node_id)}
         actor: Any = ray.remote(FarmNode)
-        placed = actor.options(runtime_env=_SPARE_CHILDREN, **options)
+        placed = actor.options(runtime_env={"env_vars": _ACTOR_VARIABLES}, **options)
         return placed.remote(site.host, site.cpus, self._plan.token, self._plan.flags)
 
     def _poll(self, node_id: str, placed: _Placed) -> None:
