@@ -1,6 +1,6 @@
 """Trains Stable-Baselines3's PPO on a farm. Only the import of `make_vec_env` and its address are ours.
 
-pip install 'envfarm[sb3]'
+pip install '.[sb3]'      # in a clone
 python examples/sb3_ppo.py [ADDRESS]
 """
 

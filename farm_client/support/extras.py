@@ -3,6 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 
+# As in pyproject.toml. envfarm is on no index, so a command must not ask one for `envfarm[...]`.
+REQUIREMENTS = {"sb3": "stable-baselines3>=2.6", "pettingzoo": "pettingzoo>=1.25", "ray": "ray>=2.30"}
+
+
+def install_command(extra: str) -> str:
+    """It works however envfarm was installed, and in any shell."""
+    return f'pip install "{REQUIREMENTS[extra]}"'
+
 
 @contextlib.contextmanager
 def needed(extra: str) -> Iterator[None]:
@@ -10,5 +18,5 @@ def needed(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"{error}. Install it with: pip install 'envfarm[{extra}]'", name=error.name
+            f"{error}. Install it with: {install_command(extra)}", name=error.name
         ) from None

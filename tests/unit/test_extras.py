@@ -1,7 +1,9 @@
+import re
 import subprocess
 import sys
 
-from harness import clean_environment
+from farm_client.support.extras import REQUIREMENTS
+from harness import ROOT, clean_environment
 
 SCRIPT = """
 import sys
@@ -26,6 +28,13 @@ def test_adapters_load_on_first_use_and_name_the_extra_that_is_missing():
     output = subprocess.check_output([sys.executable, "-c", SCRIPT], env=clean_environment(), text=True)
     assert output.splitlines() == [
         "[]",
-        "No module named 'stable_baselines3'. Install it with: pip install 'envfarm[sb3]'",
-        "No module named 'pettingzoo'. Install it with: pip install 'envfarm[pettingzoo]'",
+        "No module named 'stable_baselines3'. Install it with: pip install \"stable-baselines3>=2.6\"",
+        "No module named 'pettingzoo'. Install it with: pip install \"pettingzoo>=1.25\"",
     ]
+
+
+def test_install_commands_match_the_extras_and_ask_no_index_for_our_name():
+    project = (ROOT / "pyproject.toml").read_text()
+    assert all(f'{extra} = ["{wanted}"]' in project for extra, wanted in REQUIREMENTS.items())
+    for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.py")):
+        assert not re.search(r"pip install .?envfarm(?!\S* @ )", path.read_text()), path
