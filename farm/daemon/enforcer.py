@@ -22,7 +22,8 @@ class _Order:
     given: float
     excused: float  # when the worker was last seen closing
     woken: bool = False
-    killed: bool = False
+    condemned: bool = False
+    killed: bool = False  # its keeper was found, too
 
 
 class Enforcer:
@@ -35,7 +36,7 @@ class Enforcer:
         self._orders.setdefault(name, _Order(now, now))
 
     def forget(self, name: str) -> bool:
-        """For a worker that has gone. Returns whether we had to kill its keeper."""
+        """Returns whether we had to kill its keeper."""
         order = self._orders.pop(name, None)
         return bool(order and order.killed)
 
@@ -44,13 +45,14 @@ class Enforcer:
         for name, order in self._orders.items():
             if self._processes[name].is_closing():
                 order.excused = now
-            if not order.killed and now > order.excused + _KILL_SECONDS:
-                order.killed, due[name] = True, order
+            if not order.condemned and now > order.excused + _KILL_SECONDS:
+                order.condemned, due[name] = True, order
             elif not order.woken and now > order.given + _WAKE_SECONDS:
                 order.woken, due[name] = True, order
         for name, keeper in _keepers({name: self._processes[name] for name in due}):
             with contextlib.suppress(psutil.Error):
-                if due[name].killed:
+                if due[name].condemned:
+                    due[name].killed = True
                     _kill_tree(keeper)
                 else:  # a keeper that runs again obeys, and lets the envs close in good order
                     keeper.send_signal(signal.SIGCONT)

@@ -147,6 +147,8 @@ class Pool:
         for lease in request.leases:
             if name := self.workers.predecessor(lease):
                 return f"the lease's last worker, {name}, is still closing"
+        if request.admitted and (count := self.workers.leaving()):
+            return f"{count} of them are still closing their envs"
         return None
 
     def replace(self, lease: Lease, old: str, reason: str, now: float) -> Request:
@@ -183,7 +185,7 @@ class Pool:
         lease.losses = [crash for crash in lease.losses if crash.worker != worker]
         if worker in lease.formers and len(lease.workers) > 1:
             _set_formers(lease, [name for name in lease.formers if name != worker])
-            self.workers.clear(worker, "Its envs have moved.", now)
+            self.workers.clear(worker, "Its envs have moved.", now, overlapped=True)
             self._effects.append(Save(lease))
         elif lease.former and worker != lease.former and lease.worker in (None, worker):
             self._call_off_move(lease, now)
@@ -249,7 +251,7 @@ class Pool:
 
     def _call_off_move(self, lease: Lease, now: float) -> None:
         if lease.worker:
-            self.workers.clear(lease.worker, "The move was called off.", now)
+            self.workers.clear(lease.worker, "The move was called off.", now, overlapped=True)
         lease.worker, lease.wants_worker = lease.former, False
         _set_formers(lease, lease.earlier)
         self._effects.append(Save(lease))

@@ -83,6 +83,7 @@ class Supervisor:
                 for lease in self.pool.leases.values():
                     self.state.forget(lease)
                 for name in self.processes:
+                    self.enforcer.forget(name)  # a fresh order, so that `farm stop` has time to hear of it
                     self._perform(Stop(name))
         if not keep_workers:
             self._await_exits()

@@ -26,6 +26,7 @@ class Worker:
     state: State = State.IDLE
     lease: str | None = None
     last_lease: str | None = None  # it refuses that one's streams, so that lease cannot come back
+    overlapped: bool = False  # its lease has had another worker beside it
     stale: bool = False  # it runs old code or old settings, so it serves no further lease
 
 
@@ -62,9 +63,11 @@ class Workers(Mapping[str, Worker]):
 
     def predecessor(self, lease: Lease) -> str | None:
         """A worker that must be gone before the lease's next one starts: it may hold a port or a licence."""
-        # During an overlap the holder has accepted several at once, and a slow close need not delay it.
-        states = (State.STOPPING,) if lease.former else (State.STOPPING, State.CLEARING)
-        return next((one.name for one in self._in(*states) if one.lease == lease.id), None)
+        leaving = self._in(State.STOPPING, State.CLEARING)
+        return next((one.name for one in leaving if one.lease == lease.id and not one.overlapped), None)
+
+    def leaving(self) -> int:
+        return len(self._in(State.STOPPING, State.CLEARING))
 
     def assign(self, lease: Lease, limit: int, now: float) -> str | None:
         """An idle worker, or a new one while there are fewer than `limit`."""
@@ -82,9 +85,10 @@ class Workers(Mapping[str, Worker]):
         worker.state, worker.lease, worker.env, worker.since = State.HELD, lease.id, lease.env, now
         return worker.name
 
-    def clear(self, name: str, reason: str, now: float) -> None:
+    def clear(self, name: str, reason: str, now: float, *, overlapped: bool = False) -> None:
         worker = self[name]
         assert worker.lease
+        worker.overlapped = overlapped
         worker.state, worker.since, worker.last_lease = State.CLEARING, now, worker.lease
         self._effects.append(Clear(name, worker.lease, reason))
 
@@ -136,7 +140,7 @@ class Workers(Mapping[str, Worker]):
             if worker.state is State.CLEARING:
                 ended = seen.ended == worker.lease[:SHORT]
                 if ended and seen.cleared and not worker.stale:
-                    worker.state, worker.lease, worker.since = State.IDLE, None, now
+                    worker.state, worker.lease, worker.since, worker.overlapped = State.IDLE, None, now, False
                 elif seen.closing:
                     worker.since = now
                 elif (seen.cleared if ended else seen.busy) or now > worker.since + _CLEARING_SECONDS:

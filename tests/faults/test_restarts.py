@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -90,7 +89,7 @@ def test_a_full_state_directory_costs_no_episode(tmp_path):
     assert result.returncode == 1 and "No space left" in result.stderr
 
 
-def test_sighup_leaves_the_workers_to_the_next_daemon_whose_counters_start_from_0(serve):
+def test_sighup_leaves_the_workers_to_the_next_daemon(serve):
     box = serve(prefix=["env", "--default-signal=HUP"])
 
     def hang_up(step):
@@ -101,8 +100,9 @@ def test_sighup_leaves_the_workers_to_the_next_daemon_whose_counters_start_from_
             box.start()
 
     with farm_client.make("CartPole-v1", box.address) as env:
+        pid = box.pid_of(env)
         play_alike(env, gymnasium.make("CartPole-v1"), 25, before_step=hang_up)
-        assert box.status()["steps"] == 5
+        assert box.pid_of(env) == pid
 
 
 def test_counters_start_from_0_after_a_restart(serve):
@@ -136,15 +136,24 @@ def test_a_worker_and_keeper_that_are_frozen_can_be_replaced_and_stopped(serve):
     assert not box.processes()
 
 
-def test_stop_waits_for_a_close_that_is_within_its_deadline(serve, tmp_path):
-    box, gate = serve("--import", "daemon_sims", "--workers", 1), tmp_path / "gate"
+def test_stop_waits_for_a_close_within_its_deadline_and_names_a_worker_that_it_cannot_end(serve, tmp_path):
+    """Two farms at once, since each case takes as long as the daemon's patience."""
+    closing, gate = serve("--import", "daemon_sims", "--workers", 1), tmp_path / "gate"
     gate.touch()
-    wait_until(lambda: len(box.status()["workers"]) == 1)
-    with box.proxy() as proxy, ThreadPoolExecutor() as pool:
-        proxy.acquire("Archiving-v0", gate=str(gate), workers=str(box.state / "workers"))
-        stopping = pool.submit(run_farm, "stop", box.address)
-        time.sleep(20)  # past all that the daemon allows a worker which is not closing
-        waited = not stopping.done()
-        gate.unlink()
-        assert waited and stopping.result().returncode == 0
-    assert (tmp_path / "archive").exists() and not box.processes()
+    with closing.proxy() as proxy:
+        proxy.acquire("Archiving-v0", gate=str(gate), workers=str(closing.state / "workers"))
+    stuck = serve("--grace", 1000)
+    (grant,) = take(stuck)
+    # While its FIFO has a reader, a keeper is alive to the daemon, whatever signals it is sent.
+    with open(stuck.state / "workers" / grant["worker"] / "orders", "rb"), ThreadPoolExecutor() as pool:
+        stopping = pool.submit(run_farm, "stop", closing.address)
+        try:
+            refusal = run_farm("stop", stuck.address)
+            assert refusal.returncode == 1 and grant["worker"] in refusal.stderr
+            assert stuck.daemon.wait(30) == 1 and grant["worker"] in stuck.log.splitlines()[-1]
+            wait_until(lambda: closing.log.count("info waiting") >= 2)
+            assert not stopping.done()
+        finally:
+            gate.unlink()
+        assert stopping.result().returncode == 0
+    assert (tmp_path / "archive").exists() and not closing.processes()

@@ -230,9 +230,9 @@ def test_the_grace_time_waits_until_all_workers_of_a_request_have_started():
     quick, slow = (lease.worker for lease in request.leases)
     pool.advance({quick: Activity(), slow: Activity(starting=True)}, 50)
     pool.advance({quick: Activity(), slow: Activity(attached=True)}, 55)
-    assert len(pool.leases) == 2
+    assert [lease.worker for lease in pool.leases.values()] == [quick, slow]
     pool.advance({quick: Activity(), slow: Activity(attached=True)}, 61)
-    assert [lease.worker for lease in pool.leases.values()] == [slow]
+    assert [lease.worker for lease in pool.leases.values()] == [None, slow]
 
 
 def lapsed(pool, key, now):
@@ -273,3 +273,19 @@ def test_a_lease_is_stored_and_read_in_the_first_releases_format():
     lease = msgspec.convert(stored | {"seated": False}, Lease)
     assert (lease.workers, lease.reserved) == (["w1", "w2"], False)
     assert msgspec.to_builtins(lease).items() >= (stored | {"seated": False}).items()
+
+
+def test_a_former_workers_slow_close_is_not_cut_and_delays_no_recovery():
+    pool = Pool(2, Rules(grace=1000, idle_timeout=1000, spares=0))
+    (lease,) = settle(pool, pool.request(Request("key", "b", 1), 0), 0).leases
+    former = lease.worker
+    settle(pool, pool.replace(lease, former, "overlap", 0), 0)
+    pool.leave(lease, former, 0)
+    pool.advance({former: Activity(ended=lease.short, closing=True)}, 500)
+    assert pool.workers[former].state is State.CLEARING
+
+    dead = lease.worker
+    pool.exited(dead, Crash(dead, "b", "died"), False, 500)
+    settle(pool, pool.replace(lease, dead, "crash", 500), 500)
+    pool.advance({former: Activity(ended=lease.short)}, 513)  # past its deadline, and its keeper does nothing
+    assert pool.workers[former].state is State.STOPPING
