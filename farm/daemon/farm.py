@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import secrets
 import select
 import sys
@@ -20,7 +21,7 @@ from farm.daemon.stock import Stock
 from farm.daemon.supervisor import Supervisor
 from farm.daemon.tickets import FEATURES, Tickets
 from farm.worker import permissions
-from farm.worker.process import files
+from farm.worker.process import files, status_block
 from farm_client.protocol import VERSION, errors, limits
 from farm_client.protocol.errors import FarmError, FarmFull, LeaseLost, ProtocolError
 from farm_client.protocol.messages import Crash, Grant, Offer
@@ -188,11 +189,14 @@ class Farm:
             return self.tickets.grant(lease, None if worker is None else _text(worker))
 
     @remote
-    def expire(self, id: str, worker: str) -> Grant:
+    def expire(self, id: str, worker: str, unless_busy: bool = False) -> Grant:
         """Kills a worker that has not answered in time, and says where it hung."""
         with self._supervisor.changing():
             lease = self._find(id)
             if _text(worker) in lease.workers:
+                deadline = self._supervisor.processes[worker].status[status_block.DEADLINE]
+                if unless_busy and time.monotonic() < deadline < math.inf:  # its keeper sees to that call
+                    return self.tickets.grant(lease, worker)
                 self._supervisor.enforcer.order(worker, files.EXPIRE, clock.now())
         self._supervisor.wait_for(lambda: worker not in self._supervisor.processes, 3)
         with self._supervisor.changing():

@@ -50,6 +50,7 @@ class Lease(msgspec.Struct):
     reserved: bool = msgspec.field(default=True, name="seated")  # it counts against the capacity
     wants_worker: bool = True
     since: float = 0.0  # when we last heard of its holder
+    lost_at: float = 0.0  # when we last saw one of its workers die
 
     @property
     def short(self) -> str:

@@ -74,7 +74,7 @@ class Pool:
         alive = {worker.name: worker for worker in workers}
         for lease in leases:
             self.leases[lease.id] = lease
-            lease.since, lease.wants_worker = now, False
+            lease.since, lease.lost_at, lease.wants_worker = now, now, False
             for name in lease.workers:
                 if name not in alive:
                     self._lose(lease, name, crashes.get(name, lease.crash), now)
@@ -259,7 +259,7 @@ class Pool:
     def _lose(self, lease: Lease, name: str, crash: Crash | None, now: float) -> None:
         lease.worker = None if name == lease.worker else lease.worker
         _set_formers(lease, [former for former in lease.formers if former != name])
-        lease.crash, lease.since = crash, now
+        lease.crash, lease.since, lease.lost_at = crash, now, now
         if crash and lease.workers:
             lease.losses = [*lease.losses, crash][-_REMEMBERED_LOSSES:]
         self._effects.append(Save(lease))
@@ -305,9 +305,8 @@ class Pool:
         while self.queue:
             request = self.queue[0]
             missing = self.reserved + request.count - self.capacity
-            if (
-                request.holder == START_UP_CHECK
-            ):  # it takes no lease back, but may borrow a dead worker's room
+            if request.holder == START_UP_CHECK:
+                # It takes no lease back, but may borrow a dead worker's room.
                 if missing > sum(one.reserved and not one.workers for one in self.leases.values()):
                     return
             elif missing > 0:

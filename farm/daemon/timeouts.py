@@ -38,10 +38,12 @@ def idle(
     for lease in leases:
         seen = _seen(lease, activity)
         if lease.worker and not any(one.busy or one.starting for one in seen):
-            used = max(lease.since, *(one.quiet_since for one in seen))
-            if now > used + idle_timeout:
-                found.append((used, lease))
-    return [lease for _, lease in sorted(found, key=lambda pair: pair[0])]
+            found.append((max(lease.since, *(one.quiet_since for one in seen)), lease))
+        elif lease.reserved and not (
+            lease.workers or lease.wants_worker
+        ):  # its holder only says that it lives
+            found.append((lease.lost_at, lease))
+    return [lease for used, lease in sorted(found, key=lambda pair: pair[0]) if now > used + idle_timeout]
 
 
 def _seen(lease: Lease, activity: Mapping[str, Activity]) -> list[Activity]:

@@ -72,9 +72,7 @@ class Workers(Mapping[str, Worker]):
     def assign(self, lease: Lease, limit: int, now: float) -> str | None:
         """An idle worker, or a new one while there are fewer than `limit`."""
         for worker in self._in(State.IDLE):
-            if (
-                worker.last_lease == lease.id
-            ):  # left alone, one would pile up for each move that is called off
+            if worker.last_lease == lease.id:  # or one would pile up for each move that is called off
                 self.stop(worker.name, now)
         if fitting := [worker for worker in self._in(State.IDLE) if worker.env in (lease.env, None)]:
             worker = max(fitting, key=lambda worker: (worker.env is not None, worker.since))

@@ -22,7 +22,7 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
         case effects.Open(farm, ticket, deadline):
             return farm.open_wire(ticket, deadline)
         case effects.AskTicket(farm, grant, seconds, kill):
-            return _ask_ticket(fleet, farm, grant, seconds, "expire" if kill else "connect")
+            return _ask_ticket(fleet, farm, grant, seconds, kill)
         case effects.Replace(farm, grant, released, seconds):
             same = None if released else _replace(fleet, farm, grant, seconds)
             return same or fleet.acquire(grant.env, 1, seconds)[0]
@@ -39,10 +39,12 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
     return None
 
 
-def _ask_ticket(fleet: Fleet, farm: Connection, grant: Grant, seconds: float, method: str) -> Grant:
+def _ask_ticket(fleet: Fleet, farm: Connection, grant: Grant, seconds: float, kill: bool) -> Grant:
+    method = "expire" if kill else "connect"
+    spare = {"unless_busy": True} if kill and "unless_busy" in grant.features else {}
     for _ in attempts(time.monotonic() + seconds):
         try:
-            return parse(farm.call(method, id=grant.lease, worker=grant.worker), Grant)
+            return parse(farm.call(method, id=grant.lease, worker=grant.worker, **spare), Grant)
         except FarmUnavailable as error:
             failure = error
             if time.monotonic() > fleet.patience(farm, math.inf):  # other farms may have joined meanwhile

@@ -60,6 +60,15 @@ def test_a_holder_whose_worker_dies_during_a_long_update_keeps_its_room(serve):
 
 
 @pytest.mark.slow
+def test_the_room_of_a_dead_worker_is_taken_back_from_a_holder_that_stays_idle(serve):
+    box = serve("--workers", 1, "--idle-timeout", 2)
+    with farm_client.make("CartPole-v1", box.address, on_crash="replay") as env:
+        os.kill(box.pid_of(env), signal.SIGKILL)
+        with farm_client.make("CartPole-v1", box.address), pytest.raises(LeaseLost, match="--idle-timeout"):
+            env.reset()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["step", "step_wait"])
 def test_a_step_that_finds_no_room_for_one_worker_leaves_the_envs_in_step(serve, then):
     box, local = serve("--import", "sims", "--workers", 2, "--grace", 1), sync(Walk, 2)
@@ -69,7 +78,7 @@ def test_a_step_that_finds_no_room_for_one_worker_leaves_the_envs_in_step(serve,
     ):
         pid = envs.call("pid")[1]
         play_alike(envs, local, 2)
-        relay.refuses = True  # so that the farm does not hear from the holder
+        relay.refuses = True  # its open streams go on, but the daemon does not hear from the holder
         os.kill(pid, signal.SIGKILL)
         with farm_client.make("CartPole-v1", box.address):
             relay.refuses = False
