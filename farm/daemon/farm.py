@@ -225,10 +225,10 @@ class Farm:
             pool.recycle(self._find(id), clock.now())
 
     @remote
-    def leave(self, id: str, worker: str) -> None:
+    def leave(self, id: str, worker: str, keep_lease: bool = False) -> None:
         with self._supervisor.changing() as pool:
             if lease := pool.leases.get(_text(id)):
-                pool.leave(lease, _text(worker), clock.now())
+                pool.leave(lease, _text(worker), clock.now(), bool(keep_lease))
 
     def _find(self, lease_id: str) -> Lease:
         if (lease := self._supervisor.pool.find(_text(lease_id))) is None:

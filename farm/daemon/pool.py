@@ -180,8 +180,11 @@ class Pool:
         former = old in lease.formers or any(crash.worker == old for crash in lease.losses)
         return lease.worker not in (None, old) and not (reason == "crash" and former)
 
-    def leave(self, lease: Lease, worker: str, now: float) -> None:
-        """The holder is done with `worker`, and so with the lease unless that has another."""
+    def leave(self, lease: Lease, worker: str, now: float, keep_lease: bool = False) -> None:
+        """The holder is done with `worker`, and so with the lease unless that has another.
+
+        `keep_lease` says that the holder counts on another, and may not know yet that it has died.
+        """
         lease.losses = [crash for crash in lease.losses if crash.worker != worker]
         if worker in lease.formers and len(lease.workers) > 1:
             _set_formers(lease, [name for name in lease.formers if name != worker])
@@ -189,7 +192,10 @@ class Pool:
             self._effects.append(Save(lease))
         elif lease.former and worker != lease.former and lease.worker in (None, worker):
             self._call_off_move(lease, now)
-        elif lease.worker in (None, worker):
+        elif keep_lease and worker in lease.workers:
+            self.workers.clear(worker, "Its holder has left it.", now)
+            self._lose(lease, worker, lease.crash, now)
+        elif lease.worker in (None, worker) and not keep_lease:
             self.end(lease, "This lease was released.", now)
 
     def end(self, lease: Lease, reason: str, now: float) -> None:
@@ -243,7 +249,8 @@ class Pool:
 
     def advance(self, activity: Mapping[str, Activity], now: float) -> None:
         for name, lease_id in self.workers.closed_by_holders(activity):
-            self.leave(self.leases[lease_id], name, now)
+            lease = self.leases[lease_id]
+            self.leave(lease, name, now, keep_lease=bool(lease.losses))  # its holder's own call will tell
         self.workers.follow(activity, now)
         self._expire(activity, now)
         self._admit(activity, now)

@@ -89,22 +89,22 @@ def connect(stream: Stream) -> Procedure[None]:
     raise problem
 
 
-def release(stream: Stream, close: Frame | None) -> Procedure[Reply | None]:
+def release(stream: Stream, close: Frame, keep_lease: bool = False) -> Procedure[Reply | None]:
     """Gives the worker back. An idle one is first sent `close`, and its reply is returned if one comes."""
     start, reply = (yield NOW), None
     with contextlib.suppress(FarmError):
         yield from _read_goodbye(stream)
-        if close and stream.connected and not stream.waiting:
+        if stream.connected and not stream.waiting:
             reply = yield from _try(stream, close, _CLOSE_SECONDS)
     yield from disconnect(stream)
-    yield from leave(stream, start + _CLOSE_SECONDS - (yield NOW))
+    yield from leave(stream, start + _CLOSE_SECONDS - (yield NOW), keep_lease)
     return reply
 
 
-def leave(stream: Stream, seconds: float = _CLOSE_SECONDS) -> Procedure[None]:
+def leave(stream: Stream, seconds: float = _CLOSE_SECONDS, keep_lease: bool = False) -> Procedure[None]:
     if not stream.released:  # after a take-over the lease is another holder's
         stream.release()
-        yield Leave(stream.farm, stream.grant, max(seconds, 0))
+        yield Leave(stream.farm, stream.grant, max(seconds, 0), keep_lease)
 
 
 def disconnect(stream: Stream) -> Procedure[None]:

@@ -84,6 +84,7 @@ class Leave(Effect, frozen=True):
     farm: Any
     grant: Grant
     seconds: float
+    keep_lease: bool  # we go on with another of the lease's workers
 
 
 class PassOver(Effect, frozen=True):

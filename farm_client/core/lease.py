@@ -230,11 +230,6 @@ class Lease:
         self.streams = [stream, *self.streams] if overlap else [stream]
         return stream
 
-    def switch_back(self) -> None:
-        """Undoes a switch with `overlap`, before any env has moved."""
-        self.streams = self.streams[1:]
-        self._left_behind = {i: old for i, old in self._left_behind.items() if old is not self.streams[0]}
-
     def wants_successor(self, call: Call) -> bool:
         """Whether the newest worker is itself due to be replaced, and its farm can do that now."""
         overlaps = any(old.grant.lease == self.grant.lease for old in self.streams[1:])
@@ -257,8 +252,9 @@ class Lease:
         """The older streams that no env is left on."""
         return [old for old in self.streams[1:] if old not in self._left_behind.values()]
 
-    def drop(self, old: Stream) -> None:
-        self.streams = [stream for stream in self.streams if stream is not old]
+    def drop(self, gone: Stream) -> None:
+        self.streams = [stream for stream in self.streams if stream is not gone]
+        self._left_behind = {i: old for i, old in self._left_behind.items() if old is not self.streams[0]}
 
     def crashed(self, call: Call | None, *, blame: bool) -> None:
         """The call gets a new number, since the next worker's first requests come before it."""

@@ -23,6 +23,7 @@ from farm_client.core.effects import (
 )
 from farm_client.core.lease import Call, Lease
 from farm_client.core.states import Event, State
+from farm_client.core.stream import Stream
 from farm_client.protocol.errors import Closed, EnvCrashed, EnvError, FarmError, LeaseLost
 from farm_client.protocol.messages import STEPS, Description, Op, fields, parse
 
@@ -132,8 +133,7 @@ def _move(lease: Lease, call: Call) -> Procedure[None]:
     reply = yield from connecting.exchange(stream, call.continuation, stream.timeout * len(call.suspended))
     lease.continued(call, reply)
     for old in lease.emptied():
-        yield from connecting.release(old, lease.request(Op.CLOSE))
-        lease.drop(old)
+        yield from _let_go(lease, old)
 
 
 def _start_successor(lease: Lease) -> Procedure[bool]:
@@ -153,10 +153,16 @@ def _start_successor(lease: Lease) -> Procedure[bool]:
             raise Crashed(new, "could not build the env") from None
         if new.farm is not old.farm:
             yield PassOver(new.farm, failure)
-        yield from connecting.release(new, lease.request(Op.CLOSE))
-        lease.switch_back()  # the envs are still whole where they were
+        yield from _let_go(lease, new)  # the envs are still whole where they were
         return False
     return True
+
+
+def _let_go(lease: Lease, stream: Stream) -> Procedure[None]:
+    """Gives back one of several workers."""
+    shares_id = sum(other.grant.lease == stream.grant.lease for other in lease.streams) > 1
+    yield from connecting.release(stream, lease.request(Op.CLOSE), keep_lease=shares_id)
+    lease.drop(stream)
 
 
 def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
@@ -187,7 +193,7 @@ def _rebuild(lease: Lease, call: Call) -> Procedure[None]:
     """A new worker, with each env replayed if the journal allows, and otherwise marked as lost."""
     for old in lease.streams[1:]:  # if envs were moving, one new worker takes them all
         if old.grant.lease != lease.grant.lease:
-            yield from connecting.release(old, lease.request(Op.CLOSE))
+            yield from _let_go(lease, old)
         yield from connecting.disconnect(old)
         lease.drop(old)
     try:

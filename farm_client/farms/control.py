@@ -29,9 +29,9 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
         case effects.AskSuccessor(farm, grant, overlap):
             with contextlib.suppress(FarmUnavailable, FarmFull, AuthError):
                 return _ask_successor(fleet, farm, grant, "overlap" if overlap else "move")
-        case effects.Leave(farm, grant, seconds):
+        case effects.Leave(farm, grant, seconds, keep_lease):
             with contextlib.suppress(FarmError):  # the farm frees it after its grace time
-                farm.insist("leave", fleet.patience(farm, seconds), id=grant.lease, worker=grant.worker)
+                farm.insist("leave", fleet.patience(farm, seconds), **_naming(grant, keep_lease=keep_lease))
         case effects.PassOver(farm, error):
             return fleet.pass_over(farm, error)
         case effects.HasOthers(farm):
@@ -39,12 +39,17 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
     return None
 
 
+def _naming(grant: Grant, **flags: bool) -> dict[str, Any]:
+    """The arguments that name the grant's worker, with the flags that are set and that its farm knows."""
+    known = {name: True for name, value in flags.items() if value and name in grant.features}
+    return {"id": grant.lease, "worker": grant.worker, **known}
+
+
 def _ask_ticket(fleet: Fleet, farm: Connection, grant: Grant, seconds: float, kill: bool) -> Grant:
     method = "expire" if kill else "connect"
-    spare = {"unless_busy": True} if kill and "unless_busy" in grant.features else {}
     for _ in attempts(time.monotonic() + seconds):
         try:
-            return parse(farm.call(method, id=grant.lease, worker=grant.worker, **spare), Grant)
+            return parse(farm.call(method, **_naming(grant, unless_busy=kill)), Grant)
         except FarmUnavailable as error:
             failure = error
             if time.monotonic() > fleet.patience(farm, math.inf):  # other farms may have joined meanwhile
@@ -56,7 +61,7 @@ def _replace(fleet: Fleet, farm: Connection, grant: Grant, seconds: float) -> Gr
     """A new worker under the same id, unless the farm is gone or has forgotten the lease."""
     until = fleet.patience(farm, max(seconds, _REPLACE_SECONDS))
     try:
-        answer = farm.insist("replace", until, waits=True, id=grant.lease, worker=grant.worker)
+        answer = farm.insist("replace", until, waits=True, **_naming(grant))
     except (FarmUnavailable, FarmFull, AuthError):
         if fleet.alone() is farm:
             raise
@@ -65,9 +70,10 @@ def _replace(fleet: Fleet, farm: Connection, grant: Grant, seconds: float) -> Gr
 
 
 def _ask_successor(fleet: Fleet, farm: Connection, grant: Grant, reason: str) -> Granted | None:
-    request = {"id": grant.lease, "worker": grant.worker, "timeout": _MOVE_SECONDS, "reason": reason}
     try:
-        answer = farm.call("replace", 2 * _MOVE_SECONDS, **request)
+        answer = farm.call(
+            "replace", 2 * _MOVE_SECONDS, timeout=_MOVE_SECONDS, reason=reason, **_naming(grant)
+        )
     except FarmFull:  # it is draining
         return fleet.acquire(grant.env, 1, 0, avoid=[farm])[0]
     return answer and (farm, parse(answer, Grant))

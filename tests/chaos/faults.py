@@ -34,7 +34,7 @@ class Site:
         found = []
         for process in self.box.processes():
             with contextlib.suppress(psutil.Error, OSError):
-                folder = next(word for word in process.cmdline() if word.startswith(str(self.state)))
+                folder = next(word for word in process.info["cmdline"] if word.startswith(str(self.state)))
                 with open(os.path.join(folder, "page"), "rb") as file:
                     status = memoryview(file.read()).cast("d")
                 if status and status[status_block.ATTACHED] and status[status_block.PID] == process.pid:

@@ -14,6 +14,8 @@ from gymnasium.error import ClosedEnvironmentError
 
 import farm_client
 from farm_client import EnvError, FarmFull, LeaseLost
+from farm_client.core.lease import Lease
+from farm_client.protocol.messages import Op
 from harness import Relay, assert_same, clean_environment, is_alive, play_alike, sync, wait_until
 from sims import Walk, fail_on_one, fresh
 
@@ -157,3 +159,27 @@ def test_a_closed_vector_raises_gymnasiums_error_too(make_vec):
         with pytest.raises(LeaseLost) as caught:
             use(actions)
         assert isinstance(caught.value, ClosedEnvironmentError)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("before", "victims"), [(Op.CLOSE, 1), (Op.BUILD, 2)], ids=["successor", "both"])
+def test_giving_one_worker_back_does_not_end_a_lease_whose_other_has_died(
+    serve, monkeypatch, before, victims
+):
+    box, request = serve(), Lease.request
+
+    def kill_first(lease, op, *args):
+        if op == before:
+            monkeypatch.undo()
+            wait_until(lambda: all(worker["pid"] for worker in box.held()))
+            for worker in sorted(box.held(), key=lambda worker: worker["age"])[:victims]:
+                os.kill(worker["pid"], signal.SIGKILL)
+            wait_until(lambda: len(box.status()["crashes"]) == victims)
+        return request(lease, op, *args)
+
+    with farm_client.make_vec("CartPole-v1", 2, box.address, envs_per_worker=2, on_crash="replay") as envs:
+        monkeypatch.setattr(Lease, "request", kill_first)
+        box.call("renew")
+        play_alike(envs, sync("CartPole-v1", 2), 20)
+        assert len(box.status()["crashes"]) == victims
+    assert box.status()["leases"] == 0

@@ -198,7 +198,7 @@ class ModelFarm:
                 if not overlap:
                     del self.held[grant.worker]
                 return self, self.grant()
-            case effects.Leave(_, grant, _):
+            case effects.Leave(_, grant):
                 self.held.pop(grant.worker, None)
             case effects.HasOthers() | effects.PassOver():
                 return False
