@@ -138,7 +138,7 @@ def drain(site, random):
     yield True
     time.sleep(1.5)
     with site.daemon_lock:  # a restart ends the drain
-        site.box.call("stop", keep_workers=True)
+        site.box.daemon.send_signal(signal.SIGHUP)
         site.box.daemon.wait(30)
         site.restart()
 
