@@ -15,8 +15,7 @@ import msgspec
 
 from farm.daemon.settings import Settings
 from farm.worker.config import Assignment
-from farm.worker.process import control_socket, files, status_block
-from farm.worker.process.main import import_modules
+from farm.worker.process import control_socket, files
 from farm.worker.serving.server import Server
 
 _TICK_SECONDS = 0.02
@@ -27,12 +26,11 @@ _open_orders: set[int] = set()
 class ThreadWorker:
     """A `Launcher`. One thread serves; another stands in for the keeper, as far as a thread can."""
 
-    def __init__(self, settings: Settings, folder: Path, slot: int, orders: int, entrance: socket.socket):
+    def __init__(self, settings: Settings, folder: Path, slot: int, orders: int, control: socket.socket):
         self._folder = folder
-        self._assignment = msgspec.json.decode((folder / files.CONFIG).read_bytes(), type=Assignment)
-        self._door = entrance.dup()
-        self._server = Server(str(folder), self._door, self._assignment)
-        self._server.page[status_block.PID] = os.getpid()
+        assignment = msgspec.json.decode((folder / files.CONFIG).read_bytes(), type=Assignment)
+        self._control = control.dup()
+        self._server = Server(str(folder), self._control, assignment)
         self._code = 0
         self._orders = os.dup(orders)
         _open_orders.add(self._orders)
@@ -45,9 +43,8 @@ class ThreadWorker:
         self._keeper.join()
 
     def _serve(self) -> None:
-        with self._door:
+        with self._control:
             try:
-                import_modules(self._server, self._assignment)
                 self._server.run()
             except BaseException as error:  # a failed import, or the env's sys.exit
                 self._code = error.code if isinstance(error, SystemExit) and type(error.code) is int else 1
@@ -61,8 +58,8 @@ class ThreadWorker:
             # A thread cannot be killed. One that stays in a call closes its envs when that returns.
             give_up = time.monotonic() + _STOP_SECONDS
             while self._worker.is_alive() and time.monotonic() < give_up:
-                self._server.running = False
-                control_socket.knock(str(self._folder), control_socket.Command("wake", ""))
+                self._server.stop()
+                control_socket.send(str(self._folder), control_socket.Command("wake", ""))
                 self._worker.join(_TICK_SECONDS)
             with contextlib.suppress(OSError):
                 (self._folder / files.EXIT).write_text(f"{self._code % 256} {why}")

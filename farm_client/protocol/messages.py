@@ -127,7 +127,7 @@ class Description(Struct, frozen=True):
 
 
 class Notes(Struct):
-    """What a reply says beside its results. Envs go by their place in the worker."""
+    """What a reply says beside its results. Envs go by their index in the worker."""
 
     failures: list[Failure] = []
     warnings: list[str] = []

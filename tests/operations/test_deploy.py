@@ -77,9 +77,7 @@ def test_the_units_commands_keep_workers_through_crash_and_reload_but_not_a_stop
 
     with make("CartPole-v1", url, token=TOKEN) as env:
         (worker,) = [
-            one
-            for one in psutil.Process(service.pid).children(True)
-            if "farm.worker.process.main" in one.cmdline()
+            one for one in psutil.Process(service.pid).children(True) if "farm.worker.main" in one.cmdline()
         ]
         events = {5: psutil.Process.kill, 10: reload}
         play_alike(

@@ -1,111 +1,107 @@
-"""One env in a worker, and where it stands between reset, episode, ending and crash."""
+"""One env of a lease, and its phase between reset, episode, recycle and crash."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import enum
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium
 
 from farm.worker import permissions
-from farm.worker.config import Config
 from farm.worker.envs import checkpoint, known
-from farm.worker.envs.native import NativeEnv
-from farm.worker.process.recycling import Wear
-from farm_client.protocol.messages import Autoreset, Notes
-from farm_client.protocol.values import Opaque, copy_of, dumps, loads, with_stand_ins
+from farm.worker.envs.context import Context
+from farm.worker.envs.kinds.interface import Simulator, Step
+from farm.worker.process import status_block
+from farm_client.protocol.values import copy_of, dumps, loads
 
-Step = tuple[Any, ...]
+
+class Phase(enum.Enum):
+    """What the env's next step does."""
+
+    UNSTARTED = enum.auto()  # raises ResetNeeded
+    RUNNING = enum.auto()  # steps the env
+    ENDED = enum.auto()  # resets it, under next-step autoreset
+    LOST = enum.auto()  # truncates the episode, which died with another worker
+    # In these the env is absent: requests pass it over.
+    VACANT = enum.auto()  # built, and waiting for a RESTORE, LOSE or CONTINUE
+    SUSPENDED = enum.auto()  # stopped before a reset, to continue in a successor or here
+    AHEAD = enum.auto()  # restored from a checkpoint that the replay has not reached yet
+
+
+# Looking a member up on its class is slow before Python 3.12.
+_RUNNING, _ENDED = Phase.RUNNING, Phase.ENDED
+_ABSENT = (Phase.VACANT, Phase.SUSPENDED, Phase.AHEAD)
 _NO_OUTCOME: Step = (0.0, False, False, {})
+_last_of = operator.attrgetter("last")
 
 
-class Parked(Exception):
-    """The env has stopped before a reset, to go on in another worker."""
-
-
-@dataclass
-class Context:
-    """What the envs of one lease share."""
-
-    wear: Wear
-    config: Config
-    autoreset: Autoreset = "Disabled"
-    track: bool = False
-    with_globals: bool = False  # one env has the process, and so its global generators, to itself
-    replaying: bool = False
-    notes: Notes | None = None
-    reported: set[str] = field(default_factory=set)
-
-    def note(self) -> Notes:
-        if self.notes is None:
-            self.notes = Notes()
-        return self.notes
-
-    def travelling(self, info: Any) -> Any:
-        return with_stand_ins(info, "info", self._report)
-
-    def _report(self, path: str, stand_in: Opaque) -> None:
-        if path not in self.reported and len(self.reported) < 100:
-            self.reported.add(path)
-            self.note().warnings.append(
-                f"{path} has the type {stand_in.type_name}, which cannot travel, so it arrives as a "
-                "farm_client.Opaque with its repr."
-            )
+class Absent(Exception):
+    """The env has no result for this request, and has not failed either."""
 
 
 class Hosted:
-    """`step` is always what the next step has to do, so a batch's loop has no cases to tell apart."""
-
-    def __init__(self, env: gymnasium.Env[Any, Any], place: int, context: Context) -> None:
-        self.env = env
-        self.place = place
+    def __init__(self, simulator: Simulator, index: int, context: Context, *, vacant: bool) -> None:
+        self.simulator = simulator
+        self.env = env = simulator.env
+        self.index = index
         self.exact = known.is_exact(env)
-        self.here = True  # False while another worker has it, or a replay has not reached it
-        self.attributes: set[str] = set()
+        self.phase = Phase.VACANT if vacant else Phase.UNSTARTED
         self.digest = 0
-        self.last: Step | None = None
-        self.step: Callable[[Any], Step] = self._refuse
+        self.last: Step | None = None  # of a reset or a batch, for a reset whose mask leaves this env out
         self._context = context
-        self._parked = False
-        self._has_checks = self.exact  # that its steps may yet be led past
+        self._attributes: set[str] = set()  # that the holder has set
+        self._phase_when_back = Phase.UNSTARTED  # from being absent
+        self._has_checks = self.exact  # Gymnasium's checking wrappers are still on the path of a step
         self._play: Callable[[Any], Step] = self._play_tracked if context.track else env.step
+        if not vacant:
+            self._send_checkpoint()
+
+    @property
+    def present(self) -> bool:
+        return self.phase not in _ABSENT
+
+    def step(self, action: Any) -> Step:
+        if self.phase is _RUNNING:
+            return self._play(action)
+        if self.phase is _ENDED:
+            observation, _, _, _, info = self.reset(None, None)
+            return self.simulator.filler(observation, info, truncated=False)
+        if self.phase is Phase.LOST:
+            assert self.last
+            # The holder never resets a native vector env, which it expects to reset itself.
+            self.phase = _ENDED if self.simulator.batched else Phase.UNSTARTED
+            return self.simulator.filler(self.last[0], {"env_crashed": True}, truncated=True)
+        if self.phase is Phase.UNSTARTED:
+            raise gymnasium.error.ResetNeeded("Cannot call env.step() before calling env.reset()")
+        raise Absent
 
     def reset(self, seed: int | None, options: Any, outcome: Step = _NO_OUTCOME) -> Step:
         """As a step: the first observation, with the reward, flags and info of `outcome`."""
         context = self._context
-        if not context.replaying and context.wear.is_due(self.place):
-            outcome = (*outcome[:3], context.travelling(outcome[3]))
-            context.note().suspended[self.place] = self._checkpoint(reset=(seed, options), outcome=outcome)
-            self.here, self._parked = False, True
-            raise Parked
-        return self._reset(seed, options, outcome, announce=self.exact)
+        if not context.replaying and context.recycle_rule.is_due(self.index):
+            self._suspend(seed, options, outcome)
+            raise Absent
+        return self._reset(seed, options, outcome, new_checkpoint=self.exact)
 
-    def end_episode(self, step: Step) -> Step:
-        """What a batch gives for a step that ended the episode."""
-        mode = self._context.autoreset
-        if mode != "SameStep":
-            self.step = self._autoreset if mode == "NextStep" else self._refuse
-            return step
-        observation, reward, terminated, truncated, info = step
-        # A copy, since the reset may write into the same buffers.
-        final = {"final_obs": copy_of(observation), "final_info": copy_of(info)}
-        return self.reset(None, None, (reward, terminated, truncated, final))
+    def assign(self, name: str, value: Any, *, force: bool) -> bool:
+        if was_set := checkpoint.set_attribute(self.env, name, value, force=force):
+            self._attributes.add(name)
+        return was_set
 
-    def as_filler(self, step: Step) -> Step:
-        """The step that stands for an autoreset."""
-        return self.env.filler(step[0], step[4], truncated=False) if isinstance(self.env, NativeEnv) else step
-
-    def arrive(self, data: bytes) -> Step:
-        """Runs the reset before which the env parked, here or in an earlier worker."""
-        saved, stayed = loads(data), self._parked
-        if not stayed:
+    def continue_from(self, data: bytes) -> Step:
+        """Runs the reset before which the env was suspended, here or in an earlier worker."""
+        moved = self.phase is not Phase.SUSPENDED
+        self._come_back()
+        saved = loads(data)
+        if moved:
             self._restore_state(saved["state"])
-        self.here, self._parked = True, False
         seed, options = saved["reset"]
-        return self._reset(seed, options, saved["outcome"], announce=self.exact or not stayed)
+        return self._reset(seed, options, saved["outcome"], new_checkpoint=self.exact or moved)
 
     def restore(self, data: bytes) -> None:
+        self._come_back()
         saved = loads(data)
         self._restore_state(saved["state"])
         self.digest = 0
@@ -113,71 +109,116 @@ class Hosted:
             self._mark_lost(saved["lost"])
         if "reset" in saved:
             seed, options = saved["reset"]
-            self._reset(seed, options, _NO_OUTCOME, announce=False)
+            self._reset(seed, options, _NO_OUTCOME, new_checkpoint=False)
+
+    def join_replay(self, reached: bool) -> None:
+        """Says whether the replay has reached this env's checkpoint. Until then its calls are not for us."""
+        if reached:
+            self._come_back()
+        elif self.present:
+            self._leave(Phase.AHEAD)
 
     def lose(self, attributes: dict[str, Any], seen: tuple[Any, bool] | None) -> None:
-        """Its episode died with another worker. If it was `seen`, its next step is the truncation."""
+        """Its episode died with another worker. `seen` is the last observation, and whether it was final."""
         self._restore_state({"attributes": attributes})
         self._mark_lost(seen)
-        self.announce(lost=seen)
+        self._send_checkpoint(lost=seen)
 
-    def announce(self, **what_follows: Any) -> None:
+    def _suspend(self, seed: int | None, options: Any, outcome: Step) -> None:
+        context = self._context
+        outcome = (*outcome[:3], context.travelling(outcome[3]))
+        context.note().suspended[self.index] = self._checkpoint(reset=(seed, options), outcome=outcome)
+        self._leave(Phase.SUSPENDED)
+
+    def _leave(self, phase: Phase) -> None:
+        self._phase_when_back, self.phase = self.phase, phase
+
+    def _come_back(self) -> None:
+        if not self.present:
+            self.phase = self._phase_when_back
+
+    def _send_checkpoint(self, **what_follows: Any) -> None:
         """Gives the holder a checkpoint, from which a replay would start."""
         self.digest = 0
         if self._context.track and not self._context.replaying:
-            self._context.note().checkpoints[self.place] = self._checkpoint(**what_follows)
+            self._context.note().checkpoints[self.index] = self._checkpoint(**what_follows)
 
     def _checkpoint(self, **what_follows: Any) -> bytes:
         with_globals = self._context.with_globals and not self.exact
-        state = checkpoint.take(self.env, self.attributes, with_globals=with_globals)
+        state = checkpoint.take(self.env, self._attributes, with_globals=with_globals)
         return dumps({"state": state, **what_follows})
 
     def _restore_state(self, state: dict[str, Any]) -> None:
         for name in state["attributes"]:  # a checkpoint has been through the client's hands
             permissions.check_attribute(self._context.config, name)
         checkpoint.restore(self.env, state)
-        self.attributes |= state["attributes"].keys()
+        self._attributes |= state["attributes"].keys()
 
-    def _reset(self, seed: int | None, options: Any, outcome: Step, *, announce: bool) -> Step:
+    def _reset(self, seed: int | None, options: Any, outcome: Step, *, new_checkpoint: bool) -> Step:
         context = self._context
-        if announce and context.track:
-            self.announce(reset=(seed, options))
-        context.wear.count_reset(self.place)
+        if new_checkpoint and context.track:
+            self._send_checkpoint(reset=(seed, options))
+        context.recycle_rule.count_reset(self.index)
         observation, info = self.env.reset(seed=seed, options=options)
         if self._has_checks:
             self._has_checks = known.pass_spent_checks(self.env)
         if context.track:
             self.digest = checkpoint.after_reset(self.digest, observation, self.env)
         reward, terminated, truncated, final = outcome
-        self.step = self._play
+        self.phase = _RUNNING
         self.last = observation, reward, terminated, truncated, {**final, **info} if final else info
         return self.last
 
+    def _end_episode(self, step: Step) -> Step:
+        """What a batch gives for a step that ended the episode."""
+        mode = self._context.autoreset
+        if mode != "SameStep":
+            self.phase = _ENDED if mode == "NextStep" else Phase.UNSTARTED
+            return step
+        observation, reward, terminated, truncated, info = step
+        # A copy, since the reset may write into the same buffers.
+        final = {"final_obs": copy_of(observation), "final_info": copy_of(info)}
+        return self.reset(None, None, (reward, terminated, truncated, final))
+
     def _mark_lost(self, seen: tuple[Any, bool] | None) -> None:
-        self.here, self.step, self.last = True, self._refuse, None
+        self.phase, self.last = Phase.UNSTARTED, None
         if seen is not None:
             observation, ended = seen
             self.last = observation, 0.0, False, ended, {}
             if ended and self._context.autoreset != "SameStep":  # no episode was under way
-                self.end_episode(self.last)
+                self._end_episode(self.last)
             else:
-                self.step = self._truncate
+                self.phase = Phase.LOST
 
     def _play_tracked(self, action: Any) -> Step:
         step = self.env.step(action)
         self.digest = checkpoint.after_step(self.digest, step)
         return step
 
-    def _autoreset(self, action: Any) -> Step:
-        return self.as_filler(self.reset(None, None))
 
-    def _truncate(self, action: Any) -> Step:
-        assert self.last
-        if isinstance(self.env, NativeEnv):
-            self.step = self._autoreset
-            return self.env.filler(self.last[0], {"env_crashed": True}, truncated=True)
-        self.step = self._refuse
-        return self.last[0], 0.0, False, True, {"env_crashed": True}
+def step_each(
+    envs: list[Hosted], actions: Iterable[Any], context: Context
+) -> tuple[list[Step], list[Hosted]]:
+    """Steps the envs of a vector, with autoresets. Returns the steps, and the envs that have one."""
+    status, index_field, running = context.status, status_block.INDEX, _RUNNING
+    missing = []
+    for env, action in zip(envs, actions, strict=True):
+        status[index_field] = env.index
+        try:
+            # `step` would do for all, but its call is 3% of a cheap env's step.
+            step = env._play(action) if env.phase is running else env.step(action)
+            _, _, terminated, truncated, _ = step
+            env.last = env._end_episode(step) if terminated or truncated else step
+        except Absent:
+            missing.append(env)
+        except Exception as error:
+            context.fail(error, env.index)
+            missing.append(env)
+    if missing:
+        envs = [env for env in envs if env not in missing]
+    status[status_block.STEPS] += len(envs)
+    return [*map(_last_of, envs)], envs
 
-    def _refuse(self, action: Any) -> Step:
-        raise gymnasium.error.ResetNeeded("Cannot call env.step() before calling env.reset()")
+
+def digests_of(envs: list[Hosted]) -> list[int | None]:
+    return [None if env.phase in _ABSENT else env.digest for env in envs]

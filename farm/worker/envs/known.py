@@ -49,9 +49,9 @@ def wrapper_classes(env: gymnasium.Env[Any, Any]) -> Iterator[type]:
 
 
 def pass_spent_checks(env: gymnasium.Env[Any, Any]) -> bool:
-    """Leads steps past the two checking wrappers of `gymnasium.make`, which cost a cheap env a twentieth.
+    """Lets steps skip the two checking wrappers of `gymnasium.make`, which take 5% of a cheap step.
 
-    It waits until they have run all their checks and only pass steps on. Returns whether to try again.
+    It does so only once they have run all their one-time checks. Returns whether to try again later.
     """
     while isinstance(env, gymnasium.Wrapper) and type(env) is not OrderEnforcing:
         env = env.env

@@ -1,4 +1,4 @@
-"""The Unix socket through which the daemon reaches a worker. A knock never blocks the daemon."""
+"""The Unix socket through which the daemon reaches a worker. Sending a command never blocks the daemon."""
 
 from __future__ import annotations
 
@@ -18,36 +18,36 @@ class Command(msgspec.Struct, frozen=True):
     lease: str
     reason: str = ""
     tls: TlsFiles | None = None
-    place: int = 0  # the env to draw
-    reply_fd: int | None = None  # where the picture goes, which `answer` fills in
+    place: int = 0  # the index of the env to draw
+    reply_fd: int | None = None  # where the picture goes, which `receive` fills in
 
 
 @contextlib.contextmanager
 def _short_path(folder: str) -> Iterator[str]:
     """A socket's path may have about 100 bytes, and a state directory can lie deeper."""
-    path = os.path.join(folder, files.DOOR)
+    path = os.path.join(folder, files.CONTROL_SOCKET)
     if len(os.fsencode(path)) < 100:
         yield path
         return
     fd = os.open(folder, os.O_RDONLY)
     try:
-        yield f"/proc/self/fd/{fd}/{files.DOOR}"
+        yield f"/proc/self/fd/{fd}/{files.CONTROL_SOCKET}"
     finally:
         os.close(fd)
 
 
 def listen(folder: str) -> socket.socket:
-    """Called before the worker exists, so that knocks can queue while it starts."""
+    """Called before the worker exists, so that commands can queue while it starts."""
     with contextlib.ExitStack() as on_error, _short_path(folder) as path:
-        door = on_error.enter_context(socket.socket(socket.AF_UNIX))
-        door.bind(path)
-        door.listen(128)
+        listener = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(path)
+        listener.listen(128)
         on_error.pop_all()
-    return door
+    return listener
 
 
-def knock(folder: str, message: Command, fds: Sequence[int] = ()) -> bool:
-    """False if the worker is gone, or too many knocks are waiting."""
+def send(folder: str, message: Command, fds: Sequence[int] = ()) -> bool:
+    """False if the worker is gone, or too many commands are waiting."""
     try:
         with socket.socket(socket.AF_UNIX) as sock, _short_path(folder) as path:
             sock.setblocking(False)
@@ -58,10 +58,10 @@ def knock(folder: str, message: Command, fds: Sequence[int] = ()) -> bool:
     return True
 
 
-def answer(door: socket.socket) -> tuple[Command, socket.socket | None] | None:
-    """The next knock, with the stream that came with it. Waits as long as the door's timeout says."""
+def receive(listener: socket.socket) -> tuple[Command, socket.socket | None] | None:
+    """The next command, with the stream that came with it. It waits as long as `listener` does."""
     try:
-        with door.accept()[0] as caller:
+        with listener.accept()[0] as caller:
             caller.settimeout(1)
             data, fds, _, _ = socket.recv_fds(caller, 1 << 16, 1)
         passed = socket.socket(fileno=fds[0]) if fds else None
@@ -73,3 +73,6 @@ def answer(door: socket.socket) -> tuple[Command, socket.socket | None] | None:
         return message, passed
     except (OSError, msgspec.DecodeError):
         return None
+
+
+knock = send  # the name that the daemon uses

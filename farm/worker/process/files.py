@@ -4,7 +4,7 @@ import os
 import signal
 
 CONFIG = "config.json"
-DOOR = "door"  # a Unix socket, through which the daemon passes streams
+CONTROL_SOCKET = "door"  # a Unix socket, through which the daemon passes streams
 LOG = "log"
 OLD_LOG = "log.1"
 EXIT = "exit"  # "CODE WHY", written by the keeper once no descendant is left

@@ -36,11 +36,11 @@ class Log:
 
 
 class Keeper:
-    def __init__(self, folder: str, orders: int, door: int, orphan_timeout: float) -> None:
+    def __init__(self, folder: str, orders: int, control: int, orphan_timeout: float) -> None:
         self._folder = folder
         self._orders = orders
         self._orphan_timeout = orphan_timeout
-        self._page = status_block.open_page(folder)
+        self._status = status_block.open_block(folder)
         self._log = Log(folder)
         self._why = "died"
         self._code: int | None = None
@@ -55,12 +55,12 @@ class Keeper:
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
         os.set_inheritable(orders, False)
-        self._output, self._pid = _spawn(folder, door)
+        self._output, self._pid = _spawn(folder, control)
 
     def run(self) -> None:
         try:
             while self._code is None:
-                self._wait(0.1 if self._page[status_block.ATTACHED] or self._kill_at else 1.0)
+                self._wait(0.1 if self._status[status_block.ATTACHED] or self._kill_at else 1.0)
                 self._reap()
                 if self._code is None:
                     self._enforce(monotonic())
@@ -123,13 +123,15 @@ class Keeper:
                 self._code = os.waitstatus_to_exitcode(status)
 
     def _enforce(self, now: float) -> None:
-        deadline = self._page[status_block.DEADLINE]
-        if self._daemon_listens or self._page[status_block.ATTACHED]:
+        deadline = self._status[status_block.DEADLINE]
+        if self._daemon_listens or self._status[status_block.ATTACHED]:
             self._wanted_at = now
         if deadline and now > deadline:
             self._expire(deadline)
         elif (
-            self._kill_at and now > self._kill_at and self._page[status_block.PHASE] != status_block.CLEARING
+            self._kill_at
+            and now > self._kill_at
+            and self._status[status_block.PHASE] != status_block.CLEARING
         ):
             os.kill(self._pid, signal.SIGKILL)
         elif now > self._wanted_at + self._orphan_timeout:
@@ -145,7 +147,7 @@ class Keeper:
         """Asks for the stack, then kills, unless the call has ended meanwhile."""
         os.kill(self._pid, files.STACK_SIGNAL)
         select.select([], [], [], _STACK_SECONDS)
-        if deadline in (None, self._page[status_block.DEADLINE]):
+        if deadline in (None, self._status[status_block.DEADLINE]):
             self._why = "timeout"
             os.kill(self._pid, signal.SIGKILL)
             self._code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
@@ -160,7 +162,7 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _spawn(folder: str, door: int) -> tuple[int, int]:
+def _spawn(folder: str, control: int) -> tuple[int, int]:
     output, into = os.pipe()
     pid = os.fork()
     if not pid:
@@ -169,12 +171,12 @@ def _spawn(folder: str, door: int) -> tuple[int, int]:
             os.setpgid(0, 0)  # an env that signals its own group must not hit the keeper
             os.dup2(into, 1)
             os.dup2(into, 2)
-            command = [sys.executable, "-u", sys.argv[0], "farm.worker.process.main", folder, str(door)]
+            command = [sys.executable, "-u", sys.argv[0], "farm.worker.main", folder, str(control)]
             os.execv(sys.executable, command)
         finally:
             os._exit(127)
     os.close(into)
-    os.close(door)
+    os.close(control)
     os.set_blocking(output, False)
     return output, pid
 
@@ -205,6 +207,6 @@ def _children() -> list[int]:
 
 
 def main() -> None:
-    folder, orders, door, orphan_timeout = sys.argv[1:]
-    Keeper(folder, int(orders), int(door), float(orphan_timeout)).run()
+    folder, orders, control, orphan_timeout = sys.argv[1:]
+    Keeper(folder, int(orders), int(control), float(orphan_timeout)).run()
     os._exit(0)  # at once: our end of the FIFO closing is what frees the slot

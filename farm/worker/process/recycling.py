@@ -10,35 +10,40 @@ from farm.worker.config import Config
 from farm.worker.process import status_block
 
 
-class Wear:
+class RecycleRule:
     """The counts are for each env, and go on across the leases that one process serves."""
 
     def __init__(self, config: Config, status: memoryview[float]) -> None:
         self._config = config
-        self._page = status
+        self._status = status
         self._resets: Counter[int] = Counter()
-        self._worn = False
+        self._exceeded = False
         self._baseline: int | None = None
         self._children = 0, 0.0  # their memory, and until when that figure will do
 
-    def count_reset(self, place: int) -> None:
-        self._resets[place] += 1
-        self._page[status_block.RESETS] += 1
+    def count_reset(self, index: int) -> None:
+        self._resets[index] += 1
+        self._status[status_block.RESETS] += 1
 
-    def is_due(self, place: int) -> bool:
-        """Asked between two episodes of the env at `place`."""
-        config, status = self._config, self._page
-        if config.recycle_resets and self._resets[place] >= config.recycle_resets:
-            self._worn = True
+    def is_due(self, index: int) -> bool:
+        """Asked between two episodes of the env at `index`."""
+        config, status = self._config, self._status
+        if config.recycle_resets and self._resets[index] >= config.recycle_resets:
+            self._exceeded = True
         if config.recycle_steps and status[status_block.STEPS] >= config.recycle_steps * max(
             status[status_block.ENVS], 1
         ):
-            self._worn = True
-        if config.recycle_memory and not self._worn and self._resets[place] and status[status_block.STEPS]:
+            self._exceeded = True
+        if (
+            config.recycle_memory
+            and not self._exceeded
+            and self._resets[index]
+            and status[status_block.STEPS]
+        ):
             memory = self._memory()
             self._baseline = self._baseline or memory
-            self._worn = memory - self._baseline >= config.recycle_memory
-        return self._worn or bool(status[status_block.DUE])
+            self._exceeded = memory - self._baseline >= config.recycle_memory
+        return self._exceeded or bool(status[status_block.DUE])
 
     def _memory(self) -> int:
         import psutil  # most workers never need it

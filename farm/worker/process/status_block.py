@@ -1,4 +1,4 @@
-"""A worker's status page: a few floats in a mapped file, so writing one costs no system call.
+"""A worker's status block: a few floats in a mapped file, so writing one costs no system call.
 
 Times are `time.monotonic()`, which all processes of a box share. Only the daemon writes DUE, and
 only the worker writes the rest. The keeper imports this file, so it uses the standard library alone.
@@ -6,10 +6,11 @@ only the worker writes the rest. The keeper imports this file, so it uses the st
 
 import mmap
 import os
+from time import monotonic
 
 PHASE = 0
 DEADLINE = 1  # of the call that is running, or 0
-PLACE = 2  # the env that the call is in, or -1
+INDEX = 2  # the env that the call is in, or -1
 ATTACHED = 3  # a stream is open
 QUIET_SINCE = 4  # when the last call or stream ended
 ENDED = 5  # the tag of the last lease that ended here
@@ -26,16 +27,32 @@ STARTING, IDLE, BUILDING, SERVING, CLEARING = range(5)
 _BYTES = 256
 
 
-def open_page(folder: str) -> "memoryview[float]":
+def open_block(folder: str) -> "memoryview[float]":
     fd = os.open(os.path.join(folder, "page"), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         if os.fstat(fd).st_size < _BYTES:
-            os.pwrite(fd, bytes(_BYTES), 0)  # on a full disk this fails, where a sparse page would crash
+            os.pwrite(
+                fd, bytes(_BYTES), 0
+            )  # on a full disk this fails, where a sparse file would crash us later
         return memoryview(mmap.mmap(fd, _BYTES)).cast("d")
     finally:
         os.close(fd)
 
 
+def set_deadline(status: "memoryview[float]", seconds: float) -> None:
+    """The keeper kills the worker after `seconds`, unless DEADLINE has changed by then."""
+    status[ALLOWED_SECONDS] = seconds
+    status[DEADLINE] = monotonic() + seconds
+
+
+def renew_deadline(status: "memoryview[float]") -> None:
+    """Gives the next part of a request as long as the last had."""
+    status[DEADLINE] = monotonic() + status[ALLOWED_SECONDS]
+
+
 def tag(lease: str) -> int:
     """A lease's short id as a number. It is no secret."""
     return int(lease[:8], 16) + 1
+
+
+PLACE, open_page = INDEX, open_block  # the names that the daemon uses

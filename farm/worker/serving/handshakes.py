@@ -1,6 +1,6 @@
 """Where a new stream shakes hands and shows its lease's id. Nothing here waits for a peer.
 
-So a stream that is slow, silent or wrong costs the running one no more than a glance.
+So a stream that is slow, silent or wrong does not delay the holder's steps.
 """
 
 from __future__ import annotations
@@ -25,73 +25,75 @@ SILENCE_SECONDS = 50
 WRONG_ID = "This lease has ended, or its id is wrong."
 
 
-class Arrival(NamedTuple):
+class Greeted(NamedTuple):
     """A stream that has shown the whole id of the lease that its ticket was for."""
 
     wire: Wire
     hello: Hello
 
 
-class _Guest(NamedTuple):
+class _Pending(NamedTuple):
     lease: str
     deadline: float
 
 
-def turn_away(wire: Wire, reason: str) -> None:
+def refuse(wire: Wire, reason: str) -> None:
     with contextlib.suppress(OSError):
         wire.send(Op.GOODBYE, 0, encode(reason))
     wire.close()
 
 
-class Lobby:
-    def __init__(self, entrance: socket.socket) -> None:
-        entrance.setblocking(False)
-        self._entrance = entrance
-        self._guests: dict[Wire, _Guest] = {}  # oldest first
+class Handshakes:
+    def __init__(self, control: socket.socket) -> None:
+        control.setblocking(False)
+        self._control = control
+        self._pending: dict[Wire, _Pending] = {}  # oldest first
         self._selector = selectors.DefaultSelector()
-        self._selector.register(entrance, selectors.EVENT_READ)
+        self._selector.register(control, selectors.EVENT_READ)
 
     def fileno(self) -> int:
-        """Readable when `attend` has something to do."""
+        """Readable when `poll` has something to do."""
         return self._selector.fileno()  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
-    def attend(self, *, wait: bool) -> Arrival | Command | None:
-        """A stream that is ready, a knock that brought none, or nothing yet."""
-        seconds = (limits.HANDSHAKE_SECONDS / 5 if self._guests else None) if wait else 0
+    def poll(self, *, wait: bool) -> Greeted | Command | None:
+        """A stream that is ready, a command that brought no stream, or nothing yet."""
+        seconds = (limits.HANDSHAKE_SECONDS / 5 if self._pending else None) if wait else 0
         for key, _ in self._selector.select(seconds):
-            if news := self._answer_door() if key.data is None else self._hear(key.data):
-                return news
-        for wire, guest in list(self._guests.items()):
-            if guest.deadline < monotonic():
+            if event := self._take_command() if key.data is None else self._read_hello(key.data):
+                return event
+        for wire, pending in list(self._pending.items()):
+            if pending.deadline < monotonic():
                 self._drop(wire)
         return None
 
-    def dismiss(self, lease: str) -> None:
-        for wire, guest in list(self._guests.items()):
-            if guest.lease == lease:
+    def drop_all_of(self, lease: str) -> None:
+        for wire, pending in list(self._pending.items()):
+            if pending.lease == lease:
                 self._drop(wire)
 
-    def _answer_door(self) -> Command | None:
-        knock, sock = control_socket.answer(self._entrance) or (None, None)
-        if knock is None or sock is None:
-            return knock
+    def _take_command(self) -> Command | None:
+        command, sock = control_socket.receive(self._control) or (None, None)
+        if command is None or sock is None:
+            return command
         try:
             if sock.family != socket.AF_UNIX:
                 keep_alive(sock, SILENCE_SECONDS)
-            if knock.tls:  # the handshake goes on with each read
-                sock = knock.tls.context().wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+            if command.tls:  # the handshake goes on with each read
+                sock = command.tls.context().wrap_socket(
+                    sock, server_side=True, do_handshake_on_connect=False
+                )
         except OSError:
             sock.close()
             return None
-        if len(self._guests) >= limits.GREETINGS:
-            self._drop(next(iter(self._guests)))
+        if len(self._pending) >= limits.GREETINGS:
+            self._drop(next(iter(self._pending)))
         wire = Wire(sock, limits.HANDSHAKE_BYTES)
-        self._guests[wire] = _Guest(knock.lease, monotonic() + limits.HANDSHAKE_SECONDS)
+        self._pending[wire] = _Pending(command.lease, monotonic() + limits.HANDSHAKE_SECONDS)
         self._selector.register(wire.fd, selectors.EVENT_READ, wire)
         return None
 
-    def _hear(self, wire: Wire) -> Arrival | None:
-        if wire not in self._guests:  # it has just had to make room
+    def _read_hello(self, wire: Wire) -> Greeted | None:
+        if wire not in self._pending:  # dropped a moment ago, to make room for a newer one
             return None
         try:
             if (frame := wire.read()) is None:
@@ -102,23 +104,23 @@ class Lobby:
         except (OSError, FarmError):
             self._drop(wire)
             return None
-        if not hmac.compare_digest(hello.lease.encode(errors="replace"), self._guests[wire].lease.encode()):
+        if not hmac.compare_digest(hello.lease.encode(errors="replace"), self._pending[wire].lease.encode()):
             refusal = WRONG_ID
         elif not 0 < hello.timeout < math.inf:
             refusal = "The timeout must be a number above 0."
         else:
             # An earlier attempt that was given up must not replace this one when its hello comes late.
-            while (oldest := next(iter(self._guests))) is not wire:
+            while (oldest := next(iter(self._pending))) is not wire:
                 self._drop(oldest)
             wire.admit(hello.compress)
-            return Arrival(self._let_go(wire), hello)
-        turn_away(self._let_go(wire), refusal)
+            return Greeted(self._remove(wire), hello)
+        refuse(self._remove(wire), refusal)
         return None
 
-    def _let_go(self, wire: Wire) -> Wire:
+    def _remove(self, wire: Wire) -> Wire:
         self._selector.unregister(wire.fd)
-        del self._guests[wire]
+        del self._pending[wire]
         return wire
 
     def _drop(self, wire: Wire) -> None:
-        self._let_go(wire).close()
+        self._remove(wire).close()

@@ -21,11 +21,9 @@ import warnings
 import zlib
 from typing import Any
 
-import gymnasium
 import numpy as np
 
-from farm.worker.envs.foreign import Foreign
-from farm.worker.envs.native import NativeEnv
+from farm.worker.envs.kinds.interface import NoPicture
 from farm.worker.serving.host import Host
 
 TAKEN = b"."
@@ -34,11 +32,7 @@ SECONDS = 15
 _LONGEST_SIDE = 1024
 
 
-class _NoPicture(Exception):
-    pass
-
-
-def send(host: Host | None, place: int, sock: socket.socket) -> None:
+def send(host: Host | None, index: int, sock: socket.socket) -> None:
     """Returns once the copy exists. It is the keeper's child, unseen by the env and --recycle-memory."""
     with sock, contextlib.suppress(OSError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about forking with threads: at worst the copy hangs till its alarm
@@ -49,7 +43,7 @@ def send(host: Host | None, place: int, sock: socket.socket) -> None:
         try:
             if not os.fork():
                 _isolate(sock)
-                sock.sendall(_answer(host, place))
+                sock.sendall(_answer(host, index))
         finally:
             os._exit(0)
 
@@ -79,39 +73,25 @@ def _isolate(sock: socket.socket) -> None:
     os.nice(10)
 
 
-def _answer(host: Host | None, place: int) -> bytes:
+def _answer(host: Host | None, index: int) -> bytes:
     try:
-        if host is None or place >= len(host.envs) or not host.envs[place].here:
-            raise _NoPicture("This worker holds no such env now.")
-        if host.envs[place].last is None:
-            raise _NoPicture("This env has not been reset yet.")
-        return _png(_render(host.envs[place].env))
+        if host is None or index >= len(host.envs) or not host.envs[index].present:
+            raise NoPicture("This worker holds no such env now.")
+        if host.envs[index].last is None:
+            raise NoPicture("This env has not been reset yet.")
+        return _png(host.envs[index].simulator.draw())
     except Exception as error:
-        reason = str(error) if type(error) is _NoPicture else f"render raised {type(error).__name__}: {error}"
+        reason = str(error) if type(error) is NoPicture else f"render raised {type(error).__name__}: {error}"
         return reason[:2000].encode(errors="replace")
-
-
-def _render(env: gymnasium.Env[Any, Any]) -> Any:
-    if isinstance(env, NativeEnv):
-        raise _NoPicture("A native vector env can only draw all its envs at once, so it is not drawn.")
-    core: Any = env.unwrapped
-    if isinstance(core, Foreign):
-        core = core._core
-    elif env.render_mode == "rgb_array":
-        return env.render()
-    if "rgb_array" not in env.unwrapped.metadata.get("render_modes", ()):
-        raise _NoPicture("This env has no rgb_array render mode.")
-    core.render_mode = "rgb_array"
-    return core.render()
 
 
 def _png(frame: Any) -> bytes:
     """By hand, since these few lines spare every box an imaging library."""
     if frame is None:
-        raise _NoPicture("render gave nothing. Make this env with render_mode='rgb_array'.")
+        raise NoPicture("render gave nothing. Make this env with render_mode='rgb_array'.")
     pixels = np.asarray(frame)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or not pixels.size:
-        raise _NoPicture(f"render gave {pixels.dtype}{pixels.shape}, not an RGB image of uint8.")
+        raise NoPicture(f"render gave {pixels.dtype}{pixels.shape}, not an RGB image of uint8.")
     stride = -(-max(pixels.shape) // _LONGEST_SIDE)
     pixels = pixels[::stride, ::stride, :3]
     height, width, _ = pixels.shape

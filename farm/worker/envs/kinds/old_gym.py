@@ -13,7 +13,7 @@ import gymnasium
 from gymnasium import spaces
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from farm.worker.envs.foreign import Foreign
+from farm.worker.envs.kinds.foreign import Foreign
 
 _MEMBERS = ("reset", "step", "observation_space", "action_space")
 

@@ -17,23 +17,23 @@ from gymnasium import spaces
 
 from farm.worker import permissions
 from farm.worker.config import Config, close_matches
-from farm.worker.envs.foreign import Foreign
-from farm_client.protocol.errors import UnknownEnv
-
-APIS = ("parallel", "aec")
+from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator
+from farm.worker.envs.kinds.interface import Kind, Simulator, Source, Wrapper, wrapped
+from farm_client.protocol.errors import NotAllowed, UnknownEnv
+from farm_client.protocol.messages import WrapperRecipe
 
 _FAMILIES = tuple(f"pettingzoo.{name}" for name in ("atari", "butterfly", "classic", "mpe", "sisl"))
 _FACTORIES = {"parallel": "parallel_env", "aec": "env"}
 _TURN = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations")
 
 
-def find(config: Config, name: str, api: str) -> Callable[..., Any]:
+def _find(config: Config, name: str, api: str) -> Callable[..., Any]:
     """`name` is an id in PettingZoo's registry, or a module with `parallel_env` or `env` in it."""
     if importlib.util.find_spec("pettingzoo") is None:
         raise UnknownEnv("This farm has no PettingZoo. Run `pip install 'envfarm[pettingzoo]'` there.")
     import pettingzoo
 
-    apis = sorted(APIS, key=lambda one: one != api)  # a game of the other API is converted
+    apis = sorted(_FACTORIES, key=lambda one: one != api)  # a game of the other API is converted
     # Older versions have no registry.
     registries = {one: getattr(pettingzoo, f"{one}_registry", {}) for one in apis}
     for one in filter(registries.get, apis):
@@ -71,7 +71,7 @@ def is_game(env: Any) -> bool:
     return library is not None and isinstance(env, library.AECEnv | library.ParallelEnv)
 
 
-def convert(game: Any, api: str) -> Any:
+def _convert(game: Any, api: str) -> Any:
     if not is_game(game):
         raise TypeError(f"A PettingZoo AECEnv or ParallelEnv was expected, not a {type(game).__name__}.")
     from pettingzoo import AECEnv
@@ -86,7 +86,19 @@ def convert(game: Any, api: str) -> Any:
     return conversions.aec_to_parallel(game)
 
 
-def host(game: Any) -> Game:
+def _wrapper(config: Config, recipe: WrapperRecipe, python: str | None) -> Wrapper:
+    if recipe.code is None:
+        raise NotAllowed(f"A game's wrapper must be a class or a function, not the name {recipe.name!r}.")
+    return cast(Wrapper, permissions.unpickle(config, recipe.code, python, "a game's wrapper"))
+
+
+def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper], api: str) -> Simulator:
+    convert = functools.partial(_convert, api=api)  # twice, since a wrapper may change the API
+    game = cast(Callable[..., Any], source)(**kwargs)
+    return ForeignSimulator(wrapped(game, [convert, *wrappers, convert, _as_env]))
+
+
+def _as_env(game: Any) -> Game:
     return TurnGame(game) if isinstance(game, sys.modules["pettingzoo"].AECEnv) else ParallelGame(game)
 
 
@@ -151,3 +163,9 @@ class Unplayable(Game):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         raise UnknownEnv("This is a PettingZoo game. Use farm_client.pettingzoo.parallel_env or aec_env.")
+
+
+PARALLEL, AEC = (
+    Kind(functools.partial(_find, api=api), _wrapper, functools.partial(_build, api=api))
+    for api in ("parallel", "aec")
+)

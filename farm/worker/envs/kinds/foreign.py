@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
+
+from farm.worker.envs.kinds.interface import Simulator
 
 
 class Foreign(gymnasium.Env[Any, Any]):
@@ -61,3 +63,8 @@ class Foreign(gymnasium.Env[Any, Any]):
         while layer is not self._core:
             yield layer
             layer = getattr(layer, "__dict__", {}).get("env", self._core)
+
+
+class ForeignSimulator(Simulator):
+    def draw(self) -> Any:
+        return self._force_rgb(cast(Foreign, self.env.unwrapped)._core)

@@ -1,0 +1,61 @@
+"""What the envs of one lease share: its settings, and the notes for the reply that is being made."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from farm.worker.config import Config
+from farm.worker.process.recycling import RecycleRule
+from farm_client.protocol.errors import Failure
+from farm_client.protocol.messages import Build, Notes
+from farm_client.protocol.values import Opaque, with_stand_ins
+
+_MOST_STAND_INS = 100  # that are warned of
+
+
+class Context:
+    def __init__(self, config: Config, status: memoryview[float], rule: RecycleRule, build: Build) -> None:
+        self.config = config
+        self.status = status
+        self.recycle_rule = rule
+        self.autoreset = build.autoreset
+        self.track = build.track
+        # One env has the process, and so its global generators, to itself.
+        self.with_globals = config.own_process and len(build.recipes) == 1
+        self.replaying = False
+        self.notes: Notes | None = None
+        self._stand_ins: set[str] = set()
+
+    def note(self) -> Notes:
+        if self.notes is None:
+            self.notes = Notes()
+        return self.notes
+
+    def clear_notes(self) -> None:
+        self.notes = None
+
+    def fail(self, error: Exception, index: int | None) -> None:
+        self.note().failures.append(Failure.of(error, index))
+
+    @contextlib.contextmanager
+    def replay(self) -> Iterator[None]:
+        """Drops the notes of what runs inside, which the holder got the first time."""
+        self.replaying = True
+        try:
+            yield
+        finally:
+            self.replaying, self.notes = False, None
+
+    def travelling(self, info: Any) -> Any:
+        """`info` with a stand-in, and a warning, for each part that cannot travel."""
+        return with_stand_ins(info, "info", self._warn_of_stand_in)
+
+    def _warn_of_stand_in(self, path: str, stand_in: Opaque) -> None:
+        if path not in self._stand_ins and len(self._stand_ins) < _MOST_STAND_INS:
+            self._stand_ins.add(path)
+            self.note().warnings.append(
+                f"{path} has the type {stand_in.type_name}, which cannot travel, so it arrives as a "
+                "farm_client.Opaque with its repr."
+            )

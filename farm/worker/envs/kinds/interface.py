@@ -1,0 +1,73 @@
+"""What a kind of env provides: a `Kind` to build one, and the `Simulator` that results."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import gymnasium
+
+from farm.worker.config import Config
+from farm_client.protocol.messages import WrapperRecipe
+
+Env = gymnasium.Env[Any, Any]
+Source = str | Callable[..., Any]  # a registered id, or a factory
+Wrapper = Callable[[Any], Any]
+Step = tuple[Any, ...]  # observation, reward, terminated, truncated, info
+
+
+class NoPicture(Exception):
+    """Its text tells the operator why an env cannot be drawn."""
+
+
+class Simulator:
+    """A built env, with all that depends on its API. This class serves Gymnasium's; others subclass it."""
+
+    size = 1  # how many envs it steps at once
+    batched = False  # its observations, rewards and flags are batches already
+
+    def __init__(self, env: Env) -> None:
+        self.env = env
+
+    def filler(self, observation: Any, info: dict[str, Any], *, truncated: bool) -> Step:
+        """A step in which the env did not step: an autoreset, or the truncation after a crash."""
+        return observation, 0.0, False, truncated, info
+
+    def as_batch(self, step: Step) -> tuple[Any, ...]:
+        """A `batched` simulator's step as the protocol's batch."""
+        raise NotImplementedError
+
+    def draw(self) -> Any:
+        """An RGB frame, whatever the render mode. It may disturb the env, so call it in a forked copy."""
+        if self.env.render_mode == "rgb_array":
+            return self.env.render()
+        return self._force_rgb(self.env.unwrapped)
+
+    def _force_rgb(self, core: Any) -> Any:
+        if "rgb_array" not in self.env.unwrapped.metadata.get("render_modes", ()):
+            raise NoPicture("This env has no rgb_array render mode.")
+        core.render_mode = "rgb_array"
+        return core.render()
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How to follow a recipe of one API."""
+
+    find: Callable[[Config, str], Source]  # takes the env's name
+    wrapper: Callable[[Config, WrapperRecipe, str | None], Wrapper]  # takes the Python that pickled it
+    build: Callable[[Source, dict[str, Any], list[Wrapper]], Simulator]  # takes kwargs and wrappers
+
+
+def wrapped(env: Any, wrappers: Iterable[Wrapper]) -> Env:
+    """Closes the env if a wrapper raises."""
+    try:
+        for wrapper in wrappers:
+            env = wrapper(env)
+    except Exception:
+        with contextlib.suppress(Exception):
+            env.close()
+        raise
+    return cast(Env, env)

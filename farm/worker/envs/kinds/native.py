@@ -1,0 +1,87 @@
+"""A simulator's own vector env, hosted as one env whose values are batches."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from farm.worker.envs.kinds import plain
+from farm.worker.envs.kinds.interface import Kind, NoPicture, Simulator, Source, Step, Wrapper
+from farm_client.protocol import infos, limits
+from farm_client.protocol.errors import ProtocolError, UnknownEnv
+
+
+class NativeEnv(gymnasium.Env[Any, Any]):
+    def __init__(self, envs: Any) -> None:
+        self.envs = envs
+        # An EnvPool may give its single spaces under the plain names.
+        self.observation_space = getattr(envs, "single_observation_space", envs.observation_space)
+        self.action_space = getattr(envs, "single_action_space", envs.action_space)
+        self.metadata = dict(getattr(envs, "metadata", {}))
+        if mode := self.metadata.get("autoreset_mode"):
+            self.metadata["autoreset_mode"] = getattr(mode, "value", mode)
+        self.render_mode = getattr(envs, "render_mode", None)
+        self._takes_arrays = self.action_space.shape is not None
+        self._takes_seed = "seed" in inspect.signature(envs.reset).parameters
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return self.envs.reset(seed=seed, options=options) if self._takes_seed else self.envs.reset()
+
+    def step(self, action: Any) -> Any:
+        return self.envs.step(np.asarray(action) if self._takes_arrays else action)
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self.envs, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self.envs, name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        setattr(self.envs, name, value)
+        return True
+
+
+class NativeSimulator(Simulator):
+    batched = True
+
+    def __init__(self, envs: Any, size: int, first: int) -> None:
+        super().__init__(NativeEnv(envs))
+        self.size = size
+        self._first = first  # the index of our first env in the holder's vector
+
+    def filler(self, observation: Any, info: dict[str, Any], *, truncated: bool) -> Step:
+        size = self.size
+        return observation, np.zeros(size), np.zeros(size, bool), np.full(size, truncated), info
+
+    def as_batch(self, step: Step) -> tuple[Any, ...]:
+        observations, rewards, terminated, truncated, info = step
+        if "env_id" in info:  # an EnvPool counts from 0 in every worker
+            info = {**info, "env_id": info["env_id"] + self._first}
+        tables = infos.from_vector_info(info, self.size) if info else []
+        return observations, None, rewards, np.array((terminated, truncated)), tables
+
+    def draw(self) -> Any:
+        raise NoPicture("A native vector env can only draw all its envs at once, so it is not drawn.")
+
+
+def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:
+    count, seed, first = kwargs.pop("num_envs"), kwargs.pop("seed"), kwargs.pop("first", 0)
+    if wrappers:
+        raise ProtocolError("A native vector env takes no wrappers. Apply them inside its factory.")
+    if type(count) is not int or count < 1:
+        raise ProtocolError("num_envs must be a whole number above 0.")
+    limits.check("The number of envs", count, limits.ENVS, "Use several vector envs.")
+    if not isinstance(source, str):
+        return NativeSimulator(source(num_envs=count, seed=seed, **kwargs), count, first)
+    if gymnasium.registry[source].vector_entry_point is None:
+        raise UnknownEnv(f"{source} has no vector implementation of its own. Leave native off.")
+    return NativeSimulator(gymnasium.make_vec(source, count, "vector_entry_point", **kwargs), count, first)
+
+
+KIND = Kind(plain.find, plain.wrapper, _build)

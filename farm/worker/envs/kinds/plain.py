@@ -1,0 +1,96 @@
+"""Gymnasium's envs. An id or a factory may turn out to give an old env or a game, and those are adapted."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from farm.worker import permissions
+from farm.worker.config import Config
+from farm.worker.envs import registry
+from farm.worker.envs.kinds import games, old_gym
+from farm.worker.envs.kinds.foreign import ForeignSimulator
+from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source, Wrapper, wrapped
+from farm.worker.monitor import Monitor
+from farm_client.protocol import names
+from farm_client.protocol.errors import UnknownEnv
+from farm_client.protocol.messages import WrapperRecipe
+
+
+def find(config: Config, name: str) -> Source:
+    try:
+        return registry.find_spec(config, name).id
+    except UnknownEnv:
+        if factory := old_gym.registered(name):
+            return factory
+        if name in config.envs:  # a farm builds each listed env ahead, before it knows who will ask
+            with contextlib.suppress(UnknownEnv):
+                return games.AEC.find(config, name)
+        raise
+
+
+def wrapper(config: Config, recipe: WrapperRecipe, python: str | None) -> Wrapper:
+    if recipe.name == names.MONITOR:
+        return functools.partial(Monitor, **recipe.kwargs)
+    named = recipe.name is not None and permissions.names_module(config, recipe.name.partition(":")[0])
+    if recipe.code is not None and not named:
+        unpickled: Wrapper = permissions.unpickle(config, recipe.code, python, "this wrapper")
+        return unpickled
+    kind = permissions.wrapper_class(config, recipe.name or "")
+    return lambda env: kind(env, *recipe.args, **recipe.kwargs)
+
+
+def make(source: Source, kwargs: dict[str, Any]) -> tuple[Env, type[Simulator]]:
+    """The env without the holder's wrappers, and the class that knows its API."""
+    if isinstance(source, str):
+        return gymnasium.make(source, **kwargs), Simulator
+    limit = kwargs.pop("max_episode_steps", None)
+    # The old API takes the mode in `render`, and not in the constructor.
+    mode, taken = kwargs.get("render_mode"), _takes(source, "render_mode")
+    if not taken:
+        kwargs.pop("render_mode", None)
+    made = source(**kwargs)
+    env = wrapped(made, [functools.partial(_as_gymnasium, render_mode=mode, taken=taken)])
+    simulator = Simulator if env is made else ForeignSimulator
+    return env if limit in (None, -1) else gymnasium.wrappers.TimeLimit(env, limit), simulator
+
+
+def adapt(env: Env, simulator: type[Simulator], wrappers: list[Wrapper]) -> Simulator:
+    return simulator(wrapped(env, wrappers))
+
+
+def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:
+    return adapt(*make(source, kwargs), wrappers)
+
+
+def _takes(factory: Callable[..., Any], name: str) -> bool:
+    try:
+        inspect.signature(factory).bind_partial(**{name: None})
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature, as in an extension module
+        pass
+    return True
+
+
+def _as_gymnasium(env: Any, render_mode: str | None, taken: bool) -> Env:
+    if games.is_game(env):
+        return games.Unplayable(env)
+    if old_gym.is_old(env):
+        return old_gym.OldEnv(env, render_mode)
+    if not isinstance(env, gymnasium.Env):
+        raise TypeError(
+            f"The factory returned a {type(env).__name__}, not a gymnasium.Env. An env of the old API "
+            "will do too: it needs reset, step, observation_space and action_space."
+        )
+    if not taken and render_mode not in (None, env.render_mode):
+        raise TypeError("The factory takes no argument render_mode. Add one, or set the mode inside it.")
+    return env
+
+
+KIND = Kind(find, wrapper, _build)

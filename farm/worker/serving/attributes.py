@@ -1,0 +1,57 @@
+"""The requests that read, call and assign an env's attributes."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from farm.worker import permissions
+from farm.worker.envs import checkpoint
+from farm.worker.envs.hosted import Hosted
+from farm.worker.serving import arguments
+from farm.worker.serving.host import Host
+from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.spaces import custom_spaces
+
+
+def call(host: Host, request: arguments.Call) -> list[Any]:
+    def call_one(env: Hosted) -> Any:
+        value = checkpoint.get_attribute(env.env, request.name)
+        if not callable(value):
+            return value
+        return value(*copy.deepcopy(request.args), **copy.deepcopy(request.kwargs))
+
+    return host.each(call_one, _allowed(host, request))
+
+
+def get(host: Host, request: arguments.Attribute) -> list[Any]:
+    found = host.each(lambda env: checkpoint.get_attribute(env.env, request.name), _allowed(host, request))
+    return [(index, callable(value), None if callable(value) else value) for index, value in found]
+
+
+def has(host: Host, request: arguments.Attribute) -> list[Any]:
+    return host.each(lambda env: env.env.has_wrapper_attr(request.name), _allowed(host, request))
+
+
+def assign(host: Host, request: arguments.Set) -> list[Any]:
+    host.check_one_each("values", request.values)
+    name, values, force = request.name, request.values, bool(request.force)
+    return host.each(lambda env: env.assign(name, values[env.index], force=force), _allowed(host, request))
+
+
+def ask_space(host: Host, request: arguments.AskSpace) -> list[Any]:
+    spaces = list(custom_spaces(host.observation_space, host.action_space))
+    if not 0 <= request.number < len(spaces):
+        raise ProtocolError(f"A request names custom space {request.number}, but the env has {len(spaces)}.")
+    space = spaces[request.number]
+    if request.method == "contains":
+        return [bool(space.contains(*request.args))]
+    twin = copy.deepcopy(space)  # the holder's generator draws, and the env's is left alone
+    twin._np_random, kwargs = request.args
+    return [(twin.sample(**kwargs), twin._np_random)]
+
+
+def _allowed(host: Host, request: arguments.Attribute | arguments.Call | arguments.Set) -> list[Hosted]:
+    """The envs that the request is for, if the operator lets it name that attribute."""
+    permissions.check_attribute(host.context.config, request.name)
+    return host.present(request.indices)

@@ -1,0 +1,157 @@
+"""The envs that a worker has built, from one lease to the next."""
+
+from __future__ import annotations
+
+import importlib
+import random
+import traceback
+
+import numpy as np
+from msgspec.structs import replace
+
+from farm.worker.config import Assignment
+from farm.worker.envs import building, known
+from farm.worker.envs.context import Context
+from farm.worker.envs.kinds.interface import Env, Simulator
+from farm.worker.process import status_block, turns
+from farm.worker.process.recycling import RecycleRule
+from farm.worker.serving.host import Host
+from farm_client.protocol import limits
+from farm_client.protocol.errors import NotAllowed, ProtocolError, UnknownEnv
+from farm_client.protocol.messages import Build, Description, Recipe, fields, parse
+from farm_client.protocol.spaces import custom_spaces
+from farm_client.protocol.values import dumps, loads, with_stand_ins
+
+
+class BuiltEnvs:
+    def __init__(self, folder: str, assignment: Assignment, status: memoryview[float]) -> None:
+        self.host: Host | None = None  # from a lease's BUILD to its end
+        self._folder = folder
+        self._slot = assignment.slot
+        self._config = assignment.config
+        self._status = status
+        self._recycle_rule = RecycleRule(self._config, status)
+        self._simulators: list[Simulator] = []
+        self._recipes: list[bytes] = []  # of those, and of any that are still to be built
+        self._warm = assignment.warm  # the env to build ahead of each lease
+        self._tainted = False  # code that we don't know has run here
+
+    @property
+    def unbuilt(self) -> int | None:
+        """The index of the env whose constructor has failed, if one has."""
+        return len(self._simulators) if len(self._simulators) < len(self._recipes) else None
+
+    def import_modules(self) -> None:
+        config = self._config
+        if config.imports:
+            with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, self._status):
+                status_block.set_deadline(self._status, config.call_timeout)
+                for module in config.imports:
+                    importlib.import_module(module)
+
+    def build_ahead(self) -> None:
+        if self._warm:
+            self.prepare(self._warm)
+
+    def prepare(self, env: str | None) -> bool:
+        """Builds a listed env ahead of need. Returns whether the env may share a process."""
+        source = building.find(self._config, Recipe(env))
+        if env in self._config.envs and not self._simulators:
+            self._build([dumps(fields(Recipe(env)))], self._config.call_timeout)
+            self._status[status_block.PHASE] = status_block.IDLE
+        return building.may_share_process(source)
+
+    def begin_lease(self, build: Build) -> None:
+        """Builds the envs, unless the very same are here already."""
+        config, count = self._config, len(build.recipes)
+        limits.check("The number of envs in a worker", count, limits.ENVS_PER_WORKER, "Use more.")
+        if not count:
+            raise ProtocolError("A build needs at least one recipe.")
+        recipes = {data: self._with_id(data) for data in set(build.recipes)}
+        if (wanted := [recipes[data] for data in build.recipes]) != self._recipes:
+            self.close()
+            self._build(wanted, build.timeout)
+        _check_spaces([simulator.env for simulator in self._simulators])
+        context = Context(config, self._status, self._recycle_rule, build)
+        self.host = Host(self._simulators, context, vacant=build.vacant)
+        first = parse(loads(wanted[0]), Recipe).env
+        self._warm = first if first in config.envs else None
+        self._status[status_block.PHASE] = status_block.SERVING
+
+    def describe(self) -> Description:
+        assert self.host
+        env = self._simulators[0].env
+        names = ("id", "reward_threshold", "nondeterministic", "max_episode_steps")
+        spec = env.spec
+        return Description(
+            env.observation_space,
+            env.action_space,
+            with_stand_ins(dict(env.metadata), "metadata", lambda path, stand_in: None),
+            env.render_mode,
+            {name: getattr(spec, name) for name in names} if spec else None,
+            self._recipes,
+            all(hosted.exact for hosted in self.host.envs),
+        )
+
+    def clear(self, lease: str) -> bool:
+        """Ends the lease. Returns whether the process can serve another."""
+        status = self._status
+        used, self.host = self.host is not None, None
+        failed = status[status_block.PHASE] == status_block.BUILDING
+        # In this order: the daemon takes a worker whose lease has ended and that is not CLEARING for free.
+        status[status_block.PHASE] = status_block.CLEARING
+        status[status_block.ENDED] = status_block.tag(lease)
+        due = self._recycle_rule.is_due(0)
+        if not (due or failed) and (self._config.reuse or not used):
+            return True
+        closed = self.close()
+        if self._config.own_process:
+            random.seed()
+            np.random.seed()
+        return closed and not (due or self._tainted)
+
+    def close(self) -> bool:
+        simulators, self._simulators, self._recipes = self._simulators, [], []
+        clean = True
+        for simulator in simulators:
+            try:
+                simulator.env.close()
+            except Exception:
+                traceback.print_exc()
+                clean = False
+        return clean
+
+    def _with_id(self, data: bytes) -> bytes:
+        """So that a recipe which leaves the id out matches the env that was built ahead."""
+        recipe = parse(loads(data), Recipe)
+        return data if recipe.factory else dumps(fields(replace(recipe, env=self._config.served(recipe.env))))
+
+    def _build(self, recipes: list[bytes], timeout: float) -> None:
+        config, status = self._config, self._status
+        status[status_block.PHASE], self._recipes = status_block.BUILDING, recipes
+        with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, status):
+            for index, data in enumerate(recipes):
+                status[status_block.INDEX] = index
+                status_block.set_deadline(status, timeout)
+                recipe = parse(loads(data), Recipe)
+                tainted, self._tainted = self._tainted, True
+                try:
+                    simulator = building.build_simulator(config, recipe)
+                except (UnknownEnv, NotAllowed):
+                    self._tainted = tainted or (config.allow_code and recipe.python is not None)
+                    raise
+                self._simulators.append(simulator)
+                self._tainted = tainted or recipe.python is not None or not known.is_known(simulator.env)
+
+
+def _check_spaces(envs: list[Env]) -> None:
+    for name in ("observation_space", "action_space"):
+        first = getattr(envs[0], name)
+        for index, env in enumerate(envs[1:], 1):
+            own = getattr(env, name)
+            # A custom space need not define equality, so compare what the client would see.
+            if own != first and not (list(custom_spaces(own)) and loads(dumps(own)) == loads(dumps(first))):
+                raise RuntimeError(
+                    f"Env {index} of this worker has the {name} {own}, but its first has {first}. "
+                    "All envs of a vector need the same spaces."
+                )

@@ -1,0 +1,69 @@
+"""The requests that bring envs to a new worker, after a crash or a recycle."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from farm.worker.envs.hosted import Hosted
+from farm.worker.envs.kinds.interface import Step
+from farm.worker.process import status_block
+from farm.worker.serving import arguments, replies
+from farm.worker.serving.host import Host
+from farm.worker.serving.stacking import rows_of
+from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.frames import Outgoing
+from farm_client.protocol.messages import BATCHES, JOURNALLED, Op
+from farm_client.protocol.values import Message
+
+Continued = tuple[int, list[tuple[int, Step]]]  # the op that was cut short, and each env's index and reset
+
+
+def restore(host: Host, request: arguments.Restore) -> list[Any]:
+    for env in host.pick(request.checkpoints):
+        status_block.renew_deadline(host.status)
+        env.restore(request.checkpoints[env.index])
+    return []
+
+
+def replay(host: Host, request: arguments.Replay, run: Callable[[Host, int, Message], Any]) -> list[Any]:
+    """Runs old requests again, each on the envs whose checkpoints came before it."""
+    if any(op not in JOURNALLED for _, op, _, _ in request.calls):
+        raise ProtocolError("A journal holds only steps, resets, calls and assignments.")
+    envs = host.pick(request.starts)
+    with host.context.replay():
+        for number, op, tree, blob in request.calls:
+            for env in envs:
+                env.join_replay(request.starts[env.index] <= number)
+            status_block.renew_deadline(host.status)
+            with contextlib.suppress(Exception):  # it raised the first time too, or the digests will differ
+                run(host, op, Message(tree, blob))
+    for env in envs:
+        env.join_replay(True)
+    return []
+
+
+def lose(host: Host, request: arguments.Lose) -> list[Any]:
+    for env in host.pick(request.lost):
+        env.lose(*request.lost[env.index])
+    return []
+
+
+def continue_envs(host: Host, request: arguments.Continue) -> Continued:
+    def continue_one(env: Hosted) -> Step:
+        status_block.renew_deadline(host.status)
+        return env.continue_from(request.suspended[env.index])
+
+    return request.op, host.each(continue_one, host.pick(sorted(request.suspended)))
+
+
+def reply_to_continue(host: Host, continued: Continued) -> Outgoing:
+    """The reply that the reset or step would have given, had its envs not been suspended."""
+    op, resets = continued
+    if op in BATCHES:
+        return replies.batch(host, rows_of(host, resets))
+    if op == Op.STEP and resets:  # a native vector env's autoreset after a crash
+        ((_, (observation, *_, info)),) = resets
+        return replies.step(host, host.simulator.filler(observation, info, truncated=False))
+    return replies.reset(host, [step for _, step in resets])

@@ -1,0 +1,92 @@
+"""Encodes a request's results with the notes that it left, in a flat form where one fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from farm.worker.envs.kinds.interface import Step
+from farm.worker.serving import stacking
+from farm.worker.serving.host import Host
+from farm_client.protocol.columns import encode_batch, encode_columns, encode_steps
+from farm_client.protocol.errors import LimitExceeded, Untravelable
+from farm_client.protocol.frames import Outgoing
+from farm_client.protocol.replies import encode_reply, encode_step
+from farm_client.protocol.values import encode
+
+
+def step(host: Host, result: Step) -> Outgoing:
+    context = host.context
+    may_be_flat = context.notes is None and not context.track
+    if host.simulator.batched:
+        *columns, info = result
+        flat = may_be_flat and not info and encode_columns(columns)
+        return flat or _stacked(host, [host.simulator.as_batch(result)])
+    return (may_be_flat and encode_step(result)) or steps(host, [result])
+
+
+def steps(host: Host, results: list[Step]) -> Outgoing:
+    return _encode(host, results, travelling_step)
+
+
+def reset(host: Host, results: list[Step]) -> Outgoing:
+    simulator = host.simulator
+    if simulator.batched:
+        fillers = [simulator.filler(one[0], one[4], truncated=False) for one in results]
+        return _stacked(host, [*map(simulator.as_batch, fillers)])
+    return steps(host, [(one[0], one[4]) for one in results])
+
+
+def batch(host: Host, rows: stacking.Rows) -> Outgoing:
+    context = host.context
+    results, indices = rows
+    if indices is None and context.notes is None and (form := host.form):
+        dtype, shape = form
+        if flat := encode_steps(results, dtype, shape, host.digests() if context.track else ()):
+            return flat
+    return _stacked(host, stacking.stack(host, rows))
+
+
+def values(host: Host, results: list[Any]) -> Outgoing:
+    return _encode(host, results, _travelling_value)
+
+
+def failure(host: Host, error: Exception) -> Outgoing:
+    host.fail(error)
+    return values(host, [])
+
+
+def travelling_step(host: Host, result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For a reset, a step or a batch. Only its info may have stand-ins: the rest travels, or raises."""
+    encode(result[0], "observation")
+    encode(result[1:-1], "reward or flag")
+    return (*result[:-1], host.context.travelling(result[-1]))
+
+
+def _travelling_value(host: Host, result: Any) -> Any:
+    encode(result[-1], "result")
+    return result
+
+
+def _stacked(host: Host, batches: list[Any]) -> Outgoing:
+    context = host.context
+    flat = batches and context.notes is None and encode_batch(batches[0], _digests(host))
+    return flat or steps(host, batches)
+
+
+def _digests(host: Host) -> list[int | None]:
+    return host.digests() if host.context.track else []
+
+
+def _encode(host: Host, results: list[Any], mend: Callable[[Host, Any], Any]) -> Outgoing:
+    """If a result cannot travel, `mend` makes it fit or raises an error that names the part."""
+    context = host.context
+    if context.track:
+        context.note().digests[:] = host.digests()
+    try:
+        reply = encode_reply(results, context.notes)
+    except (Untravelable, LimitExceeded):
+        results = [mend(host, result) for result in results]  # this may leave notes
+        reply = encode_reply(results, context.notes)
+    context.clear_notes()
+    return reply

@@ -1,0 +1,72 @@
+"""The requests that reset and step envs."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from farm.worker.envs.hosted import Hosted, step_each
+from farm.worker.envs.kinds.interface import Step
+from farm.worker.process import status_block
+from farm.worker.serving import arguments, replies
+from farm.worker.serving.host import Host
+from farm.worker.serving.stacking import Rows, rows_of
+from farm_client.protocol import batches
+from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.values import dumps, loads
+
+
+def reset(host: Host, request: arguments.Reset) -> list[Step]:
+    return [env.reset(request.seed, request.options) for env in host.present([0])]
+
+
+def step(host: Host, action: Any) -> Step:
+    observation, reward, terminated, truncated, info = host.envs[0].step(action)
+    host.status[status_block.STEPS] += host.simulator.size
+    return observation, reward, terminated, truncated, info
+
+
+def step_many(host: Host, actions: list[Any]) -> list[Step]:
+    steps = []
+    for action in actions:
+        status_block.renew_deadline(host.status)
+        one = step(host, action)
+        steps.append(loads(dumps(replies.travelling_step(host, one))))  # the env may reuse its buffers
+        if one[2] or one[3]:
+            break
+    return steps
+
+
+def reset_batch(host: Host, request: arguments.ResetBatch) -> Rows:
+    seeds, options, mask = request.seeds, request.options, request.mask
+    host.check_one_each("seeds", seeds)
+    if type(options) is list:
+        host.check_one_each("options", options)
+    if mask is not None and np.shape(mask) != (len(seeds),):
+        raise ProtocolError(f"A reset's mask must have a flag for each of the {len(seeds)} envs.")
+
+    def reset_one(env: Hosted) -> Step:
+        if mask is None or mask[env.index]:
+            status_block.renew_deadline(host.status)
+            own = options[env.index] if type(options) is list else copy.deepcopy(options)
+            return env.reset(seeds[env.index], own)
+        if env.last is None:
+            raise gymnasium.error.ResetNeeded("It has no episode under way, so reset_mask must include it.")
+        return (*env.last[:4], {})
+
+    return rows_of(host, host.each(reset_one, host.present()))
+
+
+def step_batch(host: Host, request: tuple[Any, Any]) -> Rows:
+    actions, indices = request
+    if indices is None:
+        envs = host.envs
+    elif type(indices) is np.ndarray and indices.ndim == 1:
+        envs = host.pick(indices.tolist())
+    else:
+        raise ProtocolError("A step's indices must be None, or an array of them.")
+    steps, stepped = step_each(envs, batches.unstack(host.batched_action_space, actions), host.context)
+    return steps, indices if stepped is envs else np.array([env.index for env in stepped], np.int64)
