@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 
 from farm.worker import permissions
-from farm.worker.envs import checkpoint, known
+from farm.worker.envs import checkpoint, forgetful, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
 from farm.worker.process import status_block
@@ -46,14 +46,14 @@ class Hosted:
         self.simulator = simulator
         self.env = env = simulator.env
         self.index = index
-        self.exact = known.is_exact(env)
+        self.exact = forgetful.is_forgetful(env)
         self.phase = Phase.VACANT if vacant else Phase.UNSTARTED
         self.digest = 0
         self.last: Step | None = None  # of a reset or a batch, for a reset whose mask leaves this env out
         self._context = context
         self._attributes: set[str] = set()  # that the holder has set
         self._phase_when_back = Phase.UNSTARTED  # from being absent
-        self._has_checks = self.exact  # Gymnasium's checking wrappers are still on the path of a step
+        self._has_checks = known.is_known(env)  # steps still pass through Gymnasium's checking wrappers
         self._play: Callable[[Any], Step] = self._play_tracked if context.track else env.step
         if not vacant:
             self._send_checkpoint()

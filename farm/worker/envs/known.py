@@ -1,4 +1,4 @@
-"""Which envs and wrappers we know well enough to pack, to keep a process for, and to checkpoint."""
+"""Which envs and wrappers we know well enough to pack, and to keep a process for."""
 
 from __future__ import annotations
 
@@ -15,17 +15,6 @@ _ENVS = (
     "gymnasium.envs.box2d", "ale_py.", "minigrid.",
 )  # fmt: skip
 
-# Nothing that these keep from one episode shows in the next.
-_FORGETFUL = frozenset({
-    "AddRenderObservation", "AtariPreprocessing", "ClipAction", "ClipReward", "DelayObservation",
-    "DtypeObservation", "FilterObservation", "FlattenObservation", "FrameStackObservation",
-    "GrayscaleObservation", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics",
-    "RescaleAction", "RescaleObservation", "ReshapeObservation", "ResizeObservation", "StickyAction",
-    "TimeAwareObservation", "TimeLimit", "Monitor",
-    "FlatObsWrapper", "FullyObsWrapper", "ImgObsWrapper", "OneHotPartialObsWrapper", "RGBImgObsWrapper",
-    "RGBImgPartialObsWrapper", "ViewSizeWrapper",
-})  # fmt: skip
-
 
 def is_known_entry_point(entry_point: object) -> bool:
     return isinstance(entry_point, str) and entry_point.startswith(_ENVS)
@@ -35,11 +24,6 @@ def is_known(env: gymnasium.Env[Any, Any]) -> bool:
     """It keeps no global state."""
     known_wrappers = all(kind.__module__.startswith(KNOWN_WRAPPERS) for kind in wrapper_classes(env))
     return known_wrappers and type(env.unwrapped).__module__.startswith(_ENVS)
-
-
-def is_exact(env: gymnasium.Env[Any, Any]) -> bool:
-    """A checkpoint holds all that it carries from one episode into the next."""
-    return is_known(env) and all(kind.__name__ in _FORGETFUL for kind in wrapper_classes(env))
 
 
 def wrapper_classes(env: gymnasium.Env[Any, Any]) -> Iterator[type]:
