@@ -1,7 +1,8 @@
-"""What an env carries from one episode into the next, and digests of what it has shown."""
+"""Saves and restores an env's generators and assigned attributes, and digests what it has shown."""
 
 from __future__ import annotations
 
+import contextlib
 import random
 import struct
 from collections.abc import Iterable
@@ -20,8 +21,10 @@ _OUTCOME = struct.Struct("<d??").pack
 def take(env: Env, attributes: Iterable[str], *, with_globals: bool) -> dict[str, Any]:
     """Only valid just before a reset, or before the first call."""
     core: Any = env.unwrapped
-    values = {name: get_attribute(env, name) for name in attributes}
-    state: dict[str, Any] = {"attributes": {name: value for name, value in values.items() if travels(value)}}
+    values = attribute_values(env, attributes)
+    state: dict[str, Any] = {"attributes": values}
+    if values:  # a fresh env may lack one until its first reset, and must not get it on another layer
+        state["depths"] = {name: _depth_of(env, name) for name in values if "." not in name}
     if isinstance(generator := core.np_random, np.random.Generator):
         state["generator"] = generator, getattr(core, "_np_random_seed", None)
     if type(core).__module__.startswith("ale_py."):
@@ -35,7 +38,11 @@ def take(env: Env, attributes: Iterable[str], *, with_globals: bool) -> dict[str
 def restore(env: Env, state: dict[str, Any]) -> None:
     core: Any = env.unwrapped
     for name, value in state["attributes"].items():
-        set_attribute(env, name, value, force=True)
+        try:
+            set_attribute(_layer(env, state.get("depths", {}).get(name, 0)), name, value, force=True)
+        except AttributeError:
+            if "." not in name:  # else its owner is made by each reset, and the value would go with it
+                raise
     if "generator" in state:
         generator, seed = state["generator"]
         own: Any = getattr(core.np_random, "bit_generator", None)
@@ -52,6 +59,30 @@ def restore(env: Env, state: dict[str, Any]) -> None:
             raise ValueError("The checkpoint's generator state is malformed.")
         np.random.set_state(numpy_state)
         random.setstate((version, tuple(words.tolist()), gauss))
+
+
+def attribute_values(env: Env, names: Iterable[str]) -> dict[str, Any]:
+    """Those that can be read, and can travel."""
+    values = {}
+    for name in names:
+        with contextlib.suppress(AttributeError):
+            if travels(value := get_attribute(env, name)):
+                values[name] = value
+    return values
+
+
+def _depth_of(env: Env, name: str) -> int:
+    """How many wrappers lie around the layer that has the attribute."""
+    depth = 0
+    while isinstance(env, gymnasium.Wrapper) and not hasattr(env, name):
+        env, depth = env.env, depth + 1
+    return depth
+
+
+def _layer(env: Env, depth: int) -> Env:
+    while isinstance(env, gymnasium.Wrapper) and depth > 0:
+        env, depth = env.env, depth - 1
+    return env
 
 
 def get_attribute(env: Env, name: str) -> Any:

@@ -12,11 +12,13 @@ from farm_client.protocol.errors import Failure
 from farm_client.protocol.messages import Build, Notes
 from farm_client.protocol.values import Opaque, with_stand_ins
 
-_MOST_STAND_INS = 100  # that are warned of
+_MOST_WARNINGS = 100
 
 
 class Context:
-    def __init__(self, config: Config, status: memoryview[float], rule: RecycleRule, build: Build) -> None:
+    def __init__(
+        self, config: Config, status: memoryview[float], rule: RecycleRule, build: Build, *, exact: bool
+    ) -> None:
         self.config = config
         self.status = status
         self.recycle_rule = rule
@@ -24,9 +26,11 @@ class Context:
         self.track = build.track
         # One env has the process, and so its global generators, to itself.
         self.with_globals = config.own_process and len(build.recipes) == 1
+        # The holder has been told that the envs are exact, and has not been warned since.
+        self.promised_exact = exact
         self.replaying = False
         self.notes: Notes | None = None
-        self._stand_ins: set[str] = set()
+        self._warned: set[str] = set()
 
     def note(self) -> Notes:
         if self.notes is None:
@@ -38,6 +42,15 @@ class Context:
 
     def fail(self, error: Exception, index: int | None) -> None:
         self.note().failures.append(Failure.of(error, index))
+
+    def warn(self, text: str) -> None:
+        """Once for each text."""
+        if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(text)
+            self.note().warnings.append(text)
+
+    def withdraw_promise(self) -> None:
+        self.promised_exact = False
 
     @contextlib.contextmanager
     def replay(self) -> Iterator[None]:
@@ -53,9 +66,7 @@ class Context:
         return with_stand_ins(info, "info", self._warn_of_stand_in)
 
     def _warn_of_stand_in(self, path: str, stand_in: Opaque) -> None:
-        if path not in self._stand_ins and len(self._stand_ins) < _MOST_STAND_INS:
-            self._stand_ins.add(path)
-            self.note().warnings.append(
-                f"{path} has the type {stand_in.type_name}, which cannot travel, so it arrives as a "
-                "farm_client.Opaque with its repr."
-            )
+        self.warn(
+            f"{path} has the type {stand_in.type_name}, which cannot travel, so it arrives as a "
+            "farm_client.Opaque with its repr."
+        )

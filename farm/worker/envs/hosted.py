@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 
 from farm.worker import permissions
-from farm.worker.envs import checkpoint, forgetful, known
+from farm.worker.envs import checkpoint, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
 from farm.worker.process import status_block
@@ -46,12 +46,11 @@ class Hosted:
         self.simulator = simulator
         self.env = env = simulator.env
         self.index = index
-        self.exact = forgetful.is_forgetful(env)
+        self.carryover = simulator.carryover
         self.phase = Phase.VACANT if vacant else Phase.UNSTARTED
         self.digest = 0
         self.last: Step | None = None  # of a reset or a batch, for a reset whose mask leaves this env out
         self._context = context
-        self._attributes: set[str] = set()  # that the holder has set
         self._phase_when_back = Phase.UNSTARTED  # from being absent
         self._has_checks = known.is_known(env)  # steps still pass through Gymnasium's checking wrappers
         self._play: Callable[[Any], Step] = self._play_tracked if context.track else env.step
@@ -83,11 +82,19 @@ class Hosted:
         if not context.replaying and context.recycle_rule.is_due(self.index):
             self._suspend(seed, options, outcome)
             raise Absent
-        return self._reset(seed, options, outcome, new_checkpoint=self.exact)
+        return self._reset(seed, options, outcome)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A method's result, or the value of any other attribute."""
+        value = checkpoint.get_attribute(self.env, name)
+        if not callable(value):
+            return value
+        self.carryover.note_call(name)  # first, since it may change something and then raise
+        return value(*args, **kwargs)
 
     def assign(self, name: str, value: Any, *, force: bool) -> bool:
         if was_set := checkpoint.set_attribute(self.env, name, value, force=force):
-            self._attributes.add(name)
+            self.carryover.note_assignment(name)
         return was_set
 
     def continue_from(self, data: bytes) -> Step:
@@ -97,8 +104,10 @@ class Hosted:
         saved = loads(data)
         if moved:
             self._restore_state(saved["state"])
+        if saved.get("warned"):
+            self._context.withdraw_promise()
         seed, options = saved["reset"]
-        return self._reset(seed, options, saved["outcome"], new_checkpoint=self.exact or moved)
+        return self._reset(seed, options, saved["outcome"], moved=moved)
 
     def restore(self, data: bytes) -> None:
         self._come_back()
@@ -109,7 +118,8 @@ class Hosted:
             self._mark_lost(saved["lost"])
         if "reset" in saved:
             seed, options = saved["reset"]
-            self._reset(seed, options, _NO_OUTCOME, new_checkpoint=False)
+            with self._context.replay():  # the holder has this checkpoint already
+                self._reset(seed, options, _NO_OUTCOME)
 
     def join_replay(self, reached: bool) -> None:
         """Says whether the replay has reached this env's checkpoint. Until then its calls are not for us."""
@@ -126,8 +136,19 @@ class Hosted:
 
     def _suspend(self, seed: int | None, options: Any, outcome: Step) -> None:
         context = self._context
-        outcome = (*outcome[:3], context.travelling(outcome[3]))
-        context.note().suspended[self.index] = self._checkpoint(reset=(seed, options), outcome=outcome)
+        self.carryover.check_assignments()
+        if context.promised_exact and not self.carryover.exact:
+            context.withdraw_promise()
+            context.warn(
+                "it is due to move to a new worker. Its generators and the plain attributes that you set "
+                f"come along; whatever else {self.carryover.spoiled_by} may have changed starts afresh there. "
+                "Make such a change with set_wrapper_attr, in the constructor, or after each reset."
+            )
+        context.note().suspended[self.index] = self._checkpoint(
+            reset=(seed, options),
+            outcome=(*outcome[:3], context.travelling(outcome[3])),
+            warned=not context.promised_exact,
+        )
         self._leave(Phase.SUSPENDED)
 
     def _leave(self, phase: Phase) -> None:
@@ -144,20 +165,25 @@ class Hosted:
             self._context.note().checkpoints[self.index] = self._checkpoint(**what_follows)
 
     def _checkpoint(self, **what_follows: Any) -> bytes:
-        with_globals = self._context.with_globals and not self.exact
-        state = checkpoint.take(self.env, self._attributes, with_globals=with_globals)
+        with_globals = self._context.with_globals and not self.carryover.exact
+        state = checkpoint.take(self.env, self.carryover.assigned, with_globals=with_globals)
         return dumps({"state": state, **what_follows})
 
     def _restore_state(self, state: dict[str, Any]) -> None:
         for name in state["attributes"]:  # a checkpoint has been through the client's hands
             permissions.check_attribute(self._context.config, name)
         checkpoint.restore(self.env, state)
-        self._attributes |= state["attributes"].keys()
+        for name in state["attributes"]:
+            self.carryover.note_assignment(name)
 
-    def _reset(self, seed: int | None, options: Any, outcome: Step, *, new_checkpoint: bool) -> Step:
+    def _reset(self, seed: int | None, options: Any, outcome: Step, *, moved: bool = False) -> Step:
         context = self._context
-        if new_checkpoint and context.track:
-            self._send_checkpoint(reset=(seed, options))
+        if context.track:
+            if self.carryover.assigned:
+                self.carryover.check_assignments()
+            # An env that is not exact keeps its old checkpoint, so a replay repeats all that came since.
+            if self.carryover.exact or moved:
+                self._send_checkpoint(reset=(seed, options))
         context.recycle_rule.count_reset(self.index)
         observation, info = self.env.reset(seed=seed, options=options)
         if self._has_checks:

@@ -16,10 +16,7 @@ from farm_client.protocol.spaces import custom_spaces
 
 def call(host: Host, request: arguments.Call) -> list[Any]:
     def call_one(env: Hosted) -> Any:
-        value = checkpoint.get_attribute(env.env, request.name)
-        if not callable(value):
-            return value
-        return value(*copy.deepcopy(request.args), **copy.deepcopy(request.kwargs))
+        return env.call(request.name, *copy.deepcopy((request.args, request.kwargs)))
 
     return host.each(call_one, _allowed(host, request))
 

@@ -72,14 +72,13 @@ class BuiltEnvs:
             self.close()
             self._build(wanted, build.timeout)
         _check_spaces([simulator.env for simulator in self._simulators])
-        context = Context(config, self._status, self._recycle_rule, build)
+        context = Context(config, self._status, self._recycle_rule, build, exact=self._exact())
         self.host = Host(self._simulators, context, vacant=build.vacant)
         first = parse(loads(wanted[0]), Recipe).env
         self._warm = first if first in config.envs else None
         self._status[status_block.PHASE] = status_block.SERVING
 
     def describe(self) -> Description:
-        assert self.host
         env = self._simulators[0].env
         names = ("id", "reward_threshold", "nondeterministic", "max_episode_steps")
         spec = env.spec
@@ -90,7 +89,7 @@ class BuiltEnvs:
             env.render_mode,
             {name: getattr(spec, name) for name in names} if spec else None,
             self._recipes,
-            all(hosted.exact for hosted in self.host.envs),
+            self._exact(),
         )
 
     def clear(self, lease: str) -> bool:
@@ -120,6 +119,9 @@ class BuiltEnvs:
                 traceback.print_exc()
                 clean = False
         return clean
+
+    def _exact(self) -> bool:
+        return all(simulator.carryover.exact for simulator in self._simulators)
 
     def _with_id(self, data: bytes) -> bytes:
         """So that a recipe which leaves the id out matches the env that was built ahead."""

@@ -10,6 +10,7 @@ from typing import Any, cast
 import gymnasium
 
 from farm.worker.config import Config
+from farm.worker.envs.carryover import Carryover
 from farm_client.protocol.messages import WrapperRecipe
 
 Env = gymnasium.Env[Any, Any]
@@ -30,6 +31,7 @@ class Simulator:
 
     def __init__(self, env: Env) -> None:
         self.env = env
+        self.carryover = Carryover(env)
 
     def filler(self, observation: Any, info: dict[str, Any], *, truncated: bool) -> Step:
         """A step in which the env did not step: an autoreset, or the truncation after a crash."""
