@@ -79,7 +79,8 @@ class Hosted:
     def reset(self, seed: int | None, options: Any, outcome: Step = _NO_OUTCOME) -> Step:
         """As a step: the first observation, with the reward, flags and info of `outcome`."""
         context = self._context
-        if not context.replaying and context.recycle_rule.is_due(self.index):
+        # A replay asks too, or the memory baseline would be taken after the replayed episodes' leak.
+        if context.recycle_rule.is_due(self.index) and not context.replaying:
             self._suspend(seed, options, outcome)
             raise Absent
         return self._reset(seed, options, outcome)

@@ -17,6 +17,7 @@ class RecycleRule:
         self._config = config
         self._status = status
         self._resets: Counter[int] = Counter()
+        self._has_limits = bool(config.recycle_resets or config.recycle_steps or config.recycle_memory)
         self._exceeded = False
         self._baseline: int | None = None
         self._children = 0, 0.0  # their memory, and until when that figure will do
@@ -27,23 +28,21 @@ class RecycleRule:
 
     def is_due(self, index: int) -> bool:
         """Asked between two episodes of the env at `index`."""
-        config, status = self._config, self._status
-        if config.recycle_resets and self._resets[index] >= config.recycle_resets:
-            self._exceeded = True
-        if config.recycle_steps and status[status_block.STEPS] >= config.recycle_steps * max(
-            status[status_block.ENVS], 1
-        ):
-            self._exceeded = True
-        if (
-            config.recycle_memory
-            and not self._exceeded
-            and self._resets[index]
-            and status[status_block.STEPS]
-        ):
-            memory = self._memory()
-            self._baseline = self._baseline or memory
-            self._exceeded = memory - self._baseline >= config.recycle_memory
-        return self._exceeded or bool(status[status_block.DUE])
+        if self._has_limits and not self._exceeded:
+            self._exceeded = self._is_past_a_limit(self._resets[index])
+        return self._exceeded or bool(self._status[status_block.DUE])
+
+    def _is_past_a_limit(self, resets: int) -> bool:
+        config, steps = self._config, self._status[status_block.STEPS]
+        if config.recycle_resets and resets >= config.recycle_resets:
+            return True
+        if config.recycle_steps and steps >= config.recycle_steps * max(self._status[status_block.ENVS], 1):
+            return True
+        if not (config.recycle_memory and resets and steps):
+            return False
+        memory = self._memory()
+        self._baseline = self._baseline or memory  # at the end of the first episode
+        return memory - self._baseline >= config.recycle_memory
 
     def _memory(self) -> int:
         import psutil  # most workers never need it
