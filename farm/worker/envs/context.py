@@ -55,11 +55,11 @@ class Context:
     @contextlib.contextmanager
     def replay(self) -> Iterator[None]:
         """Drops the notes of what runs inside, which the holder got the first time."""
-        self.replaying = True
+        before, self.notes, self.replaying = self.notes, None, True
         try:
             yield
         finally:
-            self.replaying, self.notes = False, None
+            self.replaying, self.notes = False, before
 
     def travelling(self, info: Any) -> Any:
         """`info` with a stand-in, and a warning, for each part that cannot travel."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import Any
 
 import gymnasium
@@ -186,7 +187,14 @@ class Hosted:
             if self.carryover.exact or moved:
                 self._send_checkpoint(reset=(seed, options))
         context.recycle_rule.count_reset(self.index)
-        observation, info = self.env.reset(seed=seed, options=options)
+        # Its own deadline. Meanwhile the clock stops for the other envs' steps in the same request.
+        status = context.status
+        left = status[status_block.DEADLINE] - (now := monotonic())
+        status[status_block.DEADLINE] = now + status[status_block.ALLOWED_SECONDS]
+        try:
+            observation, info = self.env.reset(seed=seed, options=options)
+        finally:
+            status[status_block.DEADLINE] = monotonic() + left
         if self._has_checks:
             self._has_checks = known.pass_spent_checks(self.env)
         if context.track:

@@ -47,10 +47,11 @@ class Host:
         return [env for env in self.pick(indices) if env.present]
 
     def each(self, function: Callable[[Hosted], T], envs: Iterable[Hosted]) -> list[tuple[int, T]]:
-        """Each env's index and result. One that raises has none, and the others still get their turn."""
+        """Each env's index and result. Each has its own deadline, and one that raises does not stop the rest."""
         results = []
         for env in envs:
             self.status[status_block.INDEX] = env.index
+            status_block.renew_deadline(self.status)
             try:
                 results.append((env.index, function(env)))
             except Absent:

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from farm.worker.envs.hosted import Hosted
 from farm.worker.envs.kinds.interface import Step
 from farm.worker.process import status_block
 from farm.worker.serving import arguments, replies
@@ -21,9 +20,7 @@ Continued = tuple[int, list[tuple[int, Step]]]  # the op that was cut short, and
 
 
 def restore(host: Host, request: arguments.Restore) -> list[Any]:
-    for env in host.pick(request.checkpoints):
-        status_block.renew_deadline(host.status)
-        env.restore(request.checkpoints[env.index])
+    host.each(lambda env: env.restore(request.checkpoints[env.index]), host.pick(request.checkpoints))
     return []
 
 
@@ -45,17 +42,13 @@ def replay(host: Host, request: arguments.Replay, run: Callable[[Host, int, Mess
 
 
 def lose(host: Host, request: arguments.Lose) -> list[Any]:
-    for env in host.pick(request.lost):
-        env.lose(*request.lost[env.index])
+    host.each(lambda env: env.lose(*request.lost[env.index]), host.pick(request.lost))
     return []
 
 
 def continue_envs(host: Host, request: arguments.Continue) -> Continued:
-    def continue_one(env: Hosted) -> Step:
-        status_block.renew_deadline(host.status)
-        return env.continue_from(request.suspended[env.index])
-
-    return request.op, host.each(continue_one, host.pick(sorted(request.suspended)))
+    envs = host.pick(sorted(request.suspended))
+    return request.op, host.each(lambda env: env.continue_from(request.suspended[env.index]), envs)
 
 
 def reply_to_continue(host: Host, continued: Continued) -> Outgoing:

@@ -50,7 +50,6 @@ def reset_batch(host: Host, request: arguments.ResetBatch) -> Rows:
 
     def reset_one(env: Hosted) -> Step:
         if mask is None or mask[env.index]:
-            status_block.renew_deadline(host.status)
             own = options[env.index] if type(options) is list else copy.deepcopy(options)
             return env.reset(seeds[env.index], own)
         if env.last is None:
