@@ -57,7 +57,7 @@ class ThreadWorker:
             why = "stopped" if self._await_stop() else "died"
             # A thread cannot be killed. One that stays in a call closes its envs when that returns.
             give_up = time.monotonic() + _STOP_SECONDS
-            while self._worker.is_alive() and time.monotonic() < give_up:
+            while self._worker.is_alive() and (self._server.closing or time.monotonic() < give_up):
                 self._server.stop()
                 control_socket.send(str(self._folder), control_socket.Command("wake", ""))
                 self._worker.join(_TICK_SECONDS)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -15,6 +17,8 @@ import msgspec
 from farm.worker.config import Assignment
 from farm.worker.process import files
 from farm.worker.serving.server import Server
+
+_THREAD_SECONDS = 10.0
 
 
 class _Stop(BaseException):
@@ -54,5 +58,25 @@ def main() -> None:
         traceback.print_exc()
         os._exit(1)
     server.close()
-    server.allow_exit()
+    server.allow_exit(2 * _THREAD_SECONDS)
+    _exit(code)
+
+
+def _exit(code: int) -> None:
+    """As `sys.exit`, but a thread that the env never ends does not keep the worker's slot for ever."""
+
+    def abandon_threads() -> None:
+        names = [one.name for one in threading.enumerate() if not one.daemon and one.name != "MainThread"]
+        print(
+            f"Threads still run {_THREAD_SECONDS:g} s after the env was closed, and end with the worker: "
+            f"{', '.join(names)}. Join them in close().",
+            file=sys.stderr,
+        )
+        atexit._run_exitfuncs()
+        os._exit(code)
+
+    timer = threading.Timer(_THREAD_SECONDS, abandon_threads)
+    timer.daemon = True
+    timer.start()
+    atexit.register(timer.cancel)  # the first handler to run, once all threads have ended
     sys.exit(code)

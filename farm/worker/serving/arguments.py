@@ -35,6 +35,10 @@ class Describe(_Tuple, frozen=True):
     pass
 
 
+class Close(_Tuple, frozen=True):
+    announce: bool = False  # say when closing begins
+
+
 class Reset(Struct, frozen=True):
     seed: Any  # the env judges it, and raises what it would raise locally
     options: Any

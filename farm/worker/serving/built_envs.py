@@ -17,7 +17,7 @@ from farm.worker.process import status_block, turns
 from farm.worker.process.recycling import RecycleRule
 from farm.worker.serving.host import Host
 from farm_client.protocol import limits
-from farm_client.protocol.errors import NotAllowed, ProtocolError, UnknownEnv
+from farm_client.protocol.errors import Failure, NotAllowed, ProtocolError, UnknownEnv
 from farm_client.protocol.messages import Build, Description, Recipe, fields, parse
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import dumps, loads, with_stand_ins
@@ -69,7 +69,7 @@ class BuiltEnvs:
             raise ProtocolError("A build needs at least one recipe.")
         recipes = {data: self._with_id(data) for data in set(build.recipes)}
         if (wanted := [recipes[data] for data in build.recipes]) != self._recipes:
-            self.close()
+            self.close(config.call_timeout)
             self._build(wanted, build.timeout)
         _check_spaces([simulator.env for simulator in self._simulators])
         context = Context(config, self._status, self._recycle_rule, build, exact=self._exact())
@@ -92,8 +92,8 @@ class BuiltEnvs:
             self._exact(),
         )
 
-    def clear(self, lease: str) -> bool:
-        """Ends the lease. Returns whether the process can serve another."""
+    def end_lease(self, lease: str, timeout: float) -> tuple[bool, list[Failure]]:
+        """Returns whether the process can serve another lease, and what the envs' `close` raised."""
         status = self._status
         used, self.host = self.host is not None, None
         failed = status[status_block.PHASE] == status_block.BUILDING
@@ -102,23 +102,27 @@ class BuiltEnvs:
         status[status_block.ENDED] = status_block.tag(lease)
         due = self._recycle_rule.is_due(0)
         if not (due or failed) and (self._config.reuse or not used):
-            return True
-        closed = self.close()
+            return True, []
+        failures = self.close(timeout)
         if self._config.own_process:
             random.seed()
             np.random.seed()
-        return closed and not (due or self._tainted)
+        return not (failures or due or self._tainted), failures
 
-    def close(self) -> bool:
+    def close(self, timeout: float) -> list[Failure]:
+        """Each env has `timeout` seconds."""
         simulators, self._simulators, self._recipes = self._simulators, [], []
-        clean = True
-        for simulator in simulators:
+        failures = []
+        for index, simulator in enumerate(simulators):
+            self._status[status_block.INDEX] = index
+            status_block.set_deadline(self._status, timeout)
             try:
                 simulator.env.close()
-            except Exception:
+            except Exception as error:
                 traceback.print_exc()
-                clean = False
-        return clean
+                failures.append(Failure.of(error, index))
+        self._status[status_block.INDEX] = -1
+        return failures
 
     def _exact(self) -> bool:
         return all(simulator.carryover.exact for simulator in self._simulators)

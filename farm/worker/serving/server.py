@@ -12,17 +12,16 @@ from time import monotonic
 from farm.worker.config import Assignment
 from farm.worker.process import files, status_block
 from farm.worker.process.control_socket import Command
-from farm.worker.serving import picture, requests
+from farm.worker.serving import arguments, picture, requests
 from farm.worker.serving.built_envs import BuiltEnvs
 from farm.worker.serving.handshakes import SILENCE_SECONDS, WRONG_ID, Greeted, Handshakes, refuse
-from farm_client.protocol.errors import FarmError
+from farm_client.protocol.errors import Failure, FarmError
 from farm_client.protocol.frames import Frame, Outgoing
-from farm_client.protocol.messages import STEPS, Hello, Op
+from farm_client.protocol.messages import STEPS, Hello, Notes, Op
 from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import Message, encode
 from farm_client.transport.wire import Wire
 
-CLOSE_SECONDS = 10.0
 _NOTHING = encode_reply([])
 _TAKEN_OVER = "Another holder has attached to this lease."
 
@@ -34,6 +33,7 @@ class Server:
         self._built = BuiltEnvs(folder, assignment, self._status)
         self._running = True
         self._folder = folder
+        self._farm_timeout = assignment.config.call_timeout
         self._handshakes = Handshakes(control)
         self._wire: Wire | None = None
         self._hello: Hello | None = None  # the holder's
@@ -70,20 +70,25 @@ class Server:
         self._running = False
 
     def close(self) -> None:
-        status_block.set_deadline(self._status, CLOSE_SECONDS)
+        status_block.set_deadline(self._status, self._timeout)
         self._status[status_block.PHASE] = status_block.CLEARING
         self._hang_up()
-        self._built.close()
+        self._built.close(self._timeout)
 
-    def allow_exit(self) -> None:
-        self._status[status_block.DEADLINE] = monotonic() + 2  # for atexit handlers and the env's threads
+    def allow_exit(self, at_least: float) -> None:
+        """Sets the deadline for what runs as the interpreter exits."""
+        status_block.set_deadline(self._status, max(self._farm_timeout, at_least))
+
+    @property
+    def _timeout(self) -> float:
+        return self._hello.timeout if self._hello else self._farm_timeout
 
     def _answer(self, wire: Wire, frame: Frame) -> None:
         op, number, message = frame
         hello, status = self._hello, self._status
         assert hello
         if op == Op.CLOSE:
-            self._end(hello.lease, Op.REPLY, number, _NOTHING)
+            self._close_lease(hello.lease, number, message)
         elif number > self._number:
             start = monotonic()  # `set_deadline`, without the cost of a call
             status[status_block.ALLOWED_SECONDS] = hello.timeout
@@ -105,7 +110,9 @@ class Server:
             case Greeted(wire, hello):
                 self._admit(wire, hello)
             case Command("clear", lease, reason) if lease != self._ended:
-                self._end(lease, Op.GOODBYE, 0, encode(reason))
+                self._say(Op.GOODBYE, 0, encode(reason))
+                self._end_lease(lease)
+                self._await_next_lease()
             case Command("picture", place=index, reply_fd=int(fd)):
                 picture.send(self._built.host, index, socket.socket(fileno=fd))
 
@@ -124,17 +131,30 @@ class Server:
         self._status[status_block.ATTACHED] = 1
         self._say(Op.HELLO, 0, encode({}))
 
-    def _end(self, lease: str, op: int, number: int, last_words: Message) -> None:
+    def _close_lease(self, lease: str, number: int, message: Message) -> None:
+        try:
+            request = arguments.reader(arguments.Close)(message)
+        except FarmError as error:
+            self._say(Op.REPLY, number, encode_reply([], Notes([Failure.of(error)])))
+            return
+        if request.announce:
+            self._say(Op.CLOSE, number, encode(()))
+        failures = self._end_lease(lease)
+        self._say(Op.REPLY, number, encode_reply([], Notes(failures) if failures else None))
+        self._await_next_lease()
+
+    def _end_lease(self, lease: str) -> list[Failure]:
         self._handshakes.drop_all_of(lease)
-        status_block.set_deadline(self._status, CLOSE_SECONDS)
-        if op == Op.GOODBYE:
-            self._say(op, number, last_words)
-        self._running = self._built.clear(lease) and self._running  # a stop may have come meanwhile
+        status_block.set_deadline(self._status, self._timeout)
+        reusable, failures = self._built.end_lease(lease, self._timeout)
         self._hello, self._ended, self._number, self._reply = None, lease, 0, _NOTHING
-        if self._running:  # before the holder hears, so that its next acquire finds us idle
+        if not reusable:
+            self.stop()
+        elif self._running:  # before the holder hears, so that its next acquire finds us idle
             self._status[status_block.PHASE] = status_block.IDLE
-        if op == Op.REPLY:
-            self._say(op, number, last_words)
+        return failures
+
+    def _await_next_lease(self) -> None:
         self._hang_up()
         if self._running:
             self._become_idle()

@@ -1,0 +1,119 @@
+"""Each reset, call and close has a deadline of its own, and a worker may take its time to exit."""
+
+import pytest
+
+import farm
+import farm_client
+from farm_client.protocol.messages import Op
+from farm_client.protocol.replies import decode_reply
+from farm_client.protocol.values import decode
+from harness import Box, is_alive, wait_until
+from peers import soon
+from raw_streams import RawHolder
+from worker_sims import count_marks
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    box = Box(tmp_path_factory.mktemp("slow"), "--import", "worker_sims", "--workers", 4)
+    yield box
+    box.stop()
+
+
+@pytest.fixture
+def marks(tmp_path):
+    return str(tmp_path / "marks")
+
+
+def crashes_of(box, worker):
+    """Once the daemon has seen it end."""
+    wait_until(lambda: worker["name"] not in [one["name"] for one in box.status()["workers"]], 60)
+    return [crash for crash in box.status()["crashes"] if crash["worker"] == worker["name"]]
+
+
+@slow
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_each_autoreset_has_its_own_deadline(box, mode):
+    with RawHolder(box, "Slow-v0", 4, timeout=1.5, autoreset=mode, length=1) as holder:
+        holder.ask(Op.RESET_BATCH, ([None] * 4, None, None))
+        holder.ask(Op.SET, ("reset_pause", [0.6] * 4, True))
+        for _ in range(1 + (mode == "NextStep")):
+            assert holder.ask(Op.STEP_BATCH, ([0] * 4, None))[1] is None
+
+
+@slow
+def test_each_packed_envs_call_has_its_own_deadline(box):
+    with RawHolder(box, "Slow-v0", 4, timeout=1.5) as holder:
+        assert len(holder.ask(Op.CALL, ("nap", (0.6,), {}))[0]) == 4
+
+
+def test_a_close_is_announced_and_then_says_what_it_raised(box):
+    with RawHolder(box, "Slow-v0", 2, fails=True) as holder:
+        number = holder.send(Op.CLOSE, (True,))
+        op, echoed, message = holder.wire.receive(soon())
+        assert (op, echoed, decode(message)) == (Op.CLOSE, number, ())
+        op, echoed, message = holder.wire.receive(soon())
+        assert (op, echoed) == (Op.REPLY, number)
+        failures = decode_reply(message)[1].failures
+        assert [(failure.index, failure.type_name) for failure in failures] == [
+            (0, "OSError"),
+            (1, "OSError"),
+        ]
+
+
+def test_a_close_that_asks_for_no_announcement_gets_the_reply_alone(box):
+    with RawHolder(box, "CartPole-v1") as holder:
+        assert holder.ask(Op.CLOSE, ()) == ([], None)
+
+
+@slow
+@pytest.mark.parametrize("how", ["close", "release", "stop"])
+def test_each_packed_envs_close_has_a_whole_deadline(serve, marks, how):
+    box = serve("--import", "worker_sims")
+    holder = RawHolder(box, "Slow-v0", 4, timeout=5, closing=2.8, marks=marks)
+    (worker,) = box.held()
+    if how == "close":
+        holder.send(Op.CLOSE, ())
+    elif how == "release":
+        box.call("release", id=holder.lease)
+    else:
+        box.daemon.terminate()
+    wait_until(lambda: not is_alive(worker["pid"]))
+    assert count_marks(marks, "closed") == 4
+
+
+@slow
+def test_a_close_that_hangs_is_killed_at_the_holders_deadline(box):
+    with RawHolder(box, "Slow-v0", timeout=1.5, closing=1000) as holder:
+        (worker,) = box.held()
+        holder.send(Op.CLOSE, ())
+        (crash,) = crashes_of(box, worker)
+        assert "deadline of 1.5 s" in crash["cause"]
+
+
+@slow
+@pytest.mark.parametrize(("kwargs", "mark"), [({"exiting": 4}, "exited"), ({"thread": 5}, "thread")])
+def test_a_worker_that_is_slow_to_exit_finishes(box, marks, kwargs, mark):
+    with farm_client.make("Slow-v0", box.address, marks=marks, call_timeout=1, **kwargs):
+        (worker,) = box.held()
+    assert crashes_of(box, worker) == []
+    assert count_marks(marks, mark) == 1
+
+
+@slow
+def test_a_thread_that_never_ends_is_named_and_does_not_hold_the_worker(box, marks):
+    with farm_client.make("Slow-v0", box.address, marks=marks, thread=1000, exiting=0.1):
+        (worker,) = box.held()
+    assert crashes_of(box, worker) == []
+    assert "writer" in box.call("logs", worker=worker["name"])
+    assert count_marks(marks, "exited") == 1
+
+
+@slow
+def test_a_farm_in_a_thread_waits_for_a_close_when_it_stops(marks):
+    with farm.local(1, isolation="thread") as local:
+        env = farm_client.make("Slow-v0", local.address, closing=3.5, marks=marks)
+    assert count_marks(marks, "closed") == 1
+    env.close()

@@ -1,0 +1,112 @@
+"""Simulators that try a worker's promises. `--import worker_sims` registers them by their class names."""
+
+import atexit
+import threading
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from sims import Walk
+
+
+class Tensor:
+    """As little of a tensor as numpy needs. It shares its buffer, as torch's do."""
+
+    def __init__(self, values):
+        self._values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return np.asarray(self._values, dtype)
+
+
+class Tensors(Walk):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.buffer = np.zeros(2)
+
+    def observe(self):
+        self.buffer[:] = super().observe()
+        return Tensor(self.buffer)
+
+    def step(self, action):
+        self.action_type = type(action).__name__
+        return super().step(int(np.sum(action)))
+
+
+class TwoGoals(Walk):
+    def __init__(self, declared=True, **kwargs):
+        super().__init__(**kwargs)
+        if declared:
+            self.reward_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, np.array([reward, -1.0]), *rest
+
+
+class Shifting(Walk):
+    """Does to its spaces what a reset's options say. Action 2 replaces its action space."""
+
+    def reset(self, *, seed=None, options=None):
+        match (options or {}).get("do"):
+            case "replace":
+                self.observation_space = spaces.Box(-5, 5, (2,), np.float64)
+            case "seed":
+                self.action_space.seed(seed)
+            case "sample":
+                self.action_space.sample()
+            case "widen":
+                self.widen()
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        if action == 2:
+            self.action_space = spaces.Discrete(7)
+        return super().step(action)
+
+    def widen(self):
+        self.action_space.n += 1
+
+
+class Slow(Walk):
+    """Takes its time over `nap`, over closing, and over leaving its process."""
+
+    def __init__(self, closing=0.0, exiting=0.0, thread=0.0, fails=False, **kwargs):
+        super().__init__(**kwargs)
+        self.closing, self.fails = closing, fails
+        if exiting:
+            atexit.register(self.finish, exiting, "exited")
+        if thread:
+            threading.Thread(target=self.finish, args=(thread, "thread"), name="writer").start()
+
+    def nap(self, seconds):
+        time.sleep(seconds)
+
+    def finish(self, seconds, what):
+        time.sleep(seconds)
+        self.mark(what)
+
+    def close(self):
+        self.finish(self.closing, "closed")
+        if self.fails:
+            raise OSError("the film could not be written")
+
+
+def count_marks(path, what):
+    return Path(path).read_text().split().count(what)
+
+
+class Brittle(Walk):
+    def step(self, action):
+        if self.time == 4:
+            raise ValueError("the fifth step")
+        return super().step(action)
+
+
+for kind in (Tensors, TwoGoals, Shifting, Slow, Brittle):
+    gymnasium.register(
+        f"{kind.__name__}-v0", entry_point=f"worker_sims:{kind.__name__}", disable_env_checker=True
+    )
