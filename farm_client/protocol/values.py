@@ -56,12 +56,16 @@ class Message(NamedTuple):
 def encode(value: Any, name: str = "value", *, borrow: bool = False) -> Message:
     """A copy of `value`. `name` starts the path in the error for what cannot travel.
 
+    If `name` is "action" or "actions", array-likes travel as arrays. Elsewhere that would silently turn
+    a table or a model's weights into something else.
     With `borrow`, a lone large array is not copied, so it must stay as it is while the message lives.
     """
     blob: list[Any] = []
     try:
         tree = _write_tree(_pack(value, blob, 0))
     except Untravelable:
+        if name in ("action", "actions") and travels(value := with_arrays(value)):
+            return encode(value, name)
         path, culprit = _find_untravelable(value, name)
         raise Untravelable(
             f"{path} has the type {type(culprit).__name__}, which cannot travel. "
@@ -115,6 +119,30 @@ def travels(value: Any) -> bool:
     except (Untravelable, LimitExceeded):
         return False
     return True
+
+
+def with_arrays(value: Any, depth: int = 0) -> Any:
+    """`value` with an array in place of each tensor, or other object that has `__array__`.
+
+    The arrays are copies, since a tensor shares its memory with the array that it gives.
+    """
+    if type(value) in _LEAVES or depth > NESTING or travels(value):
+        return value
+    if isinstance(value, dict):
+        items = {key: with_arrays(item, depth + 1) for key, item in value.items()}
+        return OrderedDict(items) if isinstance(value, OrderedDict) else items
+    if isinstance(value, list | tuple):
+        members = [with_arrays(item, depth + 1) for item in value]
+        if isinstance(value, list):
+            return members
+        return value._make(members) if hasattr(value, "_make") else tuple(members)
+    if type(value) is np.ndarray and value.dtype.kind == "O":
+        return np.fromiter((with_arrays(item, depth + 1) for item in value.flat), object).reshape(value.shape)
+    if isinstance(value, np.ndarray) or not hasattr(type(value), "__array__"):
+        return value  # a masked array would lose its mask
+    if hasattr(value, "detach") and hasattr(value, "cpu"):  # torch refuses with a gradient, or on a GPU
+        value = value.detach().cpu()
+    return np.asarray(value).copy()
 
 
 def with_stand_ins(value: Any, path: str, report: Callable[[str, Opaque], None], depth: int = 0) -> Any:

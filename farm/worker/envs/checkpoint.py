@@ -12,7 +12,8 @@ from zlib import crc32
 import gymnasium
 import numpy as np
 
-from farm_client.protocol.values import dumps, travels
+from farm_client.protocol.errors import Untravelable
+from farm_client.protocol.values import dumps, travels, with_arrays
 
 Env = gymnasium.Env[Any, Any]
 _OUTCOME = struct.Struct("<d??").pack
@@ -108,11 +109,18 @@ def after_step(digest: int, step: tuple[Any, ...]) -> int:
             return crc32(_OUTCOME(reward, terminated, truncated), crc32(observation.tobytes(), digest))
     except (struct.error, TypeError, ValueError):
         pass  # a reward that is no number
-    return crc32(dumps(step[:4]), digest)
+    return crc32(_dumps(step[:4]), digest)
 
 
 def after_reset(digest: int, observation: Any, env: Env) -> int:
     generator = getattr(env.unwrapped, "_np_random", None)
     return crc32(
-        dumps((observation, generator if isinstance(generator, np.random.Generator) else None)), digest
+        _dumps((observation, generator if isinstance(generator, np.random.Generator) else None)), digest
     )
+
+
+def _dumps(shown: Any) -> bytes:
+    try:
+        return dumps(shown)
+    except Untravelable:
+        return dumps(with_arrays(shown))

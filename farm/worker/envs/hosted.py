@@ -9,13 +9,14 @@ from time import monotonic
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from farm.worker import permissions
 from farm.worker.envs import checkpoint, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
 from farm.worker.process import status_block
-from farm_client.protocol.values import copy_of, dumps, loads
+from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
 
 
 class Phase(enum.Enum):
@@ -148,7 +149,7 @@ class Hosted:
             )
         context.note().suspended[self.index] = self._checkpoint(
             reset=(seed, options),
-            outcome=(*outcome[:3], context.travelling(outcome[3])),
+            outcome=(*with_arrays(outcome[:3]), context.travelling(outcome[3])),
             warned=not context.promised_exact,
         )
         self._leave(Phase.SUSPENDED)
@@ -211,9 +212,11 @@ class Hosted:
             self.phase = _ENDED if mode == "NextStep" else Phase.UNSTARTED
             return step
         observation, reward, terminated, truncated, info = step
-        # A copy, since the reset may write into the same buffers.
+        if type(observation) is not np.ndarray:
+            observation = with_arrays(observation)
+        # Copies, since the reset may write into the same buffers.
         final = {"final_obs": copy_of(observation), "final_info": copy_of(info)}
-        return self.reset(None, None, (reward, terminated, truncated, final))
+        return self.reset(None, None, (copy_of(reward), terminated, truncated, final))
 
     def _mark_lost(self, seen: tuple[Any, bool] | None) -> None:
         self.phase, self.last = Phase.UNSTARTED, None

@@ -12,7 +12,7 @@ from farm_client.protocol.columns import encode_batch, encode_columns, encode_st
 from farm_client.protocol.errors import LimitExceeded, Untravelable
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.replies import encode_reply, encode_step
-from farm_client.protocol.values import encode
+from farm_client.protocol.values import encode, with_arrays
 
 
 def step(host: Host, result: Step) -> Outgoing:
@@ -58,9 +58,10 @@ def failure(host: Host, error: Exception) -> Outgoing:
 
 def travelling_step(host: Host, result: tuple[Any, ...]) -> tuple[Any, ...]:
     """For a reset, a step or a batch. Only its info may have stand-ins: the rest travels, or raises."""
-    encode(result[0], "observation")
-    encode(result[1:-1], "reward or flag")
-    return (*result[:-1], host.context.travelling(result[-1]))
+    shown = with_arrays(result[:-1])
+    encode(shown[0], "observation")
+    encode(shown[1:], "reward or flag")
+    return (*shown, host.context.travelling(result[-1]))
 
 
 def _travelling_value(host: Host, result: Any) -> Any:

@@ -12,6 +12,7 @@ from farm.worker.envs.kinds import plain
 from farm.worker.envs.kinds.interface import Kind, NoPicture, Simulator, Source, Step, Wrapper
 from farm_client.protocol import infos, limits
 from farm_client.protocol.errors import ProtocolError, UnknownEnv
+from farm_client.protocol.values import with_arrays
 
 
 class NativeEnv(gymnasium.Env[Any, Any]):
@@ -63,6 +64,8 @@ class NativeSimulator(Simulator):
         observations, rewards, terminated, truncated, info = step
         if "env_id" in info:  # an EnvPool counts from 0 in every worker
             info = {**info, "env_id": info["env_id"] + self._first}
+        if "final_obs" in info:
+            info = {**info, "final_obs": with_arrays(info["final_obs"])}
         tables = infos.from_vector_info(info, self.size) if info else []
         return observations, None, rewards, np.array((terminated, truncated)), tables
 
