@@ -20,7 +20,7 @@ from farm_client.protocol.values import dumps, loads
 
 
 def reset(host: Host, request: arguments.Reset) -> list[Step]:
-    return [env.reset(request.seed, request.options) for env in host.present([0])]
+    return [_reset(host, env, request.seed, request.options) for env in host.present([0])]
 
 
 def step(host: Host, action: Any) -> Step:
@@ -51,7 +51,7 @@ def reset_batch(host: Host, request: arguments.ResetBatch) -> Rows:
     def reset_one(env: Hosted) -> Step:
         if mask is None or mask[env.index]:
             own = options[env.index] if type(options) is list else copy.deepcopy(options)
-            return env.reset(seeds[env.index], own)
+            return _reset(host, env, seeds[env.index], own)
         if env.last is None:
             raise gymnasium.error.ResetNeeded("It has no episode under way, so reset_mask must include it.")
         return (*env.last[:4], {})
@@ -69,3 +69,9 @@ def step_batch(host: Host, request: tuple[Any, Any]) -> Rows:
         raise ProtocolError("A step's indices must be None, or an array of them.")
     steps, stepped = step_each(envs, batches.unstack(host.batched_action_space, actions), host.context)
     return steps, indices if stepped is envs else np.array([env.index for env in stepped], np.int64)
+
+
+def _reset(host: Host, env: Hosted, seed: int | None, options: Any) -> Step:
+    if warning := env.simulator.ignored_in_reset(seed, options):
+        host.context.warn(warning)
+    return env.reset(seed, options)

@@ -37,6 +37,10 @@ class Simulator:
         """A step in which the env did not step: an autoreset, or the truncation after a crash."""
         return observation, 0.0, False, truncated, info
 
+    def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
+        """A warning for the holder, if `reset` would pass over one of these."""
+        return None
+
     def as_batch(self, step: Step) -> tuple[Any, ...]:
         """A `batched` simulator's step as the protocol's batch."""
         raise NotImplementedError

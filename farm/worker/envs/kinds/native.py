@@ -26,10 +26,10 @@ class NativeEnv(gymnasium.Env[Any, Any]):
             self.metadata["autoreset_mode"] = getattr(mode, "value", mode)
         self.render_mode = getattr(envs, "render_mode", None)
         self._takes_arrays = self.action_space.shape is not None
-        self._takes_seed = "seed" in inspect.signature(envs.reset).parameters
+        self.takes_seed = "seed" in inspect.signature(envs.reset).parameters
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        return self.envs.reset(seed=seed, options=options) if self._takes_seed else self.envs.reset()
+        return self.envs.reset(seed=seed, options=options) if self.takes_seed else self.envs.reset()
 
     def step(self, action: Any) -> Any:
         return self.envs.step(np.asarray(action) if self._takes_arrays else action)
@@ -52,7 +52,11 @@ class NativeSimulator(Simulator):
     batched = True
 
     def __init__(self, envs: Any, size: int, first: int) -> None:
-        super().__init__(NativeEnv(envs))
+        super().__init__(env := NativeEnv(envs))
+        self._takes_options = env.takes_seed
+        # A recent EnvPool's reset accepts a seed, and then ignores it.
+        classes = type(getattr(envs, "unwrapped", envs)).__mro__
+        self._heeds_seed = env.takes_seed and not any(one.__module__.startswith("envpool") for one in classes)
         self.size = size
         self._first = first  # the index of our first env in the holder's vector
 
@@ -60,17 +64,31 @@ class NativeSimulator(Simulator):
         size = self.size
         return observation, np.zeros(size), np.zeros(size, bool), np.full(size, truncated), info
 
+    def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
+        if seed is not None and not self._heeds_seed:
+            return (
+                "this native vector env ignores the seed of a reset. For repeatable runs, give the seed to "
+                "make_vec(..., native=True, seed=...), and reset without one."
+            )
+        if options and not self._takes_options:
+            return "this native vector env ignores the options of a reset. Give them to its factory."
+        return None
+
     def as_batch(self, step: Step) -> tuple[Any, ...]:
         observations, rewards, terminated, truncated, info = step
-        if "env_id" in info:  # an EnvPool counts from 0 in every worker
-            info = {**info, "env_id": info["env_id"] + self._first}
-        if "final_obs" in info:
-            info = {**info, "final_obs": with_arrays(info["final_obs"])}
-        tables = infos.from_vector_info(info, self.size) if info else []
+        tables = infos.from_vector_info(self._for_holder(info), self.size) if info else []
         return observations, None, rewards, np.array((terminated, truncated)), tables
 
     def draw(self) -> Any:
         raise NoPicture("A native vector env can only draw all its envs at once, so it is not drawn.")
+
+    def _for_holder(self, info: dict[Any, Any]) -> dict[Any, Any]:
+        mended = {key: self._for_holder(item) if type(item) is dict else item for key, item in info.items()}
+        if "env_id" in info:  # a pool counts from 0 in every worker
+            mended["env_id"] = info["env_id"] + self._first
+        if "final_obs" in info:
+            mended["final_obs"] = with_arrays(info["final_obs"])
+        return mended
 
 
 def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 from gymnasium import spaces
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from farm.worker.envs.kinds.foreign import Foreign
+from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator
 
 _MEMBERS = ("reset", "step", "observation_space", "action_space")
 
@@ -55,13 +54,10 @@ class OldEnv(Foreign):
         kwargs: dict[str, Any] = {"options": options} if "options" in takes else dict(options or {})
         if "return_info" in takes:
             kwargs["return_info"] = True
-        if seed is not None:
-            if "seed" in takes or ("**" in takes and not hasattr(self._outer, "seed")):
-                kwargs["seed"] = seed
-            elif callable(getattr(self._outer, "seed", None)):
-                self._outer.seed(seed)
-            else:
-                warnings.warn("The env has no seed method, so the seed has no effect.", stacklevel=2)
+        if seed is not None and self._reset_takes_seed():
+            kwargs["seed"] = seed
+        elif seed is not None and self.can_be_seeded():
+            self._outer.seed(seed)
         result = self._outer.reset(**kwargs)
         return result if self._has_info(result) else (result, {})
 
@@ -78,6 +74,13 @@ class OldEnv(Foreign):
         takes_mode = "mode" in self._takes("render")
         return self._outer.render(mode=self.render_mode) if takes_mode else self._outer.render()
 
+    def can_be_seeded(self) -> bool:
+        return self._reset_takes_seed() or callable(getattr(self._outer, "seed", None))
+
+    def _reset_takes_seed(self) -> bool:
+        takes = self._reset_takes
+        return "seed" in takes or ("**" in takes and not hasattr(self._outer, "seed"))
+
     def _takes(self, method: str) -> set[str]:
         """The parameters of the outermost layer that does not just pass on whatever it gets."""
         for wrapper in self._wrappers():
@@ -89,6 +92,13 @@ class OldEnv(Foreign):
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             return False
         return not (isinstance(self.observation_space, spaces.Tuple) and result in self.observation_space)
+
+
+class OldSimulator(ForeignSimulator):
+    def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
+        if seed is None or cast(OldEnv, self.env.unwrapped).can_be_seeded():
+            return None
+        return "the seed has no effect, since the env's reset takes none. Give the env a seed method."
 
 
 def convert_space(space: Any) -> spaces.Space[Any]:

@@ -56,7 +56,9 @@ def make(source: Source, kwargs: dict[str, Any]) -> tuple[Env, type[Simulator]]:
         kwargs.pop("render_mode", None)
     made = source(**kwargs)
     env = wrapped(made, [functools.partial(_as_gymnasium, render_mode=mode, taken=taken)])
-    simulator = Simulator if env is made else ForeignSimulator
+    simulator = (
+        Simulator if env is made else ForeignSimulator if games.is_game(made) else old_gym.OldSimulator
+    )
     return env if limit in (None, -1) else gymnasium.wrappers.TimeLimit(env, limit), simulator
 
 
