@@ -30,11 +30,16 @@ def step(host: Host, action: Any) -> Step:
 
 
 def step_many(host: Host, actions: list[Any]) -> list[Step]:
+    """If a step raises, those before it are the results, and its failure is in the notes."""
     steps = []
     for action in actions:
         status_block.renew_deadline(host.status)
-        one = step(host, action)
-        steps.append(loads(dumps(replies.travelling_step(host, one))))  # the env may reuse its buffers
+        try:
+            one = step(host, action)
+            steps.append(loads(dumps(replies.travelling_step(host, one))))  # the env may reuse its buffers
+        except Exception as error:
+            host.fail(error)
+            break
         if one[2] or one[3]:
             break
     return steps
