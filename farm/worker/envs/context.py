@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from farm.worker.config import Config
 from farm.worker.process.recycling import RecycleRule
+from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.messages import Build, Notes
 from farm_client.protocol.values import Opaque, with_stand_ins
 
 _MOST_WARNINGS = 100
+_LARGEST_REWARD = 1 << 16
 
 
 class Context:
@@ -28,6 +31,7 @@ class Context:
         self.with_globals = config.own_process and len(build.recipes) == 1
         # The holder has been told that the envs are exact, and has not been warned since.
         self.promised_exact = exact
+        self.reward_shape: tuple[int, ...] = ()  # of one env's reward, which a filler needs too
         self.replaying = False
         self.notes: Notes | None = None
         self._warned: set[str] = set()
@@ -48,6 +52,10 @@ class Context:
         if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(text)
             self.note().warnings.append(text)
+
+    def learn_reward_shape(self, shape: tuple[int, ...]) -> None:
+        limits.check("The size of a reward", math.prod(shape), _LARGEST_REWARD, "Put the rest in the info.")
+        self.reward_shape = shape
 
     def withdraw_promise(self) -> None:
         self.promised_exact = False

@@ -16,6 +16,7 @@ from farm.worker.envs import checkpoint, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
 from farm.worker.process import status_block
+from farm_client.protocol.messages import parse
 from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
 
 
@@ -170,12 +171,16 @@ class Hosted:
     def _checkpoint(self, **what_follows: Any) -> bytes:
         with_globals = self._context.with_globals and not self.carryover.exact
         state = checkpoint.take(self.env, self.carryover.assigned, with_globals=with_globals)
+        if self._context.reward_shape:
+            state["reward_shape"] = self._context.reward_shape
         return dumps({"state": state, **what_follows})
 
     def _restore_state(self, state: dict[str, Any]) -> None:
         for name in state["attributes"]:  # a checkpoint has been through the client's hands
             permissions.check_attribute(self._context.config, name)
         checkpoint.restore(self.env, state)
+        if "reward_shape" in state:
+            self._context.learn_reward_shape(parse(state["reward_shape"], tuple[int, ...]))
         for name in state["attributes"]:
             self.carryover.note_assignment(name)
 

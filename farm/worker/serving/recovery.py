@@ -10,7 +10,7 @@ from farm.worker.envs.kinds.interface import Step
 from farm.worker.process import status_block
 from farm.worker.serving import arguments, replies
 from farm.worker.serving.host import Host
-from farm.worker.serving.stacking import rows_of
+from farm.worker.serving.stacking import rows_of, stack_rewards
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import BATCHES, JOURNALLED, Op
@@ -35,7 +35,9 @@ def replay(host: Host, request: arguments.Replay, run: Callable[[Host, int, Mess
                 env.join_replay(request.starts[env.index] <= number)
             status_block.renew_deadline(host.status)
             with contextlib.suppress(Exception):  # it raised the first time too, or the digests will differ
-                run(host, op, Message(tree, blob))
+                result = run(host, op, Message(tree, blob))
+                if op == Op.STEP_BATCH and not host.context.reward_shape:  # a filler may come next
+                    stack_rewards(host.context, [step[1] for step in result[0]])
     for env in envs:
         env.join_replay(True)
     return []

@@ -40,7 +40,7 @@ def reset(host: Host, results: list[Step]) -> Outgoing:
 def batch(host: Host, rows: stacking.Rows) -> Outgoing:
     context = host.context
     results, indices = rows
-    if indices is None and context.notes is None and (form := host.form):
+    if indices is None and context.notes is None and not context.reward_shape and (form := host.form):
         dtype, shape = form
         if flat := encode_steps(results, dtype, shape, host.digests() if context.track else ()):
             return flat

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Step
 from farm.worker.serving.host import Host
 from farm_client.protocol import batches, infos
+from farm_client.protocol.values import with_arrays
 
 Rows = tuple[list[Step], Any]  # steps, and an array of their envs' indices or None for all
 
@@ -31,7 +34,7 @@ def stack(host: Host, rows: Rows) -> list[Any]:
     except (ValueError, TypeError, LookupError):
         return stack(host, _those_that_fit(host, rows))
     flags = np.frombuffer(bytes(map(bool, terminated + truncated)), np.bool_).reshape(2, -1)
-    return [(stacked, indices, _rewards(rewards), flags, infos.tabulate(info))]
+    return [(stacked, indices, stack_rewards(host.context, rewards), flags, infos.tabulate(info))]
 
 
 def _those_that_fit(host: Host, rows: Rows) -> Rows:
@@ -49,8 +52,18 @@ def _those_that_fit(host: Host, rows: Rows) -> Rows:
     return rows_of(host, fitting)
 
 
-def _rewards(rewards: Sequence[Any]) -> np.ndarray[Any, Any]:
-    try:
-        return np.fromiter(rewards, np.float64, len(rewards))
-    except (TypeError, ValueError):  # arrays of one element
-        return np.array([np.asarray(reward).item() for reward in rewards], np.float64)
+def stack_rewards(context: Context, rewards: Sequence[Any]) -> np.ndarray[Any, Any]:
+    """Rewards of shape (k,) give (n, k), with a row of zeros for a filler. The context remembers k."""
+    if not context.reward_shape:
+        with contextlib.suppress(TypeError, ValueError):
+            return np.fromiter(rewards, np.float64, len(rewards))
+    arrays = [np.asarray(with_arrays(reward), np.float64) for reward in rewards]
+    shapes = {array.shape for array in arrays if array.size != 1}
+    if len(shapes) > 1:
+        raise ValueError(f"All envs of a vector need rewards of one shape, but they gave {sorted(shapes)}.")
+    if shapes:
+        context.learn_reward_shape(shapes.pop())
+    stacked = np.empty((len(arrays), *context.reward_shape))
+    for row, array in enumerate(arrays):
+        stacked[row] = array.item() if array.size == 1 else array
+    return stacked

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -33,6 +34,15 @@ class Simulator:
         self.env = env
         self.carryover = Carryover(env)
 
+    def reward_shape(self) -> tuple[int, ...]:
+        """As `reward_space` declares it, which is MO-Gymnasium's convention. () for plain numbers."""
+        env = self.env
+        while isinstance(env, gymnasium.Wrapper) and not hasattr(env, "reward_space"):
+            if isinstance(env, gymnasium.RewardWrapper) or not type(env).__module__.startswith("gymnasium."):
+                return ()  # it may turn them into numbers, as LinearReward does. The first step will tell
+            env = env.env
+        return declared_reward_shape(env)
+
     def filler(self, observation: Any, info: dict[str, Any], *, truncated: bool) -> Step:
         """A step in which the env did not step: an autoreset, or the truncation after a crash."""
         return observation, 0.0, False, truncated, info
@@ -56,6 +66,11 @@ class Simulator:
             raise NoPicture("This env has no rgb_array render mode.")
         core.render_mode = "rgb_array"
         return core.render()
+
+
+def declared_reward_shape(env: Any) -> tuple[int, ...]:
+    shape = tuple(map(int, getattr(getattr(env, "reward_space", None), "shape", None) or ()))
+    return shape if math.prod(shape) > 1 else ()
 
 
 @dataclass(frozen=True)

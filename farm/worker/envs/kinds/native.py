@@ -9,7 +9,15 @@ import gymnasium
 import numpy as np
 
 from farm.worker.envs.kinds import plain
-from farm.worker.envs.kinds.interface import Kind, NoPicture, Simulator, Source, Step, Wrapper
+from farm.worker.envs.kinds.interface import (
+    Kind,
+    NoPicture,
+    Simulator,
+    Source,
+    Step,
+    Wrapper,
+    declared_reward_shape,
+)
 from farm_client.protocol import infos, limits
 from farm_client.protocol.errors import ProtocolError, UnknownEnv
 from farm_client.protocol.values import with_arrays
@@ -58,11 +66,12 @@ class NativeSimulator(Simulator):
         classes = type(getattr(envs, "unwrapped", envs)).__mro__
         self._heeds_seed = env.takes_seed and not any(one.__module__.startswith("envpool") for one in classes)
         self.size = size
+        self._reward_shape = declared_reward_shape(envs)
         self._first = first  # the index of our first env in the holder's vector
 
     def filler(self, observation: Any, info: dict[str, Any], *, truncated: bool) -> Step:
-        size = self.size
-        return observation, np.zeros(size), np.zeros(size, bool), np.full(size, truncated), info
+        size, rewards = self.size, np.zeros((self.size, *self._reward_shape))
+        return observation, rewards, np.zeros(size, bool), np.full(size, truncated), info
 
     def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
         if seed is not None and not self._heeds_seed:
