@@ -135,6 +135,9 @@ class Notes(Struct):
     checkpoints: dict[int, bytes] = {}
     # Checkpoints of the envs that stopped before a reset, to go on in another worker.
     suspended: dict[int, bytes] = msgspec.field(default={}, name="parked")
+    # One env's "observation_space" or "action_space", if the request replaced, changed or seeded it.
+    # A part that was not seeded comes with no generator.
+    spaces: dict[str, Any] = {}
 
 
 class Offer(Struct, frozen=True):

@@ -18,7 +18,10 @@ def call(host: Host, request: arguments.Call) -> list[Any]:
     def call_one(env: Hosted) -> Any:
         return env.call(request.name, *copy.deepcopy((request.args, request.kwargs)))
 
-    return host.each(call_one, _allowed(host, request))
+    results = host.each(call_one, _allowed(host, request))
+    if not host.envs[0].carryover.exact:
+        host.note_spaces()
+    return results
 
 
 def get(host: Host, request: arguments.Attribute) -> list[Any]:
@@ -33,11 +36,13 @@ def has(host: Host, request: arguments.Attribute) -> list[Any]:
 def assign(host: Host, request: arguments.Set) -> list[Any]:
     host.check_one_each("values", request.values)
     name, values, force = request.name, request.values, bool(request.force)
-    return host.each(lambda env: env.assign(name, values[env.index], force=force), _allowed(host, request))
+    results = host.each(lambda env: env.assign(name, values[env.index], force=force), _allowed(host, request))
+    host.note_spaces()
+    return results
 
 
 def ask_space(host: Host, request: arguments.AskSpace) -> list[Any]:
-    spaces = list(custom_spaces(host.observation_space, host.action_space))
+    spaces = list(custom_spaces(*host.holders_spaces()))
     if not 0 <= request.number < len(spaces):
         raise ProtocolError(f"A request names custom space {request.number}, but the env has {len(spaces)}.")
     space = spaces[request.number]

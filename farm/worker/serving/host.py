@@ -11,6 +11,7 @@ from gymnasium import Space
 from farm.worker.envs.context import Context
 from farm.worker.envs.hosted import Absent, Hosted, digests_of
 from farm.worker.envs.kinds.interface import Simulator
+from farm.worker.envs.space_watch import SpaceWatch
 from farm.worker.process import status_block
 from farm_client.protocol import batches
 from farm_client.protocol.errors import ProtocolError
@@ -28,11 +29,23 @@ class Host:
         # As in SyncVectorEnv, batches go by the spaces that the first env had at the start.
         self.observation_space, self.action_space = first.env.observation_space, first.env.action_space
         self.form = batches.form(self.observation_space)
+        single = len(simulators) == 1 and not first.batched and context.autoreset == "Disabled"
+        self._watch = SpaceWatch(first.env) if single else None
         self.status[status_block.ENVS] = len(simulators) * first.size
 
     @functools.cached_property
     def batched_action_space(self) -> Space[Any]:
         return batches.in_batch_order(self.action_space)
+
+    def note_spaces(self, *, after_step: bool = False) -> None:
+        """Tells the holder of one env what has become of its spaces."""
+        watch = self._watch
+        if watch and (not after_step or watch.replaced_or_seeded()) and (changes := watch.changes()):
+            self.context.note().spaces.update(changes)
+
+    def holders_spaces(self) -> tuple[Space[Any], Space[Any]]:
+        source = self.simulator.env if self._watch else self
+        return source.observation_space, source.action_space
 
     def pick(self, indices: Iterable[int] | None) -> list[Hosted]:
         """None means all."""

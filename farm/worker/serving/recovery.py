@@ -21,6 +21,8 @@ Continued = tuple[int, list[tuple[int, Step]]]  # the op that was cut short, and
 
 def restore(host: Host, request: arguments.Restore) -> list[Any]:
     host.each(lambda env: env.restore(request.checkpoints[env.index]), host.pick(request.checkpoints))
+    with host.context.replay():  # the holder has seen what that did to the spaces
+        host.note_spaces()
     return []
 
 
@@ -50,7 +52,10 @@ def lose(host: Host, request: arguments.Lose) -> list[Any]:
 
 def continue_envs(host: Host, request: arguments.Continue) -> Continued:
     envs = host.pick(sorted(request.suspended))
-    return request.op, host.each(lambda env: env.continue_from(request.suspended[env.index]), envs)
+    resets = host.each(lambda env: env.continue_from(request.suspended[env.index]), envs)
+    if request.op not in BATCHES:
+        host.note_spaces()
+    return request.op, resets
 
 
 def reply_to_continue(host: Host, continued: Continued) -> Outgoing:

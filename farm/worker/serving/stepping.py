@@ -20,11 +20,17 @@ from farm_client.protocol.values import dumps, loads
 
 
 def reset(host: Host, request: arguments.Reset) -> list[Step]:
-    return [_reset(host, env, request.seed, request.options) for env in host.present([0])]
+    resets = host.each(lambda env: _reset(host, env, request.seed, request.options), host.present([0]))
+    if not host.envs[0].carryover.exact:
+        host.note_spaces()
+    return [first_step for _, first_step in resets]
 
 
 def step(host: Host, action: Any) -> Step:
-    observation, reward, terminated, truncated, info = host.envs[0].step(action)
+    env = host.envs[0]
+    observation, reward, terminated, truncated, info = env.step(action)
+    if not env.carryover.exact:  # the sweep shows that exact envs leave their spaces alone
+        host.note_spaces(after_step=True)
     host.status[status_block.STEPS] += host.simulator.size
     return observation, reward, terminated, truncated, info
 

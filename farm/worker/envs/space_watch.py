@@ -1,0 +1,105 @@
+"""Notices when an env replaces, changes or seeds its spaces, so that the holder's copies can follow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import gymnasium
+import numpy as np
+from gymnasium import Space
+
+from farm_client.protocol.values import dumps, loads
+
+_NAMES = ("observation_space", "action_space")
+_PLAIN = (bool, int, float, str, bytes, np.generic, np.dtype, frozenset, type(None))
+_RANDOM_SEED = 1 << 96  # numpy's own seeds have 128 bits, and people's have far fewer
+
+
+class _Part(NamedTuple):
+    """A space or one of its members, as it was at some moment."""
+
+    space: Space[Any]
+    generator: Any
+    fields: Any
+
+
+class SpaceWatch:
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        self._env = env
+        self._parts = {name: _look_at(getattr(env, name)) for name in _NAMES}
+
+    def replaced_or_seeded(self) -> bool:
+        """Cheap enough for every step. A change in place shows only in `changes`."""
+        for name, parts in self._parts.items():
+            space, generator, _ = parts[0]
+            if getattr(self._env, name) is not space or getattr(space, "_np_random", None) is not generator:
+                return True
+        return False
+
+    def changes(self) -> dict[str, Space[Any]]:
+        """Each space that differs from when this was last asked.
+
+        Only its parts that were seeded meanwhile have a generator, as the holder has drawn from the others.
+        """
+        changed = {}
+        for name in _NAMES:
+            before, now = self._parts[name], _look_at(getattr(self._env, name))
+            self._parts[name] = now
+            seeded = [_was_seeded(part.generator, part.space, before) for part in now]
+            same = [(id(p.space), p.fields) for p in before] == [(id(p.space), p.fields) for p in now]
+            if (any(seeded) or not same) and isinstance(now[0].space, Space):
+                changed[name] = _copy(now, seeded)
+        return changed
+
+
+def _look_at(space: Space[Any]) -> list[_Part]:
+    return [_Part(one, getattr(one, "_np_random", None), _fields(one)) for one in _walk(space)]
+
+
+def _walk(space: Space[Any]) -> Iterator[Space[Any]]:
+    """The space, then its members. A custom space counts as one part, as it does on the wire."""
+    yield space
+    members: Any = ()
+    match space:
+        case gymnasium.spaces.Dict():
+            members = space.spaces.values()
+        case gymnasium.spaces.Tuple() | gymnasium.spaces.OneOf():
+            members = space.spaces
+        case gymnasium.spaces.Sequence():
+            members = [space.feature_space]
+        case gymnasium.spaces.Graph():
+            members = [one for one in (space.node_space, space.edge_space) if one is not None]
+    for member in members:
+        yield from _walk(member)
+
+
+def _fields(space: Space[Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in getattr(space, "__dict__", {}).items():
+        if isinstance(value, np.ndarray):
+            fields[name] = value.shape, value.dtype, crc32(value.tobytes())
+        elif name == "spaces" and isinstance(value, dict):
+            fields[name] = list(value)
+        elif isinstance(value, _PLAIN) and name != "_np_random":
+            fields[name] = repr(value)  # a NaN is not equal to itself
+    return fields
+
+
+def _was_seeded(generator: Any, space: Space[Any], before: list[_Part]) -> bool:
+    if generator is None or any(generator is part.generator for part in before):
+        return False
+    if any(space is part.space and part.generator is not None for part in before):
+        return True
+    # A space that has no generator makes one for its first sample, from a random seed.
+    seed = getattr(getattr(getattr(generator, "bit_generator", None), "_seed_seq", None), "entropy", None)
+    return not (isinstance(seed, int) and seed > _RANDOM_SEED)
+
+
+def _copy(parts: list[_Part], seeded: list[bool]) -> Space[Any]:
+    copy: Space[Any] = loads(dumps(parts[0].space))
+    for member, keeps_generator in zip(_walk(copy), seeded, strict=True):
+        if not keeps_generator:
+            vars(member)["_np_random"] = None
+    return copy
