@@ -9,7 +9,7 @@ import gymnasium
 
 from farm.worker import permissions
 from farm.worker.config import Config
-from farm.worker.envs import known
+from farm.worker.envs import known, registry
 from farm.worker.envs.kinds import games, native, plain, sb3
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source
 from farm_client.protocol.errors import ProtocolError
@@ -29,6 +29,7 @@ def build(config: Config, recipe: Recipe) -> Env:
 
 
 def build_simulator(config: Config, recipe: Recipe) -> Simulator:
+    registry.find_simulators_everywhere()
     kind, source = _kind(recipe), find(config, recipe)
     kwargs = dict(recipe.kwargs)
     if recipe.code_kwargs is not None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
@@ -25,11 +27,8 @@ def find_spec(config: Config, name: str) -> EnvSpec:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
             raise UnknownEnv(f"{name!r} cannot be found: {error}. Install it on the farm.") from None
+    _import_simulator_of(env_id)
     spec = _registered(env_id)
-    for simulator in _SIMULATORS[:: -1 if env_id.startswith(("MiniGrid", "BabyAI")) else 1]:
-        if spec is None and importlib.util.find_spec(simulator):
-            importlib.import_module(simulator)
-            spec = _registered(env_id)
     if spec is None:
         raise UnknownEnv(
             f"{env_id!r} is not registered on this farm.{close_matches(env_id, gymnasium.registry)} "
@@ -39,6 +38,33 @@ def find_spec(config: Config, name: str) -> EnvSpec:
     if name not in config.envs and spec.id.startswith(("Farm-v", "GymV21Environment", "GymV26Environment")):
         permissions.check_code(config, spec.id)
     return spec
+
+
+@functools.cache
+def find_simulators_everywhere() -> None:
+    """Lets an env's own code, such as a factory, ask Gymnasium for "ALE/Pong-v5" as a client may.
+
+    Importing the simulators ahead would cost every worker their memory, and Gymnasium has no hook.
+    """
+    for owner, name in ((gymnasium.envs.registration, "_find_spec"), (gymnasium, "spec")):
+        if look_up := getattr(owner, name, None):
+            setattr(owner, name, _after_importing(look_up))
+
+
+def _after_importing(look_up: Callable[[str], EnvSpec]) -> Callable[[str], EnvSpec]:
+    @functools.wraps(look_up)
+    def import_and_look_up(env_id: str) -> EnvSpec:
+        if isinstance(env_id, str) and ":" not in env_id:
+            _import_simulator_of(env_id)
+        return look_up(env_id)
+
+    return import_and_look_up
+
+
+def _import_simulator_of(env_id: str) -> None:
+    for simulator in _SIMULATORS[:: -1 if env_id.startswith(("MiniGrid", "BabyAI")) else 1]:
+        if _registered(env_id) is None and importlib.util.find_spec(simulator):
+            importlib.import_module(simulator)
 
 
 def _registered(env_id: str) -> EnvSpec | None:

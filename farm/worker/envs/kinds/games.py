@@ -30,7 +30,7 @@ _TURN = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "termina
 def _find(config: Config, name: str, api: str) -> Callable[..., Any]:
     """`name` is an id in PettingZoo's registry, or a module with `parallel_env` or `env` in it."""
     if importlib.util.find_spec("pettingzoo") is None:
-        raise UnknownEnv("This farm has no PettingZoo. Run `pip install 'envfarm[pettingzoo]'` there.")
+        raise UnknownEnv("This farm has no PettingZoo. Run `pip install pettingzoo` there.")
     import pettingzoo
 
     apis = sorted(_FACTORIES, key=lambda one: one != api)  # a game of the other API is converted
