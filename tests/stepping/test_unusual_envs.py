@@ -18,7 +18,7 @@ from farm_client.protocol.messages import Op, Recipe
 from harness import Box, assert_same, play_alike, sync
 from raw_streams import RawHolder
 from sims import Scripted, Walk, fresh
-from worker_sims import Shifting, Tensor, TwoGoals
+from worker_sims import OldShifting, Shifting, Tensor, TwoGoals
 
 slow = pytest.mark.slow
 
@@ -61,11 +61,13 @@ def test_torchs_tensors_travel_from_inside_containers_and_with_gradients(reusing
 
 
 def test_an_array_like_argument_still_reaches_a_constructor_as_itself(reusing_box):
-    with farm_client.make(
-        Scripted, reusing_box.address, on_reset=lambda env: (0, {}), nonce=Tensor([1])
-    ) as env:
-        with pytest.raises(TypeError, match="Tensor, which cannot travel"):
-            env.set_wrapper_attr("table", Tensor([1]))
+    with (
+        farm_client.make(
+            Scripted, reusing_box.address, on_reset=lambda env: (0, {}), nonce=Tensor([1])
+        ) as env,
+        pytest.raises(TypeError, match="Tensor, which cannot travel"),
+    ):
+        env.set_wrapper_attr("table", Tensor([1]))
 
 
 def rewards_alike(envs, lengths, steps, before_step=lambda step: None):
@@ -134,11 +136,18 @@ def test_a_worker_notes_each_space_that_a_request_replaced_changed_or_seeded(box
         assert (widened.n, widened._np_random) == (4, None)  # it was not seeded again
         assert noted(Op.CALL, ("widen", (), {})) == {"action_space": spaces.Discrete(5)}
         assert noted(Op.STEP, 2) == noted(Op.STEP_MANY, [2, 0]) == {"action_space": spaces.Discrete(7)}
-        assert noted(Op.SET, ("action_space", [spaces.Discrete(2)], True)) == {
+        assert noted(Op.SET, ("unwrapped.action_space", [spaces.Discrete(2)], True)) == {
             "action_space": spaces.Discrete(2)
         }
         assert noted(Op.STEP, 0) == {}
         assert list(reset("seed", 0)) == ["action_space"]  # its first generator
+
+
+@slow
+def test_a_worker_notes_the_space_that_an_old_env_replaced(serve):
+    with RawHolder(serve("--env", "Old=worker_sims:OldShifting"), "Old") as holder:
+        notes = holder.ask(Op.RESET, {"seed": None, "options": None})[1]
+        assert notes.spaces == {"action_space": spaces.Discrete(5)}
 
 
 @slow
@@ -178,16 +187,7 @@ def test_an_envpool_is_seeded_by_make_vec_and_warns_of_a_seed_in_reset(make_vec)
 
 
 def test_an_old_env_that_cannot_be_seeded_warns_its_holder(reusing_box):
-    class Unseedable:
-        observation_space = action_space = spaces.Discrete(2)
-
-        def reset(self):
-            return 0
-
-        def step(self, action):
-            return 0, 0.0, False, {}
-
-    with farm_client.make(Unseedable, reusing_box.address) as env, pytest.warns(UserWarning, match="seed"):
+    with farm_client.make(OldShifting, reusing_box.address) as env, pytest.warns(UserWarning, match="seed"):
         env.reset(seed=0)
 
 

@@ -106,6 +106,17 @@ class Brittle(Walk):
         return super().step(action)
 
 
+class OldShifting:
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self):
+        self.action_space = spaces.Discrete(5)
+        return 0
+
+    def step(self, action):
+        return 0, 0.0, False, {}
+
+
 for kind in (Tensors, TwoGoals, Shifting, Slow, Brittle):
     gymnasium.register(
         f"{kind.__name__}-v0", entry_point=f"worker_sims:{kind.__name__}", disable_env_checker=True

@@ -39,8 +39,8 @@ class OldEnv(Foreign):
 
     def __init__(self, env: Any, render_mode: str | None) -> None:
         super().__init__(env)
-        self.observation_space = convert_space(env.observation_space)
-        self.action_space = convert_space(env.action_space)
+        self._own_spaces: tuple[Any, Any] = None, None
+        self._follow_spaces()
         self.render_mode = render_mode or self.render_mode
         for old, new in (("render.modes", "render_modes"), ("video.frames_per_second", "render_fps")):
             if old in self.metadata:
@@ -59,10 +59,12 @@ class OldEnv(Foreign):
         elif seed is not None and self.can_be_seeded():
             self._outer.seed(seed)
         result = self._outer.reset(**kwargs)
+        self._follow_spaces()
         return result if self._has_info(result) else (result, {})
 
     def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
         step = self._outer.step(action, *args, **kwargs)
+        self._follow_spaces()
         if len(step) != 4:
             return step
         observation, reward, done, info = step
@@ -76,6 +78,15 @@ class OldEnv(Foreign):
 
     def can_be_seeded(self) -> bool:
         return self._reset_takes_seed() or callable(getattr(self._outer, "seed", None))
+
+    def _follow_spaces(self) -> None:
+        """Converts each space that the env has replaced."""
+        observations, actions = self._outer.observation_space, self._outer.action_space
+        if observations is not self._own_spaces[0]:
+            self.observation_space = convert_space(observations)
+        if actions is not self._own_spaces[1]:
+            self.action_space = convert_space(actions)
+        self._own_spaces = observations, actions
 
     def _reset_takes_seed(self) -> bool:
         takes = self._reset_takes
