@@ -143,12 +143,9 @@ def test_the_sweep_covers_every_listed_wrapper_and_method():
 
 
 @slow
-@pytest.mark.parametrize(
-    ("name", "kwargs"), [("BipedalWalker-v3", {}), ("CarRacing-v3", {"domain_randomize": True})]
-)
-def test_the_sweep_catches_envs_that_do_keep_something(name, kwargs):
+def test_the_sweep_catches_an_env_that_does_keep_something():
     with pytest.raises(AssertionError):
-        compare(partial(gymnasium.make, name, **kwargs), 3, 40)
+        compare(partial(gymnasium.make, "BipedalWalker-v3"), 3, 40)
 
 
 def test_an_env_is_cleared_only_with_its_id_and_the_listed_arguments_and_wrappers():

@@ -3,7 +3,6 @@
 import os
 import signal
 import warnings
-from functools import partial
 
 import gymnasium
 import numpy as np
@@ -11,8 +10,6 @@ import pytest
 
 import farm_client
 from harness import assert_same, is_alive, play_alike, wait_until
-
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def kill(box, env):
@@ -29,18 +26,25 @@ def warnings_of(function):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "kwargs", "steps"),
-    [
-        ("BipedalWalker-v3", {"max_episode_steps": 60}, 300),
-        ("CarRacing-v3", {"max_episode_steps": 8, "domain_randomize": True}, 30),
-    ],
-)
-def test_an_env_that_keeps_its_world_is_replayed_from_its_construction(shared_box, name, kwargs, steps):
-    with farm_client.make(name, shared_box.address, on_crash="replay", **kwargs) as env:
-        crash_at = kwargs["max_episode_steps"] * 3 // 2
-        local = gymnasium.make(name, **kwargs)
-        play_alike(env, local, steps, before_step=lambda step: step == crash_at and kill(shared_box, env))
+def test_an_env_that_keeps_its_world_is_replayed_from_its_construction(shared_box):
+    local = gymnasium.make("BipedalWalker-v3", max_episode_steps=60)
+    with farm_client.make(
+        "BipedalWalker-v3", shared_box.address, on_crash="replay", max_episode_steps=60
+    ) as env:
+        play_alike(env, local, 300, before_step=lambda step: step == 90 and kill(shared_box, env))
+
+
+@pytest.mark.slow
+def test_colours_that_an_earlier_episode_chose_survive_a_replay(shared_box):
+    local = gymnasium.make("CarRacing-v3", domain_randomize=True)
+    with farm_client.make(
+        "CarRacing-v3", shared_box.address, on_crash="replay", domain_randomize=True
+    ) as env:
+        for one in (env, local):
+            one.reset(seed=0)
+            one.reset(options={"randomize": False})
+        kill(shared_box, env)
+        assert_same(env.step(np.zeros(3, np.float32)), local.step(np.zeros(3, np.float32)))
 
 
 @pytest.mark.slow

@@ -145,7 +145,7 @@ class Hosted:
             context.withdraw_promise()
             context.warn(
                 "it is due to move to a new worker. Its generators and the plain attributes that you set "
-                f"come along; whatever else {self.carryover.spoiled_by} may have changed starts afresh there. "
+                f"come along; whatever else {self.carryover.spoiled_by} may have changed starts afresh. "
                 "Make such a change with set_wrapper_attr, in the constructor, or after each reset."
             )
         context.note().suspended[self.index] = self._checkpoint(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from gymnasium import Space
 
 from farm.worker.envs.context import Context
-from farm.worker.envs.hosted import Absent, Hosted, digests_of
+from farm.worker.envs.hosted import Absent, Hosted
 from farm.worker.envs.kinds.interface import Simulator
 from farm.worker.envs.space_watch import SpaceWatch
 from farm.worker.process import status_block
@@ -61,7 +61,7 @@ class Host:
         return [env for env in self.pick(indices) if env.present]
 
     def each(self, function: Callable[[Hosted], T], envs: Iterable[Hosted]) -> list[tuple[int, T]]:
-        """Each env's index and result. Each has its own deadline, and one that raises does not stop the rest."""
+        """Each env's index and result. Each has its own deadline, and one that raises stops no other."""
         results = []
         for env in envs:
             self.status[status_block.INDEX] = env.index
@@ -82,6 +82,3 @@ class Host:
         """Notes that the request has failed as a whole."""
         if not isinstance(error, Absent):
             self.context.fail(error, 0 if len(self.envs) == 1 else None)
-
-    def digests(self) -> list[int | None]:
-        return digests_of(self.envs)

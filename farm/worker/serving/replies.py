@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from farm.worker.envs.hosted import digests_of
 from farm.worker.envs.kinds.interface import Step
 from farm.worker.serving import stacking
 from farm.worker.serving.host import Host
@@ -17,12 +18,13 @@ from farm_client.protocol.values import encode, with_arrays
 
 def step(host: Host, result: Step) -> Outgoing:
     context = host.context
-    may_be_flat = context.notes is None and not context.track
     if host.simulator.batched:
         *columns, info = result
-        flat = may_be_flat and not info and encode_columns(columns)
+        flat = not (info or context.track or context.notes) and encode_columns(columns)
         return flat or _stacked(host, [host.simulator.as_batch(result)])
-    return (may_be_flat and encode_step(result)) or steps(host, [result])
+    if context.track or context.notes:
+        return _encode(host, [result], travelling_step)
+    return encode_step(result) or _encode(host, [result], travelling_step)
 
 
 def steps(host: Host, results: list[Step]) -> Outgoing:
@@ -42,7 +44,7 @@ def batch(host: Host, rows: stacking.Rows) -> Outgoing:
     results, indices = rows
     if indices is None and context.notes is None and not context.reward_shape and (form := host.form):
         dtype, shape = form
-        if flat := encode_steps(results, dtype, shape, host.digests() if context.track else ()):
+        if flat := encode_steps(results, dtype, shape, digests_of(host.envs) if context.track else ()):
             return flat
     return _stacked(host, stacking.stack(host, rows))
 
@@ -71,19 +73,18 @@ def _travelling_value(host: Host, result: Any) -> Any:
 
 def _stacked(host: Host, batches: list[Any]) -> Outgoing:
     context = host.context
-    flat = batches and context.notes is None and encode_batch(batches[0], _digests(host))
-    return flat or steps(host, batches)
-
-
-def _digests(host: Host) -> list[int | None]:
-    return host.digests() if host.context.track else []
+    if batches and context.notes is None:
+        flat = encode_batch(batches[0], digests_of(host.envs) if context.track else ())
+        if flat:
+            return flat
+    return _encode(host, batches, travelling_step)
 
 
 def _encode(host: Host, results: list[Any], mend: Callable[[Host, Any], Any]) -> Outgoing:
     """If a result cannot travel, `mend` makes it fit or raises an error that names the part."""
     context = host.context
     if context.track:
-        context.note().digests[:] = host.digests()
+        context.note().digests[:] = digests_of(host.envs)
     try:
         reply = encode_reply(results, context.notes)
     except (Untravelable, LimitExceeded):
