@@ -94,6 +94,18 @@ def test_a_close_that_hangs_is_killed_at_the_holders_deadline(box):
 
 
 @slow
+def test_a_worker_that_is_killed_before_its_deadline_is_not_said_to_have_passed_it(box, marks):
+    with RawHolder(box, "Slow-v0", pause=1000, marks=marks) as holder:
+        (worker,) = box.held()
+        holder.ask(Op.RESET, {"seed": None, "options": None})
+        holder.send(Op.STEP, 0)
+        wait_until(lambda: count_marks(marks, "stepping"))
+        box.call("expire", id=holder.lease, worker=worker["name"])
+        (crash,) = crashes_of(box, worker)
+        assert crash["cause"] == "was killed for not answering"
+
+
+@slow
 @pytest.mark.parametrize(("kwargs", "mark"), [({"exiting": 4}, "exited"), ({"thread": 5}, "thread")])
 def test_a_worker_that_is_slow_to_exit_finishes(box, marks, kwargs, mark):
     with farm_client.make("Slow-v0", box.address, marks=marks, call_timeout=1, **kwargs):

@@ -151,6 +151,8 @@ class Keeper:
             self._why = "timeout"
             os.kill(self._pid, signal.SIGKILL)
             self._code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            if self._status[status_block.DEADLINE] > monotonic():  # the daemon would name it as the cause
+                self._status[status_block.DEADLINE] = 0
 
 
 def _private(path: str, flags: int) -> int:

@@ -1,7 +1,8 @@
 """A worker's status block: a few floats in a mapped file, so writing one costs no system call.
 
 Times are `time.monotonic()`, which all processes of a box share. Only the daemon writes DUE, and
-only the worker writes the rest. The keeper imports this file, so it uses the standard library alone.
+only the worker writes the rest while it lives. The keeper imports this file, so it uses the standard
+library alone.
 """
 
 import mmap
