@@ -177,7 +177,7 @@ def _is_closing(worker: Path) -> bool:
     if (orders := process.open_orders(worker)) is None:
         return False
     os.close(orders)
-    return process.is_closing(status_block.open_page(str(worker)))
+    return process.is_closing(status_block.open_block(str(worker)))
 
 
 def _stop_workers(folder: Path) -> bool:

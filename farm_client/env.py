@@ -18,9 +18,10 @@ from farm_client.launch import opening, recipes
 from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import EnvError, FarmError, LeaseLost, NotAllowed, ProtocolError
-from farm_client.protocol.messages import Build, Op
+from farm_client.protocol.messages import SPACES, Build, Description, Op
 from farm_client.protocol.replies import encode_action
-from farm_client.protocol.values import encode
+from farm_client.protocol.spaces import share_generators
+from farm_client.protocol.values import dumps, encode
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
 from farm_client.support.screen import Screen
 from farm_client.transport.driver import Driver
@@ -48,7 +49,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, driver: Driver, arguments: dict[str, Any], *, human: bool = False) -> None:
         self._driver, self._lease = driver, driver.leases[0]
-        description = self._lease.description
+        self._description = description = self._lease.description
         self.observation_space = description.observation_space
         self.action_space = description.action_space
         self.metadata = description.metadata
@@ -104,7 +105,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         actions = list(actions)
         call = self._driver.start(Op.STEP_MANY, encode(actions, "actions"), len(actions) or 1)
         try:
-            steps = self._driver.results(call)
+            steps = self._results(call)
         except FarmError as error:
             error.keep_steps(call.results or [])
             raise
@@ -174,10 +175,27 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         return self._only(self._driver.start(op, encode(args, "arguments")))
 
     def _only(self, call: Call) -> Any:
-        results = self._driver.results(call)
+        results = self._results(call)
         if len(results) != 1 or type(results[0]) is not tuple or len(results[0]) < 2:
             raise ProtocolError(f"{self._lease.where()} sent a malformed reply.")
         return results[0]
+
+    def _results(self, call: Call) -> list[Any]:
+        try:
+            return self._driver.results(call)
+        finally:
+            if self._description is not self._lease.description:
+                self._follow_spaces(self._lease.description)
+
+    def _follow_spaces(self, description: Description) -> None:
+        for name in SPACES:
+            if (new := getattr(description, name)) is not getattr(self._description, name):
+                share_generators(old := getattr(self, name), new)
+                setattr(
+                    self, name, old if dumps(old) == dumps(new) else new
+                )  # one that was only seeded stays
+        opening.bind_spaces(self._driver)
+        self._description = description
 
     def _frame(self) -> Any:
         """A crash leaves no episode to draw, so the last frame stands, as the last observation does."""

@@ -1,4 +1,4 @@
-"""PettingZoo games on a farm. Their other half is farm/worker/envs/games.py."""
+"""PettingZoo games on a farm. Their other half is farm/worker/envs/kinds/games.py."""
 
 from __future__ import annotations
 

@@ -92,14 +92,14 @@ def read_log(folder: Path, size: int) -> str:
 def read_crash(folder: Path, env: str) -> Crash:
     """What the keeper wrote down. `folder` is a dead worker's."""
     try:
-        status = status_block.open_page(str(folder))
+        status = status_block.open_block(str(folder))
         code, why = (folder / files.EXIT).read_text().split()
         cause = _cause(
             int(code), why, status[status_block.ALLOWED_SECONDS] if status[status_block.DEADLINE] else None
         )
         index = (
-            int(status[status_block.PLACE])
-            if status[status_block.DEADLINE] and status[status_block.PLACE] >= 0
+            int(status[status_block.INDEX])
+            if status[status_block.DEADLINE] and status[status_block.INDEX] >= 0
             else None
         )
     except (OSError, ValueError):
@@ -128,7 +128,7 @@ class Process:
         self.folder = folder
         self.orders = orders
         self.assignment = assignment
-        self.status = status_block.open_page(str(folder))
+        self.status = status_block.open_block(str(folder))
         self._child = child
         self._inherited = self.status[status_block.STEPS], self.status[status_block.RESETS]
         self._looked = clock.now()
@@ -189,7 +189,7 @@ class Process:
         self.status[status_block.DUE] = 1
 
     def send(self, command: control_socket.Command, sock: socket.socket | None = None) -> bool:
-        return control_socket.knock(str(self.folder), command, [sock.fileno()] if sock else [])
+        return control_socket.send(str(self.folder), command, [sock.fileno()] if sock else [])
 
     def close(self, *, exited: bool) -> None:
         os.close(self.orders)

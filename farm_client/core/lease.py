@@ -21,7 +21,7 @@ from farm_client.core.states import LIVE, TRANSITIONS, Event, State
 from farm_client.core.stream import Stream
 from farm_client.protocol.errors import MALFORMED, FarmError, LeaseLost, malformed
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import JOURNALLED, Build, Description, Grant, Notes, Op
+from farm_client.protocol.messages import JOURNALLED, SPACES, Build, Description, Grant, Notes, Op
 from farm_client.protocol.replies import Reply
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import Message, decode, encode
@@ -51,7 +51,8 @@ class Lease:
     def __init__(self, farm: Any, grant: Grant, build: Build, options: Options, first: int | None = None):
         self.state = State.STARTING
         self.build, self.options, self.first = build, options, first
-        self.description: Any = None
+        self.description: Any = None  # with the spaces that one env has now
+        self.as_built: Any = None  # the same, with those that its constructor gave it
         self.streams = [Stream(farm, grant, options)]  # the newest first; there are more while envs move
         self.calls: deque[Call] = deque()  # the oldest is in flight
         self.warnings: deque[str] = deque()  # for the driver to issue
@@ -191,6 +192,9 @@ class Lease:
     def note(self, notes: Notes, number: int) -> list[FarmError]:
         """Takes in the notes of the reply to request `number`, and returns their failures as errors."""
         self.journal.note(notes, number)
+        if notes.spaces:
+            changed = {name: notes.spaces[name] for name in SPACES if name in notes.spaces}
+            self.description = replace(self.description, **changed)
         if notes.warnings:
             self.warnings += [f"{self.where()}: {printable(text)}" for text in notes.warnings]
         if not notes.failures:
@@ -219,9 +223,13 @@ class Lease:
 
     def describe(self, description: Description, *, adopt: bool = False) -> None:
         """`adopt` is for envs that another holder has built: the worker tells how to build them again."""
-        self.description = description
+        self.description = self.as_built = description
         if adopt:
             self.build = replace(self.build, recipes=description.recipes)
+
+    def start_afresh(self) -> None:
+        """The envs are on a new worker, and have not been replayed there."""
+        self.description = self.as_built
 
     def switch(self, farm: Any, grant: Grant, *, overlap: bool = False) -> Stream:
         """Turns to a new worker. With `overlap`, each env stays on its old one until its next reset."""

@@ -34,20 +34,18 @@ _CRASHES_PER_CALL = 10  # whatever their causes
 _REPLAY_CHUNK = 256
 
 
-def start(lease: Lease) -> Procedure[Description]:
-    description = yield from _build(lease, vacant=False)
+def start(lease: Lease) -> Procedure[None]:
+    lease.describe((yield from _build(lease, vacant=False)))
     lease.fire(Event.BUILT)
-    return description
 
 
-def attach(lease: Lease) -> Procedure[Description]:
+def attach(lease: Lease) -> Procedure[None]:
     """Takes over envs that another holder has built."""
     if lease.grant.crash:
         raise Crashed(lease.streams[0], lease.grant.crash)
     description = _description((yield from _ask(lease, lease.streams[0].timeout, Op.DESCRIBE)))
     lease.describe(description, adopt=True)
     lease.fire(Event.BUILT)
-    return description
 
 
 def prepare(lease: Lease) -> Procedure[bool]:
@@ -118,15 +116,13 @@ def _move(lease: Lease, call: Call) -> Procedure[None]:
     """Runs the resets of the suspended envs: on a successor if one can be had, and else where they are."""
     if call.continuation is None:
         began = yield NOW
-        if began > lease.stay_until and lease.wants_successor(call):
-            if not (yield from _start_successor(lease)):
-                now = yield NOW  # ask again at a later reset, but spend little of the run on asking
-                lease.stay(now + max(10 * (now - began), 0.05))
-            elif not lease.description.exact:
-                lease.warn_once(
-                    "moved to a new worker at a reset. Its generators and the attributes that you set came "
-                    "along; whatever else it or its wrappers keep across episodes starts afresh."
-                )
+        if (
+            began > lease.stay_until
+            and lease.wants_successor(call)
+            and not (yield from _start_successor(lease))
+        ):
+            now = yield NOW  # ask again at a later reset, but spend little of the run on asking
+            lease.stay(now + max(10 * (now - began), 0.05))
         lease.plan_continuation(call)
     assert call.continuation
     stream = lease.streams[0]
@@ -145,7 +141,7 @@ def _start_successor(lease: Lease) -> Procedure[bool]:
     if not overlap:
         yield from connecting.disconnect(old)
     try:
-        yield from _build(lease, vacant=True)
+        exact = (yield from _build(lease, vacant=True)).exact
     except (FarmError, Crashed) as error:
         failure = error.to_error(lease.where()) if isinstance(error, Crashed) else error
         log.warning("A successor could not build the env. %s", failure)
@@ -155,6 +151,12 @@ def _start_successor(lease: Lease) -> Procedure[bool]:
             yield PassOver(new.farm, failure)
         yield from _let_go(lease, new)  # the envs are still whole where they were
         return False
+    lease.start_afresh()
+    if not exact:
+        lease.warn_once(
+            "moved to a new worker at a reset. Its generators and the attributes that you set came along; "
+            "whatever else it or its wrappers keep across episodes starts afresh."
+        )
     return True
 
 
@@ -261,7 +263,8 @@ def _restore(lease: Lease, indices: list[int]) -> Procedure[None]:
         log.warning("%s: the replay differs from what was seen, so its episode ends.", lease.where(index))
     if lost := [index for index in indices if index not in same]:
         journal.forget(lost)
-        seen, space = lease.last_seen, lease.description.observation_space
+        lease.start_afresh()
+        seen, space = lease.last_seen, lease.as_built.observation_space
         each = {index: (lease.attributes.get(index, {}), seen and seen.of(index, space)) for index in lost}
         yield from _ask(lease, timeout, Op.LOSE, each)
 
@@ -271,8 +274,7 @@ def _build(lease: Lease, *, vacant: bool) -> Procedure[Description]:
     build = replace(lease.build, vacant=vacant, timeout=stream.start_timeout)
     # The farm's own timeout covers the wait for a turn under --start-concurrency.
     seconds = stream.start_timeout * lease.size + stream.grant.call_timeout
-    lease.describe(description := _description((yield from _ask(lease, seconds, Op.BUILD, fields(build)))))
-    return description
+    return _description((yield from _ask(lease, seconds, Op.BUILD, fields(build))))
 
 
 def _ask(lease: Lease, seconds: float, op: int, *args: Any) -> Procedure[list[Any]]:

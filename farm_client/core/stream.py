@@ -89,7 +89,7 @@ class Stream:
 
     def hello(self) -> Frame:
         resume = self.connection is not None
-        hello = Hello(self.grant.lease, self._holder, resume, self.timeout, self.options.compress)
+        hello = Hello(self.grant.lease, self._holder, resume, self.timeout, self.options.compress, True)
         return Frame(Op.HELLO, 0, encode(fields(hello)))
 
     def connect(self, connection: Any, now: float) -> None:

@@ -18,7 +18,7 @@ from farm_client.core.options import Options
 from farm_client.farms import control
 from farm_client.farms.fleet import Fleet
 from farm_client.launch import progress
-from farm_client.protocol.messages import Build, Description, Op
+from farm_client.protocol.messages import Build, Op
 from farm_client.protocol.spaces import CustomSpace, custom_spaces
 from farm_client.protocol.values import encode
 from farm_client.support.parallel import in_parallel
@@ -42,7 +42,7 @@ def open_leases(
         return [Lease(farm, grant, build, options, first) for (farm, grant), build, first in each]
 
     driver, _ = _with_workers(fleet, acquire, recovery.start, options, show_progress=bool(sizes))
-    bind_spaces(driver, driver.leases[0].description)
+    bind_spaces(driver)
     if options.recovers:
         watchdog.watch(driver)
     return driver
@@ -63,9 +63,10 @@ def attach_lease(fleet: Fleet, lease_id: str, options: Options) -> Driver:
     lease = Lease(*fleet.find(lease_id, options.acquire_timeout), Build([]), options)
     driver = drive(fleet, [lease])
     try:
-        bind_spaces(driver, driver.runners[lease].run(recovery.attach(lease)))
+        driver.runners[lease].run(recovery.attach(lease))
     except Crashed as crashed:
         raise crashed.to_error(lease.where()) from None
+    bind_spaces(driver)
     return driver
 
 
@@ -78,8 +79,9 @@ def closed_on_error(env: Any) -> Iterator[None]:
         raise
 
 
-def bind_spaces(driver: Driver, description: Description) -> None:
+def bind_spaces(driver: Driver) -> None:
     """Lets the first env's real custom spaces answer for their stand-ins."""
+    description = driver.leases[0].description
     for number, space in enumerate(custom_spaces(description.observation_space, description.action_space)):
         if isinstance(space, CustomSpace):
             space.bind(functools.partial(_ask_space, driver, number))

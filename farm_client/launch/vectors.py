@@ -15,7 +15,7 @@ from farm_client.core.options import Options
 from farm_client.farms.fleet import Fleet
 from farm_client.launch import packing, recipes
 from farm_client.launch.recipes import EnvLike, WithApi, WrapperLike
-from farm_client.protocol.messages import Build
+from farm_client.protocol.messages import SPACES, Build
 from farm_client.shards.shard import NativeShard, Shard
 
 
@@ -47,7 +47,7 @@ class Plan:
     kind: type[Shard]
 
     def shards(self, leases: Sequence[Lease]) -> list[Shard]:
-        for lease, name in itertools.product(leases[1:], ("observation_space", "action_space")):
+        for lease, name in itertools.product(leases[1:], SPACES):
             if (own := getattr(lease.description, name)) != (first := getattr(leases[0].description, name)):
                 raise RuntimeError(
                     f"Env {lease.first} has the {name} {own}, but env 0 has {first}. "

@@ -77,9 +77,9 @@ def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any
 
 def encode_batch(batch: tuple[Any, ...], digests: Sequence[Any] = ()) -> Pieces | None:
     """As `encode_columns`, if the batch has a row for every env, and each has the same info keys."""
-    observations, places, rewards, flags, tables = batch
+    observations, indices, rewards, flags, tables = batch
     rows, info = tables[0] if tables else (None, {})
-    if places is not None or rows is not None or len(tables) > 1:
+    if indices is not None or rows is not None or len(tables) > 1:
         return None
     arrays = [observations, rewards, *flags, *info.values()]
     return encode_columns([*arrays, np.array(digests, np.uint32)] if digests else arrays, (*info,))

@@ -49,6 +49,7 @@ STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH})
 RESETS = frozenset({Op.RESET, Op.RESET_BATCH})
 BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH})
 JOURNALLED = STEPS | RESETS | {Op.CALL, Op.SET}
+SPACES = ("observation_space", "action_space")
 
 
 def parse(value: Any, kind: type[T]) -> T:
@@ -75,6 +76,7 @@ class Hello(Struct, frozen=True):
     resume: bool
     timeout: float
     compress: bool | Literal["auto"]
+    progress: bool = False  # the holder understands WORKING
 
     def __repr__(self) -> str:  # debuggers and crash reporters show locals, and the whole id is a secret
         return f"Hello({self.lease[:8]!r}...)"

@@ -18,7 +18,10 @@ from farm_client.protocol.errors import FarmError, LeaseLost, Untravelable
 from farm_client.protocol.text import printable
 
 _ITEMS_PER_SPACE = 4096  # copying a space object costs about as much as so many items
-_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
+_STANDARD = (
+    spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text, spaces.Dict,
+    spaces.Tuple, spaces.OneOf, spaces.Sequence, spaces.Graph,
+)  # fmt: skip
 
 
 class CustomSpace(Space[Any]):
@@ -76,20 +79,34 @@ class CustomSpace(Space[Any]):
         return f"CustomSpace({self.type_name})"
 
 
-def custom_spaces(*roots: Space[Any] | None) -> Iterator[Space[Any]]:
-    """The custom spaces under `roots`, in an order that both ends agree on."""
+def _members(space: Space[Any]) -> Iterable[Space[Any]]:
+    match space:
+        case spaces.Dict():
+            return space.spaces.values()
+        case spaces.Tuple() | spaces.OneOf():
+            return space.spaces
+        case spaces.Sequence():
+            return [space.feature_space]
+        case spaces.Graph():
+            return [member for member in (space.node_space, space.edge_space) if member is not None]
+    return ()
+
+
+def walk(*roots: Space[Any]) -> Iterator[Space[Any]]:
+    """Each space and then its members, in an order that both ends agree on."""
     for space in roots:
-        match space:
-            case spaces.Dict():
-                yield from custom_spaces(*space.spaces.values())
-            case spaces.Tuple() | spaces.OneOf():
-                yield from custom_spaces(*space.spaces)
-            case spaces.Sequence():
-                yield from custom_spaces(space.feature_space)
-            case spaces.Graph():
-                yield from custom_spaces(space.node_space, space.edge_space)
-            case Space() if not isinstance(space, _LEAVES):
-                yield space
+        yield space
+        yield from walk(*_members(space))
+
+
+def custom_spaces(*roots: Space[Any]) -> list[Space[Any]]:
+    return [space for space in walk(*roots) if isinstance(space, Space) and not isinstance(space, _STANDARD)]
+
+
+def share_generators(old: Space[Any], new: Space[Any]) -> None:
+    """For a space that its env has changed. A part of `new` has a generator only if the env seeded it."""
+    for before, after in zip(walk(old), walk(new), strict=False):
+        before._np_random = after._np_random = after._np_random or before._np_random
 
 
 def take_apart(space: Space[Any]) -> tuple[Any, ...]:
@@ -144,21 +161,12 @@ def implied_items(generator: Any, kind: str, *fields: Any) -> int:
 
 
 def _weight(space: Any) -> int:
-    members: Iterable[Any] = ()
-    match space:
-        case spaces.Dict():
-            members = space.spaces.values()
-        case spaces.Tuple() | spaces.OneOf():
-            members = space.spaces
-        case spaces.Sequence():
-            members = [space.feature_space] * (1 + space.stack)
-        case spaces.Graph():
-            members = (space.node_space, space.edge_space)
-        case spaces.Text():
-            return _ITEMS_PER_SPACE + 16 * len(space.character_list)
-        case spaces.Box() | spaces.MultiDiscrete() | spaces.MultiBinary():
-            return _ITEMS_PER_SPACE + math.prod(space.shape)
-    return _ITEMS_PER_SPACE + sum(map(_weight, members))
+    if isinstance(space, spaces.Text):
+        return _ITEMS_PER_SPACE + 16 * len(space.character_list)
+    if isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
+        return _ITEMS_PER_SPACE + math.prod(space.shape)
+    stacked = isinstance(space, spaces.Sequence) and space.stack
+    return _ITEMS_PER_SPACE + (1 + stacked) * sum(map(_weight, _members(space)))
 
 
 def assemble(generator: np.random.Generator | None, kind: str, *fields: Any) -> Space[Any]:

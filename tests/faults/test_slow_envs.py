@@ -53,7 +53,7 @@ def test_a_close_is_announced_and_then_says_what_it_raised(box):
     with RawHolder(box, "Slow-v0", 2, fails=True) as holder:
         number = holder.send(Op.CLOSE, (True,))
         op, echoed, message = holder.wire.receive(soon())
-        assert (op, echoed, decode(message)) == (Op.CLOSE, number, ())
+        assert (op, echoed, decode(message)) == (Op.WORKING, number, ())
         op, echoed, message = holder.wire.receive(soon())
         assert (op, echoed) == (Op.REPLY, number)
         failures = decode_reply(message)[1].failures

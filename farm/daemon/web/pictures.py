@@ -67,7 +67,7 @@ class Pictures:
                 raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "Other frames are being drawn. Ask again.")
             ours, theirs = socket.socketpair()
             with theirs:
-                process.send(Command("picture", "", place=index), theirs)
+                process.send(Command("picture", "", index=index), theirs)
             self._drawing.add(worker)
             return ours
 

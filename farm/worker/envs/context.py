@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from farm.worker.config import Config
+from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure
@@ -20,10 +21,17 @@ _LARGEST_REWARD = 1 << 16
 
 class Context:
     def __init__(
-        self, config: Config, status: memoryview[float], rule: RecycleRule, build: Build, *, exact: bool
+        self,
+        config: Config,
+        status: memoryview[float],
+        progress: Progress,
+        rule: RecycleRule,
+        build: Build,
+        *,
+        exact: bool,
     ) -> None:
         self.config = config
-        self.status = status
+        self.status, self.progress = status, progress
         self.recycle_rule = rule
         self.autoreset = build.autoreset
         self.track = build.track

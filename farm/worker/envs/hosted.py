@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Iterable
-from time import monotonic
 from typing import Any
 
 import gymnasium
@@ -194,13 +193,11 @@ class Hosted:
                 self._send_checkpoint(reset=(seed, options))
         context.recycle_rule.count_reset(self.index)
         # Its own deadline. Meanwhile the clock stops for the other envs' steps in the same request.
-        status = context.status
-        left = status[status_block.DEADLINE] - (now := monotonic())
-        status[status_block.DEADLINE] = now + status[status_block.ALLOWED_SECONDS]
+        left = context.progress.renew()
         try:
             observation, info = self.env.reset(seed=seed, options=options)
         finally:
-            status[status_block.DEADLINE] = monotonic() + left
+            context.progress.renew(left)
         if self._has_checks:
             self._has_checks = known.pass_spent_checks(self.env)
         if context.track:

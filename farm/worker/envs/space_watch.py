@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -10,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import Space
 
+from farm_client.protocol.spaces import walk
 from farm_client.protocol.values import dumps, loads
 
 _NAMES = ("observation_space", "action_space")
@@ -55,24 +55,7 @@ class SpaceWatch:
 
 
 def _look_at(space: Space[Any]) -> list[_Part]:
-    return [_Part(one, getattr(one, "_np_random", None), _fields(one)) for one in _walk(space)]
-
-
-def _walk(space: Space[Any]) -> Iterator[Space[Any]]:
-    """The space, then its members. A custom space counts as one part, as it does on the wire."""
-    yield space
-    members: Any = ()
-    match space:
-        case gymnasium.spaces.Dict():
-            members = space.spaces.values()
-        case gymnasium.spaces.Tuple() | gymnasium.spaces.OneOf():
-            members = space.spaces
-        case gymnasium.spaces.Sequence():
-            members = [space.feature_space]
-        case gymnasium.spaces.Graph():
-            members = [one for one in (space.node_space, space.edge_space) if one is not None]
-    for member in members:
-        yield from _walk(member)
+    return [_Part(one, getattr(one, "_np_random", None), _fields(one)) for one in walk(space)]
 
 
 def _fields(space: Space[Any]) -> dict[str, Any]:
@@ -99,7 +82,7 @@ def _was_seeded(generator: Any, space: Space[Any], before: list[_Part]) -> bool:
 
 def _copy(parts: list[_Part], seeded: list[bool]) -> Space[Any]:
     copy: Space[Any] = loads(dumps(parts[0].space))
-    for member, keeps_generator in zip(_walk(copy), seeded, strict=True):
+    for member, keeps_generator in zip(walk(copy), seeded, strict=True):
         if not keeps_generator:
             vars(member)["_np_random"] = None
     return copy

@@ -18,7 +18,7 @@ class Command(msgspec.Struct, frozen=True):
     lease: str
     reason: str = ""
     tls: TlsFiles | None = None
-    place: int = 0  # the index of the env to draw
+    index: int = msgspec.field(default=0, name="place")  # of the env to draw
     reply_fd: int | None = None  # where the picture goes, which `receive` fills in
 
 
@@ -73,6 +73,3 @@ def receive(listener: socket.socket) -> tuple[Command, socket.socket | None] | N
         return message, passed
     except (OSError, msgspec.DecodeError):
         return None
-
-
-knock = send  # the name that the daemon uses

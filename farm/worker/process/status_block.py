@@ -32,9 +32,7 @@ def open_block(folder: str) -> "memoryview[float]":
     fd = os.open(os.path.join(folder, "page"), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         if os.fstat(fd).st_size < _BYTES:
-            os.pwrite(
-                fd, bytes(_BYTES), 0
-            )  # on a full disk this fails, where a sparse file would crash us later
+            os.pwrite(fd, bytes(_BYTES), 0)  # on a full disk this fails, and a sparse file would crash us
         return memoryview(mmap.mmap(fd, _BYTES)).cast("d")
     finally:
         os.close(fd)
@@ -46,14 +44,6 @@ def set_deadline(status: "memoryview[float]", seconds: float) -> None:
     status[DEADLINE] = monotonic() + seconds
 
 
-def renew_deadline(status: "memoryview[float]") -> None:
-    """Gives the next part of a request as long as the last had."""
-    status[DEADLINE] = monotonic() + status[ALLOWED_SECONDS]
-
-
 def tag(lease: str) -> int:
     """A lease's short id as a number. It is no secret."""
     return int(lease[:8], 16) + 1
-
-
-PLACE, open_page = INDEX, open_block  # the names that the daemon uses

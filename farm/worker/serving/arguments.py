@@ -36,7 +36,7 @@ class Describe(_Tuple, frozen=True):
 
 
 class Close(_Tuple, frozen=True):
-    announce: bool = False  # say when closing begins
+    report: bool = False  # send WORKING when closing begins, and as it goes on
 
 
 class Reset(Struct, frozen=True):

@@ -14,6 +14,7 @@ from farm.worker.envs import building, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Env, Simulator
 from farm.worker.process import status_block, turns
+from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm.worker.serving.host import Host
 from farm_client.protocol import limits
@@ -24,12 +25,14 @@ from farm_client.protocol.values import dumps, loads, with_stand_ins
 
 
 class BuiltEnvs:
-    def __init__(self, folder: str, assignment: Assignment, status: memoryview[float]) -> None:
+    def __init__(
+        self, folder: str, assignment: Assignment, status: memoryview[float], progress: Progress
+    ) -> None:
         self.host: Host | None = None  # from a lease's BUILD to its end
         self._folder = folder
         self._slot = assignment.slot
         self._config = assignment.config
-        self._status = status
+        self._status, self._progress = status, progress
         self._recycle_rule = RecycleRule(self._config, status)
         self._simulators: list[Simulator] = []
         self._recipes: list[bytes] = []  # of those, and of any that are still to be built
@@ -72,7 +75,9 @@ class BuiltEnvs:
             self.close(config.call_timeout)
             self._build(wanted, build.timeout)
         _check_spaces([simulator.env for simulator in self._simulators])
-        context = Context(config, self._status, self._recycle_rule, build, exact=self._exact())
+        context = Context(
+            config, self._status, self._progress, self._recycle_rule, build, exact=self._exact()
+        )
         self.host = Host(self._simulators, context, vacant=build.vacant)
         first = parse(loads(wanted[0]), Recipe).env
         self._warm = first if first in config.envs else None
@@ -116,6 +121,7 @@ class BuiltEnvs:
         for index, simulator in enumerate(simulators):
             self._status[status_block.INDEX] = index
             status_block.set_deadline(self._status, timeout)
+            self._progress.renew()
             try:
                 simulator.env.close()
             except Exception as error:

@@ -65,7 +65,7 @@ class Host:
         results = []
         for env in envs:
             self.status[status_block.INDEX] = env.index
-            status_block.renew_deadline(self.status)
+            self.context.progress.renew()
             try:
                 results.append((env.index, function(env)))
             except Absent:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from farm.worker.envs.kinds.interface import Step
-from farm.worker.process import status_block
 from farm.worker.serving import arguments, replies
 from farm.worker.serving.host import Host
 from farm.worker.serving.stacking import rows_of, stack_rewards
@@ -35,7 +34,7 @@ def replay(host: Host, request: arguments.Replay, run: Callable[[Host, int, Mess
         for number, op, tree, blob in request.calls:
             for env in envs:
                 env.join_replay(request.starts[env.index] <= number)
-            status_block.renew_deadline(host.status)
+            host.context.progress.renew()
             with contextlib.suppress(Exception):  # it raised the first time too, or the digests will differ
                 result = run(host, op, Message(tree, blob))
                 if op == Op.STEP_BATCH and not host.context.reward_shape:  # a filler may come next

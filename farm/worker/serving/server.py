@@ -12,6 +12,7 @@ from time import monotonic
 from farm.worker.config import Assignment
 from farm.worker.process import files, status_block
 from farm.worker.process.control_socket import Command
+from farm.worker.process.progress import Progress
 from farm.worker.serving import arguments, picture, requests
 from farm.worker.serving.built_envs import BuiltEnvs
 from farm.worker.serving.handshakes import SILENCE_SECONDS, WRONG_ID, Greeted, Handshakes, refuse
@@ -30,7 +31,8 @@ class Server:
     def __init__(self, folder: str, control: socket.socket, assignment: Assignment) -> None:
         self._status = status_block.open_block(folder)
         self._status[status_block.PID] = os.getpid()
-        self._built = BuiltEnvs(folder, assignment, self._status)
+        self._progress = Progress(self._status, self._say_working)
+        self._built = BuiltEnvs(folder, assignment, self._status, self._progress)
         self._running = True
         self._folder = folder
         self._farm_timeout = assignment.config.call_timeout
@@ -70,7 +72,7 @@ class Server:
         self._running = False
 
     def close(self) -> None:
-        status_block.set_deadline(self._status, self._timeout)
+        self._progress.begin(self._timeout, False)
         self._status[status_block.PHASE] = status_block.CLEARING
         self._hang_up()
         self._built.close(self._timeout)
@@ -90,10 +92,8 @@ class Server:
         if op == Op.CLOSE:
             self._close_lease(hello.lease, number, message)
         elif number > self._number:
-            start = monotonic()  # `set_deadline`, without the cost of a call
-            status[status_block.ALLOWED_SECONDS] = hello.timeout
-            status[status_block.DEADLINE] = start + hello.timeout
-            self._reply, self._number = requests.answer(self._built, op, message), number
+            start, self._number = self._progress.begin(hello.timeout, hello.progress), number
+            self._reply = requests.answer(self._built, op, message)
             status[status_block.QUIET_SINCE] = end = monotonic()
             status[status_block.DEADLINE] = 0
             try:
@@ -113,7 +113,7 @@ class Server:
                 self._say(Op.GOODBYE, 0, encode(reason))
                 self._end_lease(lease)
                 self._await_next_lease()
-            case Command("picture", place=index, reply_fd=int(fd)):
+            case Command("picture", index=index, reply_fd=int(fd)):
                 picture.send(self._built.host, index, socket.socket(fileno=fd))
 
     def _admit(self, wire: Wire, hello: Hello) -> None:
@@ -137,15 +137,16 @@ class Server:
         except FarmError as error:
             self._say(Op.REPLY, number, encode_reply([], Notes([Failure.of(error)])))
             return
-        if request.announce:
-            self._say(Op.CLOSE, number, encode(()))
-        failures = self._end_lease(lease)
+        self._number = number
+        if request.report:
+            self._say_working()
+        failures = self._end_lease(lease, request.report)
         self._say(Op.REPLY, number, encode_reply([], Notes(failures) if failures else None))
         self._await_next_lease()
 
-    def _end_lease(self, lease: str) -> list[Failure]:
+    def _end_lease(self, lease: str, reporting: bool = False) -> list[Failure]:
         self._handshakes.drop_all_of(lease)
-        status_block.set_deadline(self._status, self._timeout)
+        self._progress.begin(self._timeout, reporting)
         reusable, failures = self._built.end_lease(lease, self._timeout)
         self._hello, self._ended, self._number, self._reply = None, lease, 0, _NOTHING
         if not reusable:
@@ -165,6 +166,9 @@ class Server:
         status[status_block.PHASE], status[status_block.INDEX] = status_block.IDLE, -1
         status[status_block.QUIET_SINCE], status[status_block.DEADLINE] = monotonic(), 0
         files.ring(self._folder)
+
+    def _say_working(self) -> None:
+        self._say(Op.WORKING, self._number, encode(()))
 
     def _say(self, op: int, number: int, message: Message) -> None:
         if self._wire:

@@ -39,7 +39,7 @@ def step_many(host: Host, actions: list[Any]) -> list[Step]:
     """If a step raises, those before it are the results, and its failure is in the notes."""
     steps = []
     for action in actions:
-        status_block.renew_deadline(host.status)
+        host.context.progress.renew()
         try:
             one = step(host, action)
             steps.append(loads(dumps(replies.travelling_step(host, one))))  # the env may reuse its buffers

@@ -1,0 +1,39 @@
+"""A request of many parts, such as the resets of packed envs, gives each part its own deadline."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from time import monotonic
+
+from farm.worker.process import status_block
+
+_QUIET_SECONDS = 0.25  # well within the slack that a holder adds to each deadline
+
+
+class Progress:
+    """Moves the deadline that the keeper enforces, and tells the holder, who keeps one too."""
+
+    def __init__(self, status: memoryview[float], report: Callable[[], None]) -> None:
+        self._status, self._report = status, report
+        self._report_at = math.inf
+
+    def begin(self, seconds: float, reporting: bool) -> float:
+        """Starts a request whose parts may each take `seconds`. Returns the time."""
+        now = monotonic()
+        self._status[status_block.ALLOWED_SECONDS] = seconds
+        self._status[status_block.DEADLINE] = now + seconds
+        self._report_at = now + _QUIET_SECONDS if reporting else math.inf
+        return now
+
+    def renew(self, seconds: float | None = None) -> float:
+        """Starts a part, which has `seconds` if not the usual time. Returns what the last part had left."""
+        status, now = self._status, monotonic()
+        left = status[status_block.DEADLINE] - now
+        status[status_block.DEADLINE] = now + (
+            status[status_block.ALLOWED_SECONDS] if seconds is None else seconds
+        )
+        if now > self._report_at:
+            self._report_at = now + _QUIET_SECONDS
+            self._report()
+        return left
