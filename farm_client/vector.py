@@ -19,8 +19,8 @@ from farm_client.farms.address import Addresses
 from farm_client.farms.fleet import Fleet
 from farm_client.launch import opening, packing, vectors
 from farm_client.launch.recipes import EnvLike
-from farm_client.protocol import batch, batches
-from farm_client.protocol.batch import Steps
+from farm_client.protocol import batches
+from farm_client.protocol.batch import Joiner, Steps
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
 from farm_client.protocol.infos import Array
@@ -55,6 +55,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._ids = np.arange(self.num_envs)
         self._spec: EnvSpec | None = None
         self._stepping: list[Call] = []  # of the lockstep step whose result has not been returned
+        self._joiner = Joiner(self.single_observation_space)
         self._everyone = Selection(driver, None)
         self._first_ready = FirstReady(
             driver, shards, self.single_observation_space, self.single_action_space
@@ -201,19 +202,19 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
                 result = ", and step_wait() returns its result" if verb == "step" else ""
                 error.add_remark(f"This {verb} stays queued: every env takes it once{result}.")
             raise
-        pieces, space = [], self.single_observation_space
+        pieces = []
         for call in calls:
             if call.errors or not call.done:
                 raise self._failure(calls, verb)
             pieces += call.results
         try:
-            joined = batch.join(space, pieces, self.num_envs)
+            order = None
             if len(pieces) > len(calls):  # envs that are moving answer from several workers
-                ids = [
-                    s.ids_in(piece) for s, c in zip(self._shards, calls, strict=True) for piece in c.results
-                ]
-                joined = batch.select(space, joined, np.concatenate(ids).argsort())
-            return batch.as_steps(joined, list_infos)
+                each = zip(self._shards, calls, strict=True)
+                order = np.concatenate(
+                    [s.ids_in(piece) for s, call in each for piece in call.results]
+                ).argsort()
+            return self._joiner.join(pieces, self.num_envs, order, list_infos)
         except MALFORMED as error:
             raise malformed("The farm", error) from error
 

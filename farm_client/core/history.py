@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from farm_client.protocol import batches
+from farm_client.protocol.batch import columns_of
 from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import BATCHES, RESETS, STEPS, Notes
 from farm_client.protocol.values import copy_of
@@ -85,6 +86,6 @@ class LastSeen:
         batch, row = self._since.get(index, (self._all, index))
         if batch is None:
             return self._single
-        observations, _, _, flags, _ = batch
+        observations, _, _, flags, _ = columns_of(batch)
         (observation,) = batches.unstack(space, batches.take(space, observations, slice(row, row + 1)))
         return observation, bool(flags[:, row].any())

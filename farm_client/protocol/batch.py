@@ -1,49 +1,119 @@
-"""One transition each for some envs, as columns, and how the batches of several workers become one."""
+"""One transition each for some envs, as columns, and how the batches of several workers become one step."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
+from operator import getitem, itemgetter
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Space
 
 from farm_client.protocol import batches, infos
+from farm_client.protocol.columns import Flat, Layout
 from farm_client.protocol.infos import Array, Table
 
 # Observations; the envs' indices in their worker, or None for all of them; rewards; a row of flags for
-# terminated and one for truncated; and the infos. A reply's arrays may be views of its frame.
-Batch = tuple[Any, Array | None, Array, Array, list[Table]]
+# terminated and one for truncated; and the infos.
+Columns = tuple[Any, Array | None, Array, Array, list[Table]]
+Batch = Columns | Flat
 Steps = tuple[Any, Array, Array, Array, Any]  # as a vector env returns them
 
-
-def join(space: Space[Any], pieces: Sequence[Batch], count: int) -> Batch:
-    """The pieces' rows in turn, which must be `count` in all. Only the tables share memory with them."""
-    each_observations, _, each_rewards, each_flags, each_tables = zip(*pieces, strict=True)
-    observations = batches.join(space, each_observations)
-    rewards, flags = np.concatenate(each_rewards), np.concatenate(each_flags, 1)
-    observed = len(observations) if type(observations) is np.ndarray else count
-    if observed != count or len(rewards) != count or flags.shape != (2, count):
-        raise ValueError(f"its columns do not have a row for each of {count} envs")
-    tables: list[Table] = []
-    if any(each_tables):
-        start = 0
-        for own, stop in zip(each_tables, map(len, each_rewards), strict=True):
-            stop += start
-            for rows, columns in own:
-                tables.append((slice(start, stop) if rows is None else rows + start, columns))
-            start = stop
-    return observations, None, rewards, flags, tables
+_MOST_RUNS = 64
+_concatenated, _first, _last = bytearray().join, itemgetter(0), itemgetter(-1)
 
 
-def select(space: Space[Any], batch: Batch, picked: batches.Index) -> Batch:
-    observations, _, rewards, flags, tables = batch
+def columns_of(batch: Batch) -> Columns:
+    """A flat batch's arrays are views of its frame."""
+    if not isinstance(batch, Flat):
+        return batch
+    layout, _, blob = batch
+    arrays = [kind(shape, dtype, blob, at, None, order) for kind, shape, dtype, at, order in layout.columns]
+    tables = [(None, dict(zip(layout.keys, arrays[3:], strict=True)))] if layout.keys else []
+    return arrays[0], None, arrays[1], arrays[2], tables
+
+
+def select(space: Space[Any], batch: Batch, picked: batches.Index) -> Columns:
+    observations, _, rewards, flags, tables = columns_of(batch)
     tables = infos.select(tables, np.arange(len(rewards))[picked], len(rewards)) if tables else []
     return batches.take(space, observations, picked), None, rewards[picked], flags[:, picked], tables
 
 
-def as_steps(joined: Batch, list_infos: bool = False) -> Steps:
-    observations, _, rewards, flags, tables = joined
-    if list_infos:
-        return observations, rewards, flags[0], flags[1], infos.split(tables, len(rewards))
-    return observations, rewards, flags[0], flags[1], infos.merge(tables, len(rewards)) if tables else {}
+class Joiner:
+    def __init__(self, observation_space: Space[Any]) -> None:
+        self._space = observation_space
+        self._flat = batches.form(observation_space) is not None
+        self._reward_shape: tuple[int, ...] = ()
+
+    def join(self, pieces: Sequence[Batch], count: int, order: Any = None, list_infos: bool = False) -> Steps:
+        """The pieces' `count` rows, in turn or in `order`. The result shares no memory with them."""
+        alike = self._flat and {*map(type, pieces)} == {Flat}
+        if alike and (plan := _plan(count, *map(_first, pieces))):
+            blobs, arrays = (*map(_last, pieces),), []
+            for kind, shape, dtype, layout_order, runs, spans in plan[1]:
+                data = _concatenated(map(getitem, blobs * runs, spans))
+                arrays.append(kind(shape, dtype, data, 0, None, layout_order))
+            observations, rewards, flags, *rest = arrays
+            tables: list[Table] = [(slice(0, count), dict(zip(plan[0], rest, strict=True)))] if rest else []
+        else:
+            observations, rewards, flags, tables = self._concatenate(pieces, count)
+        if order is not None:
+            observations, _, rewards, flags, tables = select(
+                self._space, (observations, None, rewards, flags, tables), order
+            )
+        if rewards.shape[1:] != self._reward_shape:
+            (rewards,) = self._widened([rewards])
+        info = infos.split(tables, count) if list_infos else infos.merge(tables, count) if tables else {}
+        return observations, rewards, flags[0], flags[1], info
+
+    def _concatenate(self, pieces: Sequence[Batch], count: int) -> tuple[Any, Array, Array, list[Table]]:
+        each_observations, _, each_rewards, each_flags, each_tables = zip(
+            *map(columns_of, pieces), strict=True
+        )
+        observations = batches.join(self._space, each_observations)
+        rewards, flags = np.concatenate(self._widened(each_rewards)), np.concatenate(each_flags, 1)
+        if (self._flat and len(observations) != count) or len(rewards) != count or flags.shape != (2, count):
+            raise ValueError(f"its columns do not have a row for each of {count} envs")
+        edges = itertools.pairwise(itertools.accumulate(map(len, each_rewards), initial=0))
+        return observations, rewards, flags, [
+            (slice(start, stop) if rows is None else rows + start, columns)
+            for tables, (start, stop) in zip(each_tables, edges, strict=True)
+            for rows, columns in tables
+        ]  # fmt: skip
+
+    def _widened(self, each: Sequence[Array]) -> Sequence[Array]:
+        """Where a reward is an array, a worker that has not seen one yet sends a plain 0 for a reset."""
+        shape = self._reward_shape = max([*(own.shape[1:] for own in each), self._reward_shape], key=len)
+        return [np.multiply.outer(own, np.ones(shape)) if shape and own.ndim == 1 else own for own in each]
+
+
+@functools.lru_cache(64)
+def _plan(count: int, *layouts: Layout) -> tuple[tuple[str, ...], list[tuple[Any, ...]]] | None:
+    """Which bytes of these layouts' blobs make up each joined array, if their columns match.
+
+    Between two steps the simulators push numpy out of the caches, so each call to it is dear. With this,
+    an array takes one call, however many workers there are.
+    """
+    keys, plan = layouts[0].keys, []
+    if any(layout.keys != keys for layout in layouts):
+        return None
+    sizes = [layout.columns[1][1][:1] for layout in layouts]
+    for number, each in enumerate(zip(*(layout.columns for layout in layouts), strict=True)):
+        kind, shape, dtype, _, order = each[0]
+        before, after = ((2,), ()) if number == 2 else ((), shape[1:])  # the axes around that of the envs
+        wanted = [(kind, (*before, *size, *after), dtype, order) for size in sizes]
+        # The flags, and an array in Fortran order, hold a run of values for each of their other indices.
+        runs = math.prod(after if order == "F" else before)
+        if (
+            [(*own[:3], own[4]) for own in each] != wanted
+            or sum(map(sum, sizes)) != count
+            or runs > _MOST_RUNS
+        ):
+            return None
+        lengths = [(at, dtype.itemsize * math.prod(own) // runs) for _, own, _, at, _ in each]
+        spans = [slice(at + run * size, at + (run + 1) * size) for run in range(runs) for at, size in lengths]
+        plan.append((kind, (*before, count, *after), dtype, order, runs, spans))
+    return keys, plan

@@ -10,8 +10,9 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,11 +35,25 @@ _NUMBERS = {
 }  # fmt: skip
 _LAYOUT_BYTES = 4096
 _SMALL_BYTES = 1 << 14  # up to here, copying an array is the quickest way to get at its bytes
-_BYTES, _NONE = repeat(np.dtype(np.uint8)), repeat(None)
-_call: Any = type.__call__  # builds an instance of the class that is its first argument
+_BYTES = repeat(np.dtype(np.uint8))
 _values_of = operator.methodcaller("values")
 _form_of = operator.attrgetter("__class__", "dtype", "shape")
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layout:
+    keys: tuple[str, ...]  # of the infos
+    columns: list[tuple[Any, ...]]  # each array's class, shape, dtype, offset and order
+    digests: struct.Struct | None  # reads them from the blob's end
+
+
+class Flat(NamedTuple):
+    """A batch that is still in the bytes of its frame."""
+
+    layout: Layout
+    indices: None  # it has a row for every env of its worker
+    blob: Any
 
 
 def encode_array(array: Array) -> Message | None:
@@ -46,10 +61,10 @@ def encode_array(array: Array) -> Message | None:
     return tree and _new(Message, (tree, array.tobytes()))  # type: ignore[return-value]
 
 
-def view_array(message: Message) -> Array:
+def decode_array(message: Message) -> Array:
     tree, blob = message
-    _, _, (_, shapes, dtypes, _, orders) = _read_layout(tree, len(blob), False)
-    return np.ndarray(shapes[0], dtypes[0], blob, 0, None, orders[0])
+    ((_, shape, dtype, _, order),) = _read_layout(tree, len(blob), False).columns
+    return np.ndarray(shape, dtype, bytearray(blob), 0, None, order)
 
 
 def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any] = ()) -> Outgoing | None:
@@ -101,15 +116,11 @@ def encode_columns(arrays: list[Any], keys: tuple[Any, ...] = ()) -> Pieces | No
 
 
 def decode_batch(message: Message) -> tuple[list[Any], Notes | None]:
-    """Its arrays are views of the blob."""
     tree, blob = message
-    keys, tracked, (kinds, shapes, dtypes, offsets, orders) = _read_layout(tree, len(blob), True)
-    observations, rewards, flags, *rest = map(
-        _call, kinds, shapes, dtypes, repeat(blob), offsets, _NONE, orders
-    )
-    tables = [(None, dict(zip(keys, rest, strict=False)))] if keys else []
-    notes = Notes(digests=rest[-1].tolist()) if tracked else None
-    return [(observations, None, rewards, flags, tables)], notes
+    layout = _read_layout(tree, len(blob), True)
+    digests = layout.digests
+    notes = Notes(digests=[*digests.unpack(blob[-digests.size :])]) if digests else None
+    return [_new(Flat, (layout, None, blob))], notes
 
 
 def _bytes_of(arrays: Iterable[Array]) -> Iterable[Any]:
@@ -165,10 +176,7 @@ def _array_layout(dtype: Any, shape: tuple[int, ...]) -> bytes | None:
 
 
 @functools.lru_cache(64)
-def _read_layout(
-    tree: bytes, blob_size: int, is_batch: bool
-) -> tuple[tuple[str, ...], bool, tuple[Any, ...]]:
-    """The keys, whether there are digests, and the arrays' classes, shapes, dtypes, offsets and orders."""
+def _read_layout(tree: bytes, blob_size: int, is_batch: bool) -> Layout:
     layout = decode(Message(tree[len(MARK) : _LAYOUT_BYTES], b""))
     keys, forms = parse(layout, tuple[tuple[str, ...], list[tuple[str, tuple[int, ...], str]]])
     arrays, size = [], 0
@@ -182,10 +190,7 @@ def _read_layout(
         arrays.append((kind, shape, dtype, size, order))
         size += dtype.itemsize * math.prod(shape)
     tracked = is_batch and len(forms) == len(keys) + 4 and forms[-1][0] == "<u4" and len(forms[-1][1]) == 1
-    if (
-        size != blob_size
-        or len(tree) > _LAYOUT_BYTES
-        or len(forms) != (len(keys) + 3 + tracked if is_batch else 1)
-    ):
+    expected = len(keys) + 3 + tracked if is_batch else 1
+    if size != blob_size or len(forms) != expected or len(tree) > _LAYOUT_BYTES:
         raise ProtocolError("A flat batch's arrays do not match its layout.")
-    return keys, tracked, tuple(zip(*arrays, strict=True))
+    return Layout(keys, arrays, struct.Struct(f"<{arrays.pop()[1][0]}I") if tracked else None)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -113,39 +112,24 @@ def split(tables: list[Table], count: int) -> list[dict[Any, Any]]:
 
 def merge(tables: list[Table], count: int) -> dict[Any, Any]:
     """A vector env's info: for each key an array, and under `_key` the mask of the envs that gave it."""
-    if tables and (alike := _merge_alike(tables, count)):
-        return alike
+    info: dict[Any, Any] = {}
+    whole = len(tables) == 1 and type(tables[0][0]) is slice and tables[0][0] == slice(0, count)
+    if whole and all(type(own) in _ARRAYS and len(own) == count for own in tables[0][1].values()):
+        for key, column in tables[0][1].items():  # the usual case: all envs gave the same numbers
+            info[key], info[f"_{key}"] = (
+                np.array(column),
+                np.ndarray(count, np.bool_, bytearray(b"\1" * count)),
+            )
+        return info
     pieces: dict[Any, list[tuple[Any, Any]]] = {}
     for rows, columns in tables:
         for key, column in columns.items():
             pieces.setdefault(key, []).append((rows, column))
-    info: dict[Any, Any] = {}
     for key, parts in pieces.items():
         info[key] = _merge_column(key, parts, count)
         mask = info[f"_{key}"] = np.zeros(count, np.bool_)
         for rows, _ in parts:
             mask[rows] = True
-    return info
-
-
-def _merge_alike(tables: list[Table], count: int) -> dict[Any, Any] | None:
-    """The usual case, and the quickest: every env gave the same keys, with numbers of the same types."""
-    spans, named = zip(*tables, strict=True)
-    if set(map(type, spans)) != {slice} or len(set(map(tuple, named))) != 1:
-        return None
-    columns = [*zip(*map(dict.values, named), strict=True)]
-    if not _ARRAYS.issuperset(map(type, chain(*columns))):
-        return None
-    info: dict[Any, Any] = {}
-    everyone = np.ndarray(count, np.bool_, b"\1" * count)  # quicker than np.ones
-    try:
-        for key, arrays in zip(named[0], columns, strict=True):
-            merged = info[key] = np.concatenate(arrays, casting="no")
-            if len(merged) != count:
-                return None
-            info[f"_{key}"] = everyone.copy()
-    except (TypeError, ValueError):  # their dtypes or shapes differ
-        return None
     return info
 
 

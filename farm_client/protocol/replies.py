@@ -40,7 +40,7 @@ def encode_action(action: Any, name: str = "action") -> Message:
 def decode_action(message: Message) -> Any:
     tree, blob = message
     if blob:
-        return columns.view_array(message).copy() if tree[:2] == columns.MARK else decode(message)
+        return columns.decode_array(message) if tree[:2] == columns.MARK else decode(message)
     action = _decode_int(tree) if len(tree) < 8 else None
     return decode(message) if action is None else action
 
@@ -52,7 +52,7 @@ def encode_actions(actions: Any, indices: Any = None) -> Message:
 
 
 def decode_actions(message: Message) -> Any:
-    return (columns.view_array(message).copy(), None) if message[0][:2] == columns.MARK else decode(message)
+    return (columns.decode_array(message), None) if message[0][:2] == columns.MARK else decode(message)
 
 
 _encode_int = functools.lru_cache(1024, typed=True)(encode)

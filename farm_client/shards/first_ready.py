@@ -35,6 +35,7 @@ class FirstReady:
         self.out = 0
         self._driver, self._shards = driver, shards
         self._observation_space, self._action_space = observations, actions
+        self._joiner = batch.Joiner(observations)
         self._owners = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards])
         self._whole = {(s.ids.dtype, 1, s.ids.tobytes()): (s, self._bits(s.ids)) for s in shards}
         self._backlog: dict[Shard, list[tuple[Any, Array]]] = {}  # actions and ids, later sent as one call
@@ -114,8 +115,8 @@ class FirstReady:
                 rest.insert(0, self._pick(given[-1], slice(missing, None)))
                 given[-1] = self._pick(given[-1], slice(missing))
             ids, bits, pieces = zip(*given, strict=True)
-            steps = batch.as_steps(batch.join(self._observation_space, pieces, count))
-            steps[4]["env_id"] = np.concatenate(ids)
+            steps = self._joiner.join(pieces, count)
+            steps[4]["env_id"] = np.concatenate(ids) if taken > 1 else ids[0].copy()
         except MALFORMED as error:
             raise malformed("The farm", error) from error
         try:
