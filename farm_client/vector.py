@@ -52,6 +52,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.spec_id: str | None = description.spec and description.spec["id"]
         self._driver, self._shards = driver, shards
         self._keep = len(shards) > 1  # the other workers run a call that one cannot, so it must catch up
+        self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
         self._ids = np.arange(self.num_envs)
         self._spec: EnvSpec | None = None
         self._stepping: list[Call] = []  # of the lockstep step whose result has not been returned
@@ -178,9 +179,15 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         if self._first_ready.out and not self.closed:
             raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
         space, calls = self.single_action_space, []
-        actions = batches.checked(space, actions, self.num_envs)
-        for shard in self._shards:
-            calls.append(shard.step(batches.take(space, actions, shard.span), None, self._keep))
+        if type(actions) is np.ndarray and actions.shape == self._actions_shape:
+            for shard in self._shards:
+                calls.append(shard.step(actions[shard.span], None, self._keep))
+        else:
+            actions = batches.checked(space, actions, self.num_envs)
+            calls = [
+                shard.step(batches.take(space, actions, shard.span), None, self._keep)
+                for shard in self._shards
+            ]
         self._stepping = calls
         self._driver.submit(calls)
         return calls

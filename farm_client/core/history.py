@@ -36,7 +36,7 @@ class Journal:
             return []
         last, _, total = entries[-1] if entries else (None, 0, 0)
         if request is not last:
-            total += len(request[2][0]) + len(request[2][1]) + _ENTRY_BYTES
+            total += sum(map(len, request.message)) + _ENTRY_BYTES
             entries.append((request, seconds, total))
         if total - entries[0][2] <= self.limit:
             return []

@@ -10,9 +10,10 @@ ways that are harmless to repeat, and `check` finishes whatever was left half do
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from farm_client.core.history import Journal, LastSeen
@@ -26,23 +27,24 @@ from farm_client.protocol.replies import Reply
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import Message, decode, encode
 
-_new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
 
-
-class Call:
+class Call(Struct, eq=False):
     """A request of the user's, such as a step, and what came of it."""
 
-    queued = done = False
+    lease: Lease
+    op: int
+    message: Message
+    timeouts: int = 1  # how many times call_timeout it may take
+    keep: bool = False  # it stays queued, and does not fail, if no new worker can be had
+    queued: bool = False
     request: Frame | None = None  # with its number, once it is the oldest call
     results: Any = None  # a list, once the replies have been applied
     errors: Sequence[FarmError] = ()  # one for each env that raised, or why the call failed
-    suspended: Mapping[int, bytes] = {}  # the checkpoints of envs whose resets are still to run
+    suspended: Any = ()  # by index: the checkpoints of envs whose resets are still to run
     continuation: Frame | None = None  # the request that runs those resets
-    crashes = blamed = 0  # workers that it has waited for in vain, and those that died while running it
-
-    def __init__(self, lease: Lease, op: int, message: Message, timeouts: int = 1, keep: bool = False):
-        """It may take `timeouts` times call_timeout. With `keep` it stays queued if no worker can be had."""
-        self.lease, self.op, self.message, self.timeouts, self.keep = lease, op, message, timeouts, keep
+    crashes: int = 0  # workers that it has waited for in vain
+    blamed: int = 0  # those among them that died while running it
+    done: bool = False
 
 
 class Lease:
@@ -95,15 +97,13 @@ class Lease:
         call.queued = True
 
     def outgoing(self, now: float) -> list[Stream]:
-        """The streams whose `request` the driver must now send."""
-        if self.state is not LIVE or not self.calls:
-            return []
+        """The streams whose `request` the driver must now send. Only for a live lease with a call."""
         call, unsent = self.calls[0], []
-        if call.request is None:
+        if (request := call.request) is None:
             self._number += 1
-            call.request = _new(Frame, (call.op, self._number, call.message))
+            request = call.request = Frame(call.op, self._number, call.message)
         for stream in self.streams:
-            if stream.begin(call.request, call.timeouts * stream.timeout, now):
+            if stream.sent is not request and stream.begin(request, call.timeouts * stream.timeout, now):
                 unsent.append(stream)
         return unsent
 
@@ -111,20 +111,19 @@ class Lease:
         """True if the frame was the stream's reply. If this raises a FarmError, pass that to `reject`."""
         if not stream.read(frame, now):
             return False
-        if self.calls:
-            self._advance(self.calls[0])
+        self._advance(self.calls[0])
         return True
 
-    def reject(self, stream: Stream, error: FarmError) -> None:
+    def reject(self, error: FarmError) -> None:
         """The worker has ended the lease, or has sent what cannot be read."""
-        stream.disconnect()
+        self.disconnect()
         if isinstance(error, LeaseLost):
             self.end(error)
         elif self.calls:
             self.fail(self.calls[0], error)
 
     def disconnect(self) -> None:
-        """An interrupt came while the driver was sending or reading, so bytes may have been lost."""
+        """For when bytes may have been lost, as after an interrupt while the driver was sending or reading."""
         for stream in self.streams:
             stream.disconnect()
 
@@ -144,10 +143,13 @@ class Lease:
         """Applies the oldest call's replies if all have come. True if that call is done."""
         if call.results is None:
             for stream in self.streams:
-                if stream.reply is None or stream.request is not call.request:
+                if (reply := stream.reply) is None or stream.request is not call.request:
                     return False
-            reply: Any = stream.reply if len(self.streams) == 1 else _merged(self.streams)
-            self._apply(call, call.request, reply)
+            results, notes = reply if len(self.streams) == 1 else _merged(self.streams)  # type: ignore[misc]
+            if notes or self.last_seen or call.op == Op.SET:
+                self._apply(call, call.request, results, notes)
+            else:  # there is nothing to remember
+                call.results = results
         if call.suspended:
             if self.state is LIVE:
                 self.fire(Event.SUSPENDED)
@@ -156,15 +158,14 @@ class Lease:
         self.calls.popleft()
         return True
 
-    def _apply(self, call: Call, request: Any, reply: Reply) -> None:
-        results, notes = reply
+    def _apply(self, call: Call, request: Any, results: list[Any], notes: Notes | None) -> None:
         errors, suspended = call.errors, None
         try:
             if notes:
-                errors, suspended = [*errors, *self.note(notes, request[1])], notes.suspended
+                errors, suspended = [*errors, *self.note(notes, request.number)], notes.suspended
             if self.last_seen:
                 self.last_seen.add(call.op, results)
-                if request[0] in JOURNALLED and (lost := self.journal.record(request, self._seconds(call))):
+                if request.op in JOURNALLED and (lost := self.journal.record(request, self._seconds(call))):
                     self._overflow(lost)
             if call.op == Op.SET:
                 self._remember_attribute(call.message, results)
@@ -252,7 +253,7 @@ class Lease:
 
     def continued(self, call: Call, reply: Reply) -> None:
         self._left_behind = {i: old for i, old in self._left_behind.items() if i not in call.suspended}
-        self._apply(call, call.continuation, reply)
+        self._apply(call, call.continuation, *reply)
         call.continuation = None
         self.fire(Event.CONTINUED)
 

@@ -172,7 +172,7 @@ def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
     crash, stream, journal = crashed.crash, crashed.stream, lease.journal
     lease.crashed(call, blame=stream.waiting and crashed.died)
     culprit = crash.index if crash.index in range(lease.size) else None
-    running = set(range(lease.size)) - (call.suspended.keys() if call else set())
+    running = set(range(lease.size)) - set(call.suspended if call else ())
     if call:
         hopeless = call.blamed >= (4 if call.op in STEPS else 2) or call.crashes >= _CRASHES_PER_CALL
         if hopeless or (running and not lease.options.recovers):
@@ -255,7 +255,7 @@ def _restore(lease: Lease, indices: list[int]) -> Procedure[None]:
         starts, entries = {index: first for index, (first, _) in saved.items()}, list(journal.entries)
         for at in range(0, len(entries), _REPLAY_CHUNK):
             frames, seconds, _ = zip(*entries[at : at + _REPLAY_CHUNK], strict=True)
-            request = lease.request(Op.REPLAY, starts, [(n, op, *message) for op, n, message in frames])
+            request = lease.request(Op.REPLAY, starts, [(f.number, f.op, *f.message) for f in frames])
             _, notes = yield from connecting.exchange(lease.streams[0], request, sum(seconds))
         pairs = enumerate(zip(notes.digests if notes else (), journal.digests, strict=False))
         same = saved.keys() & {index for index, (replayed, seen) in pairs if replayed == seen}

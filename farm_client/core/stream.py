@@ -35,8 +35,9 @@ class Stream:
         self.request: Frame | None = None  # the latest
         self.reply: Reply | None = None  # to that request
         self.seconds = self.deadline = 0.0
-        self._sent = False  # on this connection
-        self._late_since = self._give_up = 0.0
+        self.sent: Frame | None = None  # the latest request that need not be sent on this connection
+        self._late_since = 0.0
+        self._give_up: tuple[Frame | None, float] = None, 0.0
         self._ticket, self._holder = grant.ticket, secrets.token_hex(8)
 
     @property
@@ -46,26 +47,24 @@ class Stream:
     def begin(self, request: Frame, seconds: float, now: float) -> bool:
         """Makes `request` the one in flight, unless it is. True if the caller must now send it."""
         if request is not self.request:
-            self.reply, self._sent, self._give_up = None, False, 0.0
-            self.seconds, self.deadline, self.request = seconds, now + seconds, request
-        if self._sent or not self.connected:
+            self.reply, self.seconds, self.deadline, self.request = None, seconds, now + seconds, request
+        if self.sent is request or not self.connected:
             return False
-        self._sent = True
+        self.sent = request
         return True
 
     def read(self, frame: Frame, now: float) -> bool:
         """Takes in a frame from the worker. True if it was the reply."""
-        op, number, message = frame
-        if op == Op.GOODBYE:
-            self.connected, self.released = False, True
-            raise LeaseLost(f"Farm {self.farm.name}: {printable(str(decode(message)))} Make a new env.")
-        if self.request and number == self.request[1] and self.reply is None:
-            if op == Op.REPLY:
-                self.reply = decode_reply(message)
+        if self.request and frame.number == self.request.number and self.reply is None:
+            if frame.op == Op.REPLY:
+                self.reply = decode_reply(frame.message)
                 return True
-            if op == Op.WORKING:  # another part of the request has begun, such as the next env's reset
+            if frame.op == Op.WORKING:  # another part of the request has begun, such as the next env's reset
                 self.deadline = max(self.deadline, now + self.timeout)
                 return False
+        if frame.op == Op.GOODBYE:
+            self.release()
+            raise LeaseLost(f"Farm {self.farm.name}: {printable(str(decode(frame.message)))} Make a new env.")
         raise ProtocolError(f"Farm {self.farm.name} answered another call than was made.")
 
     def check_deadline(self, now: float) -> None:
@@ -94,12 +93,13 @@ class Stream:
 
     def connect(self, connection: Any, now: float) -> None:
         self.deadline = now + self.seconds  # the request may only now reach the worker
-        self.connection, self._sent, self.connected = connection, not self.waiting, True
+        self.connection, self.sent, self.connected = connection, None if self.waiting else self.request, True
 
     def give_up_at(self, proposed: float) -> float:
         """When to stop reconnecting. The first time proposed for a request holds until `start_over`."""
-        self._give_up = (self.waiting and self._give_up) or proposed
-        return self._give_up
+        if not self.waiting or self._give_up[0] is not self.request:
+            self._give_up = self.request if self.waiting else None, proposed
+        return self._give_up[1]
 
     def start_over(self) -> None:
-        self._give_up = 0.0
+        self._give_up = None, 0.0

@@ -23,6 +23,8 @@ Batch = Columns | Flat
 Steps = tuple[Any, Array, Array, Array, Any]  # as a vector env returns them
 
 _MOST_RUNS = 64
+_call: Any = type.__call__  # builds an instance of the class that is its first argument
+_ZEROS, _NONES = itertools.repeat(0), itertools.repeat(None)
 _concatenated, _first, _last = bytearray().join, itemgetter(0), itemgetter(-1)
 
 
@@ -52,12 +54,13 @@ class Joiner:
         """The pieces' `count` rows, in turn or in `order`. The result shares no memory with them."""
         alike = self._flat and {*map(type, pieces)} == {Flat}
         if alike and (plan := _plan(count, *map(_first, pieces))):
-            blobs, arrays = (*map(_last, pieces),), []
-            for kind, shape, dtype, layout_order, runs, spans in plan[1]:
-                data = _concatenated(map(getitem, blobs * runs, spans))
-                arrays.append(kind(shape, dtype, data, 0, None, layout_order))
-            observations, rewards, flags, *rest = arrays
-            tables: list[Table] = [(slice(0, count), dict(zip(plan[0], rest, strict=True)))] if rest else []
+            keys, spans, groups, kinds, shapes, dtypes, orders = plan
+            runs = [*map(getitem, itertools.cycle(map(_last, pieces)), spans)]
+            joined = map(_concatenated, map(runs.__getitem__, groups))
+            observations, rewards, flags, *rest = map(
+                _call, kinds, shapes, dtypes, joined, _ZEROS, _NONES, orders
+            )
+            tables: list[Table] = [(slice(0, count), dict(zip(keys, rest, strict=True)))] if rest else []
         else:
             observations, rewards, flags, tables = self._concatenate(pieces, count)
         if order is not None:
@@ -91,13 +94,13 @@ class Joiner:
 
 
 @functools.lru_cache(64)
-def _plan(count: int, *layouts: Layout) -> tuple[tuple[str, ...], list[tuple[Any, ...]]] | None:
+def _plan(count: int, *layouts: Layout) -> tuple[Any, ...] | None:
     """Which bytes of these layouts' blobs make up each joined array, if their columns match.
 
     Between two steps the simulators push numpy out of the caches, so each call to it is dear. With this,
     an array takes one call, however many workers there are.
     """
-    keys, plan = layouts[0].keys, []
+    keys, spans, arrays = layouts[0].keys, list[slice](), []
     if any(layout.keys != keys for layout in layouts):
         return None
     sizes = [layout.columns[1][1][:1] for layout in layouts]
@@ -114,6 +117,9 @@ def _plan(count: int, *layouts: Layout) -> tuple[tuple[str, ...], list[tuple[Any
         ):
             return None
         lengths = [(at, dtype.itemsize * math.prod(own) // runs) for _, own, _, at, _ in each]
-        spans = [slice(at + run * size, at + (run + 1) * size) for run in range(runs) for at, size in lengths]
-        plan.append((kind, (*before, count, *after), dtype, order, runs, spans))
-    return keys, plan
+        group = slice(len(spans), len(spans) + runs * len(layouts))
+        spans += [
+            slice(at + run * size, at + (run + 1) * size) for run in range(runs) for at, size in lengths
+        ]
+        arrays.append((group, kind, (*before, count, *after), dtype, order))
+    return keys, spans, *zip(*arrays, strict=True)

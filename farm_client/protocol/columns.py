@@ -63,7 +63,7 @@ def encode_array(array: Array) -> Message | None:
 
 def decode_array(message: Message) -> Array:
     tree, blob = message
-    ((_, shape, dtype, _, order),) = _read_layout(tree, len(blob), False).columns
+    _, shape, dtype, _, order = _read_layout(tree, len(blob), False).columns[0]
     return np.ndarray(shape, dtype, bytearray(blob), 0, None, order)
 
 

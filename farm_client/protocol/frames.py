@@ -5,6 +5,8 @@ from __future__ import annotations
 import struct
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from farm_client.protocol import VERSION, limits
 from farm_client.protocol.compression import WORTH_TRYING, Compress, Compressor, Decompressor
 from farm_client.protocol.errors import ProtocolError
@@ -18,10 +20,10 @@ TICKET_BYTES = 16
 HEADER = struct.Struct("<BBQIII")
 
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
-_HEADER_BYTES = HEADER.size
+_HEADER_BYTES, _pack, _unpack = HEADER.size, HEADER.pack, HEADER.unpack_from
 
 
-class Frame(NamedTuple):
+class Frame(Struct, frozen=True, gc=False):
     op: int
     number: int
     message: Message
@@ -43,17 +45,17 @@ class FrameWriter:
         self._compressor = Compressor(compress)
         self._joins_below = 1 << 15 if gathers else 1 << 17
 
-    def write(self, op: int, number: int, message: Outgoing) -> list[Buffer]:
+    def write(self, op: int, number: int, message: Outgoing) -> bytes | list[Buffer]:
         tree, blob = message
         if type(blob) is not list and (size := len(blob)) < WORTH_TRYING:
-            return [HEADER.pack(op, False, number, len(tree), size, size) + tree + blob]  # type: ignore[operator]
+            return _pack(op, False, number, len(tree), size, size) + tree + blob  # type: ignore[operator]
         pieces = blob if isinstance(blob, list) else [blob]
         size = sent_size = sum(map(len, pieces))
         if compressed := size >= WORTH_TRYING and self._compressor.should_try():
             pieces = [self._compressor.compress(pieces, size)]
             sent_size = len(pieces[0])
-        pieces = [HEADER.pack(op, compressed, number, len(tree), sent_size, size) + tree, *pieces]
-        return [b"".join(pieces)] if sent_size < self._joins_below else pieces
+        pieces = [_pack(op, compressed, number, len(tree), sent_size, size) + tree, *pieces]
+        return b"".join(pieces) if sent_size < self._joins_below else pieces
 
 
 class FrameReader:
@@ -76,22 +78,22 @@ class FrameReader:
             if len(self.held) < self._needed:
                 return None
             data, self.held = self.held, bytearray()
-        if (size := len(data)) < _HEADER_BYTES:
+        try:
+            op, compressed, number, tree_size, sent_size, blob_size = _unpack(data)
+        except struct.error:
             self.held, self._needed = bytearray(data), _HEADER_BYTES
             return None
-        op, compressed, number, tree_size, sent_size, blob_size = HEADER.unpack_from(data)
         if compressed or sent_size != blob_size or tree_size + blob_size > self._limit:
             self._check(compressed, tree_size, sent_size, blob_size)
-        blob_at = _HEADER_BYTES + tree_size
-        if size != (end := blob_at + sent_size):
-            self.held, self._needed = (bytearray(data), end) if size < end else (bytearray(data[end:]), 0)
-            if size < end:
+        blob = memoryview(data)[(blob_at := _HEADER_BYTES + tree_size) :]
+        if len(data) != (end := blob_at + sent_size):
+            if len(data) < end:
+                self.held, self._needed = bytearray(data), end
                 return None
-        blob = memoryview(data)[blob_at:end]
+            blob, self.held, self._needed = blob[:sent_size], bytearray(data[end:]), 0
         if compressed:
             blob = self._decompressor.decompress(blob, blob_size)
-        frame: Frame = _new(Frame, (op, number, _new(Message, (bytes(data[_HEADER_BYTES:blob_at]), blob))))
-        return frame
+        return Frame(op, number, _new(Message, (bytes(data[_HEADER_BYTES:blob_at]), blob)))
 
     def _check(self, compressed: int, tree_size: int, sent_size: int, blob_size: int) -> None:
         limits.check_message(tree_size + blob_size)

@@ -68,8 +68,8 @@ class Driver:
                 limits.check("The queue of calls", len(earlier) + 1, limits.QUEUED_CALLS, "Collect some.")
             review_at, self._review_at, self._submitting = self._review_at, 0.0, calls
             for call in calls:
-                call.lease.submit(call)
-                if not self._send(call.lease, now):
+                (lease := call.lease).submit(call)
+                if lease.calls and not self._send(lease, now):
                     review_at = 0.0
             self._submitting, self._review_at = (), review_at
             if not review_at:
@@ -147,7 +147,7 @@ class Driver:
             except OSError:
                 stream.disconnect()
             except FarmError as error:
-                lease.reject(stream, error)
+                lease.reject(error)
             self._transferring = None
             unusual = not stream.connected or events & WRITE or lease.warnings
             if unusual or (lease.calls and not self._send(lease, now)):
@@ -163,11 +163,11 @@ class Driver:
             return False
         usual, self._transferring = True, lease
         for stream in lease.outgoing(now):
+            request: Any = stream.request
             try:
-                stream.connection.send(*stream.request)  # type: ignore[misc]
+                usual &= stream.connection.send(request.op, request.number, request.message)
             except OSError:
                 stream.disconnect()
-            if stream.connection.unsent or not stream.connected:
                 usual = False
         self._transferring = None
         return usual
@@ -185,7 +185,8 @@ class Driver:
         for lease in self.leases:
             if lease not in self._recoveries:
                 lease.check(now)
-                self._send(lease, now)
+                if lease.calls:
+                    self._send(lease, now)
                 if lease.state in PROCEDURES and (lease.calls or unattended):
                     self._recoveries[lease] = Recovery(lease, self.runners[lease])
             if lease in self._recoveries:

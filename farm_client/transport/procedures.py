@@ -63,7 +63,7 @@ class Runner:
                 return time.monotonic()
             case Exchange(wire, request, deadline):
                 if request:
-                    wire.send(*request)
+                    wire.send(request.op, request.number, request.message)
                 frame = wire.read()
                 while not (frame or (until_closed and self._closed)) and (now := time.monotonic()) < deadline:
                     frame = wire.receive(min(deadline, now + _LOOK_UP_SECONDS))

@@ -47,10 +47,20 @@ class Wire:
     def wake_on(self, fd: int) -> None:
         self._poller.register(fd, READ)
 
-    def send(self, op: int, number: int, message: Outgoing) -> None:
-        """Never blocks. What does not fit now stays in `unsent`, and each `read` sends more of it."""
-        self.unsent += self._writer.write(op, number, message)
+    def send(self, op: int, number: int, message: Outgoing) -> bool:
+        """Never blocks. False if some did not fit: that stays in `unsent`, and each `read` sends more."""
+        data = self._writer.write(op, number, message)
+        if type(data) is bytes and not self.unsent:
+            try:
+                self.bytes_moved += (sent := self.socket.send(data))
+            except _NOT_NOW:
+                sent = 0
+            if sent == len(data):
+                return True
+            data = [memoryview(data)[sent:]]
+        self.unsent += data if isinstance(data, list) else [data]
         self._flush()
+        return not self.unsent
 
     def receive(self, deadline: float) -> Frame | None:
         """The next frame, or None at the deadline or when the descriptor given to `wake_on` is readable."""
@@ -69,19 +79,19 @@ class Wire:
 
     def read(self) -> Frame | None:
         """The next frame, if all of it has come. Never waits."""
-        reader = self._reader
         if self.unsent:
             self._flush()
-        frame = reader.feed(b"") if reader.held else None
+        reader = self._reader
+        if reader.held and (frame := reader.feed(b"")):
+            return frame
         try:
-            while frame is None:
-                if not (data := self.socket.recv(_READ_BYTES)):
-                    raise ConnectionResetError("the peer closed the connection")
+            while data := self.socket.recv(_READ_BYTES):
                 self.bytes_moved += len(data)
-                frame = reader.feed(data)
+                if frame := reader.feed(data):
+                    return frame
         except _NOT_NOW:
-            pass
-        return frame
+            return None
+        raise ConnectionResetError("the peer closed the connection")
 
     def close(self) -> None:
         self.socket.close()

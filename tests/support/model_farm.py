@@ -129,7 +129,8 @@ class Connection:
     def __init__(self, farm, worker):
         self.farm, self.worker, self.frames, self.open = farm, worker, deque(), True
 
-    def send(self, op, number, message):
+    def send(self, frame):
+        op, number, message = frame.op, frame.number, frame.message
         self._check()
         fault = self.farm.fault("request")
         if fault == "lose the request":
@@ -176,7 +177,7 @@ class ModelFarm:
                 return self.now
             case effects.Exchange(connection, frame, deadline):
                 if frame:
-                    connection.send(*frame)
+                    connection.send(frame)
                 if not (answer := connection.read()):
                     self.now = max(self.now, deadline)
                 return answer

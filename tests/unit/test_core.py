@@ -84,17 +84,17 @@ class Run:
         self.review()
         lease.submit(call)
         self.transferring = True
-        unsent = lease.outgoing(now)
+        unsent = lease.outgoing(now) if lease.calls and lease.state is State.LIVE else []
         for stream in lease.streams if lease.state is State.LIVE else ():
             try:
                 if stream in unsent:
-                    stream.connection.send(*stream.request)
+                    stream.connection.send(stream.request)
                 if frame := stream.connection.read():
                     lease.receive(stream, frame, now)
             except OSError:
                 stream.disconnect()
             except FarmError as error:
-                lease.reject(stream, error)
+                lease.reject(error)
         self.transferring = False
 
 

@@ -86,7 +86,7 @@ class Server:
         return self._hello.timeout if self._hello else self._farm_timeout
 
     def _answer(self, wire: Wire, frame: Frame) -> None:
-        op, number, message = frame
+        op, number, message = frame.op, frame.number, frame.message
         hello, status = self._hello, self._status
         assert hello
         if op == Op.CLOSE:
