@@ -1,7 +1,5 @@
 """One env on a farm, as a `gymnasium.Env`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, SupportsFloat, TypeVar

@@ -1,7 +1,5 @@
 """`gymnasium.make("farm_client:Farm-v0", env=..., address=...)`, and `make_vec` likewise."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,7 +1,5 @@
 """Cuts the steps of a vector env, which come in any order of envs, into each env's segments."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass

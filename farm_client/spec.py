@@ -1,7 +1,5 @@
 """Specs that rebuild a remote env, and hold no token."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar, cast

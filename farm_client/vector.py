@@ -17,7 +17,7 @@ from farm_client.core.lease import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
 from farm_client.farms.address import Addresses
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import opening, packing, vectors
+from farm_client.launch import opening, packing, recipes, vectors
 from farm_client.launch.recipes import EnvLike
 from farm_client.protocol import batches
 from farm_client.protocol.batch import Joiner, Steps
@@ -58,9 +58,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._stepping: list[Call] = []  # of the lockstep step whose result has not been returned
         self._joiner = Joiner(self.single_observation_space)
         self._everyone = Selection(driver, None)
-        self._first_ready = FirstReady(
-            driver, shards, self.single_observation_space, self.single_action_space
-        )
+        self._first_ready = FirstReady(driver, shards)
 
     @property
     def bytes_moved(self) -> int:
@@ -179,15 +177,11 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         if self._first_ready.out and not self.closed:
             raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
         space, calls = self.single_action_space, []
-        if type(actions) is np.ndarray and actions.shape == self._actions_shape:
-            for shard in self._shards:
-                calls.append(shard.step(actions[shard.span], None, self._keep))
-        else:
+        if not (usual := type(actions) is np.ndarray and actions.shape == self._actions_shape):
             actions = batches.checked(space, actions, self.num_envs)
-            calls = [
-                shard.step(batches.take(space, actions, shard.span), None, self._keep)
-                for shard in self._shards
-            ]
+        for shard in self._shards:
+            own = actions[shard.span] if usual else batches.take(space, actions, shard.span)
+            calls.append(shard.step(own, None, self._keep))
         self._stepping = calls
         self._driver.submit(calls)
         return calls
@@ -285,15 +279,12 @@ def make_vec(
     fleet = Fleet(address, token)
     if native and (wrappers or isinstance(env, list | tuple) or isinstance(env_kwargs, list | tuple)):
         raise ValueError("native=True takes one env with one set of kwargs, and no wrappers.")
-    members = vectors.Members(
-        packing.per_env("env", env, count),
-        packing.per_env_wrappers(wrappers, count),
-        packing.per_env("env_kwargs", env_kwargs, count),
-        kwargs,
-    )
-    plan = (vectors.native if native else vectors.packed)(
-        fleet, members, batch_size, envs_per_worker, mode, options
-    )
-    driver = opening.open_leases(fleet, plan.label, plan.builds, options, plan.sizes)
+    each = packing.per_env("env", env, count), packing.per_env_wrappers(wrappers, count)
+    own_kwargs = packing.per_env("env_kwargs", env_kwargs, count)
+    wanted = vectors.Wanted(*each, own_kwargs, kwargs, batch_size, envs_per_worker, mode)
+    builds, sizes = (vectors.native if native else vectors.packed)(fleet, wanted, options)
+    driver = opening.open_leases(fleet, recipes.label(wanted.envs[0]), builds, options, sizes)
     with opening.closed_on_error(driver):
-        return RemoteVectorEnv(driver, plan.shards(driver.leases), mode, batch_size)
+        vectors.check_spaces(driver.leases)
+        shards = [*map(NativeShard if native else Shard, driver.leases, sizes)]
+        return RemoteVectorEnv(driver, shards, mode, batch_size)

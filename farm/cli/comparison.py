@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from farm_client.protocol.values import Opaque, dumps, loads, travels, with_stand_ins
+from farm.worker.envs.stand_ins import with_stand_ins
+from farm_client.protocol.values import Opaque, dumps, loads, travels
 
 
 class Comparison:

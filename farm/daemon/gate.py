@@ -159,7 +159,7 @@ def _parse(serializer: int, payload: bytes) -> Any:
         if isinstance(error, RecursionError | MemoryError) or "too many nested" in str(error):
             raise limits.far_too_deep() from None
         raise ProtocolError("The message's payload is malformed.") from None
-    pyro.check_plain(data)
+    _check_plain(data)
     return data
 
 
@@ -196,3 +196,15 @@ def _discard(sock: socket.socket, size: int) -> None:
     deadline = time.monotonic() + limits.HANDSHAKE_SECONDS
     while size > 0:
         size -= len(read_exactly(sock, min(size, 1 << 16), deadline))
+
+
+def _check_plain(value: Any, depth: int = 0) -> None:
+    """Refuses what Pyro5 would turn into an object: a proxy would make us connect out."""
+    if isinstance(value, dict):
+        if "__class__" in value and value != {"__class__": "float", "value": "nan"}:  # serpent's NaN
+            raise NotAllowed(pyro.NOT_PLAIN)
+        value = list(value.values())
+    if isinstance(value, list | tuple | set):
+        limits.check_nesting(depth + 1)
+        for item in value:
+            _check_plain(item, depth + 1)

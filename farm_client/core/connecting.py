@@ -1,7 +1,5 @@
 """Procedures on one stream: connect it, run a request of our own on it, and give its worker back."""
 
-from __future__ import annotations
-
 import contextlib
 
 from farm_client.core.effects import (

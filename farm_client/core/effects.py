@@ -4,8 +4,6 @@ A *procedure* is a generator that yields effects. The driver performs each, and 
 or throws in its exception. The driver supplies the farms and connections, and only it looks inside them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Generator
 from typing import Any, TypeVar
 

@@ -3,8 +3,6 @@
 Recording a reply twice changes nothing, so a lease may do it again after an interrupt.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable
 from typing import Any

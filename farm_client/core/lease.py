@@ -123,7 +123,7 @@ class Lease:
             self.fail(self.calls[0], error)
 
     def disconnect(self) -> None:
-        """For when bytes may have been lost, as after an interrupt while the driver was sending or reading."""
+        """Bytes may have been lost, as when an interrupt came while the driver was sending or reading."""
         for stream in self.streams:
             stream.disconnect()
 
@@ -165,7 +165,9 @@ class Lease:
                 errors, suspended = [*errors, *self.note(notes, request.number)], notes.suspended
             if self.last_seen:
                 self.last_seen.add(call.op, results)
-                if request.op in JOURNALLED and (lost := self.journal.record(request, self._seconds(call))):
+                if request.op in JOURNALLED and (
+                    lost := self.journal.record(request, self.streams[0].seconds)
+                ):
                     self._overflow(lost)
             if call.op == Op.SET:
                 self._remember_attribute(call.message, results)
@@ -173,9 +175,6 @@ class Lease:
             errors, suspended = [malformed(self.where(), error)], None
         results = call.results + results if call.results else results
         call.results, call.errors, call.suspended = results, errors, suspended or {}
-
-    def _seconds(self, call: Call) -> float:
-        return call.timeouts * self.streams[0].timeout
 
     def _overflow(self, indices: list[int]) -> None:
         self.warn_once(

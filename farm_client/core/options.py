@@ -1,7 +1,5 @@
 """How a holder wants its envs treated."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from dataclasses import dataclass

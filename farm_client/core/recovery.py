@@ -1,7 +1,5 @@
 """The procedure for each state of a lease but `live`: start, reconnect, move, rebuild and close."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 from collections.abc import Callable, Iterator

@@ -4,8 +4,6 @@ A stream outlives its connections. A worker keeps its last reply, and answers a 
 has seen with that reply. So sending a request again on a new connection never runs it twice.
 """
 
-from __future__ import annotations
-
 import secrets
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Where farms are: URLs, hosts, lists and farm files."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """One farm, as a client reaches it: Pyro5 calls to its daemon, and sockets to its workers."""
 
-from __future__ import annotations
-
 import functools
 import json
 import random

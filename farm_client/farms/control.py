@@ -1,7 +1,5 @@
 """Performs the core's effects that need a farm's daemon, or a choice among farms."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

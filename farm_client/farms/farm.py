@@ -1,7 +1,5 @@
 """One farm of a fleet, and how long to leave it alone after it has failed."""
 
-from __future__ import annotations
-
 import time
 import weakref
 from typing import Any

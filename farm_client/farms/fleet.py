@@ -1,7 +1,5 @@
 """The farms behind an address, and which of them a lease should come from."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import os

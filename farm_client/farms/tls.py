@@ -1,7 +1,5 @@
 """The client's half of TLS: the farm is verified before anything is sent to it."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import socket

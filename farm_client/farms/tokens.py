@@ -1,7 +1,5 @@
 """Which token a client shows to which farm."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Acquires workers and builds envs on them: all of them, or none."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Decides which envs of a vector share a worker."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

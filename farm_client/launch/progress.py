@@ -1,7 +1,5 @@
 """A progress bar for slow starts, on a terminal only."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import time

@@ -1,7 +1,5 @@
 """Turns what a user asks for into a recipe that a worker can build."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping

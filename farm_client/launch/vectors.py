@@ -1,7 +1,5 @@
 """From the arguments of `make_vec` to a plan: what each worker is to build."""
 
-from __future__ import annotations
-
 import itertools
 import secrets
 from collections.abc import Iterator, Sequence
@@ -16,17 +14,19 @@ from farm_client.farms.fleet import Fleet
 from farm_client.launch import packing, recipes
 from farm_client.launch.recipes import EnvLike, WithApi, WrapperLike
 from farm_client.protocol.messages import SPACES, Build
-from farm_client.shards.shard import NativeShard, Shard
 
 
 @dataclass(frozen=True)
-class Members:
-    """What the envs of a vector are made of. The lists have an item for each env."""
+class Wanted:
+    """The arguments of `make_vec`, checked. The lists have an item for each env."""
 
     envs: list[EnvLike]
     wrappers: list[list[WrapperLike]]
     own_kwargs: list[dict[str, Any] | None]
     kwargs: dict[str, Any]
+    batch_size: int
+    envs_per_worker: int | None
+    mode: AutoresetMode
 
     def written(self) -> Iterator[bytes]:
         known: dict[tuple[int, ...], bytes] = {}  # envs that are alike are pickled once
@@ -37,54 +37,34 @@ class Members:
             yield known[key]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The lists have an item for each worker."""
-
-    label: str | None
-    builds: list[Build]
-    sizes: list[int]
-    kind: type[Shard]
-
-    def shards(self, leases: Sequence[Lease]) -> list[Shard]:
-        for lease, name in itertools.product(leases[1:], SPACES):
-            if (own := getattr(lease.description, name)) != (first := getattr(leases[0].description, name)):
-                raise RuntimeError(
-                    f"Env {lease.first} has the {name} {own}, but env 0 has {first}. "
-                    "All envs of a vector need the same spaces."
-                )
-        edges = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
-        return [self.kind(lease, *edge) for lease, edge in zip(leases, edges, strict=True)]
+Plan = tuple[list[Build], list[int]]  # for each worker: what to build, and how many envs that is
 
 
-def packed(
-    fleet: Fleet,
-    members: Members,
-    batch_size: int,
-    per_worker: int | None,
-    mode: AutoresetMode,
-    options: Options,
-) -> Plan:
-    count = len(members.envs)
-    written = iter(list(members.written()))  # what cannot travel fails before anything is acquired
-    may_pack = per_worker is None and packing.may_pack(fleet, members.envs, members.wrappers, options)
+def check_spaces(leases: Sequence[Lease]) -> None:
+    for lease, name in itertools.product(leases[1:], SPACES):
+        if (own := getattr(lease.description, name)) != (first := getattr(leases[0].description, name)):
+            raise RuntimeError(
+                f"Env {lease.first} has the {name} {own}, but env 0 has {first}. "
+                "All envs of a vector need the same spaces."
+            )
+
+
+def packed(fleet: Fleet, wanted: Wanted, options: Options) -> Plan:
+    batch_size, per_worker, mode = wanted.batch_size, wanted.envs_per_worker, wanted.mode
+    count = len(wanted.envs)
+    written = iter(list(wanted.written()))  # what cannot travel fails before anything is acquired
+    may_pack = per_worker is None and packing.may_pack(fleet, wanted.envs, wanted.wrappers, options)
     workers = packing.packed_workers(fleet, count, batch_size, options) if may_pack else count
     sizes = packing.sizes(count, per_worker, workers)
     packing.check(count, sizes[0])
     track = options.on_crash == "replay"
     builds = [Build(list(itertools.islice(written, n)), autoreset=mode.value, track=track) for n in sizes]
-    return Plan(recipes.label(members.envs[0]), builds, sizes, Shard)
+    return builds, sizes
 
 
-def native(
-    fleet: Fleet,
-    members: Members,
-    batch_size: int,
-    per_worker: int | None,
-    mode: AutoresetMode,
-    options: Options,
-) -> Plan:
-    count, env, kwargs = len(members.envs), members.envs[0], (members.own_kwargs[0] or {}) | members.kwargs
+def native(fleet: Fleet, wanted: Wanted, options: Options) -> Plan:
+    batch_size, per_worker, mode = wanted.batch_size, wanted.envs_per_worker, wanted.mode
+    count, env, kwargs = len(wanted.envs), wanted.envs[0], (wanted.own_kwargs[0] or {}) | wanted.kwargs
     cores, _ = fleet.free(options.acquire_timeout)
     if batch_size < count and per_worker is None:
         share = max(1, min(batch_size, count // cores))
@@ -100,4 +80,4 @@ def native(
         if mode is not AutoresetMode.NEXT_STEP:
             own["autoreset_mode"] = mode.value
         builds.append(Build([recipes.write(WithApi("native", env), (), kwargs | own)]))
-    return Plan(recipes.label(env), builds, sizes, NativeShard)
+    return builds, sizes

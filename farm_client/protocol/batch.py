@@ -1,7 +1,5 @@
 """One transition each for some envs, as columns, and how the batches of several workers become one step."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Batches of observations and actions, shaped as Gymnasium's vector envs shape them."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,7 +7,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces import Space
-from gymnasium.vector.utils import batch_space
 
 Index = slice | np.ndarray[Any, Any]
 
@@ -50,14 +47,6 @@ def unstack(space: Space[Any], batch: Any) -> Iterable[Any]:
             return zip(*(unstack(member, batch[i]) for i, member in enumerate(space)), strict=True)
     items: Iterable[Any] = batch
     return items
-
-
-def in_batch_order(space: Space[Any]) -> Space[Any]:
-    """Gymnasium may sort a Dict's keys when it batches it, and hands envs their actions in that order."""
-    if isinstance(space, spaces.Dict):
-        batched: Any = batch_space(space, 1)
-        return spaces.Dict([(key, in_batch_order(space[key])) for key in batched])
-    return spaces.Tuple(map(in_batch_order, space)) if isinstance(space, spaces.Tuple) else space
 
 
 def take(space: Space[Any], batch: Any, index: Index) -> Any:

@@ -4,8 +4,6 @@ One image differs little from the next. Finding the changes takes a single pass 
 the receiver only patches its copy: both are far quicker than lz4 over all the bytes.
 """
 
-from __future__ import annotations
-
 import weakref
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """numpy's dtypes as data. None that holds pointers is ever read."""
 
-from __future__ import annotations
-
 import functools
 import re
 from typing import Any

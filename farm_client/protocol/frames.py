@@ -1,7 +1,5 @@
 """Messages as frames on a byte stream."""
 
-from __future__ import annotations
-
 import struct
 from typing import Any, NamedTuple
 

@@ -5,8 +5,6 @@ A column is an array where that loses nothing, a dict of columns for nested dict
 So `merge` gives the same result however the envs were spread over workers.
 """
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Sequence
@@ -55,26 +53,6 @@ def _column(values: Sequence[Any]) -> Any:
     return list(values)
 
 
-def from_vector_info(info: dict[Any, Any], count: int) -> list[Table]:
-    """Tables for an info that a vector env has batched already, with or without masks."""
-    tables: list[Table] = []
-    for key, column in info.items():
-        if isinstance(key, str) and key.startswith("_") and key[1:] in info:
-            continue
-        if isinstance(column, dict):
-            tables += [(rows, {key: nested}) for rows, nested in from_vector_info(column, count)]
-            continue
-        if not isinstance(column, np.ndarray) or column.shape[:1] != (count,):
-            column = [column] * count
-        mask = info.get(f"_{key}")
-        rows = None if mask is None or mask.all() else np.flatnonzero(mask)
-        if rows is None and tables and tables[-1][0] is None:
-            tables[-1][1][key] = column
-        else:
-            tables.append((rows, {key: column if rows is None else _pick(column, rows)}))
-    return tables
-
-
 def select(tables: list[Table], picked: Array, count: int) -> list[Table]:
     """The tables of rows `picked` out of `count`, numbered anew in that order."""
     new_rows = np.full(count, -1)
@@ -84,13 +62,13 @@ def select(tables: list[Table], picked: Array, count: int) -> list[Table]:
         renumbered = new_rows if rows is None else new_rows[rows]
         kept = np.flatnonzero(renumbered >= 0)
         if len(kept):
-            result.append((renumbered[kept], _pick(columns, kept)))
+            result.append((renumbered[kept], pick(columns, kept)))
     return sorted(result, key=lambda table: int(table[0].min()))
 
 
-def _pick(column: Any, kept: Array) -> Any:
+def pick(column: Any, kept: Array) -> Any:
     if isinstance(column, dict):
-        return {key: _pick(nested, kept) for key, nested in column.items()}
+        return {key: pick(nested, kept) for key, nested in column.items()}
     return column[kept] if isinstance(column, np.ndarray) else [column[i] for i in kept]
 
 

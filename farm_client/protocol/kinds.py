@@ -1,7 +1,5 @@
 """The tags in a value's tree, and how the rarer kinds of value are taken apart and assembled."""
 
-from __future__ import annotations
-
 import functools
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """The vocabulary of a stream, and the records that the daemon hands to clients."""
 
-from __future__ import annotations
-
 import sys
 from typing import Annotated, Any, Literal, TypeVar
 

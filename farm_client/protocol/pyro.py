@@ -4,8 +4,6 @@ Pyro5 would inflate a compressed payload without bound and decode it with whiche
 peer names, marshal included. Both ends therefore vet the header here first.
 """
 
-from __future__ import annotations
-
 import json
 import struct
 from typing import Any, NamedTuple
@@ -71,15 +69,3 @@ def read_reply(asked: int, envelope: Envelope, payload: bytes) -> tuple[Any, str
     except (ValueError, LookupError, TypeError):
         pass
     raise ProtocolError("A Pyro5 reply is malformed.")
-
-
-def check_plain(value: Any, depth: int = 0) -> None:
-    """Refuses what Pyro5 would turn into an object: a proxy would make us connect out."""
-    if isinstance(value, dict):
-        if "__class__" in value and value != {"__class__": "float", "value": "nan"}:  # serpent's NaN
-            raise NotAllowed(NOT_PLAIN)
-        value = list(value.values())
-    if isinstance(value, list | tuple | set):
-        limits.check_nesting(depth + 1)
-        for item in value:
-            check_plain(item, depth + 1)

@@ -4,8 +4,6 @@ Walking a value costs more than a cheap env's step. A flat step's tree only desc
 is the same at every step and both ends cache it; one `struct` call then moves all the numbers.
 """
 
-from __future__ import annotations
-
 import functools
 import struct
 from typing import Any
@@ -19,14 +17,11 @@ from farm_client.protocol.values import Message, decode, encode
 
 Reply = tuple[list[Any], Notes | None]
 
-_FLAT = 0xC1  # no MessagePack starts with this byte
-_FLAT_BYTES = 1 << 24
-_LAYOUT_BYTES = 4096
-_NUMBERS: dict[str, tuple[type, str]] = {
+STEP_MARK = 0xC1  # no MessagePack starts with this byte
+STEP_NUMBERS: dict[str, tuple[type, str]] = {
     "?": (bool, "?"), "i": (int, "q"), "d": (float, "d"),
     "B": (np.bool_, "?"), "I": (np.int64, "q"), "D": (np.float64, "d"), "F": (np.float32, "f"),
 }  # fmt: skip
-_CODES = {kind: code for code, (kind, _) in _NUMBERS.items()}
 
 
 def encode_action(action: Any, name: str = "action") -> Message:
@@ -69,34 +64,16 @@ def encode_reply(results: list[Any], notes: Notes | None = None) -> Message:
     return encode((results, said), borrow=True)
 
 
-def encode_step(step: tuple[Any, ...]) -> Message | None:
-    """None unless the observation is an array of numbers, and the rest are numbers too."""
-    observation, reward, terminated, truncated, info = step
-    if type(observation) is not np.ndarray or type(info) is not dict:
-        return None
-    numbers = (reward, terminated, truncated, *info.values())
-    layout = _write_layout(observation.dtype, observation.shape, (*info,), *map(type, numbers))
-    if layout is None:
-        return None
-    tree, packer, narrow = layout
-    if narrow and any(number != number for number in numbers):  # widening a float32 may alter a NaN
-        return None
-    try:
-        return Message(tree, observation.tobytes() + packer.pack(*numbers))
-    except struct.error:  # a big int
-        return None
-
-
 def decode_reply(message: Message) -> Reply:
     tree, blob = message
     if tree[:2] == columns.MARK:
         return columns.decode_batch(message)
-    if not tree or tree[0] != _FLAT:
+    if not tree or tree[0] != STEP_MARK:
         reply = decode(message)
         if type(reply) is not tuple or len(reply) != 2 or type(reply[0]) is not list:
             raise ProtocolError("A reply is malformed.")
         return reply if reply[1] is None else (reply[0], parse(reply[1], Notes))
-    dtype, shape, size, keys, kinds, packer = _read_layout(tree[: _LAYOUT_BYTES + 1])
+    dtype, shape, size, keys, kinds, packer = _read_layout(tree[: columns.LAYOUT_BYTES + 1])
     if len(blob) != size + packer.size:
         raise ProtocolError("A flat step's length differs from its layout.")
     numbers = packer.unpack_from(blob, size)
@@ -106,21 +83,8 @@ def decode_reply(message: Message) -> Reply:
     return [(np.ndarray(shape, dtype, blob).copy(), numbers[0], numbers[1], numbers[2], info)], None
 
 
-def _packer(codes: str) -> struct.Struct:
-    return struct.Struct("<" + "".join(_NUMBERS[code][1] for code in codes))
-
-
-@functools.lru_cache(64)
-def _write_layout(
-    dtype: np.dtype[Any], shape: tuple[int, ...], keys: tuple[Any, ...], *kinds: Any
-) -> tuple[bytes, struct.Struct, bool] | None:
-    if dtype.kind not in "biuf" or not 0 < dtype.itemsize * np.prod(shape) <= _FLAT_BYTES:
-        return None
-    if not all(kind in _CODES for kind in kinds) or not all(type(key) is str for key in keys):
-        return None
-    codes = "".join(_CODES[kind] for kind in kinds)
-    tree = bytes([_FLAT]) + encode((dtype.str, shape, keys, codes)).tree
-    return (tree, _packer(codes), "F" in codes) if len(tree) <= _LAYOUT_BYTES else None
+def packer_for(codes: str) -> struct.Struct:
+    return struct.Struct("<" + "".join(STEP_NUMBERS[code][1] for code in codes))
 
 
 @functools.lru_cache(64)
@@ -134,8 +98,8 @@ def _read_layout(tree: bytes) -> tuple[np.dtype[Any], Any, int, Any, tuple[type,
         size = np.broadcast_to(np.zeros((), dtype), shape).nbytes  # checks the shape, and allocates nothing
         if dtype.kind not in "biuf":
             raise ValueError
-        kinds = tuple(_NUMBERS[code][0] for code in codes)
+        kinds = tuple(STEP_NUMBERS[code][0] for code in codes)
     except (ValueError, TypeError, KeyError, OverflowError, SyntaxError):
         raise ProtocolError("A flat step's layout is malformed.") from None
     # `struct` gives Python's own numbers as they are.
-    return dtype, shape, size, keys, kinds if any(map(str.isupper, codes)) else (), _packer(codes)
+    return dtype, shape, size, keys, kinds if any(map(str.isupper, codes)) else (), packer_for(codes)

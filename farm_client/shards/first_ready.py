@@ -5,15 +5,12 @@ was busy; then in a running call; then among the ready rows. Each of those moves
 Ctrl-C loses no env between two of them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from time import monotonic
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Space
 
 from farm_client.core.lease import Call
 from farm_client.protocol import batch, batches
@@ -29,13 +26,12 @@ Rows = tuple[Array, int, Batch]  # some envs' ids, their bits, and a row for eac
 class FirstReady:
     """A set of envs is an int here, with a bit for each."""
 
-    def __init__(
-        self, driver: Driver, shards: Sequence[Shard], observations: Space[Any], actions: Space[Any]
-    ):
+    def __init__(self, driver: Driver, shards: Sequence[Shard]) -> None:
+        built = shards[0].lease.as_built
         self.out = 0
         self._driver, self._shards = driver, shards
-        self._observation_space, self._action_space = observations, actions
-        self._joiner = batch.Joiner(observations)
+        self._observation_space, self._action_space = built.observation_space, built.action_space
+        self._joiner = batch.Joiner(built.observation_space)
         self._owners = np.repeat(np.arange(len(shards)), [len(shard.ids) for shard in shards])
         self._whole = {(s.ids.dtype, 1, s.ids.tobytes()): (s, self._bits(s.ids)) for s in shards}
         self._backlog: dict[Shard, list[tuple[Any, Array]]] = {}  # actions and ids, later sent as one call
@@ -67,14 +63,15 @@ class FirstReady:
 
     def send(self, actions: Any, ids: Array) -> None:
         actions = batches.checked(self._action_space, actions, ids.size)
+        if ids.shape == (0,):
+            return
         shard, bits = self._whole.get((ids.dtype, ids.ndim, ids.tobytes())) or (None, self._checked(ids))
         if self.out & bits:
             early = [index for index in ids.tolist() if self.out >> index & 1]
             raise ValueError(f"Envs {early} have a step under way. Wait until recv returns them.")
         backlog, running, calls = self._backlog, self._running.copy(), [*self._unsubmitted]
-        for owner, own, own_ids, own_bits in (
-            [(shard, actions, ids, bits)] if shard else self._split(actions, ids)
-        ):
+        shares = [(shard, actions, ids, bits)] if shard else self._split(actions, ids)
+        for owner, own, own_ids, own_bits in shares:
             indices = None if len(own_ids) == len(owner.ids) else own_ids - owner.span.start
             call = owner.step(own, indices, False)  # this also shows that the actions can travel
             if owner in running:
@@ -152,19 +149,15 @@ class FirstReady:
                 count, out = count + len(ids), out | ready[-1][1]
         except MALFORMED as error:
             raise malformed(shard.lease.where(), error) from error
-        backlog, running, calls, errors = (
-            self._backlog,
-            self._running.copy(),
-            (),
-            [*self._errors, *call.errors],
-        )
+        backlog, running, calls = self._backlog, self._running.copy(), []
+        errors = [*self._errors, *call.errors]
         del running[shard]
         if shard in backlog:
             backlog = backlog.copy()
             actions, each_ids = zip(*backlog.pop(shard), strict=True)
             ids = np.concatenate(each_ids)
             call = shard.step(batches.join(self._action_space, actions), ids - shard.span.start, False)
-            running[shard], calls = (call, self._bits(ids)), (call,)  # type: ignore[assignment]
+            running[shard], calls = (call, self._bits(ids)), [call]
         self._backlog, self._running, self._unsubmitted, self._ready, self._count, self._errors, self.out = (
             backlog, running, calls, ready, count, errors, out
         )  # fmt: skip
@@ -173,16 +166,10 @@ class FirstReady:
 
     def _split(self, actions: Any, ids: Array) -> Iterator[tuple[Shard, Any, Array, int]]:
         """Each shard's share of the actions, with their ids in order."""
-        order = ids.argsort(kind="stable")
-        owners = self._owners[ids[order]] if len(ids) else ids
-        for rows in np.split(order, np.flatnonzero(owners[1:] != owners[:-1]) + 1) if len(ids) else ():
-            own = batches.take(self._action_space, actions, rows)
-            yield (
-                self._shards[self._owners[ids[rows[0]]]],
-                own,
-                ids[rows].astype(np.int64),
-                self._bits(ids[rows]),
-            )
+        order = ids.argsort()
+        for rows in np.split(order, np.flatnonzero(np.diff(self._owners[ids[order]])) + 1):
+            own, actions_of = ids[rows].astype(np.int64), batches.take(self._action_space, actions, rows)
+            yield self._shards[self._owners[own[0]]], actions_of, own, self._bits(own)
 
     def _pick(self, rows: Rows, picked: batches.Index) -> Rows:
         ids = rows[0][picked]
@@ -194,10 +181,10 @@ class FirstReady:
         return int.from_bytes(np.packbits(chosen, bitorder="little").tobytes(), "little")
 
     def _checked(self, ids: Array) -> int:
-        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise ValueError("env_id must be a list of env indices, such as recv's info['env_id'].")
-        if len(ids) and not (ids.min() >= 0 and ids.max() < len(self._owners)):
+        if not (ids.min() >= 0 and ids.max() < len(self._owners)):
             raise ValueError(f"env_id must lie between 0 and {len(self._owners) - 1}.")
-        if (bits := self._bits(ids) if len(ids) else 0).bit_count() != len(ids):
+        if (bits := self._bits(ids)).bit_count() != len(ids):
             raise ValueError("env_id names an env twice. Send one action for each env.")
         return bits

@@ -1,7 +1,5 @@
 """Methods and attributes of chosen envs of a vector."""
 
-from __future__ import annotations
-
 import bisect
 import functools
 import itertools

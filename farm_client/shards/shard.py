@@ -1,7 +1,5 @@
 """The envs of a vector that one lease holds."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -17,10 +15,9 @@ from farm_client.protocol.values import encode
 class Shard:
     """Envs that a worker steps one by one and answers for in a batch. Its methods submit nothing."""
 
-    def __init__(self, lease: Lease, start: int, stop: int) -> None:
-        self.lease = lease
-        self.span = slice(start, stop)
-        self.ids = np.arange(start, stop)
+    def __init__(self, lease: Lease, count: int) -> None:
+        self.lease, start = lease, lease.first or 0
+        self.span, self.ids = slice(start, start + count), np.arange(start, start + count)
 
     def reset(self, seeds: list[int | None], options: Any, mask: Array | None, keep: bool) -> Call:
         """Takes the arguments of the whole vector. `keep` is as for a `Call`."""

@@ -1,7 +1,5 @@
 """Runs blocking calls side by side. Unlike an executor's, these threads never delay an exit."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures

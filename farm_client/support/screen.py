@@ -1,7 +1,5 @@
 """Shows `render_mode="human"` where the human is: at the client."""
 
-from __future__ import annotations
-
 import importlib.util
 import warnings
 from collections.abc import Callable

@@ -5,8 +5,6 @@ Every call of every kind of env goes through `submit`, and every wait through `_
 at each lease afresh. So the other methods zero `_review_at` while they work, and restore it when done.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

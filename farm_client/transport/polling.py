@@ -1,7 +1,5 @@
 """Waiting until a socket is ready."""
 
-from __future__ import annotations
-
 import os
 import select
 import time

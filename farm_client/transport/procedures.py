@@ -1,7 +1,5 @@
 """Runs the core's procedures with blocking I/O."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable

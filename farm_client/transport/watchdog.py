@@ -4,8 +4,6 @@ A farm frees what a silent holder has. So a stream that breaks during a long upd
 if a worker dies, the farm is told that its holder still wants the room.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading

@@ -9,12 +9,12 @@ import serpent
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
+from farm.worker.serving.flat import encode_batch, encode_step, encode_steps
 from farm_client.protocol import pyro
-from farm_client.protocol.columns import encode_batch, encode_steps
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.frames import FrameWriter
 from farm_client.protocol.messages import Build, Description, Hello, Notes, Op, Recipe, WrapperRecipe, fields
-from farm_client.protocol.replies import encode_action, encode_reply, encode_step
+from farm_client.protocol.replies import encode_action, encode_reply
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Message, Opaque, encode
 
@@ -90,7 +90,7 @@ def streams() -> list[bytes]:
     messages = [encode(VALUES[0]), encode(np.zeros(5000, np.uint8)), encode(np.ones(4100, np.uint8))]
     compressing = FrameWriter(compress=True)
     return [
-        b"".join(part for message in chosen for part in writer.write(Op.REPLY, 1, message))
+        b"".join(writer.write(Op.REPLY, 1, message) for message in chosen)
         for writer, chosen in [(FrameWriter(), messages[:1] * 2), (compressing, messages)]
     ]
 

@@ -1,6 +1,7 @@
 """Each reset, call and close has a deadline of its own, and a worker may take its time to exit."""
 
 import pytest
+from msgspec.structs import astuple
 
 import farm
 import farm_client
@@ -52,9 +53,9 @@ def test_each_packed_envs_call_has_its_own_deadline(box):
 def test_a_close_is_announced_and_then_says_what_it_raised(box):
     with RawHolder(box, "Slow-v0", 2, fails=True) as holder:
         number = holder.send(Op.CLOSE, (True,))
-        op, echoed, message = holder.wire.receive(soon())
+        op, echoed, message = astuple(holder.wire.receive(soon()))
         assert (op, echoed, decode(message)) == (Op.WORKING, number, ())
-        op, echoed, message = holder.wire.receive(soon())
+        op, echoed, message = astuple(holder.wire.receive(soon()))
         assert (op, echoed) == (Op.REPLY, number)
         failures = decode_reply(message)[1].failures
         assert [(failure.index, failure.type_name) for failure in failures] == [

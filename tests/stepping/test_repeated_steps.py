@@ -15,9 +15,9 @@ from gymnasium import spaces
 import farm
 import farm_client
 from farm.worker.envs import known
+from farm.worker.serving.flat import encode_steps
 from farm_client import EnvCrashed, EnvTimeout, FarmError, LeaseLost
 from farm_client.protocol import columns, replies
-from farm_client.protocol.columns import encode_steps
 from farm_client.transport import polling, wire
 from harness import Relay, assert_same, interrupt_at_random, play_alike, sync, wait_until
 from sims import Film, Walk, fresh

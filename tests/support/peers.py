@@ -187,7 +187,8 @@ class BrokenFarm(Server):
 
 
 def framed(message, number, op=Op.REPLY):
-    return b"".join(frames.FrameWriter().write(op, number, message))
+    data = frames.FrameWriter().write(op, number, message)
+    return data if isinstance(data, bytes) else b"".join(data)
 
 
 def nested(depth):

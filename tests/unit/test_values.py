@@ -12,9 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from farm.worker.serving.flat import encode_batch, encode_step, encode_steps
 from farm_client import CustomSpace
 from farm_client.protocol import infos
-from farm_client.protocol.columns import encode_batch, encode_steps
+from farm_client.protocol.batch import Joiner, columns_of
 from farm_client.protocol.frames import FrameReader, FrameWriter, Pieces
 from farm_client.protocol.replies import (
     decode_action,
@@ -22,7 +23,6 @@ from farm_client.protocol.replies import (
     decode_reply,
     encode_action,
     encode_actions,
-    encode_step,
 )
 from farm_client.protocol.values import Message, decode, dumps, encode, loads
 from harness import assert_same
@@ -184,8 +184,8 @@ def joined(message):
 def test_a_flat_batch_is_as_exact_as_any_value(array, info, digests, order):
     batch = array.copy(order), None, np.ones(2), np.ones((2, 2), bool), [(None, info)] if info else []
     if message := encode_batch(batch, digests):
-        parts, notes = decode_reply(joined(message))
-        assert_same((parts, notes.digests if notes else []), ([batch], digests))
+        (flat,), notes = decode_reply(joined(message))
+        assert_same(([columns_of(flat)], notes.digests if notes else []), ([batch], digests))
     else:
         assert not (array.dtype.kind in "biuf" and array.size and not info)
     assert_same(decode_actions(encode_actions(array)), (array, None))
@@ -216,7 +216,8 @@ def test_steps_that_are_packed_directly_are_exact_or_refused(data, shape, count)
     ]
     assert encode_steps(steps, np.dtype(np.int64), shape) is None  # that cast would change the values
     if message := encode_steps(steps, np.dtype(np.float32), shape):
-        ((observations, _, rewards, flags, tables),), _ = decode_reply(joined(message))
+        (flat,), _ = decode_reply(joined(message))
+        observations, _, rewards, flags, tables = columns_of(flat)
         assert_same(
             [observations, rewards, *flags], [np.array(one) for one in [*zip(*steps, strict=True)][:4]]
         )
@@ -228,6 +229,30 @@ def test_steps_that_are_packed_directly_are_exact_or_refused(data, shape, count)
         assert odd
 
 
+@given(
+    st.lists(st.integers(1, 4), min_size=1, max_size=3),
+    st.sampled_from([(), (3,), (2, 3), (9, 9)]),
+    st.sampled_from("CF"),
+    st.booleans(),
+    st.randoms(use_true_random=True),
+)
+def test_flat_batches_join_as_their_arrays_do(sizes, shape, order, list_infos, random):
+    generator, pieces = np.random.default_rng(random.getrandbits(8)), []
+    for size in sizes:
+        observations = generator.random((size, *shape), np.float32).copy(order)
+        info = {
+            "a": generator.integers(9, size=size, dtype=random.choice("bbbq")),
+            "b": generator.random((size, 2)),
+        }
+        batch = observations, None, generator.random(size), generator.random((2, size)) < 0.5, [(None, info)]
+        pieces += decode_reply(joined(encode_batch(batch)))[0]
+    join = Joiner(spaces.Box(0, 1, shape)).join
+    steps = join(pieces, sum(sizes), None, list_infos)
+    assert_same(steps, join([*map(columns_of, pieces)], sum(sizes), None, list_infos))
+    assert_same(steps[0], np.concatenate([columns_of(piece)[0] for piece in pieces]))
+    assert all(array.flags.writeable and array.flags.aligned for array in steps[:4])
+
+
 @pytest.mark.parametrize("number", [2**63, 10**400, np.uint32(0x7F800001).view(np.float32)])
 def test_a_number_that_packing_would_alter_goes_the_long_way(number):
     assert encode_steps([(0, 0.0, False, False, {"x": number})], np.dtype(np.int64), ()) is None
@@ -237,7 +262,7 @@ def test_a_number_that_packing_would_alter_goes_the_long_way(number):
 def test_a_blob_that_is_kept_survives_later_frames(compress):
     writer, reader, kept = FrameWriter(compress), FrameReader(), []
     for number in range(3):
-        data = b"".join(writer.write(2, number, Message(b"", bytes([number]) * 40_000)))
+        data = writer.write(2, number, Message(b"", bytes([number]) * 40_000))
         kept.append(np.ndarray(100, np.uint8, reader.feed(data).message.blob, 39_900)[::2])
     assert [set(view) for view in kept] == [{0}, {1}, {2}]
 
@@ -260,7 +285,7 @@ def test_frames_survive_any_chunking_and_compression(random, mode, chunk):
     for op, number, tree, blob in sent:
         cut = random.choice([0, 3, 4096])
         message = Pieces(tree, [blob[:cut], blob[cut:]]) if cut else Message(tree, blob)
-        written += writer.write(op, number, message)
+        written.append(writer.write(op, number, message))
     data, received = b"".join(written), []
     for at in range(0, len(data), chunk):
         part = data[at : at + chunk]

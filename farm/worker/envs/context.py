@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from farm.worker.config import Config
+from farm.worker.envs.stand_ins import with_stand_ins
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.messages import Build, Notes
-from farm_client.protocol.values import Opaque, with_stand_ins
+from farm_client.protocol.values import Opaque
 
 _MOST_WARNINGS = 100
 _LARGEST_REWARD = 1 << 16

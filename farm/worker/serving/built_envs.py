@@ -13,6 +13,7 @@ from farm.worker.config import Assignment
 from farm.worker.envs import building, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Env, Simulator
+from farm.worker.envs.stand_ins import with_stand_ins
 from farm.worker.process import status_block, turns
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
@@ -21,7 +22,7 @@ from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure, NotAllowed, ProtocolError, UnknownEnv
 from farm_client.protocol.messages import Build, Description, Recipe, fields, parse
 from farm_client.protocol.spaces import custom_spaces
-from farm_client.protocol.values import dumps, loads, with_stand_ins
+from farm_client.protocol.values import dumps, loads
 
 
 class BuiltEnvs:

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from gymnasium import Space
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
 
 from farm.worker.envs.context import Context
 from farm.worker.envs.hosted import Absent, Hosted
@@ -35,7 +36,7 @@ class Host:
 
     @functools.cached_property
     def batched_action_space(self) -> Space[Any]:
-        return batches.in_batch_order(self.action_space)
+        return _in_batch_order(self.action_space)
 
     def note_spaces(self, *, after_step: bool = False) -> None:
         """Tells the holder of one env what has become of its spaces."""
@@ -82,3 +83,11 @@ class Host:
         """Notes that the request has failed as a whole."""
         if not isinstance(error, Absent):
             self.context.fail(error, 0 if len(self.envs) == 1 else None)
+
+
+def _in_batch_order(space: Space[Any]) -> Space[Any]:
+    """Gymnasium may sort a Dict's keys when it batches it, and hands envs their actions in that order."""
+    if isinstance(space, spaces.Dict):
+        batched: Any = batch_space(space, 1)
+        return spaces.Dict([(key, _in_batch_order(space[key])) for key in batched])
+    return spaces.Tuple(map(_in_batch_order, space)) if isinstance(space, spaces.Tuple) else space

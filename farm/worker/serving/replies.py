@@ -8,11 +8,11 @@ from typing import Any
 from farm.worker.envs.hosted import digests_of
 from farm.worker.envs.kinds.interface import Step
 from farm.worker.serving import stacking
+from farm.worker.serving.flat import encode_batch, encode_columns, encode_step, encode_steps
 from farm.worker.serving.host import Host
-from farm_client.protocol.columns import encode_batch, encode_columns, encode_steps
 from farm_client.protocol.errors import LimitExceeded, Untravelable
 from farm_client.protocol.frames import Outgoing
-from farm_client.protocol.replies import encode_reply, encode_step
+from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import encode, with_arrays
 
 

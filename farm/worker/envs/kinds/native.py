@@ -85,7 +85,7 @@ class NativeSimulator(Simulator):
 
     def as_batch(self, step: Step) -> tuple[Any, ...]:
         observations, rewards, terminated, truncated, info = step
-        tables = infos.from_vector_info(self._for_holder(info), self.size) if info else []
+        tables = _tables(self._for_holder(info), self.size) if info else []
         return observations, None, rewards, np.array((terminated, truncated)), tables
 
     def draw(self) -> Any:
@@ -115,3 +115,23 @@ def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> S
 
 
 KIND = Kind(plain.find, plain.wrapper, _build)
+
+
+def _tables(info: dict[Any, Any], count: int) -> list[infos.Table]:
+    """Tables for an info that a vector env has batched already, with or without masks."""
+    tables: list[infos.Table] = []
+    for key, column in info.items():
+        if isinstance(key, str) and key.startswith("_") and key[1:] in info:
+            continue
+        if isinstance(column, dict):
+            tables += [(rows, {key: nested}) for rows, nested in _tables(column, count)]
+            continue
+        if not isinstance(column, np.ndarray) or column.shape[:1] != (count,):
+            column = [column] * count
+        mask = info.get(f"_{key}")
+        rows = None if mask is None or mask.all() else np.flatnonzero(mask)
+        if rows is None and tables and tables[-1][0] is None:
+            tables[-1][1][key] = column
+        else:
+            tables.append((rows, {key: column if rows is None else infos.pick(column, rows)}))
+    return tables
