@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode
 
 from farm_client.core.options import JOURNAL_BYTES, OnCrash
 from farm_client.farms.address import Addresses
-from farm_client.launch import packing
+from farm_client.launch import opening, packing
 from farm_client.launch.recipes import EnvLike, WithApi, WrapperLike
 from farm_client.protocol import batches, names
 from farm_client.protocol.compression import Compress
@@ -123,9 +123,8 @@ class RemoteVecEnv(VecEnv):
     def _log_episodes(self, folder: str, first: int, keywords: Sequence[str], override: bool) -> None:
         header: dict[str, float | str] = {"t_start": self._started, "env_id": str(self._envs.spec_id)}
         for rank in range(first, first + self.num_envs):
-            self._writers.append(
-                ResultsWriter(os.path.join(folder, str(rank)), header, (*keywords,), override)
-            )
+            path = os.path.join(folder, str(rank))
+            self._writers.append(ResultsWriter(path, header, (*keywords,), override))
 
     def _end_episode(self, index: int, merged: dict[str, Any], timed_out: bool) -> dict[str, Any]:
         """Parts a same-step autoreset's info into the step's and the reset's."""
@@ -212,7 +211,7 @@ def make_vec_env(
         journal_bytes=journal_bytes,
         env_kwargs=kwargs if env_kwargs is None else [kwargs | (own or {}) for own in env_kwargs],
     )
-    try:
+    with opening.closed_on_error(remote):
         envs = RemoteVecEnv(remote, human=human)
         if seed is not None:
             first = int(seed) + start_index
@@ -222,9 +221,6 @@ def make_vec_env(
         if monitor_dir is not None:
             keywords, override = monitor.get("info_keywords", ()), monitor.get("override_existing", True)
             envs._log_episodes(os.fspath(monitor_dir), start_index, keywords, override)
-    except BaseException:
-        remote.close()
-        raise
     return envs
 
 

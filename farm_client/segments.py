@@ -65,9 +65,8 @@ class Cutter:
         self._batch = list(zip(ids, batches.unstack(self._observation_space, own), strict=True))
         outcomes = zip(rewards.tolist(), terminated.tolist(), truncated.tolist(), strict=True)
         complete = []
-        for (env, observation), (reward, *flags), info in zip(
-            self._batch, outcomes, _split(merged, len(ids)), strict=True
-        ):
+        rows = zip(self._batch, outcomes, _split(merged, len(ids)), strict=True)
+        for (env, observation), (reward, *flags), info in rows:
             if (choice := self._under_way.pop(env, None)) is None:  # a reset, which is no step
                 self._resetting.discard(env)
                 continue

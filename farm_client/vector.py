@@ -51,7 +51,9 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.render_mode = description.render_mode
         self.spec_id: str | None = description.spec and description.spec["id"]
         self._driver, self._shards = driver, shards
-        self._keep = len(shards) > 1  # the other workers run a call that one cannot, so it must catch up
+        self._persistent = (
+            len(shards) > 1
+        )  # the other workers run a call that one cannot, so it must catch up
         self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
         self._ids = np.arange(self.num_envs)
         self._spec: EnvSpec | None = None
@@ -90,10 +92,10 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             options = dict(options)
             mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
         calls = self._reset_calls(seed, options, mask)
-        self._stepping = []
-        self._first_ready.restart() if mask is None else self._first_ready.forget(mask)
+        self._restart(()) if mask is None else self._first_ready.forget(mask)
         self._driver.submit(calls)
-        return self._gather(calls, list_infos, "reset")[::4]
+        observations, *_, infos = self._gather(calls, list_infos, "reset")
+        return observations, infos
 
     def step(self, actions: Any) -> Steps:
         return self._finish_step(self._start_step(actions), False)
@@ -105,7 +107,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         """The result of `step_async`, or of a `step` that Ctrl-C or a farm's error has cut short."""
         if not (calls := self._stepping):
             raise NoAsyncCallError("No step is under way. Call step_async before step_wait.", "step")
-        if not calls[-1].queued:
+        if not calls[-1].queued:  # Ctrl-C came first
             self._driver.submit(calls)
         return self._finish_step(calls, list_infos)
 
@@ -113,24 +115,18 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         """Starts a reset of all envs, and forgets the steps that are under way."""
         if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("async_reset resets every env. Use reset for a reset_mask.")
-        self._first_ready.restart(self._reset_calls(seed, options, None))
+        self._restart(self._reset_calls(seed, options, None))
 
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Starts a step of the envs in `env_id`, or of all."""
-        if self.closed:
-            raise Closed
         self._first_ready.send(actions, self._ids if env_id is None else np.asarray(env_id))
 
     def poll(self, timeout: float = 0) -> bool:
         """Waits up to `timeout` seconds for `recv` to have a batch or an error, and says whether it has."""
-        if self.closed:
-            raise Closed
         return self._first_ready.wait(self.batch_size, time.monotonic() + timeout)
 
     def recv(self) -> Steps:
         """The first `batch_size` results to come. `info["env_id"]` says whose they are."""
-        if self.closed:
-            raise Closed
         return self._first_ready.recv(self.batch_size)
 
     def render(self) -> tuple[Any, ...]:
@@ -164,6 +160,10 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _restart(self, resets: Sequence[Call]) -> None:
+        self._stepping = []
+        self._first_ready.restart(resets)
+
     def _reset_calls(self, seed: Seed, options: Any, mask: Array | None) -> list[Call]:
         if isinstance(seed, int | np.integer):
             seed = range(int(seed), int(seed) + self.num_envs)
@@ -171,7 +171,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         seeds = [int(one) if isinstance(one, np.integer) else one for one in given]
         if isinstance(options, list | tuple):
             options = packing.per_env("options", options, self.num_envs)
-        return [shard.reset(seeds, options, mask, self._keep) for shard in self._shards]
+        return [shard.reset(seeds, options, mask, self._persistent) for shard in self._shards]
 
     def _start_step(self, actions: Any) -> list[Call]:
         if self._first_ready.out and not self.closed:
@@ -181,7 +181,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             actions = batches.checked(space, actions, self.num_envs)
         for shard in self._shards:
             own = actions[shard.span] if usual else batches.take(space, actions, shard.span)
-            calls.append(shard.step(own, None, self._keep))
+            calls.append(shard.step(own, None, self._persistent))
         self._stepping = calls
         self._driver.submit(calls)
         return calls
@@ -212,9 +212,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             order = None
             if len(pieces) > len(calls):  # envs that are moving answer from several workers
                 each = zip(self._shards, calls, strict=True)
-                order = np.concatenate(
-                    [s.ids_in(piece) for s, call in each for piece in call.results]
-                ).argsort()
+                order = np.concatenate([s.ids_in(one) for s, call in each for one in call.results]).argsort()
             return self._joiner.join(pieces, self.num_envs, order, list_infos)
         except MALFORMED as error:
             raise malformed("The farm", error) from error
@@ -224,9 +222,9 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._stepping = []
         behind = np.zeros(self.num_envs, np.bool_)
         for shard, call in zip(self._shards, calls, strict=True):
-            if call.errors:
+            if call.errors or not call.done:
                 behind[shard.ids] = True
-                for piece in call.results:
+                for piece in call.results or ():
                     behind[shard.ids_in(piece)] = False
         error = next(call.errors[0] for call in calls if call.errors)
         if not behind.all():

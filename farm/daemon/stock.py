@@ -23,6 +23,7 @@ from farm_client.protocol.messages import Build, Description, Grant, Op, parse
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.values import Message, encode
 from farm_client.transport.driver import Driver
+from farm_client.transport.wire import Wire
 
 
 class _Farm(Protocol):
@@ -48,11 +49,11 @@ class _InProcessConnection(Connection):
         except Exception as error:
             raise errors.from_text(str(error), self.name) from None
 
-    def open(self, ticket: str) -> socket.socket:
+    def open_wire(self, ticket: str, deadline: float) -> Wire:
         ours, theirs = socket.socketpair()
         with theirs:
             self._farm.tickets.redeem(ticket, theirs, None)
-        return ours
+        return Wire(ours)
 
 
 class _SingleFarm(Fleet):

@@ -5,8 +5,8 @@ import contextlib
 from farm_client.core.effects import (
     NOW,
     AskTicket,
-    Disconnect,
     Exchange,
+    HangUp,
     HasOthers,
     Leave,
     Open,
@@ -54,10 +54,9 @@ def exchange(stream: Stream, request: Frame, seconds: float) -> Procedure[Reply]
 def connect(stream: Stream) -> Procedure[None]:
     """Gets a new connection, or raises `Crashed` if the worker is dead or must be taken for dead."""
     farm, grant, patience = stream.farm, stream.grant, stream.options.acquire_timeout
-    yield from _read_goodbye(stream)
-    now = yield NOW
+    yield from _read_arrived(stream)
+    now, overdue = (yield NOW), stream.overdue
     deadline = stream.deadline if stream.waiting else now + stream.timeout
-    overdue = stream.connection is not None and now >= deadline
     give_up = stream.give_up_at(max(deadline, now) + max(patience, 2 * _HELLO_SECONDS))
     problem = FarmUnavailable(f"The stream to farm {farm.name} keeps breaking. Check the network.")
     pause, stuck = 0.005, False
@@ -78,7 +77,7 @@ def connect(stream: Stream) -> Procedure[None]:
         if stream.connected:
             return
         now, pause = (yield Sleep(pause)), min(2 * pause, 0.25)
-    stream.start_over()
+    stream.give_up()
     if overdue:
         cause = f"gave no answer within {stream.seconds:g} s, nor does its daemon"
         raise Crashed(stream, cause, timed_out=True)
@@ -91,7 +90,7 @@ def release(stream: Stream, close: Frame, keep_lease: bool = False) -> Procedure
     """Gives the worker back. An idle one is first sent `close`, and its reply is returned if one comes."""
     start, reply = (yield NOW), None
     with contextlib.suppress(FarmError):
-        yield from _read_goodbye(stream)
+        yield from _read_arrived(stream)
         if stream.connected and not stream.waiting:
             reply = yield from _try(stream, close, _CLOSE_SECONDS)
     yield from disconnect(stream)
@@ -108,7 +107,7 @@ def leave(stream: Stream, seconds: float = _CLOSE_SECONDS, keep_lease: bool = Fa
 def disconnect(stream: Stream) -> Procedure[None]:
     stream.disconnect()
     if stream.connection:
-        yield Disconnect(stream.connection)
+        yield HangUp(stream.connection)
 
 
 def _try(stream: Stream, request: Frame, seconds: float) -> Procedure[Reply | None]:
@@ -116,22 +115,22 @@ def _try(stream: Stream, request: Frame, seconds: float) -> Procedure[Reply | No
     now = yield NOW
     unsent = request if stream.begin(request, seconds, now) else None
     try:
-        while stream.connected and not stream.reply:
-            frame = yield Exchange(stream.connection, unsent, max(stream.deadline, now) + SLACK_SECONDS)
-            if frame is None:
-                break
-            unsent, now = None, (yield NOW)
-            stream.read(frame, now)
-    except OSError:
-        pass
+        with contextlib.suppress(OSError):
+            while stream.connected and not stream.reply:
+                frame = yield Exchange(stream.connection, unsent, max(stream.deadline, now) + SLACK_SECONDS)
+                if frame is None:
+                    break
+                unsent, now = None, (yield NOW)
+                stream.read(frame, now)
+        stream.check_deadline((yield NOW))
     finally:
         if not stream.reply:
             stream.disconnect()
     return stream.reply
 
 
-def _read_goodbye(stream: Stream) -> Procedure[None]:
-    """A worker says why it hangs up, and we may not have read that yet. Raises LeaseLost if so."""
+def _read_arrived(stream: Stream) -> Procedure[None]:
+    """Takes in the frames that have come. Raises LeaseLost if the worker has said why it hangs up."""
     while stream.connection:
         try:
             frame = yield Exchange(stream.connection, None, 0)
@@ -139,8 +138,7 @@ def _read_goodbye(stream: Stream) -> Procedure[None]:
             return stream.disconnect()
         if frame is None:
             return
-        stream.disconnect()  # a reply that we pass over here must be sent again
-        if frame.op == Op.GOODBYE:
+        if stream.connected or frame.op == Op.GOODBYE:
             stream.read(frame, 0)
 
 
@@ -165,11 +163,11 @@ def _greet(stream: Stream, ticket: str, call_deadline: float) -> Procedure[bool]
         return False
     frame = yield Exchange(connection, stream.hello(), deadline)
     if frame is None or frame.op != Op.HELLO:
-        yield Disconnect(connection)
+        yield HangUp(connection)
         if frame:
             stream.read(frame, now)  # raises, with the worker's reason if it gave one
         return False
-    stream.connect(connection, (yield NOW))
+    stream.connect(connection)
     if previous:  # only now, since an open stream shows the farm that the holder lives
-        yield Disconnect(previous)
+        yield HangUp(previous)
     return True

@@ -38,7 +38,7 @@ class Exchange(Effect, frozen=True):
     deadline: float
 
 
-class Disconnect(Effect, frozen=True):
+class HangUp(Effect, frozen=True):
     connection: Any
 
 

@@ -77,7 +77,7 @@ class LastSeen:
                 else:
                     self._since |= {index: (batch, row) for row, index in enumerate(batch[1].tolist())}
         elif results and (op in STEPS or op in RESETS):
-            self._single = copy_of(results[-1][0]), False  # the learner may edit the original
+            self._single = copy_of(columns_of(results[-1])[0]), False  # the learner may edit the original
 
     def of(self, index: int, space: Any) -> tuple[Any, bool] | None:
         """The observation, and whether its episode had ended."""

@@ -35,15 +35,15 @@ class Call(Struct, eq=False):
     op: int
     message: Message
     timeouts: int = 1  # how many times call_timeout it may take
-    keep: bool = False  # it stays queued, and does not fail, if no new worker can be had
+    persistent: bool = False  # it stays queued, and does not fail, if no new worker can be had
     queued: bool = False
     request: Frame | None = None  # with its number, once it is the oldest call
     results: Any = None  # a list, once the replies have been applied
     errors: Sequence[FarmError] = ()  # one for each env that raised, or why the call failed
     suspended: Any = ()  # by index: the checkpoints of envs whose resets are still to run
     continuation: Frame | None = None  # the request that runs those resets
-    crashes: int = 0  # workers that it has waited for in vain
-    blamed: int = 0  # those among them that died while running it
+    crashes: int = 0  # how many workers were lost while it waited
+    blamed: int = 0  # how many of those died, by the daemon's report, with this call in flight
     done: bool = False
 
 
@@ -61,7 +61,7 @@ class Lease:
         self.journal = Journal(options.journal_bytes)
         self.last_seen = LastSeen() if options.recovers else None
         self.attributes: dict[int, dict[str, Any]] = {}  # what the holder has set, by env
-        self.stay_until = 0.0  # before this time we ask for no successor
+        self._stay_until = 0.0  # before this time we ask for no successor
         self._left_behind: dict[int, Stream] = {}  # the envs that are not on the newest stream yet
         self._number = 0
         self._warned: set[str] = set()
@@ -127,7 +127,7 @@ class Lease:
         for stream in self.streams:
             stream.disconnect()
 
-    def check(self, now: float) -> None:
+    def check(self, polled: float) -> None:
         """Finishes the calls that can be finished, and notices streams that are broken or late."""
         while self.calls:
             if self.state is State.CLOSED and not self.calls[0].done:
@@ -135,7 +135,7 @@ class Lease:
             if not self._advance(self.calls[0]):
                 break
         for stream in self.streams:
-            stream.check_deadline(now)
+            stream.check_deadline(polled)
             if self.state is LIVE and not stream.connected:
                 self.fire(Event.DISCONNECTED)
 
@@ -165,10 +165,8 @@ class Lease:
                 errors, suspended = [*errors, *self.note(notes, request.number)], notes.suspended
             if self.last_seen:
                 self.last_seen.add(call.op, results)
-                if request.op in JOURNALLED and (
-                    lost := self.journal.record(request, self.streams[0].seconds)
-                ):
-                    self._overflow(lost)
+            if request.op in JOURNALLED and (lost := self.journal.record(request, self.streams[0].seconds)):
+                self._overflow(lost)
             if call.op == Op.SET:
                 self._remember_attribute(call.message, results)
         except MALFORMED as error:
@@ -227,7 +225,7 @@ class Lease:
         if adopt:
             self.build = replace(self.build, recipes=description.recipes)
 
-    def start_afresh(self) -> None:
+    def forget_changed_spaces(self) -> None:
         """The envs are on a new worker, and have not been replayed there."""
         self.description = self.as_built
 
@@ -238,14 +236,14 @@ class Lease:
         self.streams = [stream, *self.streams] if overlap else [stream]
         return stream
 
-    def wants_successor(self, call: Call) -> bool:
+    def wants_successor(self, call: Call, now: float) -> bool:
         """Whether the newest worker is itself due to be replaced, and its farm can do that now."""
         overlaps = any(old.grant.lease == self.grant.lease for old in self.streams[1:])
         possible = not overlaps or "overlaps" in self.grant.features
-        return possible and not self._left_behind.keys() >= call.suspended.keys()
+        return possible and now > self._stay_until and not self._left_behind.keys() >= call.suspended.keys()
 
-    def stay(self, until: float) -> None:
-        self.stay_until = until
+    def postpone_moving(self, until: float) -> None:
+        self._stay_until = until
 
     def plan_continuation(self, call: Call) -> None:
         call.continuation = self.request(Op.CONTINUE, call.suspended, call.op)

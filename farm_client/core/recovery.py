@@ -1,4 +1,4 @@
-"""The procedure for each state of a lease but `live`: start, reconnect, move, rebuild and close."""
+"""The procedures of a lease: those that start it, those that make it live again, and those that end it."""
 
 import contextlib
 import logging
@@ -30,6 +30,7 @@ log = logging.getLogger("farm_client")
 _START_ATTEMPTS = 3
 _CRASHES_PER_CALL = 10  # whatever their causes
 _REPLAY_CHUNK = 256
+_AFRESH = " An env that is not replayed is built anew, and keeps only the attributes that you set."
 
 
 def start(lease: Lease) -> Procedure[None]:
@@ -41,8 +42,7 @@ def attach(lease: Lease) -> Procedure[None]:
     """Takes over envs that another holder has built."""
     if lease.grant.crash:
         raise Crashed(lease.streams[0], lease.grant.crash)
-    description = _description((yield from _ask(lease, lease.streams[0].timeout, Op.DESCRIBE)))
-    lease.describe(description, adopt=True)
+    lease.describe((yield from _describe(lease, lease.streams[0].timeout, Op.DESCRIBE)), adopt=True)
     lease.fire(Event.BUILT)
 
 
@@ -62,8 +62,8 @@ def recover(lease: Lease, call: Call) -> Procedure[None]:
             yield from PROCEDURES[lease.state](lease, call)
 
 
-def keep_alive(lease: Lease) -> Procedure[None]:
-    """While no call waits: shows the farm that the holder lives, so that it keeps the lease's room."""
+def hold_reservation(lease: Lease) -> Procedure[None]:
+    """While no call waits: shows the farm that the holder lives, so that it keeps the reservation."""
     with _outcomes(lease, None):
         if lease.state is State.RECONNECTING:
             yield from _reconnect(lease, None)
@@ -114,13 +114,9 @@ def _move(lease: Lease, call: Call) -> Procedure[None]:
     """Runs the resets of the suspended envs: on a successor if one can be had, and else where they are."""
     if call.continuation is None:
         began = yield NOW
-        if (
-            began > lease.stay_until
-            and lease.wants_successor(call)
-            and not (yield from _start_successor(lease))
-        ):
+        if lease.wants_successor(call, began) and not (yield from _start_successor(lease)):
             now = yield NOW  # ask again at a later reset, but spend little of the run on asking
-            lease.stay(now + max(10 * (now - began), 0.05))
+            lease.postpone_moving(now + max(10 * (now - began), 0.05))
         lease.plan_continuation(call)
     assert call.continuation
     stream = lease.streams[0]
@@ -141,6 +137,8 @@ def _start_successor(lease: Lease) -> Procedure[bool]:
     try:
         exact = (yield from _build(lease, vacant=True)).exact
     except (FarmError, Crashed) as error:
+        if isinstance(error, LeaseLost):
+            raise
         failure = error.to_error(lease.where()) if isinstance(error, Crashed) else error
         log.warning("A successor could not build the env. %s", failure)
         if not overlap:
@@ -149,10 +147,10 @@ def _start_successor(lease: Lease) -> Procedure[bool]:
             yield PassOver(new.farm, failure)
         yield from _let_go(lease, new)  # the envs are still whole where they were
         return False
-    lease.start_afresh()
+    lease.forget_changed_spaces()
     if not exact:
         lease.warn_once(
-            "moved to a new worker at a reset. Its generators and the attributes that you set came along; "
+            "moved to a new worker at a reset. Its np_random and the attributes that you set came along; "
             "whatever else it or its wrappers keep across episodes starts afresh."
         )
     return True
@@ -174,7 +172,7 @@ def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
     if call:
         hopeless = call.blamed >= (4 if call.op in STEPS else 2) or call.crashes >= _CRASHES_PER_CALL
         if hopeless or (running and not lease.options.recovers):
-            error = crashed.to_error(lease.where(culprit), "The next reset starts a new worker.")
+            error = crashed.to_error(lease.where(culprit), "The next reset starts a new worker." + _AFRESH)
             log.warning("%s", error)
             return lease.fail(call, error)
         if call.blamed > 1:  # first give up the episode of the env that was stepping, then all
@@ -183,9 +181,9 @@ def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
     if not lost:
         outlook = "A new worker replays its episodes." if running else "A new worker runs its next reset."
     elif len(lost) == len(running):
-        outlook = "Its episodes end, and a new worker takes over."
+        outlook = "Its episodes end, and a new worker takes over." + _AFRESH
     else:
-        outlook = f"The episodes of envs {lost} end, and a new worker replays the others."
+        outlook = f"The episodes of envs {lost} end, and a new worker replays the others." + _AFRESH
     return log.warning("%s", crashed.to_error(lease.where(culprit), outlook))
 
 
@@ -199,7 +197,7 @@ def _rebuild(lease: Lease, call: Call) -> Procedure[None]:
     try:
         yield from _try_workers(lease, [i for i in range(lease.size) if i not in call.suspended])
     except FarmError as error:
-        if isinstance(error, LeaseLost) or call.keep:
+        if isinstance(error, LeaseLost) or call.persistent:
             raise
         return lease.fail(call, error)  # no worker has the call, so it can fail for good
     if call.suspended:
@@ -261,7 +259,7 @@ def _restore(lease: Lease, indices: list[int]) -> Procedure[None]:
         log.warning("%s: the replay differs from what was seen, so its episode ends.", lease.where(index))
     if lost := [index for index in indices if index not in same]:
         journal.forget(lost)
-        lease.start_afresh()
+        lease.forget_changed_spaces()
         seen, space = lease.last_seen, lease.as_built.observation_space
         each = {index: (lease.attributes.get(index, {}), seen and seen.of(index, space)) for index in lost}
         yield from _ask(lease, timeout, Op.LOSE, each)
@@ -272,7 +270,7 @@ def _build(lease: Lease, *, vacant: bool) -> Procedure[Description]:
     build = replace(lease.build, vacant=vacant, timeout=stream.start_timeout)
     # The farm's own timeout covers the wait for a turn under --start-concurrency.
     seconds = stream.start_timeout * lease.size + stream.grant.call_timeout
-    return _description((yield from _ask(lease, seconds, Op.BUILD, fields(build))))
+    return (yield from _describe(lease, seconds, Op.BUILD, fields(build)))
 
 
 def _ask(lease: Lease, seconds: float, op: int, *args: Any) -> Procedure[list[Any]]:
@@ -284,8 +282,8 @@ def _ask(lease: Lease, seconds: float, op: int, *args: Any) -> Procedure[list[An
     return results
 
 
-def _description(results: list[Any]) -> Description:
-    return parse(next(iter(results), None), Description)
+def _describe(lease: Lease, seconds: float, op: int, *args: Any) -> Procedure[Description]:
+    return parse(next(iter((yield from _ask(lease, seconds, op, *args))), None), Description)
 
 
 PROCEDURES: dict[State, Callable[[Lease, Call], Procedure[None]]] = {

@@ -17,6 +17,7 @@ from farm_client.protocol.values import decode, encode
 
 # The worker's keeper enforces a deadline, and can tell where the call hung. We wait this much longer.
 SLACK_SECONDS = 0.75
+_EARLY_SECONDS = 0.25  # our last look at a connection comes up to this long before the keeper ends it
 NO_DEADLINE = 1e9  # seconds; a farm that grants this cannot end a call, so we do not try to
 
 
@@ -33,22 +34,27 @@ class Stream:
         self.request: Frame | None = None  # the latest
         self.reply: Reply | None = None  # to that request
         self.seconds = self.deadline = 0.0
-        self.sent: Frame | None = None  # the latest request that need not be sent on this connection
-        self._late_since = 0.0
-        self._give_up: tuple[Frame | None, float] = None, 0.0
+        self.sent: Frame | None = None  # the latest request that went out on this connection, or was answered
+        self._overdue_since = self._give_up = 0.0
         self._ticket, self._holder = grant.ticket, secrets.token_hex(8)
 
     @property
     def waiting(self) -> bool:
         return self.request is not None and self.reply is None
 
+    @property
+    def overdue(self) -> bool:
+        """We have seen the connection whole and silent at the deadline. An earlier break proves nothing."""
+        return self.waiting and self._overdue_since > self.deadline - _EARLY_SECONDS
+
     def begin(self, request: Frame, seconds: float, now: float) -> bool:
         """Makes `request` the one in flight, unless it is. True if the caller must now send it."""
         if request is not self.request:
-            self.reply, self.seconds, self.deadline, self.request = None, seconds, now + seconds, request
+            self.seconds, self.deadline, self._give_up = seconds, now + seconds, 0.0
+            self.reply, self.request = None, request
         if self.sent is request or not self.connected:
             return False
-        self.sent = request
+        self.deadline, self.sent = now + seconds, request
         return True
 
     def read(self, frame: Frame, now: float) -> bool:
@@ -65,12 +71,13 @@ class Stream:
             raise LeaseLost(f"Farm {self.farm.name}: {printable(str(decode(frame.message)))} Make a new env.")
         raise ProtocolError(f"Farm {self.farm.name} answered another call than was made.")
 
-    def check_deadline(self, now: float) -> None:
-        """A silent connection counts as broken. The slack starts now: the reply may lie there unread."""
-        if self.waiting and now > self.deadline:
-            if self._late_since < self.deadline:
-                self._late_since = now
-            elif now > self._late_since + SLACK_SECONDS:
+    def check_deadline(self, polled: float) -> None:
+        """A silent connection counts as broken. `polled` is when the driver last looked for the reply."""
+        listening = self.connected and self.waiting and self.sent is self.request
+        if listening and polled > self.deadline - _EARLY_SECONDS:
+            if not self.overdue:  # the slack starts now, since a long reply may have waited for us to read
+                self._overdue_since = polled
+            elif polled > self._overdue_since + _EARLY_SECONDS + SLACK_SECONDS:
                 self.connected = False
 
     def disconnect(self) -> None:
@@ -89,15 +96,13 @@ class Stream:
         hello = Hello(self.grant.lease, self._holder, resume, self.timeout, self.options.compress, True)
         return Frame(Op.HELLO, 0, encode(fields(hello)))
 
-    def connect(self, connection: Any, now: float) -> None:
-        self.deadline = now + self.seconds  # the request may only now reach the worker
+    def connect(self, connection: Any) -> None:
         self.connection, self.sent, self.connected = connection, None if self.waiting else self.request, True
 
     def give_up_at(self, proposed: float) -> float:
-        """When to stop reconnecting. The first time proposed for a request holds until `start_over`."""
-        if not self.waiting or self._give_up[0] is not self.request:
-            self._give_up = self.request if self.waiting else None, proposed
-        return self._give_up[1]
+        """When to stop reconnecting. The first time proposed for a request holds until `give_up`."""
+        self._give_up = (self.waiting and self._give_up) or proposed
+        return self._give_up
 
-    def start_over(self) -> None:
-        self._give_up = None, 0.0
+    def give_up(self) -> None:
+        self._give_up = 0.0

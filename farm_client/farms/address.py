@@ -94,9 +94,8 @@ def _split(text: str) -> tuple[str, int, str]:
         host = "" if url.path.strip("/") else url.hostname or ""
     except ValueError:
         host = ""
-    if not (
-        _as_ip(host) or (len(host) < 254 and _HOST.fullmatch(host) and not host.replace(".", "").isdigit())
-    ):
+    is_name = len(host) < 254 and _HOST.fullmatch(host) and not host.replace(".", "").isdigit()
+    if not (is_name or _as_ip(host)):
         raise ValueError(f"{printable(location, 80)!r} is not a host name or an IP address. {_FORMS}")
     with contextlib.suppress(ValueError):
         if url.port != 0 and not url.netloc.endswith(":"):

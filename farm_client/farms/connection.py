@@ -15,7 +15,6 @@ from farm_client.farms.address import Address
 from farm_client.protocol import errors, limits, pyro
 from farm_client.protocol.errors import AuthError, FarmUnavailable, LimitExceeded, NotAllowed, ProtocolError
 from farm_client.protocol.frames import STREAM_PREFIX
-from farm_client.protocol.limits import check_descriptors
 from farm_client.transport.wire import Wire, keep_alive
 
 CALL_SECONDS = 5.0
@@ -41,7 +40,7 @@ class Connection:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.name = str(address)
+        self.name, self.location = str(address), (address.ip or address.host, address.port)
         self.down_since: float | None = None
         self.wires: weakref.WeakSet[Wire] = weakref.WeakSet()  # to its workers
 
@@ -79,23 +78,14 @@ class Connection:
 
     def open_wire(self, ticket: str, deadline: float) -> Wire:
         """To the ticket's worker, which must have finished its TLS handshake by the deadline."""
-        sock = self.open(ticket)
+        sock = self._dial(CALL_SECONDS)
         try:
+            sock.sendall(STREAM_PREFIX + bytes.fromhex(ticket))
             self.wires.add(wire := Wire(self.secure(sock, deadline)))
         except BaseException:
             sock.close()
             raise
         return wire
-
-    def open(self, ticket: str) -> socket.socket:
-        """A socket that the daemon passes to the ticket's worker."""
-        sock = self._dial(CALL_SECONDS)
-        try:
-            sock.sendall(STREAM_PREFIX + bytes.fromhex(ticket))
-        except (OSError, ValueError) as error:
-            sock.close()
-            raise ConnectionError(str(error)) from None
-        return sock
 
     def secure(self, sock: socket.socket, deadline: float) -> socket.socket:
         if not self.address.tls:
@@ -109,11 +99,9 @@ class Connection:
 
     def _dial(self, seconds: float) -> socket.socket:
         try:
-            sock = socket.create_connection(
-                (self.address.ip or self.address.host, self.address.port), seconds
-            )
+            sock = socket.create_connection(self.location, seconds)
         except OSError as error:
-            check_descriptors(error)
+            limits.check_descriptors(error)
             raise
         keep_alive(sock, _SILENCE_SECONDS)
         # Keepalive rests while data is unacknowledged.

@@ -68,10 +68,9 @@ def _replace(fleet: Fleet, farm: Connection, grant: Grant, seconds: float) -> Gr
 
 
 def _ask_successor(fleet: Fleet, farm: Connection, grant: Grant, reason: str) -> Granted | None:
+    arguments = _naming(grant) | {"timeout": _MOVE_SECONDS, "reason": reason}
     try:
-        answer = farm.call(
-            "replace", 2 * _MOVE_SECONDS, timeout=_MOVE_SECONDS, reason=reason, **_naming(grant)
-        )
+        answer = farm.call("replace", 2 * _MOVE_SECONDS, **arguments)
     except FarmFull:  # it is draining
         return fleet.acquire(grant.env, 1, 0, avoid=[farm])[0]
     return answer and (farm, parse(answer, Grant))

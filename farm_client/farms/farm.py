@@ -22,8 +22,7 @@ _silent_until: dict[tuple[str, int], float] = {}
 class Farm(Connection):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
-        self._location = address.ip or address.host, address.port
-        self.wires = _wires.setdefault(self._location, weakref.WeakSet())
+        self.wires = _wires.setdefault(self.location, weakref.WeakSet())
         self.dispensable = False  # there are other farms to turn to
         self.identity: str | None = None  # of the daemon that last made an offer
         self.failure: FarmError | None = None
@@ -40,7 +39,7 @@ class Farm(Connection):
     @property
     def silent(self) -> bool:
         """A call has lately waited for it in vain, so asking again is likely to be slow."""
-        return time.monotonic() < _silent_until.get(self._location, 0)
+        return time.monotonic() < _silent_until.get(self.location, 0)
 
     def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
         start = time.monotonic()
@@ -52,12 +51,11 @@ class Farm(Connection):
         except FarmUnavailable as error:
             self.back_off(error)
             if (cost := time.monotonic() - start) > _SLOW_FAILURE_SECONDS:
-                self._rest_until = _silent_until[self._location] = time.monotonic() + 5 * min(
-                    cost, CALL_SECONDS
-                )
+                rest = 5 * min(cost, CALL_SECONDS)
+                self._rest_until = _silent_until[self.location] = time.monotonic() + rest
             raise
         self.failure, self._rest_until = None, 0.0
-        _silent_until.pop(self._location, None)
+        _silent_until.pop(self.location, None)
         return result
 
     def offer(self) -> Offer:

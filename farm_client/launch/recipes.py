@@ -103,9 +103,8 @@ def _named(wrapper: WrapperLike) -> WrapperRecipe | None:
         kind, args, kwargs = wrapper.func, wrapper.args, wrapper.keywords
     if not isinstance(kind, type) or "." in kind.__qualname__ or kind.__module__ == "__main__":
         return None
-    return (
-        WrapperRecipe(f"{kind.__module__}:{kind.__name__}", args, kwargs) if travels((args, kwargs)) else None
-    )
+    name = f"{kind.__module__}:{kind.__name__}"
+    return WrapperRecipe(name, args, kwargs) if travels((args, kwargs)) else None
 
 
 def _arrives_unchanged(value: Any) -> bool:

@@ -20,6 +20,7 @@ Columns = tuple[Any, Array | None, Array, Array, list[Table]]
 Batch = Columns | Flat
 Steps = tuple[Any, Array, Array, Array, Any]  # as a vector env returns them
 
+_REWARDS, _FLAGS = 1, 2  # among a layout's columns
 _MOST_RUNS = 64
 _call: Any = type.__call__  # builds an instance of the class that is its first argument
 _ZEROS, _NONES = itertools.repeat(0), itertools.repeat(None)
@@ -55,26 +56,22 @@ class Joiner:
             keys, spans, groups, kinds, shapes, dtypes, orders = plan
             runs = [*map(getitem, itertools.cycle(map(_last, pieces)), spans)]
             joined = map(_concatenated, map(runs.__getitem__, groups))
-            observations, rewards, flags, *rest = map(
-                _call, kinds, shapes, dtypes, joined, _ZEROS, _NONES, orders
-            )
+            arrays = map(_call, kinds, shapes, dtypes, joined, _ZEROS, _NONES, orders)
+            observations, rewards, flags, *rest = arrays
             tables: list[Table] = [(slice(0, count), dict(zip(keys, rest, strict=True)))] if rest else []
         else:
             observations, rewards, flags, tables = self._concatenate(pieces, count)
         if order is not None:
-            observations, _, rewards, flags, tables = select(
-                self._space, (observations, None, rewards, flags, tables), order
-            )
+            unordered = observations, None, rewards, flags, tables
+            observations, _, rewards, flags, tables = select(self._space, unordered, order)
         if rewards.shape[1:] != self._reward_shape:
             (rewards,) = self._widened([rewards])
         info = infos.split(tables, count) if list_infos else infos.merge(tables, count) if tables else {}
         return observations, rewards, flags[0], flags[1], info
 
     def _concatenate(self, pieces: Sequence[Batch], count: int) -> tuple[Any, Array, Array, list[Table]]:
-        each_observations, _, each_rewards, each_flags, each_tables = zip(
-            *map(columns_of, pieces), strict=True
-        )
-        observations = batches.join(self._space, each_observations)
+        each_seen, _, each_rewards, each_flags, each_tables = zip(*map(columns_of, pieces), strict=True)
+        observations = batches.join(self._space, each_seen)
         rewards, flags = np.concatenate(self._widened(each_rewards)), np.concatenate(each_flags, 1)
         if (self._flat and len(observations) != count) or len(rewards) != count or flags.shape != (2, count):
             raise ValueError(f"its columns do not have a row for each of {count} envs")
@@ -99,25 +96,19 @@ def _plan(count: int, *layouts: Layout) -> tuple[Any, ...] | None:
     an array takes one call, however many workers there are.
     """
     keys, spans, arrays = layouts[0].keys, list[slice](), []
-    if any(layout.keys != keys for layout in layouts):
+    sizes = [layout.columns[_REWARDS][1][:1] for layout in layouts]  # the first axis of their shape
+    if any(layout.keys != keys for layout in layouts) or sum(map(sum, sizes)) != count:
         return None
-    sizes = [layout.columns[1][1][:1] for layout in layouts]
     for number, each in enumerate(zip(*(layout.columns for layout in layouts), strict=True)):
         kind, shape, dtype, _, order = each[0]
-        before, after = ((2,), ()) if number == 2 else ((), shape[1:])  # the axes around that of the envs
+        before, after = ((2,), ()) if number == _FLAGS else ((), shape[1:])  # the axes around the envs'
         wanted = [(kind, (*before, *size, *after), dtype, order) for size in sizes]
         # The flags, and an array in Fortran order, hold a run of values for each of their other indices.
         runs = math.prod(after if order == "F" else before)
-        if (
-            [(*own[:3], own[4]) for own in each] != wanted
-            or sum(map(sum, sizes)) != count
-            or runs > _MOST_RUNS
-        ):
+        if [(*own[:3], own[4]) for own in each] != wanted or runs > _MOST_RUNS:
             return None
         lengths = [(at, dtype.itemsize * math.prod(own) // runs) for _, own, _, at, _ in each]
         group = slice(len(spans), len(spans) + runs * len(layouts))
-        spans += [
-            slice(at + run * size, at + (run + 1) * size) for run in range(runs) for at, size in lengths
-        ]
+        spans += [slice(at + run * n, at + (run + 1) * n) for run in range(runs) for at, n in lengths]
         arrays.append((group, kind, (*before, count, *after), dtype, order))
     return keys, spans, *zip(*arrays, strict=True)

@@ -190,9 +190,8 @@ class Failure(msgspec.Struct, frozen=True):
         if self.error != "EnvError":
             kind = _BY_NAME.get(self.error)
             return (kind if kind in _REFUSALS else ProtocolError)(f"{where}: {message}")
-        error = _env_error(
-            self.base, f"{where} raised {printable(self.type_name)}: {message}\n{quoted(self.traceback)}"
-        )
+        text = f"{where} raised {printable(self.type_name)}: {message}\n{quoted(self.traceback)}"
+        error = _env_error(self.base, text)
         error.type_name, error.remote_traceback = self.type_name, self.traceback
         error.index = None if first is None or self.index is None else first + self.index
         return error

@@ -94,10 +94,8 @@ def merge(tables: list[Table], count: int) -> dict[Any, Any]:
     whole = len(tables) == 1 and type(tables[0][0]) is slice and tables[0][0] == slice(0, count)
     if whole and all(type(own) in _ARRAYS and len(own) == count for own in tables[0][1].values()):
         for key, column in tables[0][1].items():  # the usual case: all envs gave the same numbers
-            info[key], info[f"_{key}"] = (
-                np.array(column),
-                np.ndarray(count, np.bool_, bytearray(b"\1" * count)),
-            )
+            info[key] = np.array(column)
+            info[f"_{key}"] = np.ndarray(count, np.bool_, bytearray(b"\1" * count))
         return info
     pieces: dict[Any, list[tuple[Any, Any]]] = {}
     for rows, columns in tables:
@@ -114,12 +112,9 @@ def merge(tables: list[Table], count: int) -> dict[Any, Any]:
 def _merge_column(key: Any, parts: list[tuple[Any, Any]], count: int) -> Any:
     first = parts[0][1]
     if type(first) is np.ndarray and not first.dtype.hasobject:
-        merged = np.zeros((count, *first.shape[1:]), first.dtype)
+        merged, form = np.zeros((count, *first.shape[1:]), first.dtype), (first.dtype, first.shape[1:])
         for rows, column in parts:
-            if type(column) is not np.ndarray or (column.dtype, column.shape[1:]) != (
-                first.dtype,
-                first.shape[1:],
-            ):
+            if type(column) is not np.ndarray or (column.dtype, column.shape[1:]) != form:
                 break
             merged[rows] = column
         else:

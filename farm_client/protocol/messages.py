@@ -168,7 +168,7 @@ class Grant(Struct, frozen=True):
     env: str
     worker: str
     call_timeout: Seconds
-    ticket: str = ""
+    ticket: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{2})*$")] = ""
     crash: Crash | None = None
     features: list[str] = []  # what the daemon can do beyond the first release; see docs/protocol.md
 

@@ -47,9 +47,7 @@ def unpack(header: bytes) -> Envelope:
 def check(envelope: Envelope, limit: int) -> None:
     limits.check("The size of a Pyro5 message in bytes", envelope.size, limit, "Use farm_client for bulk.")
     if envelope.serializer == SERPENT:
-        limits.check(
-            "The size of a serpent message in bytes", envelope.size, limits.SERPENT_BYTES, "Use json."
-        )
+        limits.check("A serpent message's size in bytes", envelope.size, limits.SERPENT_BYTES, "Use json.")
     if envelope.flags & ~(EXCEPTION | BATCH | _CORRELATION_ID):
         raise NotAllowed("Compressed, oneway and blob messages are refused. Send plain Pyro5 calls.")
     if envelope.kind != PING and envelope.serializer not in (SERPENT, JSON, MSGPACK):

@@ -231,11 +231,7 @@ _BOUND = np.ndarray | np.generic  # comparing 0-d arrays gives scalars
 _ASSEMBLE: dict[str, tuple[Any, ...]] = {
     "Box": (_box, _BOUND, _BOUND | float | int, _BOUND, _BOUND),
     "Discrete": (_discrete, int, int, str),
-    "MultiDiscrete": (
-        lambda nvec, start: spaces.MultiDiscrete(nvec, nvec.dtype, start=start),
-        _BOUND,
-        _BOUND,
-    ),
+    "MultiDiscrete": (lambda n, start: spaces.MultiDiscrete(n, n.dtype, start=start), _BOUND, _BOUND),
     "MultiBinary": (spaces.MultiBinary, int | np.integer | tuple),
     "Text": (_text, int, int, tuple),
     "Dict": (_dict, dict, bool),

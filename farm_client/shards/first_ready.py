@@ -15,7 +15,7 @@ import numpy as np
 from farm_client.core.lease import Call
 from farm_client.protocol import batch, batches
 from farm_client.protocol.batch import Batch, Steps
-from farm_client.protocol.errors import MALFORMED, FarmError, malformed
+from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
 from farm_client.protocol.infos import Array
 from farm_client.shards.shard import Shard
 from farm_client.transport.driver import Driver
@@ -36,12 +36,12 @@ class FirstReady:
         self._whole = {(s.ids.dtype, 1, s.ids.tobytes()): (s, self._bits(s.ids)) for s in shards}
         self._backlog: dict[Shard, list[tuple[Any, Array]]] = {}  # actions and ids, later sent as one call
         self._running: dict[Shard, tuple[Call, int]] = {}
-        self._unsubmitted: Sequence[Call] = ()  # of those
+        self._unsubmitted: Sequence[Call] = ()  # running calls that the driver may not have yet
         self._ready: list[Rows] = []
         self._count = 0  # of the ready rows
         self._errors: list[FarmError] = []
 
-    def restart(self, resets: Sequence[Call] = ()) -> None:
+    def restart(self, resets: Sequence[Call]) -> None:
         """Forgets all that is out. `resets` has a call for each shard, whose rows `recv` is to return."""
         pairs = zip(self._whole.values(), resets, strict=False)
         running = {shard: (call, bits) for (shard, bits), call in pairs}
@@ -55,13 +55,13 @@ class FirstReady:
         """Waits for the steps that are under way, and drops the rows of the envs in `mask`."""
         while self._running:
             self._collect(math.inf)
-        ready = [
-            self._pick(rows, kept) for rows in self._ready if len(kept := np.flatnonzero(~mask[rows[0]]))
-        ]
+        ready = [self._pick(rows, at) for rows in self._ready if len(at := np.flatnonzero(~mask[rows[0]]))]
         count, out = sum(len(ids) for ids, _, _ in ready), sum(bits for _, bits, _ in ready)
         self._ready, self._count, self.out = ready, count, out
 
     def send(self, actions: Any, ids: Array) -> None:
+        if self._driver.closed:
+            raise Closed
         actions = batches.checked(self._action_space, actions, ids.size)
         if ids.shape == (0,):
             return
@@ -73,7 +73,7 @@ class FirstReady:
         shares = [(shard, actions, ids, bits)] if shard else self._split(actions, ids)
         for owner, own, own_ids, own_bits in shares:
             indices = None if len(own_ids) == len(owner.ids) else own_ids - owner.span.start
-            call = owner.step(own, indices, False)  # this also shows that the actions can travel
+            call = owner.step(own, indices, True)  # even for the backlog, so that a bad action is refused now
             if owner in running:
                 copied = batches.join(self._action_space, [own]), own_ids.copy()  # the caller may reuse them
                 backlog = backlog | {owner: [*backlog.get(owner, ()), copied]}
@@ -85,6 +85,8 @@ class FirstReady:
 
     def wait(self, count: int, until: float) -> bool:
         """Whether `recv(count)` would now return or raise at once."""
+        if self._driver.closed:
+            raise Closed
         if self._backlog:  # or a worker would idle for as long as others keep rows ready
             self._collect(0)
         while self._count < count and not self._errors:
@@ -156,7 +158,7 @@ class FirstReady:
             backlog = backlog.copy()
             actions, each_ids = zip(*backlog.pop(shard), strict=True)
             ids = np.concatenate(each_ids)
-            call = shard.step(batches.join(self._action_space, actions), ids - shard.span.start, False)
+            call = shard.step(batches.join(self._action_space, actions), ids - shard.span.start, True)
             running[shard], calls = (call, self._bits(ids)), [call]
         self._backlog, self._running, self._unsubmitted, self._ready, self._count, self._errors, self.out = (
             backlog, running, calls, ready, count, errors, out

@@ -47,9 +47,7 @@ class Selection:
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
         """Takes a value for each chosen env."""
         if len(values) != len(self.indices):
-            raise ValueError(
-                f"values lists {len(values)} items for {len(self.indices)} envs. Give one for each."
-            )
+            raise ValueError(f"{len(values)} values for {len(self.indices)} envs. Give one for each env.")
         encode(values, "values")  # so that an error names the value that cannot travel
         by_index = dict(zip(self.indices, values, strict=True))
         self._ask(Op.SET, lambda held: (name, [*map(by_index.get, held)], True))
@@ -63,7 +61,7 @@ class Selection:
         for number, (first, chosen) in self._shares.items():
             lease = self._driver.leases[number]
             message = encode((*arguments(range(first, first + lease.size)), chosen), "arguments")
-            calls[first] = Call(lease, op, message, keep=len(self._shares) > 1)
+            calls[first] = Call(lease, op, message, persistent=len(self._shares) > 1)
         if every := list(calls.values()):
             self._driver.submit(every)
             self._driver.wait(every)

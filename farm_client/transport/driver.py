@@ -2,7 +2,7 @@
 
 Every call of every kind of env goes through `submit`, and every wait through `_turn`. Whatever is unusual
 (a broken or late stream, a warning, a finished recovery, an interrupt) leads to `_review`, which looks
-at each lease afresh. So the other methods zero `_review_at` while they work, and restore it when done.
+at each lease afresh. The other methods zero `_review_at` as they work, so Ctrl-C there leads to one too.
 """
 
 import contextlib
@@ -28,6 +28,7 @@ from farm_client.transport.procedures import Control, Recovery, Runner
 
 _REVIEW_SECONDS = 0.1
 _RECOVERY_SECONDS = 0.002  # how often we look whether a recovery has finished
+_FRESH_SECONDS = 0.5  # an older failure of a recovery is not raised, since the farm may be back
 _FORKED = "This env belongs to the process that made it. Make another one after forking."
 _pid = os.getpid()  # kept here, since asking for it at each step would be a system call
 
@@ -38,13 +39,13 @@ class Driver:
     def __init__(self, leases: Sequence[Lease], control: Control) -> None:
         self.leases = leases
         self.runners = {lease: Runner(lease, control) for lease in leases}
-        self._lock, self._pid, self._closed = threading.RLock(), _pid, False
+        self._lock, self._pid, self.closed = threading.RLock(), _pid, False
         has_core_to_spare = len(leases) < max(os.cpu_count() or 1, 2)
         self._wait = polling.Waiter().wait if has_core_to_spare else polling.sleep_on
         self._poller: Any = None
         self._watched: dict[int, tuple[Lease, Stream]] = {}  # by descriptor
         self._recoveries: dict[Lease, Recovery] = {}  # until one has finished, its lease is not ours to use
-        self._review_at = 0.0
+        self._review_at = self._polled = 0.0
         self._submitting: Sequence[Call] = ()
         self._transferring: Lease | None = None  # whose bytes an interrupt would lose
 
@@ -58,7 +59,7 @@ class Driver:
             raise FarmError(_FORKED)
         with self._lock:
             now = monotonic()
-            if self._recoveries:  # a failure that nobody waited for is out of date
+            if self._recoveries:  # a new call gets a new attempt
                 self._end_recoveries(call.lease for call in calls)
             if now > self._review_at:
                 self._review(now)
@@ -92,8 +93,7 @@ class Driver:
         self.wait([call])
         if call.errors:
             raise call.errors[0]
-        results: list[Any] = call.results
-        return results
+        return call.results  # type: ignore[no-any-return]
 
     def poll(self, until: float) -> None:
         """Takes in the replies that have come. Waits for one until `until`, but may return sooner."""
@@ -104,9 +104,9 @@ class Driver:
 
     def close(self) -> None:
         """Never raises, and ends another thread's wait."""
-        if self._closed or self._pid != _pid:
+        if self.closed or self._pid != _pid:
             return
-        self._closed, self._review_at = True, 0.0
+        self.closed, self._review_at = True, 0.0
         watchdog.forget(self)
         with self._lock:  # a thread that waits lets go of it at its next review
             if self._transferring:
@@ -123,6 +123,11 @@ class Driver:
                 self._turn(0, unattended=True)
             finally:
                 self._lock.release()
+
+    def __del__(self) -> None:
+        for lease in self.leases:  # its calls refer to it, which would keep the sockets of a dropped env open
+            lease.end(Closed())
+            lease.check(0)
 
     def _turn(self, until: float, unattended: bool = False) -> bool:
         """Reads what has come or comes before `until`. True if that took a review."""
@@ -150,7 +155,7 @@ class Driver:
             unusual = not stream.connected or events & WRITE or lease.warnings
             if unusual or (lease.calls and not self._send(lease, now)):
                 review_at = 0.0
-        self._review_at = review_at
+        self._review_at, self._polled = review_at, now
         if not review_at:
             self._review(now, unattended)
         return reviewed or not review_at
@@ -172,7 +177,7 @@ class Driver:
 
     def _review(self, now: float, unattended: bool = False) -> None:
         self._review_at = 0.0
-        if self._closed:
+        if self.closed:
             raise Closed
         if self._transferring:
             self._transferring.disconnect()
@@ -182,7 +187,7 @@ class Driver:
         poller, watched = polling.new_poller(), {}
         for lease in self.leases:
             if lease not in self._recoveries:
-                lease.check(now)
+                lease.check(self._polled)
                 if lease.calls:
                     self._send(lease, now)
                 if lease.state in PROCEDURES and (lease.calls or unattended):
@@ -203,7 +208,8 @@ class Driver:
         error = None
         for lease in leases:
             if (recovery := self._recoveries.get(lease)) and recovery.finished:
-                self._review_at, error = 0.0, error or recovery.error
+                fresh = monotonic() < recovery.finished + _FRESH_SECONDS
+                self._review_at, error = 0.0, error or (recovery.error if fresh else None)
                 del self._recoveries[lease]
         return error
 

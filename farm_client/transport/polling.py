@@ -36,10 +36,9 @@ class _Select:
         return events
 
     def _select(self, fds: list[int], seconds: float) -> Events:
+        sending = [fd for fd in fds if self._events[fd] & WRITE]
         try:
-            readable, writable, _ = select.select(
-                fds, [f for f in fds if self._events[f] & WRITE], [], seconds
-            )
+            readable, writable, _ = select.select(fds, sending, [], seconds)
         except OSError:  # one has been closed, and reading will tell which
             readable, writable = fds, []
         return list((dict.fromkeys(readable, READ) | dict.fromkeys(writable, WRITE)).items())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from farm_client.core import recovery
-from farm_client.core.effects import Disconnect, Effect, Exchange, Procedure, Sleep
+from farm_client.core.effects import Effect, Exchange, HangUp, Procedure, Sleep
 from farm_client.core.lease import Lease
 from farm_client.protocol.errors import Closed
 from farm_client.support.parallel import start_thread
@@ -14,7 +14,7 @@ from farm_client.support.parallel import start_thread
 T = TypeVar("T")
 Control = Callable[[Effect], Any]  # performs the effects that need a farm's daemon
 
-_LOOK_UP_SECONDS = 0.1  # how soon a procedure that waits for a worker notices `close`
+_CHECK_SECONDS = 0.1  # how soon a procedure that waits for a worker notices `close`
 
 
 class Runner:
@@ -22,20 +22,22 @@ class Runner:
 
     def __init__(self, lease: Lease, control: Control) -> None:
         self._lease, self._control = lease, control
-        self._running = self._closed = False
+        self._running, self._closed = threading.Lock(), False
 
     def run(self, procedure: Procedure[T]) -> T:
-        self._running = True
-        try:
-            return self._drive(procedure, until_closed=True)
-        finally:
-            self._running = False
-            if self._closed:  # it may have got a new worker since
-                self.close()
+        with self._running:
+            try:
+                return self._drive(procedure, until_closed=True)
+            finally:
+                if self._closed:  # it may have got a new worker since
+                    self._drive(recovery.close(self._lease), until_closed=False)
 
     def close(self) -> None:
         self._closed = True
-        self._drive((recovery.abandon if self._running else recovery.close)(self._lease), until_closed=False)
+        if self._running.locked():
+            return self._drive(recovery.abandon(self._lease), until_closed=False)
+        with self._running:
+            return self._drive(recovery.close(self._lease), until_closed=False)
 
     def _drive(self, procedure: Procedure[T], *, until_closed: bool) -> T:
         resume: Callable[[Any], Effect] = procedure.send
@@ -44,8 +46,7 @@ class Runner:
             try:
                 effect = resume(outcome)
             except StopIteration as finished:
-                result: T = finished.value
-                return result
+                return finished.value  # type: ignore[no-any-return]
             if until_closed and self._closed:
                 raise Closed
             try:
@@ -64,9 +65,9 @@ class Runner:
                     wire.send(request.op, request.number, request.message)
                 frame = wire.read()
                 while not (frame or (until_closed and self._closed)) and (now := time.monotonic()) < deadline:
-                    frame = wire.receive(min(deadline, now + _LOOK_UP_SECONDS))
+                    frame = wire.receive(min(deadline, now + _CHECK_SECONDS))
                 return frame
-            case Disconnect(wire):
+            case HangUp(wire):
                 return wire.close()
         return self._control(effect)
 
@@ -76,22 +77,22 @@ class Recovery:
     only ever lands in the main thread, cannot leave it half done."""
 
     def __init__(self, lease: Lease, runner: Runner) -> None:
-        self.finished = False
+        self.finished = 0.0  # when
         self.error: Exception | None = None  # for the caller whose call had to wait
         self._lease, self._runner = lease, runner
         self._call = lease.calls[0] if lease.calls else None
-        self._claim = threading.Lock()  # no future or event: Ctrl-C can leave their locks held
+        self._started = threading.Lock()  # no future or event: Ctrl-C can leave their locks held
 
     def start(self) -> None:
         """Harmless to repeat."""
-        if not self._claim.locked():
+        if not self._started.locked():
             start_thread(self._run)
 
     def _run(self) -> None:
-        if self._claim.acquire(blocking=False):
+        if self._started.acquire(blocking=False):
             lease, call = self._lease, self._call
             try:
-                self._runner.run(recovery.recover(lease, call) if call else recovery.keep_alive(lease))
+                self._runner.run(recovery.recover(lease, call) if call else recovery.hold_reservation(lease))
             except Exception as error:
                 self.error = error if call else None
-            self.finished = True
+            self.finished = time.monotonic()

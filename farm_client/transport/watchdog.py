@@ -1,7 +1,7 @@
 """One thread that attends to the envs which recover from crashes, while their trainer is busy elsewhere.
 
 A farm frees what a silent holder has. So a stream that breaks during a long update is reconnected then, and
-if a worker dies, the farm is told that its holder still wants the room.
+if a worker dies, the farm is told that its holder still wants the reservation.
 """
 
 import contextlib
@@ -10,8 +10,6 @@ import threading
 import time
 import weakref
 from typing import Any
-
-from farm_client.protocol.errors import FarmError
 
 _SECONDS = 0.5
 _drivers: weakref.WeakSet[Any] = weakref.WeakSet()  # an env that is dropped must still be freed
@@ -44,7 +42,7 @@ def _attend() -> bool:
         drivers = list(_drivers)
         _running = bool(drivers)
     for driver in drivers:
-        with contextlib.suppress(FarmError):  # its next call will meet the same error
+        with contextlib.suppress(Exception):  # its next call will meet the same error
             driver.attend()
     return bool(drivers)
 

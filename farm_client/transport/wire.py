@@ -32,7 +32,6 @@ class Wire:
         self._gathers = not self._tls and hasattr(sock, "sendmsg")
         self._reader, self._writer = FrameReader(limit), FrameWriter(gathers=self._gathers)
         self._wait, self._poller = Waiter().wait, new_poller()
-        self._poller.register(self.fd, READ)
         _open_wires.add(self)
 
     @property
@@ -66,12 +65,8 @@ class Wire:
         """The next frame, or None at the deadline or when the descriptor given to `wake_on` is readable."""
         frame = self.read() if self._reader.held or (self._tls and self._tls.pending()) else None
         while frame is None:
-            if self.unsent:
-                self._poller.register(self.fd, READ | WRITE)
-                events = self._wait(self._poller, deadline)
-                self._poller.register(self.fd, READ)
-            else:
-                events = self._wait(self._poller, deadline)
+            self._poller.register(self.fd, READ | WRITE if self.unsent else READ)
+            events = self._wait(self._poller, deadline)
             if len(events) != 1 or events[0][0] != self.fd:
                 return None
             frame = self.read()
@@ -98,12 +93,11 @@ class Wire:
 
     def _flush(self) -> None:
         buffers, self.unsent = self.unsent, []  # an interrupt may now cut a frame short, but repeats no byte
+        sock = self.socket
         try:
             while buffers:
                 several = len(buffers) > 1 and self._gathers
-                sent = (
-                    self.socket.sendmsg(buffers[:_MOST_BUFFERS]) if several else self.socket.send(buffers[0])
-                )
+                sent = sock.sendmsg(buffers[:_MOST_BUFFERS]) if several else sock.send(buffers[0])
                 self.bytes_moved += sent
                 if sent == sum(map(len, buffers)):
                     return
@@ -127,20 +121,14 @@ def keep_alive(sock: socket.socket, seconds: int) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, option, max(1, value))
 
 
-def _keep_freed_memory() -> None:
-    """Spares each step the page faults of fresh buffers, which cost more than filling them.
-
-    glibc returns large blocks to the kernel at once, until it has seen a still larger one freed.
-    """
-    bytes(16 << 20)
-
-
 def _close_inherited() -> None:
     # A forked child's copy of a socket would hide its parent's death from the peer.
     for wire in list(_open_wires):
         wire.close()
 
 
-_keep_freed_memory()
+# glibc returns large blocks to the kernel at once, until it has seen a still larger one freed. Freeing one
+# spares each step the page faults of fresh buffers, which cost more than filling them.
+bytes(16 << 20)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_inherited)

@@ -71,7 +71,7 @@ def test_the_room_of_a_dead_worker_is_taken_back_from_a_holder_that_stays_idle(s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("then", ["step", "step_wait"])
+@pytest.mark.parametrize("then", ["step", "step_wait", "recv"])
 def test_a_step_that_finds_no_room_for_one_worker_leaves_the_envs_in_step(serve, then):
     box, local = serve("--import", "sims", "--workers", 2, "--grace", 1), sync(Walk, 2)
     with (
@@ -84,11 +84,14 @@ def test_a_step_that_finds_no_room_for_one_worker_leaves_the_envs_in_step(serve,
         os.kill(pid, signal.SIGKILL)
         with farm_client.make("CartPole-v1", box.address):
             relay.refuses = False
-            with pytest.raises(FarmFull, match="stays queued"):
-                envs.step([1, 1])
+            with pytest.raises(FarmFull, match=None if then == "recv" else "stays queued"):
+                (envs.send([1, 1]), envs.recv()) if then == "recv" else envs.step([1, 1])
         expected = local.step([1, 1])
         if then == "step":
             assert_same(envs.step([2, 2]), local.step([2, 2]))
+        elif then == "recv":
+            observations, *_, info = envs.recv()
+            assert_same(observations[info["env_id"].argsort()], expected[0])
         else:
             assert_same(envs.step_wait(), expected)
 

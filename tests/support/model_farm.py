@@ -181,7 +181,7 @@ class ModelFarm:
                 if not (answer := connection.read()):
                     self.now = max(self.now, deadline)
                 return answer
-            case effects.Disconnect(connection):
+            case effects.HangUp(connection):
                 connection.open = False
             case effects.Open(_, ticket, _):
                 return Connection(self, self.held[ticket])

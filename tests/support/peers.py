@@ -85,7 +85,9 @@ def is_closed(sock):
 
 def to_worker(box, lease):
     """A socket that the daemon passes to the lease's worker. Nothing has been said to that yet."""
-    return Connection(parse(box.address)).open(box.call("connect", id=lease)["ticket"])
+    sock = socket.create_connection(Connection(parse(box.address)).location, 5)
+    sock.sendall(frames.STREAM_PREFIX + bytes.fromhex(box.call("connect", id=lease)["ticket"]))
+    return sock
 
 
 def greet(box, lease, offered=None):

@@ -56,7 +56,7 @@ class Run:
     def step(self, actions):
         """The finished call. The lease is driven as a driver must: `check` follows each interrupt."""
         lease, self.deaths_left = self.lease, self.deaths_per_call
-        call = Call(lease, Op.STEP_BATCH, encode_actions(np.array(actions)), keep=True)
+        call = Call(lease, Op.STEP_BATCH, encode_actions(np.array(actions)), persistent=True)
         if "recycle" in self.faults and self.random.random() < 0.2:
             self.farm.held[lease.grant.worker].due = True
         for _ in range(1000):
