@@ -17,7 +17,7 @@ Op = enum.IntEnum(
     "CALL GET HAS SET SPACE RESTORE REPLAY LOSE ARRIVE",
 )
 HEADER = struct.Struct("<BBQIII")
-PROBE = "Probe-v0"
+PROBE = "ComplianceProbe-v0"
 
 
 class Frame(NamedTuple):

@@ -61,7 +61,7 @@ class Probe(gymnasium.Env):
 
 
 gymnasium.register(
-    "Probe-v0",
+    "ComplianceProbe-v0",
     entry_point=f"{__name__}:Probe",
     vector_entry_point="gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv",
     reward_threshold=5.0,
