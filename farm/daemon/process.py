@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Protocol
 
 import msgspec
+import psutil
 
 from farm.daemon import clock
 from farm.daemon.model import Activity
@@ -74,7 +75,17 @@ def order(orders: int, what: bytes) -> None:
 def is_closing(status: memoryview[float]) -> bool:
     """Whether a worker is closing its envs, or exiting, and still has time for that."""
     deadline = status[status_block.DEADLINE]
-    return status[status_block.PHASE] == status_block.CLEARING and time.monotonic() < deadline
+    in_time = status[status_block.PHASE] == status_block.CLEARING and time.monotonic() < deadline
+    # A worker that has exited leaves its last deadline behind, which must not excuse a keeper that hangs.
+    return in_time and not _has_exited(int(status[status_block.PID]))
+
+
+def _has_exited(pid: int) -> bool:
+    """If the pid has become a stranger's, we only wait out the deadline."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
 
 
 def read_log(folder: Path, size: int) -> str:
