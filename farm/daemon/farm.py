@@ -155,7 +155,8 @@ class Farm:
     @remote
     def offer(self) -> Offer:
         with self._supervisor.changing() as pool:
-            return Offer(self._identity, self._supervisor.settings.cores, pool.capacity, pool.room)
+            cores = self._supervisor.settings.cores
+            return Offer(self._identity, cores, pool.capacity, pool.room, pool.why_withheld())
 
     @remote
     def lease(

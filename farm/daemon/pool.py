@@ -135,6 +135,13 @@ class Pool:
             elif lease.wants_worker and lease.former:  # its holder goes on where its envs are
                 self._call_off_move(lease, now)
 
+    def why_withheld(self) -> str:
+        """Why `room` leaves out workers that no lease holds. Empty if it does not."""
+        if self.draining:
+            return "it is draining, and takes no new leases"
+        kept = self.capacity - self.reserved - self.room
+        return f"it keeps {kept} more for its queue, led by {_asker(self.queue[0])}" if kept > 0 else ""
+
     def why_waiting(self, request: Request) -> str | None:
         """What holds up a request, other than a full farm."""
         if (
@@ -142,8 +149,7 @@ class Pool:
             and (first := self.queue[0]) is not request
             and self.reserved < self.capacity
         ):
-            wish = "to recover a lease" if first.leases else f"for {first.count} workers"
-            return f"it waits behind {first.holder}, who asked first {wish}"
+            return f"it waits behind {_asker(first)}"
         for lease in request.leases:
             if name := self.workers.predecessor(lease):
                 return f"the lease's last worker, {name}, is still closing"
@@ -371,6 +377,11 @@ class Pool:
         self._effects.append(
             Log(event, {"lease": lease.short, "env": lease.env, "holder": lease.holder} | fields)
         )
+
+
+def _asker(first: Request) -> str:
+    wish = "to recover a lease" if first.leases else f"for {first.count} workers"
+    return f"{first.holder}, who asked first {wish}"
 
 
 def _set_formers(lease: Lease, names: list[str]) -> None:

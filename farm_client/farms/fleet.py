@@ -25,6 +25,7 @@ from farm_client.protocol.errors import (
     ProtocolError,
 )
 from farm_client.protocol.messages import Grant, Offer, parse
+from farm_client.protocol.text import printable
 from farm_client.support.parallel import in_parallel
 
 log = logging.getLogger("farm_client")
@@ -110,11 +111,8 @@ class Fleet:
             if granted := self._lease_shares(spread(offers, count), env):
                 return granted
             everyone_answered = not any(farm.failure for farm in self._listed)
-            if (
-                everyone_answered
-                and sum(o.capacity for o in offers.values()) < count
-                and not self._may_grow()
-            ):
+            too_small = sum(offer.capacity for offer in offers.values()) < count
+            if everyone_answered and too_small and not self._may_grow():
                 break
         error = self._shortfall(offers, count)
         raise FarmFull(*error.args) if avoid else error
@@ -211,7 +209,10 @@ class Fleet:
         failures = [farm.failure for farm in self._listed if farm.failure]
         reasons = _lines([*failures, *self._lacking.values()])
         if offers:
-            rooms = ", ".join(f"{farm.name} has {o.room} of {o.capacity} free" for farm, o in offers.items())
+            rooms = ", ".join(
+                f"{farm.name} has {o.room} of {o.capacity} free{o.reason and f' ({printable(o.reason)})'}"
+                for farm, o in offers.items()
+            )
             return FarmFull(
                 f"The fleet has no room for {count} more: {rooms}. "
                 f"Add farms, pack more envs with envs_per_worker, or raise acquire_timeout.{reasons}"

@@ -147,6 +147,7 @@ class Offer(Struct, frozen=True):
     cores: int
     capacity: int
     room: int
+    reason: str = ""  # why `room` leaves out workers that no lease holds
 
 
 class Crash(Struct, frozen=True):

@@ -2,12 +2,14 @@
 
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
 import psutil
 import pytest
 
+from daemon_sims import take
 from farm_client import EnvCrashed, FarmFull, make, make_vec
 from harness import TOKEN, Box, assert_same, play_alike, wait_until
 from namespaces import Host, isolated, private_hosts_file
@@ -273,3 +275,22 @@ def test_boxes_join_and_leave_through_the_records_of_a_name(serve, tmp_path):
         events = {10: lambda: (lose(boxes[0]), threading.Timer(1, publish, [boxes[2]]).start())}
         play_alike(env, gymnasium.make(CARTPOLE), 60, before_step=at(events))
         assert [leases(box) for box in boxes[1:]] == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_fleet_says_why_a_farms_free_workers_are_not_on_offer(serve, file):
+    box, drained = serve("--workers", 2, "--grace", 1000), serve("--workers", 1)
+    (grant,) = take(box)
+    take(drained)  # or it would have nothing left to drain
+    drained.call("drain")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(take, box, 2, timeout=10, holder="gpu1:4276")
+        wait_until(lambda: box.status()["waiting"])
+        with pytest.raises(FarmFull) as refusal:
+            make(CARTPOLE, file.list(box, drained), acquire_timeout=0)
+        box.call("release", id=grant["lease"])
+    text = str(refusal.value)
+    assert (
+        "0 of 2 free (it keeps 1 more for its queue, led by gpu1:4276, who asked first for 2 workers)" in text
+    )
+    assert "0 of 1 free (it is draining" in text
