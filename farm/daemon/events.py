@@ -9,6 +9,7 @@ import logging.handlers
 import re
 import select
 import sys
+import warnings
 from datetime import datetime, timezone
 from typing import Any
 
@@ -63,6 +64,9 @@ def hold() -> None:
     _log.setLevel(logging.INFO)
     _log.propagate = False
     logging.getLogger("farm_client").addHandler(logging.NullHandler())  # we log each crash ourselves
+    # We are the client of each stock proxy's env, so its warnings are ours. Each lease has its own.
+    warnings.filterwarnings("always", category=UserWarning, module=r"farm_client\.")
+    warnings.showwarning = lambda message, *_, **__: warning("warned", detail=str(message))
 
 
 def log_to_stderr(log_format: str) -> None:
