@@ -19,7 +19,7 @@ from farm_client.protocol.errors import EnvError, FarmError, LeaseLost, NotAllow
 from farm_client.protocol.messages import SPACES, Build, Description, Op
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.spaces import share_generators
-from farm_client.protocol.values import dumps, encode
+from farm_client.protocol.values import Message, dumps, encode
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
 from farm_client.support.screen import Screen
 from farm_client.transport.driver import Driver
@@ -55,6 +55,9 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         self._spec: EnvSpec | None = remote_spec(description.spec, arguments) if description.spec else None
         self._screen = Screen(self._frame, self.metadata) if human else None
         self._last_frame: tuple[str, Any] | None = None  # of this episode, with the worker that drew it
+        self._unreported: FarmError | None = None  # what a probe ran into, for the next call to raise
+        names = self._probe("*")  # for when the farm can no longer be asked. An older one gives a bool
+        self._remote_names = names if isinstance(names, list) else []
 
     @property
     def lease_id(self) -> str:
@@ -77,10 +80,13 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
             self._spec = without_token(spec)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
-        return self.reset_async(seed=seed, options=options).result()
+        result = self.reset_async(seed=seed, options=options).result()
+        for name in filter(self._is_remote, vars(self).copy()):
+            delattr(self, name)  # the env has created it since, and ours would hide it
+        return result
 
     def step(self, action: Any) -> Step:
-        step: Step = self._collect(self._driver.start(Op.STEP, encode_action(action)))
+        step: Step = self._collect(self._start(Op.STEP, encode_action(action)))
         return step
 
     def reset_async(
@@ -89,11 +95,11 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         seed = int(seed) if isinstance(seed, np.integer) else seed
         super().reset(seed=seed)  # Gymnasium's checker looks at our own generator
         self._last_frame = None
-        call = self._driver.start(Op.RESET, encode({"seed": seed, "options": options}, "reset"))
+        call = self._start(Op.RESET, encode({"seed": seed, "options": options}, "reset"))
         return Pending(functools.partial(self._collect, call))
 
     def step_async(self, action: Any) -> Pending[Step]:
-        return Pending(functools.partial(self._collect, self._driver.start(Op.STEP, encode_action(action))))
+        return Pending(functools.partial(self._collect, self._start(Op.STEP, encode_action(action))))
 
     def step_many(self, actions: Iterable[Any]) -> list[Step]:
         """One round trip for many steps. The list ends early where the episode does.
@@ -101,7 +107,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         If a step raises, the error's `steps` has those before it.
         """
         actions = list(actions)
-        call = self._driver.start(Op.STEP_MANY, encode(actions, "actions"), len(actions) or 1)
+        call = self._start(Op.STEP_MANY, encode(actions, "actions"), len(actions) or 1)
         try:
             steps = self._results(call)
         except FarmError as error:
@@ -145,7 +151,12 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         """A public attribute that the client lacks is the remote env's, as in `env.unwrapped.gravity`."""
         if not self._is_remote(name):
             raise AttributeError(f"Neither this client nor its remote env has an attribute {name!r}.")
-        value = self.get_wrapper_attr(name)
+        try:
+            value = self.get_wrapper_attr(name)
+        except (EnvError, LeaseLost) as error:
+            if isinstance(error, EnvError) and error.type_name != "Untravelable":
+                raise
+            raise AttributeError(f"{name!r} cannot be read. {error}") from None  # so that `hasattr` answers
         if isinstance(value, np.ndarray):
             value.flags.writeable = False  # an edit of this copy would never reach the env
         return value
@@ -159,18 +170,27 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         super().__setattr__(name, value)
 
     def _is_remote(self, name: str) -> bool:
-        if name.startswith("_") or name in _OURS:
-            return False
+        ours = name.startswith("_") or name in _OURS
+        return not ours and (name in self._remote_names or bool(self._probe(name)))
+
+    def _probe(self, name: str) -> Any:
+        """It never raises, so that `hasattr` and the client's own attributes stay harmless."""
         try:
-            return self.has_wrapper_attr(name)
-        except (NotAllowed, LeaseLost):  # so that `hasattr` stays harmless
-            return False
+            return self._ask(Op.HAS, name)[1]
+        except FarmError as error:
+            self._unreported = None if isinstance(error, NotAllowed | EnvError | ProtocolError) else error
 
     def __getstate__(self) -> None:
         raise TypeError("A remote env cannot be copied or pickled. Pass on its lease_id, and `attach` to it.")
 
+    def _start(self, op: int, message: Message, timeouts: int = 1) -> Call:
+        if error := self._unreported:
+            self._unreported = None
+            raise error
+        return self._driver.start(op, message, timeouts)
+
     def _ask(self, op: int, *args: Any) -> Any:
-        return self._only(self._driver.start(op, encode(args, "arguments")))
+        return self._only(self._start(op, encode(args, "arguments")))
 
     def _only(self, call: Call) -> Any:
         results = self._results(call)
@@ -188,10 +208,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
     def _follow_spaces(self, description: Description) -> None:
         for name in SPACES:
             if (new := getattr(description, name)) is not getattr(self._description, name):
-                share_generators(old := getattr(self, name), new)
-                setattr(
-                    self, name, old if dumps(old) == dumps(new) else new
-                )  # one that was only seeded stays
+                setattr(self, name, updated_space(getattr(self, name), new))
         opening.bind_spaces(self._driver)
         self._description = description
 
@@ -212,6 +229,12 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         if self._screen:
             self._screen.show()
         return result
+
+
+def updated_space(old: gymnasium.Space[Any], new: gymnasium.Space[Any]) -> gymnasium.Space[Any]:
+    """If the env only seeded the space, the old object is kept, since the user may hold on to it."""
+    share_generators(old, new)
+    return old if dumps(old) == dumps(new) else new
 
 
 def make(

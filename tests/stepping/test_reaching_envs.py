@@ -1,5 +1,7 @@
 """What is meant for one env reaches that env: attributes, options, and its own rows."""
 
+import os
+import signal
 import threading
 from functools import partial
 
@@ -37,6 +39,62 @@ def test_other_names_stay_with_the_client(address):
         assert env.lock is lock and not env.has_wrapper_attr("lock")
         assert not hasattr(env, "wings")
     assert not hasattr(env, "gravity")
+
+
+def use_names_of_the_client(env):
+    env.tag = 1
+    assert env.tag == 1 and not hasattr(env, "wings")
+
+
+def test_a_forked_child_may_use_the_clients_names_but_not_the_envs(address):
+    with farm_client.make("CartPole-v1", address) as env:
+        if not (pid := os.fork()):
+            try:
+                use_names_of_the_client(env)
+                with pytest.raises(farm_client.FarmError, match="after forking"):
+                    env.gravity = 2.0
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(pid, 0)[1] == 0
+
+
+def test_the_clients_names_leave_a_crash_for_the_next_call(shared_box):
+    with farm_client.make("CartPole-v1", shared_box.address) as env:
+        env.reset(seed=0)
+        os.kill(shared_box.pid_of(env), signal.SIGKILL)
+        use_names_of_the_client(env)
+        with pytest.raises(farm_client.EnvCrashed):
+            env.step(0)
+        play_alike(env, gymnasium.make("CartPole-v1"), 5)
+
+
+def test_after_a_take_over_an_assignment_to_the_env_raises(address):
+    with farm_client.make("CartPole-v1", address) as env, farm_client.attach(env.lease_id, address):
+        use_names_of_the_client(env)
+        with pytest.raises(farm_client.LeaseLost):
+            env.unwrapped.gravity = 2.0
+
+
+def test_an_attribute_that_a_reset_creates_replaces_the_clients(address):
+    with farm_client.make(fresh(Walk), address) as env:
+        local = Walk()
+        for one in (env, local):
+            one.unwrapped.position, one.unwrapped.tag = -1, 1
+            one.reset(seed=0)
+        assert (env.position, env.tag) == (local.position, local.tag)
+
+
+def test_an_attribute_that_cannot_travel_counts_as_missing_and_says_why(address):
+    def locked():
+        env = gymnasium.make("CartPole-v1")
+        env.unwrapped.model = threading.Lock()
+        return env
+
+    with farm_client.make(locked, address) as env:
+        assert not hasattr(env.unwrapped, "model")
+        with pytest.raises(AttributeError, match="lock, which cannot travel"):
+            _ = env.unwrapped.model
 
 
 @pytest.mark.parametrize("kind", [list, tuple])

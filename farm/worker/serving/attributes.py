@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any
+
+import gymnasium
 
 from farm.worker import permissions
 from farm.worker.envs import checkpoint
 from farm.worker.envs.hosted import Hosted
+from farm.worker.envs.kinds.foreign import Foreign
 from farm.worker.serving import arguments
 from farm.worker.serving.host import Host
-from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.errors import NotAllowed, ProtocolError
 from farm_client.protocol.spaces import custom_spaces
 
 
@@ -30,6 +34,8 @@ def get(host: Host, request: arguments.Attribute) -> list[Any]:
 
 
 def has(host: Host, request: arguments.Attribute) -> list[Any]:
+    if request.name == "*":
+        return host.each(lambda env: _public_names(host, env), host.present(request.indices))
     return host.each(lambda env: env.env.has_wrapper_attr(request.name), _allowed(host, request))
 
 
@@ -51,6 +57,24 @@ def ask_space(host: Host, request: arguments.AskSpace) -> list[Any]:
     twin = copy.deepcopy(space)  # the holder's generator draws, and the env's is left alone
     twin._np_random, kwargs = request.args
     return [(twin.sample(**kwargs), twin._np_random)]
+
+
+def _public_names(host: Host, env: Hosted) -> list[str]:
+    """Those of the env and its wrappers that the holder may use. No property is evaluated."""
+    layer = env.env
+    names = set(dir(layer))
+    while isinstance(layer, gymnasium.Wrapper):
+        layer = layer.env
+        names.update(dir(layer))
+    if isinstance(layer, Foreign):
+        names.update(dir(layer._outer), dir(layer._core))
+    public = []
+    for name in sorted(names):
+        if not name.startswith("_"):
+            with contextlib.suppress(NotAllowed):
+                permissions.check_attribute(host.context.config, name)
+                public.append(name)
+    return public
 
 
 def _allowed(host: Host, request: arguments.Attribute | arguments.Call | arguments.Set) -> list[Hosted]:
