@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from gymnasium.spaces import Space
 
 from farm_client.core.options import JOURNAL_BYTES, OnCrash
-from farm_client.env import RemoteEnv, make
+from farm_client.env import RemoteEnv, make, updated_space
 from farm_client.farms.address import Addresses
 from farm_client.launch.recipes import EnvLike, WithApi
 from farm_client.protocol.compression import Compress
@@ -36,12 +36,44 @@ class _RemoteGame:
         self._env = env
         self._survives = on_crash != "raise"
         self._spaces: dict[tuple[str, Any], Space[Any]] = {}
-        self._earlier_spaces: dict[tuple[str, Any], Space[Any]] = {}
+        self._given: dict[tuple[str, Any], Space[Any]] = {}  # the latest of each, in any episode
         self._shared_spaces: dict[int, Space[Any]] = {}
-        self.metadata = env.metadata
-        self.render_mode = env.render_mode
+        self.metadata, self.render_mode = env.metadata, env.render_mode
         if env.has_wrapper_attr("possible_agents"):
             self.possible_agents = env.get_wrapper_attr("possible_agents")
+
+    @classmethod
+    def _acquire(
+        cls: type[G],
+        env: EnvLike | ModuleType = None,
+        address: Addresses = None,
+        *,
+        token: str | None = None,
+        wrappers: Iterable[Callable[..., Any]] = (),
+        call_timeout: float | None = None,
+        acquire_timeout: float = 60,
+        on_crash: OnCrash = "raise",
+        compress: Compress = "auto",
+        journal_bytes: int = JOURNAL_BYTES,
+        env_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> G:
+        """Acquires a game on a farm. Agents act at once under `parallel_env`, and in turns under `aec_env`.
+
+        `env` is an id such as "butterfly/pistonball-v6", a game's module or its name, or a factory.
+        The other arguments are as for `farm_client.make`; docs/trainers.md has the rest.
+        """
+        api = "aec" if issubclass(cls, AECEnv) else "parallel"
+        remote = make(
+            WithApi(api, env.__name__ if isinstance(env, ModuleType) else env), address, token=token,
+            wrappers=wrappers, call_timeout=call_timeout, acquire_timeout=acquire_timeout, on_crash=on_crash,
+            compress=compress, journal_bytes=journal_bytes, env_kwargs=(env_kwargs or {}) | kwargs,
+        )  # fmt: skip
+        try:
+            return cls(remote, on_crash)
+        except BaseException:
+            remote.close()
+            raise
 
     @property
     def lease_id(self) -> str:
@@ -72,9 +104,8 @@ class _RemoteGame:
         if name.startswith("_") or name == "possible_agents":
             raise AttributeError(f"A remote game has no attribute {name!r}.")
         if name in ("observation_spaces", "action_spaces"):
-            kind = name.removesuffix("_spaces")
-            return {agent: self._space(kind, agent) for agent in self.possible_agents}
-        return self._env.get_wrapper_attr(name)
+            return {one: self._space(name.removesuffix("_spaces"), one) for one in self.possible_agents}
+        return self._env.__getattr__(name)  # `getattr` would find the client's own first
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_") or name in _MIRRORED or hasattr(type(self), name):
@@ -86,19 +117,26 @@ class _RemoteGame:
         view, info = self._env.reset(seed=seed, options=options)
         if "possible_agents" in info:
             self.possible_agents = info["possible_agents"]
-        if info["new_spaces"]:
-            self._earlier_spaces = self._spaces or self._earlier_spaces
+        return view, self._infos(info)
+
+    def _infos(self, info: dict[str, Any]) -> Any:
+        """The agents' infos. The rest of `info` says what the game has done to its spaces."""
+        if info.get("new_spaces"):
             self._spaces, self._shared_spaces = {}, {}
-        return view, info["infos"]
+        for keys, rebuilt, new in info.get("spaces", ()):
+            if held := [self._given[key] for key in keys if key in self._given]:
+                changed = dict.fromkeys(keys, new if rebuilt else updated_space(held[0], new))
+                self._spaces, self._given = self._spaces | changed, self._given | changed
+        return info["infos"]
 
     def _space(self, kind: str, agent: Any) -> Space[Any]:
         """One object for as long as the game's space stays the same, so that seeding it works."""
         key = kind, agent
         if key not in self._spaces:
             identity, space = self._env.call("agent_space", kind, agent)
-            had = (self._earlier_spaces.get(key), self._shared_spaces.get(identity))
+            had = (self._given.get(key), self._shared_spaces.get(identity))
             space = next((one for one in had if one is not None and one == space), space)
-            self._spaces[key] = self._shared_spaces[identity] = space
+            self._spaces[key] = self._given[key] = self._shared_spaces[identity] = space
         return self._spaces[key]
 
 
@@ -116,7 +154,7 @@ class RemoteParallelEnv(_RemoteGame, ParallelEnv[Any, Any, Any]):  # type: ignor
         view, _, _, crashed, info = self._env.step(actions)
         if not crashed:
             self.agents, observations, rewards, terminations, truncations = view
-            return observations, rewards, terminations, truncations, info["infos"]
+            return observations, rewards, terminations, truncations, self._infos(info)
         agents, observations, *_ = view  # as last seen
         self.agents = []
         return (
@@ -132,10 +170,7 @@ class RemoteAECEnv(_RemoteGame, AECEnv[Any, Any, Any]):  # type: ignore[misc]
     """Made by `aec_env`."""
 
     _crashed = False  # the episode has died with its worker, so the agents' last turns are played here
-
-    def __init__(self, env: RemoteEnv, on_crash: OnCrash) -> None:
-        super().__init__(env, on_crash)
-        self._observed: dict[Any, Any] = {}
+    _observed: dict[Any, Any]  # what each agent last saw in this episode
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self._show(*self._reset(seed, options))
@@ -145,7 +180,7 @@ class RemoteAECEnv(_RemoteGame, AECEnv[Any, Any, Any]):  # type: ignore[misc]
         if not self._crashed:
             view, _, _, crashed, info = self._env.step(("step", action))
             if not crashed:
-                self._show(view, info["infos"])
+                self._show(view, self._infos(info))
                 return
             agent = self.agent_selection
             had_ended = self.terminations.get(agent) or self.truncations.get(agent)
@@ -180,58 +215,5 @@ class RemoteAECEnv(_RemoteGame, AECEnv[Any, Any, Any]):  # type: ignore[misc]
                 self.truncations[agent], self.infos[agent] = True, dict(info)
 
 
-def parallel_env(
-    env: EnvLike | ModuleType = None,
-    address: Addresses = None,
-    *,
-    token: str | None = None,
-    wrappers: Iterable[Callable[..., Any]] = (),
-    call_timeout: float | None = None,
-    acquire_timeout: float = 60,
-    on_crash: OnCrash = "raise",
-    compress: Compress = "auto",
-    journal_bytes: int = JOURNAL_BYTES,
-    env_kwargs: dict[str, Any] | None = None,
-    **kwargs: Any,
-) -> RemoteParallelEnv:
-    """Acquires a game on a farm, whose agents act at once.
-
-    `env` is an id such as "butterfly/pistonball-v6", a game's module or its name, or a factory.
-    The other arguments are as for `farm_client.make`; docs/trainers.md has the rest.
-    """
-    return _open(
-        RemoteParallelEnv, "parallel", env, address, token=token, wrappers=wrappers, on_crash=on_crash,
-        call_timeout=call_timeout, acquire_timeout=acquire_timeout, compress=compress,
-        journal_bytes=journal_bytes, env_kwargs=(env_kwargs or {}) | kwargs,
-    )  # fmt: skip
-
-
-def aec_env(
-    env: EnvLike | ModuleType = None,
-    address: Addresses = None,
-    *,
-    token: str | None = None,
-    wrappers: Iterable[Callable[..., Any]] = (),
-    call_timeout: float | None = None,
-    acquire_timeout: float = 60,
-    on_crash: OnCrash = "raise",
-    compress: Compress = "auto",
-    journal_bytes: int = JOURNAL_BYTES,
-    env_kwargs: dict[str, Any] | None = None,
-    **kwargs: Any,
-) -> RemoteAECEnv:
-    """Acquires a game on a farm, whose agents take turns. The arguments are as for `parallel_env`."""
-    return _open(
-        RemoteAECEnv, "aec", env, address, token=token, wrappers=wrappers, on_crash=on_crash,
-        call_timeout=call_timeout, acquire_timeout=acquire_timeout, compress=compress,
-        journal_bytes=journal_bytes, env_kwargs=(env_kwargs or {}) | kwargs,
-    )  # fmt: skip
-
-
-def _open(kind: type[G], api: str, env: EnvLike | ModuleType, address: Addresses, **arguments: Any) -> G:
-    remote = make(WithApi(api, env.__name__ if isinstance(env, ModuleType) else env), address, **arguments)
-    try:
-        return kind(remote, arguments["on_crash"])
-    except BaseException:
-        remote.close()
-        raise
+parallel_env = RemoteParallelEnv._acquire
+aec_env = RemoteAECEnv._acquire

@@ -3,12 +3,14 @@
 import copy
 import importlib
 import os
+import re
 import signal
 from functools import partial
 
 import pytest
 
 import farm_client
+from farm_client.support.extras import install_command
 from harness import Box, assert_same
 
 pytestmark = [
@@ -31,9 +33,8 @@ GENERATED = {
 def box(tmp_path_factory):
     """It runs no client's code. --reuse only saves starting a process for each game."""
     pytest.importorskip("pettingzoo", "1.28")
-    box = Box(
-        tmp_path_factory.mktemp("games"), "--import", f"{EXAMPLES},game_sims", "--reuse", "--workers", 4
-    )
+    modules = f"{EXAMPLES},game_sims,changing_sims"
+    box = Box(tmp_path_factory.mktemp("games"), "--import", modules, "--reuse", "--workers", 4)
     yield box
     box.stop()
 
@@ -162,6 +163,36 @@ def test_agents_share_a_space_just_where_they_do_locally_and_keep_it_across_rese
         assert draw(ours) == draw(local(name).parallel_env())
 
 
+@pytest.mark.parametrize("api", ["parallel", "aec"])
+@pytest.mark.parametrize(
+    "habit", ["seeds in reset", "rebuilds in reset", "edits in reset", "replaces in step"]
+)
+def test_spaces_follow_what_the_game_does_to_its_own(aec, parallel, habit, api):
+    from pettingzoo.utils import parallel_to_aec
+
+    def look(game):
+        return [(space.n, space.sample()) for space in map(game.action_space, "abab")]
+
+    def play(game):
+        game.action_space("a").seed(7)
+        for _ in range(3):
+            game.reset(seed=0)
+            yield look(game)
+            for action in [0, 0] if api == "aec" else [{"a": 0, "b": 0}]:
+                game.step(action)
+                yield look(game)
+
+    theirs = local("changing_sims").parallel_env(habit)
+    opener, theirs = (aec, parallel_to_aec(theirs)) if api == "aec" else (parallel, theirs)
+    with opener("changing_sims", habit=habit) as ours:
+        assert list(play(ours)) == list(play(theirs))
+
+
+def test_an_edit_of_a_games_array_is_refused_rather_than_lost(parallel):
+    with parallel("changing_sims") as game, pytest.raises(ValueError, match="read-only"):
+        game.board[0] = 5
+
+
 def test_listed_games_are_served_and_are_no_gymnasium_envs(box, serve):
     box = serve("--env", f"Duel={RPS}:parallel_env", "--env", "classic/tictactoe-v3", "--reuse")
     with farm_client.pettingzoo.parallel_env("Duel", box.address) as ours:
@@ -227,5 +258,5 @@ def test_a_crash_gives_every_agent_of_a_turn_based_game_its_last_turn(box, aec, 
 def test_a_farm_without_pettingzoo_names_the_extra(aec, serve, tmp_path):
     (tmp_path / "box0").mkdir()
     (tmp_path / "box0" / "without.py").write_text("import sys\nsys.modules['pettingzoo'] = None\n")
-    with pytest.raises(farm_client.UnknownEnv, match=r"pip install 'envfarm\[pettingzoo\]'` there"):
+    with pytest.raises(farm_client.UnknownEnv, match=re.escape(f"`{install_command('pettingzoo')}` there")):
         aec(RPS, address=serve("--import", "without").address)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -15,6 +16,9 @@ from farm_client.protocol.values import dumps, loads
 _NAMES = ("observation_space", "action_space")
 _PLAIN = (bool, int, float, str, bytes, np.generic, np.dtype, frozenset, type(None))
 _RANDOM_SEED = 1 << 96  # numpy's own seeds have 128 bits, and people's have far fewer
+
+Key = tuple[str, Any]  # "observation" or "action", and the agent
+AgentChange = tuple[list[Key], bool, Space[Any]]  # who shares it, whether it is new and seeded, and a copy
 
 
 class _Part(NamedTuple):
@@ -52,6 +56,65 @@ class SpaceWatch:
             if (any(seeded) or not same) and isinstance(now[0].space, Space):
                 changed[name] = _copy(now, seeded)
         return changed
+
+
+class AgentSpaceWatch:
+    """The same for a game, which has a space for each kind and agent, and may share one among agents."""
+
+    def __init__(self, space_of: Callable[[str, Any], Any]) -> None:
+        self._space_of = space_of
+        self._parts: dict[Key, list[_Part]] = {}
+
+    def add(self, key: Key, space: Space[Any]) -> None:
+        """The holder is given this space."""
+        if key not in self._parts:
+            self._parts[key] = _look_at(space)
+
+    def after_reset(self, live: Iterable[Any], possible: Iterable[Any]) -> list[AgentChange]:
+        keys = [(kind, agent) for agent in live for kind in ("observation", "action")]
+        agents = set(possible)
+        kept = {key: parts for key, parts in self._parts.items() if key[1] in agents}
+        self._parts = kept | {key: self._parts.get(key, []) for key in keys}
+        return self._changes(self._spaces())
+
+    def after_step(self) -> list[AgentChange]:
+        """As for an env, a change in place is too costly to look for at each step."""
+        spaces = self._spaces().items()
+        return self._changes({key: one for key, one in spaces if _replaced_or_seeded(one, self._parts[key])})
+
+    def _spaces(self) -> dict[Key, Space[Any]]:
+        spaces = {}
+        for key in list(self._parts):
+            try:
+                spaces[key] = self._space_of(*key)
+            except Exception:  # a game need not have spaces for an agent that has left
+                del self._parts[key]
+        return spaces
+
+    def _changes(self, spaces: dict[Key, Space[Any]]) -> list[AgentChange]:
+        sharing: dict[int, list[Key]] = {}
+        for key, space in spaces.items():
+            sharing.setdefault(id(space), []).append(key)
+        changes = []
+        for keys in sharing.values():
+            space = spaces[keys[0]]
+            earlier, now = [self._parts[key] for key in keys], _look_at(space)
+            self._parts.update(dict.fromkeys(keys, now))
+            before = next((parts for parts in earlier if parts and parts[0].space is space), earlier[0])
+            seeded = [_was_seeded(part.generator, part.space, before) for part in now]
+            same = all(_contents(parts) == _contents(now) for parts in earlier)
+            if (any(seeded) or not same) and isinstance(space, Space):
+                rebuilt = any(seeded) and not (before and before[0].space is space)
+                changes.append((keys, rebuilt, _copy(now, seeded)))
+        return changes
+
+
+def _replaced_or_seeded(space: Space[Any], before: list[_Part]) -> bool:
+    return space is not before[0].space or getattr(space, "_np_random", None) is not before[0].generator
+
+
+def _contents(parts: list[_Part]) -> list[Any]:
+    return [(type(part.space), part.fields) for part in parts]
 
 
 def _look_at(space: Space[Any]) -> list[_Part]:

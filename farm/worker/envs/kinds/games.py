@@ -19,8 +19,10 @@ from farm.worker import permissions
 from farm.worker.config import Config, close_matches
 from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator
 from farm.worker.envs.kinds.interface import Kind, Simulator, Source, Wrapper, wrapped
+from farm.worker.envs.space_watch import AgentSpaceWatch
 from farm_client.protocol.errors import NotAllowed, UnknownEnv
 from farm_client.protocol.messages import WrapperRecipe
+from farm_client.support.extras import install_command
 
 _FAMILIES = tuple(f"pettingzoo.{name}" for name in ("atari", "butterfly", "classic", "mpe", "sisl"))
 _FACTORIES = {"parallel": "parallel_env", "aec": "env"}
@@ -30,7 +32,7 @@ _TURN = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "termina
 def _find(config: Config, name: str, api: str) -> Callable[..., Any]:
     """`name` is an id in PettingZoo's registry, or a module with `parallel_env` or `env` in it."""
     if importlib.util.find_spec("pettingzoo") is None:
-        raise UnknownEnv("This farm has no PettingZoo. Run `pip install pettingzoo` there.")
+        raise UnknownEnv(f"This farm has no PettingZoo. Run `{install_command('pettingzoo')}` there.")
     import pettingzoo
 
     apis = sorted(_FACTORIES, key=lambda one: one != api)  # a game of the other API is converted
@@ -107,10 +109,12 @@ class Game(Foreign):
         super().__init__(game)
         self.observation_space = self.action_space = spaces.Tuple(())  # each agent has its own
         self._spaces: list[Any] = []
+        self._watch = AgentSpaceWatch(self._space_of)
 
     def agent_space(self, kind: str, agent: Any) -> tuple[int, Any]:
         """With its identity, since agents may share one space and so one generator."""
-        space = self._outer.action_space(agent) if kind == "action" else self._outer.observation_space(agent)
+        space = self._space_of(kind, agent)
+        self._watch.add((kind, agent), space)
         return id(space), space
 
     def get_wrapper_attr(self, name: str) -> Any:
@@ -119,6 +123,13 @@ class Game(Foreign):
     def has_wrapper_attr(self, name: str) -> bool:
         return hasattr(self._outer, name) or hasattr(self._core, name)
 
+    def _space_of(self, kind: str, agent: Any) -> Any:
+        return self._outer.action_space(agent) if kind == "action" else self._outer.observation_space(agent)
+
+    def _step_info(self, infos: Any) -> dict[str, Any]:
+        changes = self._watch.after_step()
+        return {"infos": infos, "spaces": changes} if changes else {"infos": infos}
+
     def _first_info(self, infos: Any) -> dict[str, Any]:
         """Some games make new agents and spaces for each episode."""
         game, before = self._outer, self._spaces
@@ -126,6 +137,7 @@ class Game(Foreign):
             ask(one) for one in game.agents for ask in (game.observation_space, game.action_space)
         ]
         info = {"infos": infos, "new_spaces": list(map(id, before)) != list(map(id, self._spaces))}
+        info["spaces"] = self._watch.after_reset(game.agents, getattr(game, "possible_agents", ()))
         return info | ({"possible_agents": game.possible_agents} if hasattr(game, "possible_agents") else {})
 
 
@@ -137,7 +149,7 @@ class ParallelGame(Game):
     def step(self, action: Any) -> Any:
         *outcome, infos = self._outer.step(action)
         agents = self._outer.agents
-        return (agents, *outcome), 0.0, not agents, False, {"infos": infos}
+        return (agents, *outcome), 0.0, not agents, False, self._step_info(infos)
 
 
 class TurnGame(Game):
@@ -152,7 +164,7 @@ class TurnGame(Game):
         if verb == "observe":
             return self._outer.observe(argument), 0.0, False, False, {}
         self._outer.step(argument)
-        return self._view(), 0.0, not self._outer.agents, False, {"infos": self._outer.infos}
+        return self._view(), 0.0, not self._outer.agents, False, self._step_info(self._outer.infos)
 
     def _view(self) -> tuple[Any, ...]:
         return tuple(self._attribute(name) for name in _TURN)
