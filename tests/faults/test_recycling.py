@@ -12,7 +12,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import farm_client
-from harness import is_alive, play_alike, wait_until
+from harness import assert_same, is_alive, play_alike, wait_until
 from sims import Walk
 
 gymnasium.register_envs(ale_py)
@@ -164,3 +164,60 @@ def test_ctrl_c_in_a_move_runs_no_reset_twice(serve, tmp_path):
             envs.reset()
         assert envs.step([0, 0])[4]["time"].tolist() == [1, 1]
         assert marks.read_text().count("resetting") == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*starts afresh")
+def test_a_native_vector_env_takes_its_generator_along(serve):
+    box = serve("--recycle-resets", 2)
+    local = gymnasium.make_vec("CartPole-v1", 2, "vector_entry_point")
+    with farm_client.make_vec("CartPole-v1", 2, box.address, native=True, envs_per_worker=2) as envs:
+        play_alike(envs, local, 30)
+        for _ in range(5):
+            assert_same(envs.reset()[0], local.reset()[0])
+        assert restarts(box) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("event", ["recycle", "crash"])
+def test_an_envpool_that_starts_over_from_its_seed_says_so_once(serve, event):
+    def pool(num_envs, seed):
+        import envpool
+
+        return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, seed=seed)
+
+    box = serve("--allow-code", *(("--recycle-resets", 2) if event == "recycle" else ()))
+    kwargs = {"native": True, "envs_per_worker": 2, "seed": 3, "on_crash": "truncate"}
+    with (
+        farm_client.make_vec(pool, 2, box.address, **kwargs) as envs,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+
+        def told():
+            return sum("may repeat" in str(warning.message) for warning in caught)
+
+        first, _ = envs.reset()
+        envs.reset()
+        envs.step([0, 0])
+        assert told() == 0
+        if event == "crash":
+            os.kill(box.held()[0]["pid"], 9)
+            assert envs.step([0, 0])[3].all()
+        assert_same(envs.reset()[0], first)
+        assert told() == 1
+        for _ in range(4):
+            envs.reset()
+        assert told() == 1
+
+
+def test_a_stock_proxys_warning_is_a_line_of_the_daemons_log(serve):
+    box = serve("--import", "sims", "--recycle-resets", 1)
+    with box.proxy() as proxy:
+        for _ in range(2):  # Python would show the same text only once
+            lease = proxy.acquire("Walk-v0")
+            for _ in range(3):
+                proxy.reset(lease)
+            proxy.release(lease)
+    lines = [line for line in box.log.splitlines() if "starts afresh" in line]
+    assert [' warning warned detail="Walk-v0 on farm' in line for line in lines] == [True, True]
+    assert "UserWarning" not in box.log

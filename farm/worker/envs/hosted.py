@@ -14,6 +14,7 @@ from farm.worker import permissions
 from farm.worker.envs import checkpoint, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
+from farm.worker.envs.kinds.native import STARTS_OVER, NativeSimulator
 from farm.worker.process import status_block
 from farm_client.protocol.messages import parse
 from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
@@ -54,6 +55,7 @@ class Hosted:
         self.last: Step | None = None  # of a reset or a batch, for a reset whose mask leaves this env out
         self._context = context
         self._phase_when_back = Phase.UNSTARTED  # from being absent
+        self._told_of_starting_over = False  # by this worker or, across recycles, an earlier one
         self._has_checks = known.is_known(env)  # steps still pass through Gymnasium's checking wrappers
         self._play: Callable[[Any], Step] = self._play_tracked if context.track else env.step
         if not vacant:
@@ -107,6 +109,10 @@ class Hosted:
         saved = loads(data)
         if moved:
             self._restore_state(saved["state"])
+            self._told_of_starting_over = bool(saved.get("told_of_starting_over"))
+            is_native = isinstance(self.simulator, NativeSimulator)
+            if is_native and saved.get("started", True) and "generator" not in saved["state"]:
+                self._tell_of_starting_over()
         if saved.get("warned"):
             self._context.withdraw_promise()
         seed, options = saved["reset"]
@@ -136,6 +142,17 @@ class Hosted:
         self._restore_state({"attributes": attributes})
         self._mark_lost(seen)
         self._send_checkpoint(lost=seen)
+        if (
+            seen is not None
+            and isinstance(self.simulator, NativeSimulator)
+            and self.simulator.built_with_seed
+        ):
+            self._tell_of_starting_over()
+
+    def _tell_of_starting_over(self) -> None:
+        if not self._told_of_starting_over:
+            self._told_of_starting_over = True
+            self._context.warn(STARTS_OVER)
 
     def _suspend(self, seed: int | None, options: Any, outcome: Step) -> None:
         context = self._context
@@ -151,6 +168,8 @@ class Hosted:
             reset=(seed, options),
             outcome=(*with_arrays(outcome[:3]), context.travelling(outcome[3])),
             warned=not context.promised_exact,
+            started=self.last is not None,
+            told_of_starting_over=self._told_of_starting_over,
         )
         self._leave(Phase.SUSPENDED)
 

@@ -22,10 +22,17 @@ from farm_client.protocol import infos, limits
 from farm_client.protocol.errors import ProtocolError, UnknownEnv
 from farm_client.protocol.values import with_arrays
 
+STARTS_OVER = (
+    "this native vector env has been built anew in another worker, and the state of its own random "
+    "generators could not come along. If it is seeded when it is built, as an EnvPool is, it starts from "
+    "that seed again, so its episodes may repeat earlier ones."
+)
+
 
 class NativeEnv(gymnasium.Env[Any, Any]):
     def __init__(self, envs: Any) -> None:
         self.envs = envs
+        self._core = getattr(envs, "unwrapped", envs)
         # An EnvPool may give its single spaces under the plain names.
         self.observation_space = getattr(envs, "single_observation_space", envs.observation_space)
         self.action_space = getattr(envs, "single_action_space", envs.action_space)
@@ -35,6 +42,23 @@ class NativeEnv(gymnasium.Env[Any, Any]):
         self.render_mode = getattr(envs, "render_mode", None)
         self._takes_arrays = self.action_space.shape is not None
         self.takes_seed = "seed" in inspect.signature(envs.reset).parameters
+
+    @property
+    def np_random(self) -> Any:
+        """For checkpoints. None if the vector env draws from generators that Gymnasium does not manage."""
+        return getattr(self._core, "_np_random", None)  # its own `np_random` would make an unused one
+
+    @np_random.setter
+    def np_random(self, generator: np.random.Generator) -> None:
+        self._core._np_random = generator
+
+    @property
+    def _np_random_seed(self) -> int | None:
+        return getattr(self._core, "_np_random_seed", None)
+
+    @_np_random_seed.setter
+    def _np_random_seed(self, seed: int | None) -> None:
+        self._core._np_random_seed = seed
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         return self.envs.reset(seed=seed, options=options) if self.takes_seed else self.envs.reset()
@@ -59,13 +83,14 @@ class NativeEnv(gymnasium.Env[Any, Any]):
 class NativeSimulator(Simulator):
     batched = True
 
-    def __init__(self, envs: Any, size: int, first: int) -> None:
+    def __init__(self, envs: Any, size: int, first: int, *, built_with_seed: bool) -> None:
         super().__init__(env := NativeEnv(envs))
         self._takes_options = env.takes_seed
         # A recent EnvPool's reset accepts a seed, and then ignores it.
         classes = type(getattr(envs, "unwrapped", envs)).__mro__
         self._heeds_seed = env.takes_seed and not any(one.__module__.startswith("envpool") for one in classes)
         self.size = size
+        self.built_with_seed = built_with_seed
         self._reward_shape = declared_reward_shape(envs)
         self._first = first  # the index of our first env in the holder's vector
 
@@ -108,10 +133,12 @@ def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> S
         raise ProtocolError("num_envs must be a whole number above 0.")
     limits.check("The number of envs", count, limits.ENVS, "Use several vector envs.")
     if not isinstance(source, str):
-        return NativeSimulator(source(num_envs=count, seed=seed, **kwargs), count, first)
+        envs = source(num_envs=count, seed=seed, **kwargs)
+        return NativeSimulator(envs, count, first, built_with_seed=True)
     if gymnasium.registry[source].vector_entry_point is None:
         raise UnknownEnv(f"{source} has no vector implementation of its own. Leave native off.")
-    return NativeSimulator(gymnasium.make_vec(source, count, "vector_entry_point", **kwargs), count, first)
+    envs = gymnasium.make_vec(source, count, "vector_entry_point", **kwargs)
+    return NativeSimulator(envs, count, first, built_with_seed=False)
 
 
 KIND = Kind(plain.find, plain.wrapper, _build)
