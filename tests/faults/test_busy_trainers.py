@@ -82,13 +82,13 @@ def test_an_env_that_is_dropped_with_a_step_in_flight_is_freed_without_the_garba
         gc.enable()
 
 
-def test_close_waits_for_the_env_though_the_last_reply_was_never_read(make, tmp_path):
+def test_close_waits_for_the_env_though_the_last_reply_was_never_read(address, tmp_path):
     class Recording(gymnasium.Wrapper):
         def close(self):
             time.sleep(0.3)
             (tmp_path / "film").touch()
 
-    env = make(fresh(), wrappers=[Recording])
+    env = farm_client.make(fresh(), address, wrappers=[Recording])
     env.reset()
     env.step_async(0)
     learn(1)
@@ -113,7 +113,7 @@ def test_a_crash_counts_the_envs_that_are_still_stepping_as_unfinished(make_vec,
 
 
 def test_a_masked_reset_leaves_the_result_of_step_async_to_be_collected(make_vec):
-    envs, local = make_vec("Walk-v0", 2), sync(Walk, 2)
+    envs, local = make_vec(fresh(Walk), 2), sync(Walk, 2)
     play_alike(envs, local, 1)
     envs.step_async([1, 1])
     expected = local.step([1, 1])

@@ -200,5 +200,5 @@ def test_a_factory_may_make_the_ids_of_simulators_that_nobody_has_imported(box, 
 
 def test_a_farm_without_pettingzoo_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pettingzoo", None)
-    with pytest.raises(farm_client.UnknownEnv, match="`pip install pettingzoo`"):
+    with pytest.raises(farm_client.UnknownEnv, match='pip install "pettingzoo'):
         building.build(Config(), Recipe("classic/tictactoe-v3", api="aec"))
