@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode
 
 from farm_client.core.options import JOURNAL_BYTES, OnCrash
 from farm_client.farms.address import Addresses
-from farm_client.launch import opening, packing
+from farm_client.launch import packing
 from farm_client.launch.recipes import EnvLike, WithApi, WrapperLike
 from farm_client.protocol import batches, names
 from farm_client.protocol.compression import Compress
@@ -211,7 +211,7 @@ def make_vec_env(
         journal_bytes=journal_bytes,
         env_kwargs=kwargs if env_kwargs is None else [kwargs | (own or {}) for own in env_kwargs],
     )
-    with opening.closed_on_error(remote):
+    try:
         envs = RemoteVecEnv(remote, human=human)
         if seed is not None:
             first = int(seed) + start_index
@@ -221,6 +221,9 @@ def make_vec_env(
         if monitor_dir is not None:
             keywords, override = monitor.get("info_keywords", ()), monitor.get("override_existing", True)
             envs._log_episodes(os.fspath(monitor_dir), start_index, keywords, override)
+    except BaseException:
+        remote.close()
+        raise
     return envs
 
 

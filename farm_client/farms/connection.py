@@ -120,9 +120,7 @@ class Connection:
             pyro.check(envelope, limits.CALL_BYTES)
             reply, refusal = pyro.read_reply(kind, envelope, read_exactly(sock, envelope.size, deadline))
         except (ProtocolError, NotAllowed):
-            raise ProtocolError(
-                f"The server at {self.name} is not a farm. Check the host and port."
-            ) from None
+            raise ProtocolError(f"The server at {self.name} is not a farm. Check the address.") from None
         except LimitExceeded as error:
             raise LimitExceeded(f"Farm {self.name} sent too much. {error}") from None
         if refusal is not None:

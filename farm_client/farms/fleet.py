@@ -209,12 +209,12 @@ class Fleet:
         failures = [farm.failure for farm in self._listed if farm.failure]
         reasons = _lines([*failures, *self._lacking.values()])
         if offers:
-            rooms = ", ".join(
+            free = ", ".join(
                 f"{farm.name} has {o.room} of {o.capacity} free{o.reason and f' ({printable(o.reason)})'}"
                 for farm, o in offers.items()
             )
             return FarmFull(
-                f"The fleet has no room for {count} more: {rooms}. "
+                f"The fleet has no room for {count} more: {free}. "
                 f"Add farms, pack more envs with envs_per_worker, or raise acquire_timeout.{reasons}"
             )
         if not self._listed:

@@ -31,7 +31,7 @@ class Wire:
         self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
         self._gathers = not self._tls and hasattr(sock, "sendmsg")
         self._reader, self._writer = FrameReader(limit), FrameWriter(gathers=self._gathers)
-        self._wait, self._poller = Waiter().wait, new_poller()
+        self._wait, self._poller, self._events = Waiter().wait, new_poller(), 0
         _open_wires.add(self)
 
     @property
@@ -65,7 +65,9 @@ class Wire:
         """The next frame, or None at the deadline or when the descriptor given to `wake_on` is readable."""
         frame = self.read() if self._reader.held or (self._tls and self._tls.pending()) else None
         while frame is None:
-            self._poller.register(self.fd, READ | WRITE if self.unsent else READ)
+            if self._events != (wanted := READ | WRITE if self.unsent else READ):
+                self._poller.register(self.fd, wanted)
+                self._events = wanted
             events = self._wait(self._poller, deadline)
             if len(events) != 1 or events[0][0] != self.fd:
                 return None
