@@ -213,4 +213,5 @@ if __name__ == "__main__":
         level=logging.INFO if verbose else logging.ERROR, format="%(asctime)s %(message).300s"
     )
     warnings.simplefilter("default" if verbose else "ignore")
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup our daemons would inherit it as ignored
     print(json.dumps(run(name, seed, count)))
