@@ -66,7 +66,7 @@ class Farm(Connection):
             return offer
         room = max(0, min(offer.room, limit - sum(not wire.closed for wire in list(self.wires))))
         capacity = min(offer.capacity, limit)
-        return Offer(offer.farm, min(offer.cores, limit), capacity, room)
+        return Offer(offer.farm, min(offer.cores, limit), capacity, room, offer.reason)
 
     def back_off(self, error: FarmError) -> None:
         """Each rest is as long as the farm has been down, so they double."""

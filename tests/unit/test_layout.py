@@ -5,7 +5,7 @@ import ast
 from harness import ROOT
 
 # Objects of libraries whose fields are named like some of ours.
-LIBRARIES = {"bits.state", "own.state", "core.render_mode", "twin._np_random"}
+LIBRARIES = {"bits.state", "own.state", "core.render_mode", "twin._np_random", "self._core._np_random"}
 
 
 def assignments(tree):

@@ -14,7 +14,6 @@ from farm.worker import permissions
 from farm.worker.envs import checkpoint, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
-from farm.worker.envs.kinds.native import STARTS_OVER, NativeSimulator
 from farm.worker.process import status_block
 from farm_client.protocol.messages import parse
 from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
@@ -110,9 +109,8 @@ class Hosted:
         if moved:
             self._restore_state(saved["state"])
             self._told_of_starting_over = bool(saved.get("told_of_starting_over"))
-            is_native = isinstance(self.simulator, NativeSimulator)
-            if is_native and saved.get("started", True) and "generator" not in saved["state"]:
-                self._tell_of_starting_over()
+            if saved.get("started", True):
+                self._tell_of_starting_over(saved["state"])
         if saved.get("warned"):
             self._context.withdraw_promise()
         seed, options = saved["reset"]
@@ -142,17 +140,13 @@ class Hosted:
         self._restore_state({"attributes": attributes})
         self._mark_lost(seen)
         self._send_checkpoint(lost=seen)
-        if (
-            seen is not None
-            and isinstance(self.simulator, NativeSimulator)
-            and self.simulator.built_with_seed
-        ):
-            self._tell_of_starting_over()
+        if seen is not None:
+            self._tell_of_starting_over(None)
 
-    def _tell_of_starting_over(self) -> None:
-        if not self._told_of_starting_over:
+    def _tell_of_starting_over(self, state: dict[str, Any] | None) -> None:
+        if not self._told_of_starting_over and (warning := self.simulator.starts_over(state)):
             self._told_of_starting_over = True
-            self._context.warn(STARTS_OVER)
+            self._context.warn(warning)
 
     def _suspend(self, seed: int | None, options: Any, outcome: Step) -> None:
         context = self._context

@@ -47,6 +47,10 @@ class Simulator:
         """A step in which the env did not step: an autoreset, or the truncation after a crash."""
         return observation, 0.0, False, truncated, info
 
+    def starts_over(self, state: dict[str, Any] | None) -> str | None:
+        """A warning if its episodes may repeat in this new worker. `state` came along, or None in a crash."""
+        return None
+
     def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
         """A warning for the holder, if `reset` would pass over one of these."""
         return None

@@ -22,7 +22,7 @@ from farm_client.protocol import infos, limits
 from farm_client.protocol.errors import ProtocolError, UnknownEnv
 from farm_client.protocol.values import with_arrays
 
-STARTS_OVER = (
+_STARTS_OVER = (
     "this native vector env has been built anew in another worker, and the state of its own random "
     "generators could not come along. If it is seeded when it is built, as an EnvPool is, it starts from "
     "that seed again, so its episodes may repeat earlier ones."
@@ -90,13 +90,17 @@ class NativeSimulator(Simulator):
         classes = type(getattr(envs, "unwrapped", envs)).__mro__
         self._heeds_seed = env.takes_seed and not any(one.__module__.startswith("envpool") for one in classes)
         self.size = size
-        self.built_with_seed = built_with_seed
+        self._built_with_seed = built_with_seed
         self._reward_shape = declared_reward_shape(envs)
         self._first = first  # the index of our first env in the holder's vector
 
     def filler(self, observation: Any, info: dict[str, Any], *, truncated: bool) -> Step:
         size, rewards = self.size, np.zeros((self.size, *self._reward_shape))
         return observation, rewards, np.zeros(size, bool), np.full(size, truncated), info
+
+    def starts_over(self, state: dict[str, Any] | None) -> str | None:
+        repeats = self._built_with_seed if state is None else "generator" not in state
+        return _STARTS_OVER if repeats else None
 
     def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
         if seed is not None and not self._heeds_seed:
