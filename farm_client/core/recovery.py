@@ -268,8 +268,7 @@ def _restore(lease: Lease, indices: list[int]) -> Procedure[None]:
 def _build(lease: Lease, *, vacant: bool) -> Procedure[Description]:
     stream = lease.streams[0]
     build = replace(lease.build, vacant=vacant, timeout=stream.start_timeout)
-    # The farm's own timeout covers the wait for a turn under --start-concurrency.
-    seconds = stream.start_timeout * lease.size + stream.grant.call_timeout
+    seconds = stream.start_timeout * lease.size + stream.turn_timeout
     return (yield from _describe(lease, seconds, Op.BUILD, fields(build)))
 
 

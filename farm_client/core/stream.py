@@ -28,6 +28,7 @@ class Stream:
         self.timeout = float(asked or grant.call_timeout)
         # Starting is slower than stepping, so a tight call_timeout alone does not end it.
         self.start_timeout = max(self.timeout, float(options.acquire_timeout))
+        self.turn_timeout = 0 if "reports_turns" in grant.features else grant.call_timeout  # for a BUILD
         self.connection: Any = None  # None until the worker has first greeted us
         self.connected = False  # nothing that was sent or received on `connection` has been lost
         self.released = False  # the worker is no longer ours to give back
@@ -64,7 +65,7 @@ class Stream:
                 self.reply = decode_reply(frame.message)
                 return True
             if frame.op == Op.WORKING:  # another part of the request has begun, such as the next env's reset
-                self.deadline = max(self.deadline, now + self.timeout)
+                self.deadline = max(self.deadline, now + max(self.timeout, self.seconds))
                 return False
         if frame.op == Op.GOODBYE:
             self.release()

@@ -1,5 +1,10 @@
 """Each reset, call and close has a deadline of its own, and a worker may take its time to exit."""
 
+import os
+import signal
+import threading
+
+import filelock
 import pytest
 from msgspec.structs import astuple
 
@@ -8,6 +13,7 @@ import farm_client
 from farm_client.protocol.messages import Op
 from farm_client.protocol.replies import decode_reply
 from farm_client.protocol.values import decode
+from farm_client.transport.wire import Wire
 from harness import Box, is_alive, wait_until
 from peers import soon
 from raw_streams import RawHolder
@@ -130,3 +136,34 @@ def test_a_farm_in_a_thread_waits_for_a_close_when_it_stops(marks):
         env = farm_client.make("Slow-v0", local.address, closing=3.5, marks=marks)
     assert count_marks(marks, "closed") == 1
     env.close()
+
+
+@slow
+def test_a_new_worker_that_freezes_before_its_build_is_replaced_at_the_holders_deadline(serve, monkeypatch):
+    """The farm's own deadline is ten minutes, which is longer than a test may take."""
+    box, send, frozen = serve("--workers", 1), Wire.send, []
+
+    def freeze_once(wire, op, *rest):
+        if op == Op.BUILD and not frozen:
+            frozen.append(box.held()[0]["pid"])
+            os.kill(frozen[0], signal.SIGSTOP)
+        return send(wire, op, *rest)
+
+    options = {"on_crash": "truncate", "call_timeout": 1, "acquire_timeout": 8}
+    with farm_client.make("CartPole-v1", box.address, **options) as env:
+        env.reset()
+        monkeypatch.setattr(Wire, "send", freeze_once)
+        os.kill(box.pid_of(env), signal.SIGKILL)
+        assert env.step(0)[4] == {"env_crashed": True}
+    assert not is_alive(frozen[0])
+
+
+@slow
+def test_a_build_may_wait_for_its_turn_for_longer_than_its_own_deadline(serve):
+    box = serve("--start-concurrency", 1, "--workers", 1)
+    farm_client.make("CartPole-v1", box.address).close()
+    turn = filelock.UnixFileLock(box.state / "turns" / "0", thread_local=False)
+    turn.acquire()
+    threading.Timer(12, turn.release).start()
+    with farm_client.make("CartPole-v1", box.address, call_timeout=1, acquire_timeout=4) as env:
+        assert not turn.is_locked and env.reset()

@@ -6,7 +6,8 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import filelock
 
@@ -16,17 +17,19 @@ _POLL_SECONDS = 0.1
 
 
 @contextlib.contextmanager
-def turn_to_start(folder: str, slot: int, turns: int, status: memoryview[float]) -> Iterator[None]:
-    """A death frees the turn. Waiting for it counts against no deadline."""
+def turn_to_start(
+    folder: str, slot: int, turns: int, status: memoryview[float], waiting: Callable[[], Any] = lambda: None
+) -> Iterator[None]:
+    """A death frees the turn. Waiting for it counts against no deadline, and keeps calling `waiting`."""
     status[status_block.DEADLINE] = math.inf
-    lock = _acquire_any(os.path.join(folder, "..", "..", "turns"), slot, turns)
+    lock = _acquire_any(os.path.join(folder, "..", "..", "turns"), slot, turns, waiting)
     try:
         yield
     finally:
         lock.release()
 
 
-def _acquire_any(folder: str, slot: int, turns: int) -> filelock.BaseFileLock:
+def _acquire_any(folder: str, slot: int, turns: int, waiting: Callable[[], Any]) -> filelock.BaseFileLock:
     """It polls them all, since blocking on one could mean waiting for the slowest constructor."""
     while True:
         for offset in range(turns):
@@ -35,3 +38,4 @@ def _acquire_any(folder: str, slot: int, turns: int) -> filelock.BaseFileLock:
                 lock.acquire(blocking=False)
                 return lock
         time.sleep(_POLL_SECONDS)
+        waiting()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import math
 import random
 import traceback
 
@@ -142,7 +144,8 @@ class BuiltEnvs:
     def _build(self, recipes: list[bytes], timeout: float) -> None:
         config, status = self._config, self._status
         status[status_block.PHASE], self._recipes = status_block.BUILDING, recipes
-        with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, status):
+        tell_holder = functools.partial(self._progress.renew, math.inf)
+        with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, status, tell_holder):
             for index, data in enumerate(recipes):
                 status[status_block.INDEX] = index
                 status_block.set_deadline(status, timeout)
