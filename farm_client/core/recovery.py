@@ -242,17 +242,17 @@ def _restart(lease: Lease) -> Procedure[None]:
 
 
 def _restore(lease: Lease, indices: list[int]) -> Procedure[None]:
-    journal, timeout = lease.journal, lease.streams[0].timeout
+    journal, stream = lease.journal, lease.streams[0]
     saved = {index: journal.checkpoints[index] for index in indices if index in journal.checkpoints}
-    same = set()
+    same, combined = set[int](), max if stream.hears_progress else sum
     if saved:
         request = lease.request(Op.RESTORE, {index: state for index, (_, state) in saved.items()})
-        _, notes = yield from connecting.exchange(lease.streams[0], request, timeout * len(saved))
+        _, notes = yield from connecting.exchange(stream, request, stream.timeout * len(saved))
         starts, entries = {index: first for index, (first, _) in saved.items()}, list(journal.entries)
         for at in range(0, len(entries), _REPLAY_CHUNK):
             frames, seconds, _ = zip(*entries[at : at + _REPLAY_CHUNK], strict=True)
             request = lease.request(Op.REPLAY, starts, [(f.number, f.op, *f.message) for f in frames])
-            _, notes = yield from connecting.exchange(lease.streams[0], request, sum(seconds))
+            _, notes = yield from connecting.exchange(stream, request, combined(seconds))
         pairs = enumerate(zip(notes.digests if notes else (), journal.digests, strict=False))
         same = saved.keys() & {index for index, (replayed, seen) in pairs if replayed == seen}
     for index in saved.keys() - same:
@@ -262,13 +262,13 @@ def _restore(lease: Lease, indices: list[int]) -> Procedure[None]:
         lease.forget_changed_spaces()
         seen, space = lease.last_seen, lease.as_built.observation_space
         each = {index: (lease.attributes.get(index, {}), seen and seen.of(index, space)) for index in lost}
-        yield from _ask(lease, timeout, Op.LOSE, each)
+        yield from _ask(lease, stream.timeout, Op.LOSE, each)
 
 
 def _build(lease: Lease, *, vacant: bool) -> Procedure[Description]:
     stream = lease.streams[0]
     build = replace(lease.build, vacant=vacant, timeout=stream.start_timeout)
-    seconds = stream.start_timeout * lease.size + stream.turn_timeout
+    seconds = stream.start_timeout * lease.size + (0 if stream.hears_progress else stream.grant.call_timeout)
     return (yield from _describe(lease, seconds, Op.BUILD, fields(build)))
 
 

@@ -28,7 +28,7 @@ class Stream:
         self.timeout = float(asked or grant.call_timeout)
         # Starting is slower than stepping, so a tight call_timeout alone does not end it.
         self.start_timeout = max(self.timeout, float(options.acquire_timeout))
-        self.turn_timeout = 0 if "reports_turns" in grant.features else grant.call_timeout  # for a BUILD
+        self.hears_progress = "progress" in grant.features  # or else a request needs time for all its parts
         self.connection: Any = None  # None until the worker has first greeted us
         self.connected = False  # nothing that was sent or received on `connection` has been lost
         self.released = False  # the worker is no longer ours to give back

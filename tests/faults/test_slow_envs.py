@@ -139,22 +139,25 @@ def test_a_farm_in_a_thread_waits_for_a_close_when_it_stops(marks):
 
 
 @slow
-def test_a_new_worker_that_freezes_before_its_build_is_replaced_at_the_holders_deadline(serve, monkeypatch):
-    """The farm's own deadline is ten minutes, which is longer than a test may take."""
+@pytest.mark.parametrize("before", [Op.BUILD, Op.REPLAY])
+def test_a_new_worker_that_freezes_is_replaced_at_the_holders_deadline(serve, monkeypatch, before):
+    """The farm's own deadline, or one for each replayed step, is longer than a test may take."""
     box, send, frozen = serve("--workers", 1), Wire.send, []
 
     def freeze_once(wire, op, *rest):
-        if op == Op.BUILD and not frozen:
+        if op == before and not frozen:
             frozen.append(box.held()[0]["pid"])
             os.kill(frozen[0], signal.SIGSTOP)
         return send(wire, op, *rest)
 
-    options = {"on_crash": "truncate", "call_timeout": 1, "acquire_timeout": 8}
-    with farm_client.make("CartPole-v1", box.address, **options) as env:
+    options = {"on_crash": "replay", "call_timeout": 1, "acquire_timeout": 8}
+    with farm_client.make("Pendulum-v1", box.address, max_episode_steps=999, **options) as env:
         env.reset()
+        for _ in range(250):
+            env.step([0.0])
         monkeypatch.setattr(Wire, "send", freeze_once)
         os.kill(box.pid_of(env), signal.SIGKILL)
-        assert env.step(0)[4] == {"env_crashed": True}
+        assert env.step([0.0])[3:] == (False, {})
     assert not is_alive(frozen[0])
 
 
