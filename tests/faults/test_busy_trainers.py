@@ -11,13 +11,8 @@ import pytest
 
 import farm_client
 from farm_client import EnvCrashed, FarmUnavailable
-from harness import Relay, assert_same, play_alike, sync, wait_until
+from harness import Relay, assert_same, learn, play_alike, sync, wait_until
 from sims import Walk, fresh
-
-
-def learn(seconds):
-    """The trainer makes no call for this long. The time is the fault here, not a wait for something."""
-    time.sleep(seconds)
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from functools import partial
 
 import gymnasium
@@ -16,13 +15,8 @@ import farm_client
 from farm_client import EnvError, FarmFull, LeaseLost
 from farm_client.core.lease import Lease
 from farm_client.protocol.messages import Op
-from harness import Relay, assert_same, clean_environment, is_alive, play_alike, sync, wait_until
+from harness import Relay, assert_same, clean_environment, is_alive, learn, play_alike, sync, wait_until
 from sims import Walk, fail_on_one, fresh
-
-
-def learn(seconds):
-    """The trainer makes no call for this long. The time is the fault here, not a wait for something."""
-    time.sleep(seconds)
 
 
 @pytest.mark.slow

@@ -37,6 +37,11 @@ def wait_until(condition, seconds=30, what=None):
     return value
 
 
+def learn(seconds):
+    """The trainer makes no call for this long. The time is the fault here, not a wait for something."""
+    time.sleep(seconds)
+
+
 def is_alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
