@@ -25,6 +25,8 @@ import msgspec
 from farm.cli import serve
 from farm.daemon import process
 from farm.daemon.settings import CannotServe
+from farm.daemon.snapshots import Snapshots
+from farm.daemon.state import StateDir
 from farm.worker.config import close_matches
 from farm.worker.process import files, status_block
 from farm_client.core.stream import NO_DEADLINE
@@ -158,6 +160,7 @@ def stop_daemon(daemon: subprocess.Popen[bytes], folder: Path) -> None:
         daemon.kill()
         daemon.wait()
     _wait_through_closes(lambda: not _stop_workers(folder), folder)  # there are some if it had been killed
+    Snapshots(StateDir(folder).snapshots).end_all()
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -12,6 +12,7 @@ from farm_client.collector import Collector, collect
 from farm_client.env import RemoteEnv, attach, make
 from farm_client.protocol.errors import (
     AuthError,
+    CannotSnapshot,
     EnvCrashed,
     EnvError,
     EnvTimeout,
@@ -22,15 +23,18 @@ from farm_client.protocol.errors import (
     LimitExceeded,
     NotAllowed,
     ProtocolError,
+    SnapshotLost,
     UnknownEnv,
 )
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Opaque
 from farm_client.segments import Segment
+from farm_client.snapshot import Snapshot, resume
 from farm_client.vector import RemoteVectorEnv, make_vec
 
 __all__ = [
     "AuthError",
+    "CannotSnapshot",
     "Collector",
     "CustomSpace",
     "EnvCrashed",
@@ -47,11 +51,14 @@ __all__ = [
     "RemoteEnv",
     "RemoteVectorEnv",
     "Segment",
+    "Snapshot",
+    "SnapshotLost",
     "UnknownEnv",
     "attach",
     "collect",
     "make",
     "make_vec",
+    "resume",
 ]
 
 registration.register()

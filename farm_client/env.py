@@ -1,5 +1,7 @@
 """One env on a farm, as a `gymnasium.Env`."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, SupportsFloat, TypeVar
@@ -13,16 +15,17 @@ from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.farms.address import Addresses, without_tokens
 from farm_client.farms.fleet import Fleet
 from farm_client.launch import opening, recipes
+from farm_client.launch.opening import FleetDriver
 from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import EnvError, FarmError, LeaseLost, NotAllowed, ProtocolError
 from farm_client.protocol.messages import SPACES, Build, Description, Op
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.spaces import share_generators
-from farm_client.protocol.values import Message, dumps, encode
+from farm_client.protocol.values import Message, dumps, encode, travels
+from farm_client.snapshot import Copyable, generators_of, set_generators
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
 from farm_client.support.screen import Screen
-from farm_client.transport.driver import Driver
 
 T = TypeVar("T")
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
@@ -42,11 +45,19 @@ class Pending(Generic[T]):
         self.result = collect
 
 
-class RemoteEnv(gymnasium.Env[Any, Any]):
+class RemoteEnv(Copyable, gymnasium.Env[Any, Any]):
     """Made by `make` or `attach`. Any thread may use it."""
 
-    def __init__(self, driver: Driver, arguments: dict[str, Any], *, human: bool = False) -> None:
+    def __init__(
+        self,
+        driver: FleetDriver,
+        arguments: dict[str, Any],
+        *,
+        human: bool = False,
+        names: list[str] | None = None,
+    ) -> None:
         self._driver, self._lease = driver, driver.leases[0]
+        self._arguments = arguments
         self._description = description = self._lease.description
         self.observation_space = description.observation_space
         self.action_space = description.action_space
@@ -56,8 +67,10 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         self._screen = Screen(self._frame, self.metadata) if human else None
         self._last_frame: tuple[str, Any] | None = None  # of this episode, with the worker that drew it
         self._unreported: FarmError | None = None  # what a probe ran into, for the next call to raise
-        names = self._probe("*")  # for when the farm can no longer be asked. An older one gives a bool
-        self._remote_names = names if isinstance(names, list) else []
+        found = names or self._probe(
+            "*"
+        )  # for when the farm can no longer be asked. An older one gives a bool
+        self._remote_names = found if isinstance(found, list) else []
 
     @property
     def lease_id(self) -> str:
@@ -181,7 +194,43 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
             self._unreported = None if isinstance(error, NotAllowed | EnvError | ProtocolError) else error
 
     def __getstate__(self) -> None:
-        raise TypeError("A remote env cannot be copied or pickled. Pass on its lease_id, and `attach` to it.")
+        raise TypeError(
+            "A remote env cannot be pickled. Pass on a snapshot and `resume` it, or its lease_id and `attach` to it."
+        )
+
+    def _inner(self) -> FleetDriver:
+        return self._driver
+
+    def _form(self) -> str:
+        return f"one {self._lease.grant.env} with render_mode={self.render_mode!r}"
+
+    def _client_state(self) -> dict[str, Any]:
+        return {
+            "arguments": {name: value for name, value in self._arguments.items() if travels(value)},
+            "human": self._screen is not None,
+            "names": self._remote_names,
+            "generator": (self._np_random, self._np_random_seed),
+            "generators": generators_of(self.observation_space, self.action_space),
+        }
+
+    def _rewind(self, state: dict[str, Any]) -> None:
+        """The spaces keep their generators, or a planner would sample the same actions after each restore."""
+        self._unreported = self._last_frame = None
+        self._np_random, self._np_random_seed = state["generator"]
+        description = self._lease.description
+        for name in SPACES if description is not self._description else ():
+            if (space := getattr(description, name)) != getattr(self._description, name):
+                setattr(self, name, space)
+        self._description = description
+        opening.bind_spaces(self._driver)
+
+    @classmethod
+    def _copy_around(cls, inner: FleetDriver, state: dict[str, Any]) -> RemoteEnv:
+        arguments = {"env": inner.leases[0].grant.env} | state["arguments"]
+        env = cls(inner, arguments, human=state["human"], names=state["names"])
+        env._np_random, env._np_random_seed = state["generator"]
+        set_generators(state["generators"], env.observation_space, env.action_space)
+        return env
 
     def _start(self, op: int, message: Message, timeouts: int = 1) -> Call:
         if error := self._unreported:

@@ -14,6 +14,7 @@ from farm_client.env import RemoteEnv, make, updated_space
 from farm_client.farms.address import Addresses
 from farm_client.launch.recipes import EnvLike, WithApi
 from farm_client.protocol.compression import Compress
+from farm_client.snapshot import Copyable, generators_of
 from farm_client.support import extras
 
 with extras.needed("pettingzoo"):
@@ -26,9 +27,27 @@ _MIRRORED = frozenset({
     "metadata", "render_mode", "possible_agents", "agents", "agent_selection", "rewards", "terminations",
     "truncations", "infos",
 })  # fmt: skip
+# The part of the episode's state that is kept at the client.
+_STATE = (*sorted(_MIRRORED), "_cumulative_rewards", "_skip_agent_selection", "_crashed", "_observed")
 
 
-class _RemoteGame:
+class _UnlessTheGames:
+    """A method of ours that gives way to the remote game's own attribute of that name."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, game: _RemoteGame | None, kind: type | None = None) -> Any:
+        if game is not None and self._method.__name__ in game._env._remote_names:
+            return game.__getattr__(self._method.__name__)
+        return self._method.__get__(game, kind)
+
+
+class _RemoteGame(Copyable):
+    snapshot = _UnlessTheGames(Copyable.snapshot)
+    restore = _UnlessTheGames(Copyable.restore)
+    fork = _UnlessTheGames(Copyable.fork)
+
     agents: list[Any]
     possible_agents: list[Any]
 
@@ -108,10 +127,37 @@ class _RemoteGame:
         return self._env.__getattr__(name)  # `getattr` would find the client's own first
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_") or name in _MIRRORED or hasattr(type(self), name):
+        ours = hasattr(type(self), name) and not isinstance(vars(_RemoteGame).get(name), _UnlessTheGames)
+        if name.startswith("_") or name in _MIRRORED or ours:
             super().__setattr__(name, value)
         else:
             self._env.set_wrapper_attr(name, value)
+
+    def _inner(self) -> RemoteEnv:
+        return self._env
+
+    def _form(self) -> str:
+        return f"a {type(self).__name__} around {self._env._form()}"
+
+    def _client_state(self) -> dict[str, Any]:
+        return {
+            "mirrored": {name: vars(self)[name] for name in _STATE if name in vars(self)},
+            "survives": self._survives,
+            "drawn_from": {key: space for key, space in self._given.items() if generators_of(space)},
+        }
+
+    def _rewind(self, state: dict[str, Any]) -> None:
+        for name in _STATE:
+            vars(self).pop(name, None)
+        vars(self).update(state["mirrored"])
+        self._spaces = {}  # each is asked for anew, and keeps its object if it is the same
+
+    @classmethod
+    def _copy_around(cls: type[G], inner: RemoteEnv, state: dict[str, Any]) -> G:
+        game = cls(inner, "replay" if state["survives"] else "raise")
+        game._rewind(state)
+        game._given = state["drawn_from"]
+        return game
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
         view, info = self._env.reset(seed=seed, options=options)

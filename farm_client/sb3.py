@@ -22,6 +22,7 @@ from farm_client.launch import packing
 from farm_client.launch.recipes import EnvLike, WithApi, WrapperLike
 from farm_client.protocol import batches, names
 from farm_client.protocol.compression import Compress
+from farm_client.snapshot import Copyable
 from farm_client.support import extras
 from farm_client.support.screen import Screen
 from farm_client.vector import RemoteVectorEnv, Selection, make_vec
@@ -41,7 +42,7 @@ __all__ = ["RemoteVecEnv", "make_vec_env"]
 _MONITOR_KWARGS = ("info_keywords", "allow_early_resets", "override_existing")
 
 
-class RemoteVecEnv(VecEnv):
+class RemoteVecEnv(Copyable, VecEnv):
     """Made by `make_vec_env`."""
 
     def __init__(self, envs: RemoteVectorEnv, *, human: bool = False) -> None:
@@ -119,6 +120,26 @@ class RemoteVecEnv(VecEnv):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _inner(self) -> RemoteVectorEnv:
+        return self._envs
+
+    def _form(self) -> str:
+        return f"a VecEnv around {self._envs._form()}"
+
+    def _client_state(self) -> dict[str, Any]:
+        pending = self._seeds, self._options, self.reset_infos
+        return {"pending": pending, "human": self._screen is not None, "seconds": time.time() - self._started}
+
+    def _rewind(self, state: dict[str, Any]) -> None:
+        self._seeds, self._options, self.reset_infos = state["pending"]
+
+    @classmethod
+    def _copy_around(cls, inner: RemoteVectorEnv, state: dict[str, Any]) -> RemoteVecEnv:
+        envs = cls(inner, human=state["human"])
+        envs._rewind(state)
+        envs._started -= state["seconds"]
+        return envs
 
     def _log_episodes(self, folder: str, first: int, keywords: Sequence[str], override: bool) -> None:
         header: dict[str, float | str] = {"t_start": self._started, "env_id": str(self._envs.spec_id)}

@@ -51,11 +51,15 @@ def without_token(spec: EnvSpec | None) -> EnvSpec | None:
 def from_spec(make: Callable[..., T], kwargs: dict[str, Any]) -> T:
     """Calls `make` as an entry point: with the tokens that this process knows, and never a TypeError."""
     if kwargs.get("address") is not None and not kwargs.get("token"):
-        kwargs["address"] = [_with_known_token(entry) for entry in address.entries(kwargs["address"])]
+        kwargs["address"] = with_known_tokens(kwargs["address"])
     try:
         return make(**kwargs)
     except TypeError as error:  # Gymnasium would print the kwargs, and with them the token
         raise (EnvError if isinstance(error, EnvError) else ValueError)(str(error)) from error
+
+
+def with_known_tokens(addresses: address.Addresses) -> list[str]:
+    return [_with_known_token(entry) for entry in address.entries(addresses)]
 
 
 def _with_known_token(entry: str) -> str:

@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
@@ -18,6 +19,7 @@ from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
 from farm_client.farms.address import Addresses
 from farm_client.farms.fleet import Fleet
 from farm_client.launch import opening, packing, recipes, vectors
+from farm_client.launch.opening import FleetDriver
 from farm_client.launch.recipes import EnvLike
 from farm_client.protocol import batches
 from farm_client.protocol.batch import Joiner, Steps
@@ -27,18 +29,20 @@ from farm_client.protocol.infos import Array
 from farm_client.shards.first_ready import FirstReady
 from farm_client.shards.selection import Selection as Selection
 from farm_client.shards.shard import NativeShard, Shard
+from farm_client.snapshot import Copyable, generators_of, set_generators
 from farm_client.spec import without_token
-from farm_client.transport.driver import Driver
 
 Seed = int | Sequence[int | None] | None
 ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
 
-class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
+class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     """Made by `make_vec`. Step it in lockstep with `step`, or first-ready with `send` and `recv`."""
 
-    def __init__(self, driver: Driver, shards: list[Shard], mode: AutoresetMode, batch_size: int) -> None:
-        description = shards[0].lease.description
+    def __init__(
+        self, driver: FleetDriver, shards: list[Shard], mode: AutoresetMode, batch_size: int
+    ) -> None:
+        description = shards[0].lease.as_built
         self.num_envs = shards[-1].span.stop
         self.batch_size = batch_size
         own = description.metadata.get("autoreset_mode") if isinstance(shards[0], NativeShard) else None
@@ -51,9 +55,8 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self.render_mode = description.render_mode
         self.spec_id: str | None = description.spec and description.spec["id"]
         self._driver, self._shards = driver, shards
-        self._persistent = (
-            len(shards) > 1
-        )  # the other workers run a call that one cannot, so it must catch up
+        # The other workers run a call that one cannot, so it must catch up.
+        self._persistent = len(shards) > 1
         self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
         self._ids = np.arange(self.num_envs)
         self._spec: EnvSpec | None = None
@@ -159,6 +162,46 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _inner(self) -> FleetDriver:
+        return self._driver
+
+    def _form(self) -> str:
+        sizes = [len(shard.ids) for shard in self._shards]
+        kind = f"{'native ' * isinstance(self._shards[0], NativeShard)}{self.autoreset_mode.name}"
+        spaces = crc32(f"{self.single_observation_space} {self.single_action_space}".encode())
+        return f"a {kind} vector of {self._shards[0].lease.grant.env} with {sizes} envs a worker (spaces {spaces:x})"
+
+    def _check_at_rest(self) -> None:
+        if (self._stepping or self._first_ready.out) and not self.closed:
+            raise ValueError("Steps are under way. Collect them with step_wait or recv before a snapshot.")
+
+    def _client_state(self) -> dict[str, Any]:
+        return {
+            "native": isinstance(self._shards[0], NativeShard),
+            "sizes": [len(shard.ids) for shard in self._shards],
+            "mode": self.autoreset_mode.value,
+            "batch_size": self.batch_size,
+            "generators": generators_of(*self._spaces()),
+        }
+
+    def _rewind(self, state: dict[str, Any]) -> None:
+        self._restart(())
+
+    @classmethod
+    def _copy_around(cls, inner: FleetDriver, state: dict[str, Any]) -> RemoteVectorEnv:
+        shards = [*map(NativeShard if state["native"] else Shard, inner.leases, state["sizes"])]
+        envs = cls(inner, shards, AutoresetMode(state["mode"]), state["batch_size"])
+        set_generators(state["generators"], *envs._spaces())
+        return envs
+
+    def _spaces(self) -> tuple[Any, ...]:
+        return (
+            self.single_observation_space,
+            self.single_action_space,
+            self.observation_space,
+            self.action_space,
+        )
 
     def _restart(self, resets: Sequence[Call]) -> None:
         self._stepping = []

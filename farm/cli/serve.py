@@ -81,6 +81,13 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
     help="Where state is kept.",
 )
 @_flag("--import", "imports", multiple=True, metavar="MODULE", help="Import it in each worker. Repeatable.")
+@_flag("--preload", multiple=True, metavar="MODULE", help="As --import, but once, before workers are forked.")
+@_flag(
+    "--start-method",
+    default="forkserver",
+    type=click.Choice(["forkserver", "spawn"]),
+    help="Fork workers from a warm process, or start each as a fresh interpreter.",
+)
 @_flag(
     "--env", "envs", multiple=True, metavar="ID|NAME=module:callable", help="Serve only these. Repeatable."
 )
@@ -104,6 +111,13 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
 @_flag("--recycle-resets", **_COUNT, help="Replace a worker after this many resets of an env.")
 @_flag("--recycle-steps", **_COUNT, help="Replace a worker after this many steps for each env.")
 @_flag("--recycle-memory", type=size, help="Replace a worker that has grown this much, such as 2GiB.")
+@_flag(
+    "--max-snapshots",
+    type=click.IntRange(min=0),
+    metavar="N",
+    show_default="2 per worker, at least 256",
+    help="The most snapshots that clients may hold. 0 also stops those that bound a replay.",
+)
 @_flag("--threads", default=1, **_COUNT, help="BLAS and OpenMP threads in each worker.")
 @_flag("--start-concurrency", **_COUNT, show_default="4 per core, at least 16", help="Envs built at once.")
 @_flag("--log-format", default="text", type=click.Choice(["text", "json"]), help="Of the log on stderr.")
@@ -201,9 +215,12 @@ def _settings(
     flags["start_concurrency"] = flags["start_concurrency"] or max(16, 4 * usable_cores())
     flags["workers"] = flags["workers"] or 4 * (flags["cores"] or usable_cores())
     flags["state_dir"] = flags["state_dir"] or default_state_dir()
+    if flags["max_snapshots"] is None:
+        flags["max_snapshots"] = max(256, 2 * flags["workers"])
+    flags["preload"] = tuple(_split(flags["preload"]))
     for_workers = {name: flags.pop(name) for name in Config.__struct_fields__ if name in flags}
     config = Config(
-        imports=tuple(_split(imports)),
+        imports=(*for_workers["preload"], *_split(imports)),
         envs=dict(map(_listed_env, _split(envs))),
         path=path or (os.getcwd(),),
         **for_workers,

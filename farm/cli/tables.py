@@ -38,7 +38,8 @@ def _farm(farm: dict[str, Any], width: int) -> Iterator[RenderableType]:
     if farm["error"]:
         yield Text("  ").join([title, _text(farm["error"], "red")])
         return
-    summary = _text(f"  {_load(farm)}, up {duration(farm['uptime'])}")
+    snapshots = f", {farm['snapshots']} of {farm['max_snapshots']} snapshots" if farm.get("snapshots") else ""
+    summary = _text(f"  {_load(farm)}{snapshots}, up {duration(farm['uptime'])}")
     yield Text.assemble(title, summary, (", draining" * farm["draining"], "yellow"))
     if farm["workers"]:
         yield _table(_WORKERS, map(_worker, farm["workers"]), width)

@@ -6,7 +6,7 @@ import contextlib
 import socket
 import threading
 
-from farm.daemon import certificate, events, listener, process
+from farm.daemon import certificate, events, listener
 from farm.daemon.farm import Farm
 from farm.daemon.gate import Gate
 from farm.daemon.process import Launcher
@@ -22,7 +22,7 @@ from farm_client.protocol.errors import EnvCrashed, FarmError, FarmFull
 class Daemon:
     """Serves from `start` until `stop`. Signals and printing are the command's business."""
 
-    def __init__(self, settings: Settings, launch: Launcher = process.launch_keeper) -> None:
+    def __init__(self, settings: Settings, launch: Launcher | None = None) -> None:
         if settings.no_auth and settings.worker.allow_code and not is_loopback(settings.host):
             raise CannotServe(
                 "--no-auth with --allow-code would let anyone on the network run code here. "

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import psutil
 
 from farm.daemon.process import Process
+from farm.worker.process import command_line
 
 # What follows an order, and after how long. A close that is within its deadline puts off all but the first.
 _WAKE_SECONDS, _KILL_SECONDS, _STUCK_SECONDS, _GIVE_UP_SECONDS = 2.0, 10.0, 13.0, 18.0
@@ -81,6 +82,10 @@ def _keepers(workers: Mapping[str, Process]) -> Iterator[tuple[str, psutil.Proce
 
 
 def _kill_tree(keeper: psutil.Process) -> None:
-    for process in (*keeper.children(recursive=True), keeper):
+    doomed = [keeper]
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            doomed += [child for child in process.children() if not command_line.outlives_worker(child.pid)]
+    for process in reversed(doomed):
         with contextlib.suppress(psutil.Error):
             process.kill()

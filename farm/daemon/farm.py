@@ -21,7 +21,7 @@ from farm.daemon.stock import Stock
 from farm.daemon.supervisor import Supervisor
 from farm.daemon.tickets import FEATURES, Tickets
 from farm.worker import permissions
-from farm.worker.process import files, status_block
+from farm.worker.process import files, snapshot_files, status_block
 from farm_client.protocol import VERSION, errors, limits
 from farm_client.protocol.errors import FarmError, FarmFull, LeaseLost, ProtocolError
 from farm_client.protocol.messages import Crash, Grant, Offer
@@ -130,6 +130,7 @@ class Farm:
         if workers is not None and (type(workers) is not int or workers < 1):
             raise ProtocolError(f"workers must be a whole number above 0, not {workers!r}.")
         with self._supervisor.changing() as pool:
+            self._supervisor.renew()
             pool.renew(workers, clock.now())
         events.event("renewing", capacity=pool.capacity)
 
@@ -160,9 +161,19 @@ class Farm:
 
     @remote
     def lease(
-        self, env: str | None, count: int, key: str, holder: str, timeout: float, protocol: int
+        self,
+        env: str | None,
+        count: int,
+        key: str,
+        holder: str,
+        timeout: float,
+        protocol: int,
+        snapshots: Any = (),
     ) -> list[Grant]:
-        """`count` leases or none, first come first served. A retry with the same key takes no more."""
+        """`count` leases or none, first come first served. A retry with the same key takes no more.
+
+        With `snapshots`, an id for each lease, their workers are copies of those.
+        """
         if protocol != VERSION:
             raise ProtocolError(f"The client speaks protocol {protocol!r} and this farm {VERSION}. Upgrade.")
         if type(count) is not int or count < 1:
@@ -172,7 +183,10 @@ class Farm:
             permissions.check_factory(self._config)
         else:
             env = self._config.served(env)
-        request = Request(_text(key), printable(env), count, printable(_text(holder), 100))
+        if not isinstance(snapshots, list | tuple) or len(snapshots) not in (0, count):
+            raise ProtocolError("snapshots must be a list with an id for each lease.")
+        names = [self._snapshot_name(one) for one in snapshots]
+        request = Request(_text(key), printable(env), count, printable(_text(holder), 100), snapshots=names)
         seconds = _seconds(timeout)
         with self._supervisor.changing() as pool:
             request = pool.request(request, clock.now())
@@ -204,9 +218,11 @@ class Farm:
             return self.tickets.grant(self._find(id), worker)
 
     @remote
-    def replace(self, id: str, worker: str, timeout: float, reason: str = "crash") -> Grant | None:
+    def replace(
+        self, id: str, worker: str, timeout: float, reason: str = "crash", snapshot: str | None = None
+    ) -> Grant | None:
         """A new worker in place of `worker`, under the same id. None if we know nothing of that id."""
-        seconds = _seconds(timeout)
+        seconds, name = _seconds(timeout), None if snapshot is None else self._snapshot_name(snapshot)
         with self._supervisor.changing() as pool:
             if (lease := pool.find(_text(id))) is None:
                 return None
@@ -214,7 +230,7 @@ class Farm:
             only_due = _text(reason) != "crash" and lease.worker == worker
             if only_due and (problem := self._supervisor.state.lack_of_room()):
                 raise FarmFull(f"No worker can start: {problem}. Make room there.")
-            request = pool.replace(lease, _text(worker), _text(reason), clock.now())
+            request = pool.replace(lease, _text(worker), _text(reason), clock.now(), name)
         (grant,) = self._await(request, seconds)
         if grant.worker == worker and not grant.crash:
             raise FarmFull("The move was called off meanwhile. Ask again.")
@@ -230,6 +246,21 @@ class Farm:
         with self._supervisor.changing() as pool:
             if lease := pool.leases.get(_text(id)):
                 pool.leave(lease, _text(worker), clock.now(), bool(keep_lease))
+
+    @remote
+    def check_snapshot(self, id: str) -> None:
+        """Raises if it is not here, with the reason."""
+        self._supervisor.snapshots.find(id)
+
+    @remote
+    def close_snapshots(self, ids: list[str]) -> None:
+        if type(ids) is not list:
+            raise ProtocolError(f"ids must be a list, not a {type(ids).__name__}.")
+        for one in ids:
+            self._supervisor.snapshots.close(one)
+
+    def _snapshot_name(self, snapshot_id: object) -> str:
+        return snapshot_files.name_of(self._supervisor.snapshots.find(snapshot_id).id)
 
     def _find(self, lease_id: str) -> Lease:
         if (lease := self._supervisor.pool.find(_text(lease_id))) is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +47,7 @@ class Lease(msgspec.Struct):
     earlier: list[str] = []  # the others of those, oldest first
     crash: Crash | None = None  # the latest
     losses: list[Crash] = []  # of workers that died while it had others, until its holder deals with them
+    snapshot: str | None = None  # the name of the one that its latest worker is forked from
     restarts: int = 0
     reserved: bool = msgspec.field(default=True, name="seated")  # it counts against the capacity
     wants_worker: bool = True
@@ -80,6 +82,7 @@ class Request:
     admitted: bool = False
     error: FarmError | None = None
     callers: int = 0  # the calls that wait for it: a retry may overlap the first try
+    snapshots: Sequence[str] = ()  # by name: one for each new lease to be forked from, or none
 
     @property
     def settled(self) -> bool:
@@ -104,11 +107,13 @@ class Activity:
 class Start:
     worker: str
     warm: str | None
+    snapshot: str | None = None
 
 
 @dataclass(frozen=True)
 class Stop:
     worker: str
+    discard: bool = False  # its envs live on in a copy, so they are not closed
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from farm_client.protocol.messages import Crash
 
 _REMEMBERED_ENDS = 10_000
 _REMEMBERED_LOSSES = 64
+_URGENT = ("crash", "restore")  # reasons for a new worker with which the old one cannot go on
 _GONE = Activity()
 _DRAINING = "This farm is draining and takes no new leases. Use another, or restart it."
 
@@ -157,25 +158,29 @@ class Pool:
             return f"{count} of them are still closing their envs"
         return None
 
-    def replace(self, lease: Lease, old: str, reason: str, now: float) -> Request:
+    def replace(
+        self, lease: Lease, old: str, reason: str, now: float, snapshot: str | None = None
+    ) -> Request:
         """Gives the lease a worker in place of `old`. Its others stop too, unless the reason is "overlap"."""
         queued = self._queued(lease)
         request = queued or Request("", lease.env, 1, lease.holder, [lease], admitted=lease.reserved)
-        if queued or self._has_replaced(lease, old, reason):
+        is_retry = lease.snapshot == snapshot and self._has_replaced(lease, old, reason)
+        if queued or is_retry:
+            lease.snapshot = snapshot
             return request
-        if self.draining and reason != "crash":
+        if self.draining and reason not in _URGENT and not snapshot:
             raise FarmFull(_DRAINING)
         if reason == "overlap":
             _set_formers(lease, lease.workers)
         else:
             for name in lease.workers:
-                self.workers.stop(name, now)
+                (self.workers.discard if snapshot else self.workers.stop)(name, now)
             _set_formers(lease, [])
             lease.losses = []
         if not lease.wants_worker:
             lease.restarts += 1
-            self._log("replacing", lease, worker=old, reason="crash" if reason == "crash" else "due")
-        lease.worker, lease.wants_worker, lease.since = None, True, now
+            self._log("replacing", lease, worker=old, reason=reason if reason in _URGENT else "due")
+        lease.worker, lease.wants_worker, lease.since, lease.snapshot = None, True, now, snapshot
         if not lease.reserved:  # it has waited its turn once, so only others like it go first
             self.queue.insert(sum(bool(other.leases) for other in self.queue), request)
         self._effects.append(Save(lease))
@@ -184,7 +189,7 @@ class Pool:
     def _has_replaced(self, lease: Lease, old: str, reason: str) -> bool:
         """Whether such a `replace` would be a retry of one that has succeeded."""
         former = old in lease.formers or any(crash.worker == old for crash in lease.losses)
-        return lease.worker not in (None, old) and not (reason == "crash" and former)
+        return lease.worker not in (None, old) and not (reason in _URGENT and former)
 
     def leave(self, lease: Lease, worker: str, now: float, keep_lease: bool = False) -> None:
         """The holder is done with `worker`, and so with the lease unless that has another.
@@ -335,6 +340,7 @@ class Pool:
                 lease.reserved = True
             while len(request.leases) < request.count:
                 lease = Lease(self._new_id(), request.key, request.env, request.holder, since=now)
+                lease.snapshot = request.snapshots[len(request.leases)] if request.snapshots else None
                 request.leases.append(self.leases.setdefault(lease.id, lease))
 
     def _assign(self, now: float) -> None:

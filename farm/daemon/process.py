@@ -21,7 +21,7 @@ from farm.daemon.model import Activity
 from farm.daemon.settings import Settings
 from farm.daemon.state import write_private
 from farm.worker.config import Assignment
-from farm.worker.process import control_socket, files, status_block
+from farm.worker.process import command_line, control_socket, files, status_block
 from farm_client.protocol.messages import Crash
 
 BOOT = str(Path(__file__).parents[1] / "boot.py")
@@ -39,18 +39,23 @@ class Child(Protocol):
 
 # Takes the settings, the folder, the slot, the orders' reading end and the control socket.
 # It must copy the last two, which the caller closes.
-Launcher = Callable[[Settings, Path, int, int, socket.socket], Child]
+Launcher = Callable[[Settings, Path, int, int, socket.socket], Child | None]
+
+
+def worker_environment(settings: Settings) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
+    environment |= dict.fromkeys(_THREAD_VARIABLES, str(settings.worker.threads))
+    # A replay on any worker of a fleet must meet the same `hash("a")`, and the same order in a set.
+    environment["PYTHONHASHSEED"] = environment.get("PYTHONHASHSEED") or "0"
+    return environment
 
 
 def launch_keeper(settings: Settings, folder: Path, slot: int, orders: int, control: socket.socket) -> Child:
-    environment = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
-    environment |= dict.fromkeys(_THREAD_VARIABLES, str(settings.worker.threads)) | {"FARM_SLOT": str(slot)}
-    # A replay on any worker of a fleet must meet the same `hash("a")`, and the same order in a set.
-    environment["PYTHONHASHSEED"] = environment.get("PYTHONHASHSEED") or "0"
-    arguments = (folder, orders, control.fileno(), settings.orphan_timeout)
+    """For a worker in a fresh interpreter."""
+    arguments = (folder, orders, control.fileno(), settings.worker.orphan_timeout)
     return subprocess.Popen(
-        [sys.executable, "-S", "-I", BOOT, "farm.worker.process.keeper", *map(str, arguments)],
-        env=environment,
+        [sys.executable, "-S", "-I", BOOT, command_line.KEEPER, *map(str, arguments)],
+        env=worker_environment(settings) | {"FARM_SLOT": str(slot)},
         pass_fds=(orders, control.fileno()),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
@@ -125,11 +130,14 @@ def _cause(code: int, why: str, allowed: float | None) -> str:
         return f"was killed at its deadline of {allowed:g} s" if allowed else "was killed for not answering"
     if code == 128 + signal.SIGTERM:
         return "was stopped by SIGTERM"
+    return describe_exit(code) + ", perhaps for lack of memory" * (code == -signal.SIGKILL and why == "died")
+
+
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
-    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL and why == "died" else ""
-    return f"was killed by {name} (signal {-code}){hint}"
+    return f"was killed by {name} (signal {-code})"
 
 
 class Process:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from farm.worker.config import Config
 from farm_client.farms.address import DEFAULT_PORT
@@ -62,4 +63,4 @@ class Settings:
     http: tuple[str, int] | None = None  # host and port
     grace: float = 10.0
     idle_timeout: float = 1200.0
-    orphan_timeout: float = 60.0
+    start_method: Literal["forkserver", "spawn"] = "forkserver"

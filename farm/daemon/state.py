@@ -17,6 +17,7 @@ import msgspec
 from farm.daemon import events
 from farm.daemon.model import Lease
 from farm.daemon.settings import CannotServe
+from farm.worker.process import snapshot_files
 
 FORMAT = 1
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -42,6 +43,7 @@ class StateDir:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self.workers = self.path / "workers"
+        self.snapshots = self.path / "snapshots"
         self.bell = self.path / "bell"
         self.token_file = self.path / "token"
         self._leases = self.path / "leases"
@@ -59,6 +61,9 @@ class StateDir:
             self._check_format()
             for folder in (self.workers, self._leases, self.path / "turns"):
                 folder.mkdir(0o700, exist_ok=True)
+            with contextlib.suppress(OSError):  # an earlier release had none, and the disk may be full
+                self.snapshots.mkdir(0o700, exist_ok=True)
+                (self.snapshots / snapshot_files.ENDED).mkdir(0o700, exist_ok=True)
             if not self.bell.is_fifo():
                 self.bell.unlink(missing_ok=True)
                 os.mkfifo(self.bell, 0o600)

@@ -149,7 +149,7 @@ class Stock:
                 grant = parse(farm.call("connect", id=lease_id), Grant)
                 lease = Lease(farm, grant, Build([(record and record.recipe) or b""]), options)
                 lease.fire(Event.BUILT)  # by its earlier holder. If the worker has died, the first call tells
-                held = self._held[lease_id] = opening.drive(fleet, [lease])
+                held = self._held[lease_id] = opening.FleetDriver(fleet, [lease])
             return held
 
     def _forget(self, lease: model.Lease) -> None:

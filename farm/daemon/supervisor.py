@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 import select
 import shutil
@@ -23,36 +24,44 @@ from farm.daemon.model import Clear, Effect, Forget, Lease, Log, MarkDue, Rules,
 from farm.daemon.pool import Pool
 from farm.daemon.process import Launcher, Process
 from farm.daemon.settings import Settings
+from farm.daemon.snapshots import Snapshots
+from farm.daemon.starter import Starter
 from farm.daemon.state import StateDir
 from farm.daemon.workers import Worker
 from farm.worker.config import Assignment
-from farm.worker.process import files, status_block
+from farm.worker.process import files, snapshot_files, status_block
 from farm.worker.process.control_socket import Command
 from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
 
 _TICK_SECONDS = 0.1
 _REPORT_SECONDS = 10.0
+_FORK_ATTEMPTS = 6  # enough for a template to be found unfit, which ends the forking
 _KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
 
 
 class Supervisor:
     """One lock guards the pool and the processes. Nothing waits under it for a worker or a client."""
 
-    def __init__(self, settings: Settings, state: StateDir, launch: Launcher = process.launch_keeper) -> None:
+    def __init__(self, settings: Settings, state: StateDir, launch: Launcher | None = None) -> None:
         config = settings.worker
         rules = Rules(settings.grace, settings.idle_timeout, settings.cores, tuple(config.envs), config.reuse)
         self.settings = settings
         self.state = state
         self.pool = Pool(settings.workers, rules)
         self.processes: dict[str, Process] = {}
+        self.starter = Starter(settings, state, launch)
+        self.snapshots = Snapshots(state.snapshots)
         self.enforcer = Enforcer(self.processes)
         self.crashes: deque[Crash] = deque(maxlen=_KEPT_FOLDERS)
         self.totals: Counter[str] = Counter()  # of events, and of what workers that are gone had done
         self.start_failure: str | None = None  # if the last try at starting a worker failed, how
         self.lock = threading.RLock()
         self._on_lease_end: Callable[[Lease], None] = lambda lease: None
-        self._launch = launch
+        self._attempts: Counter[str] = (
+            Counter()
+        )  # of each worker whose fork server has died before forking it
+        self._renewed = -math.inf
         self._old_folders: dict[bool, deque[Path]] = {
             True: deque(),
             False: deque(),
@@ -66,6 +75,7 @@ class Supervisor:
     def start(self) -> int:
         """Returns the number of leases whose workers were adopted."""
         self._adopt()
+        self.starter.attend(clock.now())
         adopted = sum(bool(lease.workers) for lease in self.pool.leases.values())
         self._thread.start()
         return adopted
@@ -78,6 +88,7 @@ class Supervisor:
         """Returns the workers that should have ended and could not be made to."""
         with self.lock:
             self._stopping = True
+            self.starter.close(keep_workers=keep_workers)
             if not keep_workers:
                 # Not ended, only forgotten: holders see a crash, and recover as their on_crash says.
                 for lease in self.pool.leases.values():
@@ -87,6 +98,7 @@ class Supervisor:
                     self._perform(Stop(name))
         if not keep_workers:
             self._await_exits()
+            self.snapshots.end_all()
         self._running = False
         self._ring()
         self._thread.join()
@@ -99,6 +111,11 @@ class Supervisor:
             self.state.catch_up()
             os.close(self._bell)
         return left
+
+    def renew(self) -> None:
+        """Workers from now on import their code anew. Copies of earlier snapshots cannot, so they are due."""
+        self.starter.renew()
+        self._renewed = time.monotonic()
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Pool]:
@@ -156,8 +173,13 @@ class Supervisor:
                 self._advance(dead=gone)  # first, in case their leases had ended in good order
                 for name in gone:
                     self._note_exit(name)
-            self.enforcer.enforce(clock.now())
+            self.enforcer.enforce(now := clock.now())
             self._advance()
+            self.starter.attend(now)
+            if self.snapshots.is_sweep_due(now):
+                self.snapshots.sweep(
+                    {lease.short for lease in self.pool.leases.values() if lease.reserved}, now
+                )
             self.state.catch_up()
 
     def _advance(self, dead: list[str] | None = None) -> None:
@@ -176,10 +198,10 @@ class Supervisor:
 
     def _perform(self, effect: Effect) -> None:
         match effect:
-            case Start(name, warm):
-                self._start(self.pool.workers[name], warm)
-            case Stop(name) if name in self.processes:
-                self.enforcer.order(name, files.STOP, clock.now())
+            case Start(name, warm, snapshot):
+                self._start(self.pool.workers[name], warm, snapshot)
+            case Stop(name, discard) if name in self.processes:
+                self.enforcer.order(name, files.DISCARD if discard else files.STOP, clock.now())
             case Clear(name, lease_id, reason) if name in self.processes:
                 self.processes[name].send(Command("clear", lease_id, reason))
             case MarkDue(name) if name in self.processes:
@@ -188,16 +210,17 @@ class Supervisor:
                 self.state.save(lease)
             case Forget(lease):
                 self.state.forget(lease)
+                self.snapshots.end_with_lease(lease.short)
                 self._on_lease_end(lease)
             case Log(event, fields):
                 self.totals[event] += 1
                 events.event(event, **fields)
 
-    def _start(self, worker: Worker, warm: str | None) -> None:
-        assignment = Assignment(self.settings.worker, worker.slot, warm, time.time(), VERSION)
+    def _start(self, worker: Worker, warm: str | None, snapshot: str | None) -> None:
+        assignment = Assignment(self.settings.worker, worker.slot, warm, time.time(), VERSION, snapshot)
         folder = self.state.workers / worker.name
         try:
-            self.processes[worker.name] = Process.start(folder, assignment, self.settings, self._launch)
+            self.processes[worker.name] = self.starter.start(worker.name, assignment, snapshot)
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
             crash = Crash(
@@ -212,6 +235,10 @@ class Supervisor:
             self.pool.never_started(worker.name, crash, clock.now())
         else:
             self.start_failure = None
+            if (
+                record := snapshot and snapshot_files.read(self.state.snapshots / snapshot)
+            ) and record.taken < self._renewed:
+                self.pool.workers.retire(worker.name, clock.now())
             self.totals["worker started"] += 1
             events.event("worker started", worker=worker.name, slot=worker.slot, env=worker.env)
             self._ring()  # so that the loop watches it
@@ -219,9 +246,18 @@ class Supervisor:
     def _note_exit(self, name: str) -> None:
         dead, worker = self.processes.pop(name), self.pool.workers[name]
         dead.close(exited=True)
-        status = dead.status
+        status, snapshot = dead.status, dead.assignment.snapshot
         self.totals.update(dead.counts())
         crash = process.read_crash(dead.folder, worker.env or "")
+        attempts = self._attempts.pop(name, 0) + 1
+        if self.starter.was_never_forked(name):
+            wanted = not self._stopping and worker.state in (State.IDLE, State.HELD)
+            if wanted and not snapshot and attempts < _FORK_ATTEMPTS:
+                shutil.rmtree(dead.folder, ignore_errors=True)
+                self._attempts[name] = attempts
+                return self._start(worker, dead.assignment.warm, None)
+            why = f"its snapshot is gone: {self.snapshots.why_gone(snapshot)}" if snapshot else "fork failed"
+            crash = msgspec.structs.replace(crash, cause=f"could not be started ({why})")
         if self.enforcer.forget(name):
             cause = "was killed together with its keeper, since neither answered"
             crash = msgspec.structs.replace(crash, cause=cause, timed_out=True)
@@ -234,7 +270,7 @@ class Supervisor:
             events.event("worker stopped", worker=name, env=worker.env)
         self._keep_for_logs(dead.folder, crashed)
         failed_to_start = status[status_block.PHASE] in (status_block.STARTING, status_block.BUILDING)
-        self.pool.exited(name, crash, failed_to_start, clock.now())
+        return self.pool.exited(name, crash, failed_to_start and not snapshot, clock.now())
 
     def _report(self, crash: Crash) -> None:
         self.crashes.append(crash)

@@ -74,10 +74,11 @@ class Workers(Mapping[str, Worker]):
         for worker in self._in(State.IDLE):
             if worker.last_lease == lease.id:  # or one would pile up for each move that is called off
                 self.stop(worker.name, now)
-        if fitting := [worker for worker in self._in(State.IDLE) if worker.env in (lease.env, None)]:
+        fitting = [worker for worker in self._in(State.IDLE) if worker.env in (lease.env, None)]
+        if fitting and not lease.snapshot:
             worker = max(fitting, key=lambda worker: (worker.env is not None, worker.since))
         elif len(self) < limit:
-            worker = self._start(None, now)
+            worker = self._start(None, now, lease.snapshot)
         else:
             return None
         worker.state, worker.lease, worker.env, worker.since = State.HELD, lease.id, lease.env, now
@@ -94,6 +95,12 @@ class Workers(Mapping[str, Worker]):
         worker = self[name]
         worker.state, worker.since = State.STOPPING, now
         self._effects.append(Stop(name))
+
+    def discard(self, name: str, now: float) -> None:
+        """For a worker that a copy replaces, which need not wait for it."""
+        worker = self[name]
+        worker.state, worker.since, worker.overlapped = State.STOPPING, now, True
+        self._effects.append(Stop(name, discard=True))
 
     def retire(self, name: str, now: float) -> None:
         """It stops now if it is idle, and otherwise once its envs have moved or its lease has ended."""
@@ -174,12 +181,12 @@ class Workers(Mapping[str, Worker]):
         count, last = self._failures.get(env, (0, 0.0))
         return count > 0 and now < last + min(longest / 30 * 2 ** min(count - 1, 10), longest)
 
-    def _start(self, warm: str | None, now: float) -> Worker:
+    def _start(self, warm: str | None, now: float, snapshot: str | None = None) -> Worker:
         taken = {worker.slot for worker in self._by_name.values()}
         slot = next(slot for slot in itertools.count() if slot not in taken)
         worker = Worker(f"w{secrets.token_hex(4)}", slot, warm, now)
         self._by_name[worker.name] = worker
-        self._effects.append(Start(worker.name, warm))
+        self._effects.append(Start(worker.name, warm, snapshot))
         return worker
 
     def _in(self, *states: State) -> list[Worker]:

@@ -23,6 +23,9 @@ class Config(Struct, frozen=True):
     recycle_memory: int | None = None
     path: tuple[str, ...] = ()  # joins sys.path once our own packages are loaded
     own_process: bool = True  # False in a thread of the caller, whose globals are not ours to touch
+    preload: tuple[str, ...] = ()  # those of `imports` that the template imports
+    max_snapshots: int = 256
+    orphan_timeout: float = 60.0
 
     def served(self, env: str | None) -> str:
         """The id that a request for `env` stands for."""
@@ -47,6 +50,7 @@ class Assignment(Struct, frozen=True):
     warm: str | None  # the env to build ahead of need
     started: float
     protocol: int
+    snapshot: str | None = None  # the name of the one that it is a copy of
 
 
 def close_matches(name: str, names: Iterable[str]) -> str:

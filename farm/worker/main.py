@@ -26,13 +26,22 @@ class _Stop(BaseException):
 
 
 def main() -> None:
+    """In a fresh interpreter. The template does as much before it forks."""
     folder, control = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
     del sys.argv[1:]  # some simulators parse it
     control.set_inheritable(False)
+    sys.path[:0] = _assignment(folder).config.path
+    run(folder, control)
+
+
+def _assignment(folder: str) -> Assignment:
+    return msgspec.json.decode(Path(folder, files.CONFIG).read_bytes(), type=Assignment)
+
+
+def run(folder: str, control: socket.socket) -> None:
     faulthandler.enable()
     faulthandler.register(files.STACK_SIGNAL)
-    assignment = msgspec.json.decode(Path(folder, files.CONFIG).read_bytes(), type=Assignment)
-    server = Server(folder, control, assignment)
+    server = Server(folder, control, _assignment(folder))
 
     def stop(*_: object) -> None:
         if not server.closing:
@@ -41,11 +50,10 @@ def main() -> None:
 
     def forget_in_child() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        control.close()
+        server.let_go()
 
     signal.signal(signal.SIGTERM, stop)
     os.register_at_fork(after_in_child=forget_in_child)
-    sys.path[:0] = assignment.config.path
     code = 0
     try:
         server.run()

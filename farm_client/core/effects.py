@@ -66,6 +66,20 @@ class Replace(Effect, frozen=True):
     grant: Grant
     released: bool
     seconds: float
+    reason: str = "crash"  # or "restore"
+
+
+class Fork(Effect, frozen=True):
+    """As `Replace`, with a worker that is a copy of a snapshot. Raises SnapshotLost if there is none to be had.
+
+    After a crash only the lease's own farm is asked. The reason "overlap" adds a worker, and stops none.
+    """
+
+    farm: Any
+    grant: Grant
+    snapshot: str
+    reason: str
+    seconds: float
 
 
 class AskSuccessor(Effect, frozen=True):

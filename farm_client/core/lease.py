@@ -18,14 +18,27 @@ from msgspec.structs import replace
 
 from farm_client.core.history import Journal, LastSeen
 from farm_client.core.options import Options
+from farm_client.core.saved import Saved
 from farm_client.core.states import LIVE, TRANSITIONS, Event, State
 from farm_client.core.stream import Stream
 from farm_client.protocol.errors import MALFORMED, FarmError, LeaseLost, malformed
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import JOURNALLED, SPACES, Build, Description, Grant, Notes, Op
+from farm_client.protocol.messages import (
+    JOURNALLED,
+    SPACES,
+    Build,
+    Description,
+    Grant,
+    Notes,
+    Op,
+    fields,
+    parse,
+)
 from farm_client.protocol.replies import Reply
 from farm_client.protocol.text import printable
-from farm_client.protocol.values import Message, decode, encode
+from farm_client.protocol.values import Message, copy_of, decode, encode
+
+_REMEMBERED = frozenset({Op.SET, Op.SNAPSHOT})
 
 
 class Call(Struct, eq=False):
@@ -36,6 +49,7 @@ class Call(Struct, eq=False):
     message: Message
     timeouts: int = 1  # how many times call_timeout it may take
     persistent: bool = False  # it stays queued, and does not fail, if no new worker can be had
+    saved: Saved | None = None  # for a restore, which is a procedure and no request
     queued: bool = False
     request: Frame | None = None  # with its number, once it is the oldest call
     results: Any = None  # a list, once the replies have been applied
@@ -75,6 +89,12 @@ class Lease:
     def grant(self) -> Grant:
         return self.streams[0].grant
 
+    @property
+    def needs_procedure(self) -> bool:
+        """Whether its oldest call has to wait for one."""
+        restores = self.state is LIVE and bool(self.calls and self.calls[0].saved)
+        return restores or self.state in (State.RECONNECTING, State.MOVING, State.REBUILDING)
+
     def where(self, index: int | None = None) -> str:
         """Names the env at `index`, or all of ours, for a message."""
         who = env = printable(self.grant.env)
@@ -98,8 +118,11 @@ class Lease:
 
     def outgoing(self, now: float) -> list[Stream]:
         """The streams whose `request` the driver must now send. Only for a live lease with a call."""
-        call, unsent = self.calls[0], []
+        call = self.calls[0]
+        unsent: list[Stream] = []
         if (request := call.request) is None:
+            if call.saved:
+                return unsent
             self._number += 1
             request = call.request = Frame(call.op, self._number, call.message)
         for stream in self.streams:
@@ -146,7 +169,7 @@ class Lease:
                 if (reply := stream.reply) is None or stream.request is not call.request:
                     return False
             results, notes = reply if len(self.streams) == 1 else _merged(self.streams)  # type: ignore[misc]
-            if notes or self.last_seen or call.op == Op.SET:
+            if notes or self.last_seen or call.op in _REMEMBERED:
                 self._apply(call, call.request, results, notes)
             else:  # there is nothing to remember
                 call.results = results
@@ -165,21 +188,44 @@ class Lease:
                 errors, suspended = [*errors, *self.note(notes, request.number)], notes.suspended
             if self.last_seen:
                 self.last_seen.add(call.op, results)
-            if request.op in JOURNALLED and (lost := self.journal.record(request, self.streams[0].seconds)):
-                self._overflow(lost)
+            if request.op in JOURNALLED and (oldest := self.journal.record(request, self.streams[0].seconds)):
+                self._overflow(oldest)
             if call.op == Op.SET:
                 self._remember_attribute(call.message, results)
+            elif call.op == Op.SNAPSHOT:
+                results = [self._save(results, whole=not errors)]
         except MALFORMED as error:
             errors, suspended = [malformed(self.where(), error)], None
         results = call.results + results if call.results else results
         call.results, call.errors, call.suspended = results, errors, suspended or {}
 
-    def _overflow(self, indices: list[int]) -> None:
-        self.warn_once(
-            f"has more calls to replay than its share of journal_bytes holds ({self.journal.limit:,} bytes). "
-            "A crash now ends its episode, as under on_crash='truncate'. Raise journal_bytes to prevent that."
+    def _overflow(self, oldest: int) -> None:
+        journal = self.journal
+        if losses := journal.losses(oldest):
+            episodes_fit = all(journal.episodes.get(index, (0,))[0] >= oldest for index in losses)
+            outcome = (
+                "replays only its episode, and what it keeps across episodes starts afresh"
+                if episodes_fit
+                else "ends its episode, as under on_crash='truncate'"
+            )
+            self.warn_once(
+                f"has more calls to replay than its share of journal_bytes holds ({journal.limit:,} bytes). "
+                f"A crash now {outcome}. Raise journal_bytes to prevent that."
+            )
+        journal.trim(oldest)
+
+    def _save(self, results: list[Any], *, whole: bool) -> Saved:
+        """Unless the workers' snapshots are `whole`, it has the history too, if there is one."""
+        seen, space = self.last_seen, self.as_built.observation_space
+        return Saved(
+            self.grant.env,
+            fields(self.build),
+            self.first,
+            parse(results[::-1], list[tuple[str, list[int]]]),
+            None if whole else self.journal.history(self.size),
+            {index: dict(values) for index, values in self.attributes.items()},
+            {index: copy_of(seen.of(index, space)) for index in range(self.size)} if seen else {},
         )
-        self.journal.forget(indices)
 
     def _remember_attribute(self, message: Message, results: list[Any]) -> None:
         name, values, *_ = decode(message)
@@ -208,22 +254,39 @@ class Lease:
         self.journal.forget(call.suspended)  # their resets will never run
         call.results, call.errors, call.suspended = [], [error], {}
 
+    def finish(self, call: Call) -> None:
+        call.results = []
+
     def end(self, error: LeaseLost) -> None:
         if self.state is not State.CLOSED:
             self._end = error
         self.fire(Event.ENDED)
 
-    # What the procedures of recovery.py do to a lease
+    # What the procedures do to a lease
 
     def request(self, op: int, *args: Any) -> Frame:
         self._number += 1
         return Frame(op, self._number, encode(args))
 
-    def describe(self, description: Description, *, adopt: bool = False) -> None:
+    def describe(self, description: Description, *, adopt: bool = False, as_built: Any = None) -> None:
         """`adopt` is for envs that another holder has built: the worker tells how to build them again."""
-        self.description = self.as_built = description
+        self.description, self.as_built = description, as_built or description
         if adopt:
             self.build = replace(self.build, recipes=description.recipes)
+
+    def take_up(self, saved: Saved) -> None:
+        """Forgets its past for the snapshot's."""
+        self.build = parse(saved.build, Build)
+        self.journal = Journal(self.journal.limit, saved.history)
+        self.last_seen = self.last_seen and LastSeen(saved.seen)
+        self.attributes = {index: dict(values) for index, values in saved.attributes.items()}
+        starts = [first for first, _ in self.journal.checkpoints.values()]
+        self._number = max(self._number, 0, *starts, *(entry[0].number for entry in self.journal.entries))
+
+    def spread(self, indices: list[list[int]]) -> None:
+        """Says which envs each of its workers holds, the oldest first."""
+        olds = zip(reversed(self.streams[1:]), indices, strict=False)
+        self._left_behind = {index: old for old, own in olds for index in own}
 
     def forget_changed_spaces(self) -> None:
         """The envs are on a new worker, and have not been replayed there."""
@@ -262,6 +325,10 @@ class Lease:
         self.streams = [stream for stream in self.streams if stream is not gone]
         self._left_behind = {i: old for i, old in self._left_behind.items() if old is not self.streams[0]}
 
+    def excuse(self, call: Call) -> None:
+        """Its last crash may have come from a leak that the next replay sheds."""
+        call.blamed -= 1
+
     def crashed(self, call: Call | None, *, blame: bool) -> None:
         """The call gets a new number, since the next worker's first requests come before it."""
         if call:
@@ -280,5 +347,6 @@ def _merged(streams: list[Stream]) -> Reply:
         warnings=[text for notes in each for text in notes.warnings],
         digests=[next((digest for digest in own if digest is not None), None) for own in digests],
         checkpoints={index: state for notes in each for index, state in notes.checkpoints.items()},
+        episodes={index: state for notes in each for index, state in notes.episodes.items()},
         suspended={index: state for notes in each for index, state in notes.suspended.items()},
     )

@@ -8,7 +8,7 @@ class State(Enum):
     LIVE = "live"  # calls are sent and replies applied; in every other state calls wait
     RECONNECTING = "reconnecting"  # a stream is down, and its worker may be alive or dead
     MOVING = "moving"  # envs have stopped before a reset, which is to run on a new worker
-    REBUILDING = "rebuilding"  # a worker has died, and a new one must take over the envs
+    REBUILDING = "rebuilding"  # a worker has died or been given up, and a new one must take over the envs
     CLOSED = "closed"
 
 
@@ -19,6 +19,7 @@ class Event(Enum):
     SUSPENDED = "suspended"
     CONTINUED = "continued"
     CRASHED = "crashed"
+    REPLACED = "replaced"  # by a worker that is to take up a snapshot
     ENDED = "ended"  # the holder closed it, or the farm took it away
 
 
@@ -31,6 +32,11 @@ TRANSITIONS = {
     (State.MOVING, Event.CONTINUED): State.LIVE,
     (State.MOVING, Event.CRASHED): State.REBUILDING,
     (State.REBUILDING, Event.BUILT): State.LIVE,
+    (State.STARTING, Event.REPLACED): State.STARTING,
+    **{
+        (state, Event.REPLACED): State.REBUILDING
+        for state in (State.LIVE, State.RECONNECTING, State.REBUILDING)
+    },
     **{(state, Event.ENDED): State.CLOSED for state in State},
     **{(State.CLOSED, event): State.CLOSED for event in Event},  # a recovery may finish after `close`
 }

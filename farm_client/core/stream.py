@@ -10,7 +10,7 @@ from typing import Any
 from farm_client.core.options import Options
 from farm_client.protocol.errors import LeaseLost, ProtocolError
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import Grant, Hello, Op, fields
+from farm_client.protocol.messages import Grant, Hello, Op, Welcome, fields, parse
 from farm_client.protocol.replies import Reply, decode_reply
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import decode, encode
@@ -29,6 +29,7 @@ class Stream:
         # Starting is slower than stepping, so a tight call_timeout alone does not end it.
         self.start_timeout = max(self.timeout, float(options.acquire_timeout))
         self.hears_progress = "progress" in grant.features  # or else a request needs time for all its parts
+        self.features: list[str] = []  # what its worker can do beyond the first release
         self.connection: Any = None  # None until the worker has first greeted us
         self.connected = False  # nothing that was sent or received on `connection` has been lost
         self.released = False  # the worker is no longer ours to give back
@@ -97,7 +98,8 @@ class Stream:
         hello = Hello(self.grant.lease, self._holder, resume, self.timeout, self.options.compress, True)
         return Frame(Op.HELLO, 0, encode(fields(hello)))
 
-    def connect(self, connection: Any) -> None:
+    def connect(self, connection: Any, hello: Frame) -> None:
+        self.features = parse(decode(hello.message), Welcome).features
         self.connection, self.sent, self.connected = connection, None if self.waiting else self.request, True
 
     def give_up_at(self, proposed: float) -> float:

@@ -6,9 +6,10 @@ import time
 from typing import Any
 
 from farm_client.core import effects
+from farm_client.farms import snapshots
 from farm_client.farms.connection import Connection, attempts
 from farm_client.farms.fleet import Fleet, Granted
-from farm_client.protocol.errors import AuthError, FarmError, FarmFull, FarmUnavailable
+from farm_client.protocol.errors import AuthError, FarmError, FarmFull, FarmUnavailable, SnapshotLost
 from farm_client.protocol.messages import Grant, parse
 
 _MOVE_SECONDS = 20.0  # a worker with one env must be gone before its successor starts
@@ -21,9 +22,11 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
             return farm.open_wire(ticket, deadline)
         case effects.AskTicket(farm, grant, seconds, kill):
             return _ask_ticket(fleet, farm, grant, seconds, kill)
-        case effects.Replace(farm, grant, released, seconds):
-            same = None if released else _replace(fleet, farm, grant, seconds)
+        case effects.Replace(farm, grant, released, seconds, reason):
+            same = None if released else _replace(fleet, farm, grant, seconds, reason=reason)
             return same or fleet.acquire(grant.env, 1, seconds)[0]
+        case effects.Fork(farm, grant, snapshot, reason, seconds):
+            return _fork(fleet, farm, grant, snapshot, reason, seconds)
         case effects.AskSuccessor(farm, grant, overlap):
             with contextlib.suppress(FarmUnavailable, FarmFull, AuthError):
                 return _ask_successor(fleet, farm, grant, "overlap" if overlap else "move")
@@ -55,16 +58,35 @@ def _ask_ticket(fleet: Fleet, farm: Connection, grant: Grant, seconds: float, ki
     raise failure
 
 
-def _replace(fleet: Fleet, farm: Connection, grant: Grant, seconds: float) -> Granted | None:
+def _replace(fleet: Fleet, farm: Connection, grant: Grant, seconds: float, **how: str) -> Granted | None:
     """A new worker under the same id, unless the farm is gone or has forgotten the lease."""
     until = fleet.patience(farm, max(seconds, _REPLACE_SECONDS))
     try:
-        answer = farm.insist("replace", until, waits=True, **_naming(grant))
+        answer = farm.insist("replace", until, waits=True, **_naming(grant), **how)
     except (FarmUnavailable, FarmFull, AuthError):
         if fleet.alone() is farm:
             raise
         return None
     return answer and (farm, parse(answer, Grant))
+
+
+def _fork(
+    fleet: Fleet, farm: Connection, grant: Grant, snapshot: str, reason: str, seconds: float
+) -> Granted:
+    """A snapshot stays on its box, so the lease goes there if it has moved since."""
+    failure = SnapshotLost("The snapshot is gone, or its farm is out of reach.")
+    try:
+        if "snapshots" in grant.features and (
+            same := _replace(fleet, farm, grant, seconds, reason=reason, snapshot=snapshot)
+        ):
+            return same
+    except SnapshotLost as error:
+        if fleet.alone() is farm:
+            raise
+        failure = error
+    if reason == "crash":
+        raise failure
+    return snapshots.lease(fleet, grant.env, [snapshot], seconds)[0]
 
 
 def _ask_successor(fleet: Fleet, farm: Connection, grant: Grant, reason: str) -> Granted | None:

@@ -62,6 +62,9 @@ class Fleet:
                 farm.update(listed.get(farm, farm.address), dispensable=self._only(self._listed) is not farm)
         return self._listed
 
+    def without_tokens(self) -> str | list[str]:
+        return addressing.without_tokens(self._entries)
+
     def alone(self) -> Connection | None:
         """The farm, if there is no other to turn to."""
         return self._only(self.farms())
@@ -103,7 +106,7 @@ class Fleet:
         deadline = time.monotonic() + timeout
         if (farm := self.alone()) and farm not in avoid:
             try:
-                return _lease(farm, env, count, deadline)
+                return lease_on(farm, env, count, deadline)
             except (FarmFull, FarmUnavailable):
                 if self.alone() is farm:  # or else its name has gained records meanwhile
                     raise
@@ -192,11 +195,11 @@ class Fleet:
     ) -> list[Granted]:
         """Farms share no transaction: take without waiting, and on a shortfall give all back."""
         farms = list(shares)
-        answers = in_parallel(lambda farm: _lease(farm, env, shares[farm], time.monotonic()), farms)
+        answers = in_parallel(lambda farm: lease_on(farm, env, shares[farm], time.monotonic()), farms)
         granted = [one for answer in answers if not isinstance(answer, Exception) for one in answer]
         refusals = {m: error for m, error in zip(farms, answers, strict=True) if isinstance(error, Exception)}
         if refusals and all_or_none:
-            in_parallel(_give_back, granted)  # the grace time frees what we cannot
+            in_parallel(give_back, granted)  # the grace time frees what we cannot
             granted = []
         for farm, error in refusals.items():
             if not isinstance(error, LACKING):
@@ -247,7 +250,7 @@ def spread(offers: Mapping[T, Offer], count: int) -> Counter[T]:
     return shares
 
 
-def _lease(farm: Connection, env: str | None, count: int, deadline: float) -> list[Granted]:
+def lease_on(farm: Connection, env: str | None, count: int, deadline: float, **more: Any) -> list[Granted]:
     request: dict[str, Any] = {
         "env": env,
         "count": count,
@@ -255,13 +258,13 @@ def _lease(farm: Connection, env: str | None, count: int, deadline: float) -> li
         "holder": f"{socket.gethostname()}:{os.getpid()}",
         "protocol": VERSION,
     }
-    grants = parse(farm.insist("lease", deadline, waits=True, **request), list[Grant])
+    grants = parse(farm.insist("lease", deadline, waits=True, **request, **more), list[Grant])
     if len(grants) != count:
         raise ProtocolError(f"Farm {farm.name} granted {len(grants)} leases where {count} were asked for.")
     return [(farm, grant) for grant in grants]
 
 
-def _give_back(granted: Granted) -> None:
+def give_back(granted: Granted) -> None:
     farm, grant = granted
     farm.call("leave", PROBE_SECONDS, id=grant.lease, worker=grant.worker)
 

@@ -24,13 +24,15 @@ from farm_client.transport import watchdog
 from farm_client.transport.driver import Driver
 
 
-def drive(fleet: Fleet, leases: Sequence[Lease]) -> Driver:
-    return Driver(leases, functools.partial(control.perform, fleet))
+class FleetDriver(Driver):
+    def __init__(self, fleet: Fleet, leases: Sequence[Lease]) -> None:
+        super().__init__(leases, functools.partial(control.perform, fleet))
+        self.fleet = fleet
 
 
 def open_leases(
     fleet: Fleet, env: str | None, builds: Sequence[Build], options: Options, sizes: Sequence[int] = ()
-) -> Driver:
+) -> FleetDriver:
     """One lease for each build, started in parallel. For a vector, `sizes` counts the envs of each."""
     options = dataclasses.replace(options, journal_bytes=max(options.journal_bytes // len(builds), 1))
 
@@ -40,8 +42,13 @@ def open_leases(
         return [Lease(farm, grant, build, options, first) for (farm, grant), build, first in each]
 
     driver, _ = _with_workers(fleet, acquire, recovery.start, options, show_progress=bool(sizes))
+    return started(driver)
+
+
+def started(driver: FleetDriver) -> FleetDriver:
+    """Once its envs have been built."""
     bind_spaces(driver)
-    if options.recovers:
+    if driver.leases[0].options.recovers:
         watchdog.watch(driver)
     return driver
 
@@ -57,9 +64,9 @@ def is_known(fleet: Fleet, env: str | None, options: Options) -> bool:
     return all(known)
 
 
-def attach_lease(fleet: Fleet, lease_id: str, options: Options) -> Driver:
+def attach_lease(fleet: Fleet, lease_id: str, options: Options) -> FleetDriver:
     lease = Lease(*fleet.find(lease_id, options.acquire_timeout), Build([]), options)
-    driver = drive(fleet, [lease])
+    driver = FleetDriver(fleet, [lease])
     try:
         driver.runners[lease].run(recovery.attach(lease))
     except Crashed as crashed:
@@ -99,7 +106,7 @@ def _with_workers(
     procedure: Callable[[Lease], Procedure[Any]],
     options: Options,
     show_progress: bool = False,
-) -> tuple[Driver, list[Any]]:
+) -> tuple[FleetDriver, list[Any]]:
     deadline = time.monotonic() + options.acquire_timeout
 
     def run(driver: Driver, lease: Lease) -> Any:
@@ -116,7 +123,7 @@ def _with_workers(
             raise
 
     while True:
-        driver = drive(fleet, leases := acquire(max(deadline - time.monotonic(), 0)))
+        driver = FleetDriver(fleet, leases := acquire(max(deadline - time.monotonic(), 0)))
         with (
             contextlib.suppress(_TryElsewhere),
             closed_on_error(driver),

@@ -56,6 +56,14 @@ class Closed(LeaseLost, gymnasium.error.ClosedEnvironmentError):
         super().__init__(message)
 
 
+class CannotSnapshot(FarmError):
+    """The env's state is not all in its process, and there is no history to rebuild it from."""
+
+
+class SnapshotLost(FarmError):
+    """The snapshot was closed, its time ran out, or it ended with its env or its farm."""
+
+
 class LimitExceeded(FarmError):
     """A message or a request is past one of the documented limits."""
 
@@ -119,6 +127,8 @@ _BUILTIN: dict[type[FarmError], type[Exception]] = {
     FarmFull: RuntimeError,
     UnknownEnv: LookupError,
     LeaseLost: LookupError,
+    SnapshotLost: LookupError,
+    CannotSnapshot: RuntimeError,
     LimitExceeded: ValueError,
     ProtocolError: ValueError,
     EnvError: RuntimeError,
@@ -126,7 +136,7 @@ _BUILTIN: dict[type[FarmError], type[Exception]] = {
     EnvCrashed: RuntimeError,
 }
 _BY_NAME = {kind.__name__: kind for kind in _BUILTIN}
-_REFUSALS = (NotAllowed, UnknownEnv, LeaseLost, LimitExceeded, ProtocolError)
+_REFUSALS = (NotAllowed, UnknownEnv, LeaseLost, LimitExceeded, ProtocolError, CannotSnapshot)
 _TRUSTED = {
     f"{module.__name__}.{name}": kind
     for module in (builtins, gymnasium.error)

@@ -41,6 +41,8 @@ class Op:
     LOSE = 20
     CONTINUE = 21
     WORKING = 22  # from the worker, before a reply: the call's deadline starts anew
+    SNAPSHOT = 23
+    RESUME = 24
 
 
 STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH})
@@ -80,6 +82,12 @@ class Hello(Struct, frozen=True):
         return f"Hello({self.lease[:8]!r}...)"
 
 
+class Welcome(Struct, frozen=True):
+    """A worker's answer to a hello."""
+
+    features: list[str] = []  # see docs/protocol.md
+
+
 class WrapperRecipe(Struct, frozen=True):
     """By name where the farm allows that, else as code."""
 
@@ -107,6 +115,9 @@ class Build(Struct, frozen=True):
     autoreset: Autoreset = "Disabled"
     track: bool = False  # report checkpoints and digests
     vacant: bool = False  # the envs wait for a RESTORE, LOSE or CONTINUE
+    journal_bytes: int = (
+        0  # the size of the holder's journal, if it can use `snapshot` and `episodes` in notes
+    )
 
 
 class Description(Struct, frozen=True):
@@ -138,6 +149,9 @@ class Notes(Struct):
     # One env's "observation_space" or "action_space", if the request replaced, changed or seeded it.
     # A part that was not seeded comes with no generator.
     spaces: dict[str, Any] = {}
+    snapshot: str | None = None  # the id of one that was taken just before this request
+    # Checkpoints, taken at a reset, of envs that may keep more across episodes than these hold.
+    episodes: dict[int, bytes] = {}
 
 
 class Offer(Struct, frozen=True):

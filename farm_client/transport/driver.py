@@ -15,7 +15,6 @@ from time import monotonic
 from typing import Any
 
 from farm_client.core.lease import Call, Lease
-from farm_client.core.recovery import PROCEDURES
 from farm_client.core.states import LIVE
 from farm_client.core.stream import Stream
 from farm_client.protocol import limits
@@ -27,7 +26,7 @@ from farm_client.transport.polling import READ, WRITE
 from farm_client.transport.procedures import Control, Recovery, Runner
 
 _REVIEW_SECONDS = 0.1
-_RECOVERY_SECONDS = 0.002  # how often we look whether a recovery has finished
+_RECOVERY_SECONDS = 0.001  # how often we look whether a recovery has finished
 _FRESH_SECONDS = 0.5  # an older failure of a recovery is not raised, since the farm may be back
 _FORKED = "This env belongs to the process that made it. Make another one after forking."
 _pid = os.getpid()  # kept here, since asking for it at each step would be a system call
@@ -164,7 +163,7 @@ class Driver:
         """Sends the lease's oldest call, unless it has been. False if the lease needs a review."""
         if lease.state is not LIVE or lease in self._recoveries:
             return False
-        usual, self._transferring = True, lease
+        usual, self._transferring = not lease.calls[0].saved, lease
         for stream in lease.outgoing(now):
             request: Any = stream.request
             try:
@@ -190,7 +189,7 @@ class Driver:
                 lease.check(self._polled)
                 if lease.calls:
                     self._send(lease, now)
-                if lease.state in PROCEDURES and (lease.calls or unattended):
+                if lease.needs_procedure and (lease.calls or unattended):
                     self._recoveries[lease] = Recovery(lease, self.runners[lease])
             if lease in self._recoveries:
                 self._recoveries[lease].start()

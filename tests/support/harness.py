@@ -187,19 +187,19 @@ class Box:
             self.daemon.terminate()
             self.daemon.wait(30)
             with contextlib.suppress(AssertionError):
-                wait_until(lambda: not self.processes(), 5)
+                wait_until(lambda: not self.processes(""), 5)
             orderly = True
         else:
             orderly = False
-        left = self.processes()
+        left = self.processes("")
         for process in left:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         assert not (orderly and left), f"processes outlived their farm: {left}"
 
-    def processes(self):
-        """The keepers and workers of this state directory, adopted or not."""
-        mark = str(self.state / "workers")
+    def processes(self, kind="workers"):
+        """The keepers and workers of this state directory, adopted or not; or its "snapshots" or "template"."""
+        mark = os.path.join(self.state, kind)
         found = psutil.process_iter(["cmdline"])
         return [one for one in found if any(word.startswith(mark) for word in one.info["cmdline"] or ())]
 

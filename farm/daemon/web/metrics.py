@@ -18,6 +18,9 @@ _GAUGES = {
     "farm_leases": ("leases", "Leases that count against the capacity."),
     "farm_waiting_acquires": ("waiting", "Acquires that wait for room."),
     "farm_draining": ("draining", "1 if the farm refuses new leases."),
+    "farm_snapshots": ("snapshots", "Snapshots that clients have taken."),
+    "farm_max_snapshots": ("max_snapshots", "The most of those."),
+    "farm_replay_snapshots": ("replay_snapshots", "Snapshots from which a replay would start."),
 }
 _COUNTERS = {
     "farm_steps": ("steps", "Env steps."),

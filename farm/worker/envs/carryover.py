@@ -20,7 +20,7 @@ class Carryover:
 
     def note_call(self, name: str) -> None:
         if name.removeprefix("unwrapped.") not in forgetful.READERS:
-            self._spoil(f"the call of {name!r}")
+            self.spoil(f"the call of {name!r}")
 
     def note_assignment(self, name: str) -> None:
         self.assigned = [other for other in self.assigned if other != name] + [name]
@@ -31,8 +31,8 @@ class Carryover:
             held = checkpoint.attribute_values(self._env, self.assigned)
             for name in self.assigned:
                 if name not in held:
-                    self._spoil(f"the assignment to {name!r}")
+                    self.spoil(f"the assignment to {name!r}")
 
-    def _spoil(self, cause: str) -> None:
+    def spoil(self, cause: str) -> None:
         if self.exact:
             self.exact, self.spoiled_by = False, cause

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from farm.worker.config import Config
 from farm.worker.envs.stand_ins import with_stand_ins
 from farm.worker.process.progress import Progress
@@ -36,6 +38,8 @@ class Context:
         self.recycle_rule = rule
         self.autoreset = build.autoreset
         self.track = build.track
+        self.tracks_episodes = bool(build.track and build.journal_bytes)
+        self._checkpointed: set[int] = set()
         # One env has the process, and so its global generators, to itself.
         self.with_globals = config.own_process and len(build.recipes) == 1
         # The holder has been told that the envs are exact, and has not been warned since.
@@ -49,6 +53,18 @@ class Context:
         if self.notes is None:
             self.notes = Notes()
         return self.notes
+
+    def offer_checkpoint(self, index: int, data: bytes) -> None:
+        self.note().checkpoints[index] = data
+        self._checkpointed.add(index)
+
+    def take_checkpointed(self) -> set[int]:
+        """The envs that have had a checkpoint since this was last asked."""
+        checkpointed, self._checkpointed = self._checkpointed, set()
+        return checkpointed
+
+    def offer_snapshot(self, snapshot_id: str) -> None:
+        self.notes = replace(self.note(), snapshot=snapshot_id)
 
     def clear_notes(self) -> None:
         self.notes = None

@@ -55,6 +55,7 @@ class Hosted:
         self._context = context
         self._phase_when_back = Phase.UNSTARTED  # from being absent
         self._told_of_starting_over = False  # by this worker or, across recycles, an earlier one
+        self._has_had_episode = False  # since its last checkpoint
         self._has_checks = known.is_known(env)  # steps still pass through Gymnasium's checking wrappers
         self._play: Callable[[Any], Step] = self._play_tracked if context.track else env.step
         if not vacant:
@@ -120,7 +121,9 @@ class Hosted:
         self._come_back()
         saved = loads(data)
         self._restore_state(saved["state"])
-        self.digest = 0
+        self.digest = parse(saved.get("digest", 0), int)
+        if "digest" in saved:  # so that the digest runs on, as it did
+            self.carryover.spoil("an earlier call")
         if "lost" in saved:
             self._mark_lost(saved["lost"])
         if "reset" in saved:
@@ -176,9 +179,9 @@ class Hosted:
 
     def _send_checkpoint(self, **what_follows: Any) -> None:
         """Gives the holder a checkpoint, from which a replay would start."""
-        self.digest = 0
+        self.digest, self._has_had_episode = 0, False
         if self._context.track and not self._context.replaying:
-            self._context.note().checkpoints[self.index] = self._checkpoint(**what_follows)
+            self._context.offer_checkpoint(self.index, self._checkpoint(**what_follows))
 
     def _checkpoint(self, **what_follows: Any) -> bytes:
         with_globals = self._context.with_globals and not self.carryover.exact
@@ -201,9 +204,14 @@ class Hosted:
         if context.track:
             if self.carryover.assigned:
                 self.carryover.check_assignments()
-            # An env that is not exact keeps its old checkpoint, so a replay repeats all that came since.
             if self.carryover.exact or moved:
                 self._send_checkpoint(reset=(seed, options))
+            elif self._has_had_episode and context.tracks_episodes and not context.replaying:
+                # It may lack what the env keeps across episodes, so the holder falls back on it last.
+                context.note().episodes[self.index] = self._checkpoint(
+                    reset=(seed, options), digest=self.digest
+                )
+            self._has_had_episode = True
         context.recycle_rule.count_reset(self.index)
         # Its own deadline. Meanwhile the clock stops for the other envs' steps in the same request.
         left = context.progress.renew()
@@ -212,7 +220,8 @@ class Hosted:
         finally:
             context.progress.renew(left)
         if self._has_checks:
-            self._has_checks = known.pass_spent_checks(self.env)
+            self._has_had_episode = False  # since its last checkpoint
+        self._has_checks = known.pass_spent_checks(self.env)
         if context.track:
             self.digest = checkpoint.after_reset(self.digest, observation, self.env)
         reward, terminated, truncated, final = outcome

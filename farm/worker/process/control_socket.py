@@ -12,14 +12,20 @@ import msgspec
 from farm.worker.process import files
 from farm.worker.process.tls import TlsFiles
 
+FORK_SERVER_BACKLOG = 4096  # it may be asked for all of a farm's workers at once
+
 
 class Command(msgspec.Struct, frozen=True):
-    what: str  # "stream", which comes with a socket; "clear"; or "picture"
+    what: str  # "stream", which comes with a socket; "clear"; "picture"; or, to a fork server, "start"
     lease: str
     reason: str = ""
     tls: TlsFiles | None = None
     index: int = msgspec.field(default=0, name="place")  # of the env to draw
     reply_fd: int | None = None  # where the picture goes, which `receive` fills in
+    # Of the worker to start. Its keeper's FIFO and its own control socket come along.
+    folder: str = ""
+    slot: int = 0
+    orphan_timeout: float = 0.0
 
 
 @contextlib.contextmanager
@@ -36,12 +42,12 @@ def _short_path(folder: str) -> Iterator[str]:
         os.close(fd)
 
 
-def listen(folder: str) -> socket.socket:
+def listen(folder: str, backlog: int = 128) -> socket.socket:
     """Called before the worker exists, so that commands can queue while it starts."""
     with contextlib.ExitStack() as on_error, _short_path(folder) as path:
         listener = on_error.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(path)
-        listener.listen(128)
+        listener.listen(backlog)
         on_error.pop_all()
     return listener
 
@@ -58,18 +64,25 @@ def send(folder: str, message: Command, fds: Sequence[int] = ()) -> bool:
     return True
 
 
-def receive(listener: socket.socket) -> tuple[Command, socket.socket | None] | None:
-    """The next command, with the stream that came with it. It waits as long as `listener` does."""
+def receive_with_descriptors(listener: socket.socket) -> tuple[Command | None, list[int]]:
+    """The next command, if a whole one has come. It waits as long as `listener` does."""
+    fds: list[int] = []
     try:
         with listener.accept()[0] as caller:
             caller.settimeout(1)
-            data, fds, _, _ = socket.recv_fds(caller, 1 << 16, 1)
-        passed = socket.socket(fileno=fds[0]) if fds else None
-        if passed:
-            passed.set_inheritable(False)
-        message = msgspec.json.decode(data, type=Command)
-        if passed and message.what == "picture":
-            return msgspec.structs.replace(message, reply_fd=passed.detach()), None
-        return message, passed
+            data, fds, _, _ = socket.recv_fds(caller, 1 << 16, 2)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return msgspec.json.decode(data, type=Command), fds
     except (OSError, msgspec.DecodeError):
-        return None
+        for fd in fds:
+            os.close(fd)
+        return None, []
+
+
+def receive(listener: socket.socket) -> tuple[Command | None, socket.socket | None]:
+    """For a worker: the next command, with the stream that came with it."""
+    command, fds = receive_with_descriptors(listener)
+    if command and fds and command.what == "picture":
+        return msgspec.structs.replace(command, reply_fd=fds[0]), None
+    return command, socket.socket(fileno=fds[0]) if fds else None

@@ -7,16 +7,27 @@ CONFIG = "config.json"
 CONTROL_SOCKET = "door"  # a Unix socket, through which the daemon passes streams
 LOG = "log"
 OLD_LOG = "log.1"
+READY = "ready"  # in the template's folder, once it forks
 EXIT = "exit"  # "CODE WHY", written by the keeper once no descendant is left
 
 # A FIFO that the keeper reads and the daemon writes. Each sees from it whether the other lives, so
 # nobody goes by a pid, which may have become a stranger's.
 ORDERS = "orders"
 STOP, EXPIRE = b"s", b"x"
+DISCARD = b"sk"  # stop without closing the envs, which live on in a copy. An older keeper reads STOP in it
 
 STACK_SIGNAL = signal.SIGUSR2  # makes the worker write its stack to its log
 
 BELL = os.path.join("..", "..", "bell")  # a FIFO that wakes the daemon
+
+
+def is_read(fifo: str) -> bool:
+    """Whether the process at its other end lives."""
+    try:
+        os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 def ring(folder: str) -> None:

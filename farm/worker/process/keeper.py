@@ -1,6 +1,7 @@
 """A worker's parent: it enforces deadlines, keeps the log, and leaves no descendant behind.
 
-It runs under `python -S -I` with the standard library alone, and outlives the daemon.
+It is forked from the template or a snapshot, or else runs under `python -S -I`. So it uses the standard
+library alone. It outlives the daemon.
 """
 
 import ctypes
@@ -10,11 +11,13 @@ import signal
 import sys
 from time import monotonic
 
-from farm.worker.process import files, status_block
+from farm.worker.process import command_line, files, status_block
 
 LOG_BYTES = 1 << 20  # each of two files
 _STOP_SECONDS = 2.0
 _STACK_SECONDS = 0.15
+_LONGEST_NAP = 3600.0
+_SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -36,8 +39,9 @@ class Log:
 
 
 class Keeper:
-    def __init__(self, folder: str, orders: int, control: int, orphan_timeout: float) -> None:
+    def __init__(self, folder: str, orders: int, orphan_timeout: float, pid: int, output: int) -> None:
         self._folder = folder
+        self._pid, self._output = pid, output
         self._orders = orders
         self._orphan_timeout = orphan_timeout
         self._status = status_block.open_block(folder)
@@ -48,19 +52,18 @@ class Keeper:
         self._daemon_listens = True
         self._wanted_at = monotonic()  # when there last was a daemon or a holder
 
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        os.set_blocking(output, False)
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in _SIGNALS:
             signal.signal(number, lambda *_: None)
-        os.set_inheritable(orders, False)
-        self._output, self._pid = _spawn(folder, control)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
     def run(self) -> None:
         try:
             while self._code is None:
-                self._wait(0.1 if self._status[status_block.ATTACHED] or self._kill_at else 1.0)
+                self._wait(self._nap())
                 self._reap()
                 if self._code is None:
                     self._enforce(monotonic())
@@ -75,6 +78,15 @@ class Keeper:
             os.replace(path + ".tmp", path)
         except OSError:
             pass
+
+    def _nap(self) -> float:
+        """Until the soonest moment at which a deadline could pass. A worker that sets a sooner one wakes us."""
+        if self._kill_at:
+            return 0.1
+        seconds = self._status[status_block.SHORTEST_SECONDS] or _LONGEST_NAP
+        if deadline := self._status[status_block.DEADLINE]:
+            seconds = min(seconds, deadline - monotonic())
+        return max(0.01, min(seconds, _LONGEST_NAP if self._daemon_listens else 1.0))
 
     def _wait(self, seconds: float) -> None:
         poller = select.poll()
@@ -108,9 +120,14 @@ class Keeper:
         except BlockingIOError:
             self._daemon_listens = True
             return
+        if self._daemon_listens:  # until a moment ago at least, however long we have slept
+            self._wanted_at = monotonic()
         self._daemon_listens = bool(orders)
         if files.EXPIRE in orders:
             self._expire(None)
+        elif files.DISCARD in orders:
+            self._why = "stopped"
+            os.kill(self._pid, signal.SIGKILL)
         elif files.STOP in orders:
             self._stop()
 
@@ -160,27 +177,32 @@ def _private(path: str, flags: int) -> int:
 
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _spawn(folder: str, control: int) -> tuple[int, int]:
+def fork_worker(folder: str, orders: int, control: int, orphan_timeout: float, outputs: list[int]) -> None:
+    """Makes this process a keeper, and returns only in its child, whose `outputs` then lead to the log."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until the keeper's handlers are in place
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     output, into = os.pipe()
-    pid = os.fork()
-    if not pid:
+    keeper = os.getpid()
+    if pid := os.fork():
         try:
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            os.setpgid(0, 0)  # an env that signals its own group must not hit the keeper
-            os.dup2(into, 1)
-            os.dup2(into, 2)
-            command = [sys.executable, "-u", sys.argv[0], "farm.worker.main", folder, str(control)]
-            os.execv(sys.executable, command)
+            os.close(into)
+            os.close(control)
+            Keeper(folder, orders, orphan_timeout, pid, output).run()
         finally:
-            os._exit(127)
-    os.close(into)
-    os.close(control)
-    os.set_blocking(output, False)
-    return output, pid
+            os._exit(0)  # at once: our end of the FIFO closing is what frees the slot
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != keeper:
+        os._exit(1)
+    os.setpgid(0, 0)  # an env that signals its own group must not hit the keeper
+    for fd in outputs:
+        os.dup2(into, fd, os.get_inheritable(fd))
+    for fd in (output, into, orders):
+        os.close(fd)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _kill_descendants() -> None:
@@ -189,7 +211,9 @@ def _kill_descendants() -> None:
         while True:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-            for pid in _children():
+            if not (doomed := [pid for pid in _children() if not command_line.outlives_worker(pid)]):
+                return
+            for pid in doomed:
                 os.kill(pid, signal.SIGKILL)  # not reaped yet, so the pid is still theirs
             select.select([], [], [], 0.005)
     except (ChildProcessError, PermissionError):
@@ -197,18 +221,24 @@ def _kill_descendants() -> None:
 
 
 def _children() -> list[int]:
-    children = []
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                    children.append(int(name))
-        except (OSError, IndexError):
-            pass
-    return children
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb") as file:
+            return list(map(int, file.read().split()))
+    except FileNotFoundError:  # some kernels are built without it
+        return [int(name) for name in os.listdir("/proc") if name.isdigit() and _is_child(name)]
+
+
+def _is_child(pid: str) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return int(file.read().rpartition(b")")[2].split()[1]) == os.getpid()
+    except (OSError, IndexError):
+        return False
 
 
 def main() -> None:
+    """For a worker in a fresh interpreter."""
     folder, orders, control, orphan_timeout = sys.argv[1:]
-    Keeper(folder, int(orders), int(control), float(orphan_timeout)).run()
-    os._exit(0)  # at once: our end of the FIFO closing is what frees the slot
+    fork_worker(folder, int(orders), int(control), float(orphan_timeout), [1, 2])
+    arguments = (sys.argv[0], command_line.WORKER, folder, control, command_line.PADDING)
+    os.execv(sys.executable, [sys.executable, "-u", *arguments])

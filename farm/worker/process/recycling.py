@@ -19,12 +19,18 @@ class RecycleRule:
         self._resets: Counter[int] = Counter()
         self._has_limits = bool(config.recycle_resets or config.recycle_steps or config.recycle_memory)
         self._exceeded = False
+        self._earlier_steps = 0.0  # of the workers that this one is a copy of
         self._baseline: int | None = None
         self._children = 0, 0.0  # their memory, and until when that figure will do
 
     def count_reset(self, index: int) -> None:
         self._resets[index] += 1
         self._status[status_block.RESETS] += 1
+
+    def inherit(self, earlier: list[float]) -> None:
+        """A copy has its original's leaks. `earlier` is the original's status block."""
+        self._earlier_steps += earlier[status_block.STEPS]
+        self._exceeded = self._exceeded or bool(earlier[status_block.DUE])
 
     def is_due(self, index: int) -> bool:
         """Asked between two episodes of the env at `index`."""
@@ -33,7 +39,7 @@ class RecycleRule:
         return self._exceeded or bool(self._status[status_block.DUE])
 
     def _is_past_a_limit(self, resets: int) -> bool:
-        config, steps = self._config, self._status[status_block.STEPS]
+        config, steps = self._config, self._earlier_steps + self._status[status_block.STEPS]
         if config.recycle_resets and resets >= config.recycle_resets:
             return True
         if config.recycle_steps and steps >= config.recycle_steps * max(self._status[status_block.ENVS], 1):

@@ -5,8 +5,10 @@ only the worker writes the rest while it lives. The keeper imports this file, so
 library alone.
 """
 
+import ctypes
 import mmap
 import os
+import signal
 from time import monotonic
 
 PHASE = 0
@@ -22,14 +24,17 @@ STEPS = 9
 STEP_SECONDS = 10
 RESETS = 11
 ALLOWED_SECONDS = 12  # how long the running call was given
+KEEPER = 13  # its pid
+SHORTEST_SECONDS = 14  # no call gets less, so the keeper may sleep this long. 0 in the first release
 
 STARTING, IDLE, BUILDING, SERVING, CLEARING = range(5)
 
-_BYTES = 256
+_FILE, _BYTES = "page", 256
+_MAP_FIXED = 0x10
 
 
 def open_block(folder: str) -> "memoryview[float]":
-    fd = os.open(os.path.join(folder, "page"), os.O_RDWR | os.O_CREAT, 0o600)
+    fd = os.open(os.path.join(folder, _FILE), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         if os.fstat(fd).st_size < _BYTES:
             os.pwrite(fd, bytes(_BYTES), 0)  # on a full disk this fails, and a sparse file would crash us
@@ -38,10 +43,26 @@ def open_block(folder: str) -> "memoryview[float]":
         os.close(fd)
 
 
+def move(status: "memoryview[float]", folder: str) -> None:
+    """For a copy of a worker: the same view, which many objects hold, now shows the block in `folder`."""
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(status)))
+    with open(os.path.join(folder, _FILE), "r+b") as file:
+        rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        libc = ctypes.CDLL(None, use_errno=True)
+        if libc.mmap(address, ctypes.c_size_t(_BYTES), rights, flags, file.fileno(), ctypes.c_long(0)) == -1:
+            raise OSError(ctypes.get_errno(), "The status block could not be mapped.")
+
+
+def wake_keeper(status: "memoryview[float]") -> None:
+    if keeper := int(status[KEEPER]):
+        os.kill(keeper, signal.SIGCHLD)
+
+
 def set_deadline(status: "memoryview[float]", seconds: float) -> None:
     """The keeper kills the worker after `seconds`, unless DEADLINE has changed by then."""
     status[ALLOWED_SECONDS] = seconds
     status[DEADLINE] = monotonic() + seconds
+    wake_keeper(status)
 
 
 def tag(lease: str) -> int:

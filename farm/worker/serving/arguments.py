@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from farm_client.protocol import columns
 from farm_client.protocol.errors import ProtocolError
-from farm_client.protocol.messages import Build
+from farm_client.protocol.messages import Build, Seconds
 from farm_client.protocol.replies import decode_actions
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import Message, decode
@@ -96,6 +96,15 @@ class Lose(_Tuple, frozen=True):
 class Continue(_Tuple, frozen=True):
     suspended: dict[int, bytes]
     op: int  # of the request during which they were suspended
+
+
+class TakeSnapshot(_Tuple, frozen=True):
+    keep: Seconds | None
+
+
+class Resume(_Tuple, frozen=True):
+    describe: bool
+    snapshot: bool  # take one at once, for a replay to start from
 
 
 def reader(kind: type[T]) -> Callable[[Message], T]:

@@ -20,6 +20,7 @@ from farm.worker.process import status_block, turns
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm.worker.serving.host import Host
+from farm.worker.serving.snapshots import ReplaySchedule, Snapshots
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure, NotAllowed, ProtocolError, UnknownEnv
 from farm_client.protocol.messages import Build, Description, Recipe, fields, parse
@@ -29,8 +30,15 @@ from farm_client.protocol.values import dumps, loads
 
 class BuiltEnvs:
     def __init__(
-        self, folder: str, assignment: Assignment, status: memoryview[float], progress: Progress
+        self,
+        folder: str,
+        assignment: Assignment,
+        status: memoryview[float],
+        progress: Progress,
+        snapshots: Snapshots,
     ) -> None:
+        self.snapshots = snapshots
+        self.schedule: ReplaySchedule | None = None  # if the holder keeps a journal
         self.host: Host | None = None  # from a lease's BUILD to its end
         self._folder = folder
         self._slot = assignment.slot
@@ -41,6 +49,7 @@ class BuiltEnvs:
         self._recipes: list[bytes] = []  # of those, and of any that are still to be built
         self._warm = assignment.warm  # the env to build ahead of each lease
         self._tainted = False  # code that we don't know has run here
+        self._is_copy = False
 
     @property
     def unbuilt(self) -> int | None:
@@ -82,8 +91,17 @@ class BuiltEnvs:
             config, self._status, self._progress, self._recycle_rule, build, exact=self._exact()
         )
         self.host = Host(self._simulators, context, vacant=build.vacant)
+        if build.track and build.journal_bytes:
+            self.schedule = ReplaySchedule(self.snapshots, self.host, build.journal_bytes)
         first = parse(loads(wanted[0]), Recipe).env
         self._warm = first if first in config.envs else None
+        self._status[status_block.PHASE] = status_block.SERVING
+
+    def go_on_as_copy(self) -> None:
+        """In a worker that has just been forked from a snapshot. It serves one lease, and builds nothing."""
+        earlier, self._is_copy = self.snapshots.status_then, True
+        self._recycle_rule.inherit(earlier)
+        self._status[status_block.ENVS] = earlier[status_block.ENVS]
         self._status[status_block.PHASE] = status_block.SERVING
 
     def describe(self) -> Description:
@@ -103,12 +121,12 @@ class BuiltEnvs:
     def end_lease(self, lease: str, timeout: float) -> tuple[bool, list[Failure]]:
         """Returns whether the process can serve another lease, and what the envs' `close` raised."""
         status = self._status
-        used, self.host = self.host is not None, None
+        used, self.host, self.schedule = self.host is not None, None, None
         failed = status[status_block.PHASE] == status_block.BUILDING
         # In this order: the daemon takes a worker whose lease has ended and that is not CLEARING for free.
         status[status_block.PHASE] = status_block.CLEARING
         status[status_block.ENDED] = status_block.tag(lease)
-        due = self._recycle_rule.is_due(0)
+        due = self._is_copy or self._recycle_rule.is_due(0)
         if not (due or failed) and (self._config.reuse or not used):
             return True, []
         failures = self.close(timeout)

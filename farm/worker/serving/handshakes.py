@@ -55,6 +55,14 @@ class Handshakes:
         """Readable when `poll` has something to do."""
         return self._selector.fileno()  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
+    def descriptors(self) -> set[int]:
+        return {self.fileno(), self._control.fileno(), *(wire.fd for wire in self._pending)}
+
+    def let_go(self) -> None:
+        """In a forked child. Unregistering would change the parent's selector too."""
+        self._control.close()
+        self._selector.close()
+
     def poll(self, *, wait: bool) -> Greeted | Command | None:
         """A stream that is ready, a command that brought no stream, or nothing yet."""
         seconds = (limits.HANDSHAKE_SECONDS / 5 if self._pending else None) if wait else 0
@@ -72,7 +80,7 @@ class Handshakes:
                 self._drop(wire)
 
     def _take_command(self) -> Command | None:
-        command, sock = control_socket.receive(self._control) or (None, None)
+        command, sock = control_socket.receive(self._control)
         if command is None or sock is None:
             return command
         try:

@@ -15,6 +15,8 @@ from farm_client.protocol.messages import Notes, Op, fields
 from farm_client.protocol.replies import decode_action, encode_reply
 from farm_client.protocol.values import Message
 
+FEATURES = ["snapshots"]  # what a worker can do beyond the first release, which it says in its hello
+
 
 class Request(NamedTuple):
     read: Callable[[Message], Any]  # decodes and checks the arguments
@@ -52,9 +54,31 @@ def _build(built: BuiltEnvs, request: arguments.BuildEnvs) -> list[Any]:
 
 
 def _describe(built: BuiltEnvs, request: arguments.Describe) -> list[Any]:
+    _host_of(built)
+    return [fields(built.describe())]
+
+
+def _snapshot(built: BuiltEnvs, request: arguments.TakeSnapshot) -> list[Any]:
+    host = _host_of(built)
+    return [(built.snapshots.take(host, request.keep), [env.index for env in host.present()])]
+
+
+def _resume(built: BuiltEnvs, request: arguments.Resume) -> list[Any]:
+    """The first request to a copy. Gives the description now, and the spaces as built if they differ."""
+    host = _host_of(built)
+    if request.snapshot and built.schedule:
+        built.snapshots.take_for_replay(host)
+    if not request.describe:
+        return []
+    now, as_built = built.describe(), (host.observation_space, host.action_space)
+    same = now.observation_space is as_built[0] and now.action_space is as_built[1]
+    return [(fields(now), None if same else as_built)]
+
+
+def _host_of(built: BuiltEnvs) -> Host:
     if not built.host:
         raise ProtocolError(_NOT_BUILT)
-    return [fields(built.describe())]
+    return built.host
 
 
 def _reply_for_built(built: BuiltEnvs, results: list[Any]) -> Outgoing:
@@ -75,6 +99,8 @@ _REQUESTS: dict[int, Request] = {
     Op.PREPARE: Request(reader(arguments.Prepare), _prepare, _reply_for_built, on_host=False),
     Op.BUILD: Request(reader(arguments.BuildEnvs), _build, _reply_for_built, on_host=False),
     Op.DESCRIBE: Request(reader(arguments.Describe), _describe, _reply_for_built, on_host=False),
+    Op.SNAPSHOT: Request(reader(arguments.TakeSnapshot), _snapshot, _reply_for_built, on_host=False),
+    Op.RESUME: Request(reader(arguments.Resume), _resume, _reply_for_built, on_host=False),
     Op.RESET: Request(reader(arguments.Reset), stepping.reset, replies.reset),
     Op.STEP: Request(decode_action, stepping.step, replies.step),
     Op.STEP_MANY: Request(reader(list), stepping.step_many, replies.steps),

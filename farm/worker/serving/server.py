@@ -10,32 +10,43 @@ import sys
 from time import monotonic
 
 from farm.worker.config import Assignment
-from farm.worker.process import files, status_block
+from farm.worker.process import files, forkable, status_block
 from farm.worker.process.control_socket import Command
+from farm.worker.process.freezing import Copied
 from farm.worker.process.progress import Progress
 from farm.worker.serving import arguments, picture, requests
 from farm.worker.serving.built_envs import BuiltEnvs
 from farm.worker.serving.handshakes import SILENCE_SECONDS, WRONG_ID, Greeted, Handshakes, refuse
+from farm.worker.serving.snapshots import Snapshots
 from farm_client.protocol.errors import Failure, FarmError
 from farm_client.protocol.frames import Frame, Outgoing
-from farm_client.protocol.messages import STEPS, Hello, Notes, Op
+from farm_client.protocol.messages import JOURNALLED, STEPS, Hello, Notes, Op, Welcome, fields
 from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import Message, encode
 from farm_client.transport.wire import Wire
 
 _NOTHING = encode_reply([])
+_WELCOME = encode(fields(Welcome(requests.FEATURES)))
 _TAKEN_OVER = "Another holder has attached to this lease."
 
 
 class Server:
     def __init__(self, folder: str, control: socket.socket, assignment: Assignment) -> None:
         self._status = status_block.open_block(folder)
-        self._status[status_block.PID] = os.getpid()
         self._progress = Progress(self._status, self._say_working)
-        self._built = BuiltEnvs(folder, assignment, self._status, self._progress)
+        self._snapshots = Snapshots(folder, assignment.config, self._descriptors)
+        self._built = BuiltEnvs(folder, assignment, self._status, self._progress, self._snapshots)
+        self._farm_timeout, self._own_process = assignment.config.call_timeout, assignment.config.own_process
+        self._settle(folder, control)
+
+    def _settle(self, folder: str, control: socket.socket) -> None:
+        """All that a copy of this worker must have anew."""
+        if self._own_process:
+            self._status[status_block.KEEPER] = os.getppid()
+            forkable.note_output()
+        self._status[status_block.PID] = os.getpid()
         self._running = True
         self._folder = folder
-        self._farm_timeout = assignment.config.call_timeout
         self._handshakes = Handshakes(control)
         self._wire: Wire | None = None
         self._hello: Hello | None = None  # the holder's
@@ -59,6 +70,8 @@ class Server:
                     continue
                 if wire and _has_vanished(wire.socket):
                     raise TimeoutError
+            except Copied as copied:
+                self._go_on_as_copy(*copied.birth)
             except OSError:
                 self._hang_up()
             except FarmError as error:  # a frame that cannot be read, after which no other can
@@ -77,6 +90,10 @@ class Server:
         self._hang_up()
         self._built.close(self._timeout)
 
+    def let_go(self) -> None:
+        """In a forked child, where the worker's sockets would hide its death. Wires close by themselves."""
+        self._handshakes.let_go()
+
     def allow_exit(self, at_least: float) -> None:
         """Sets the deadline for what runs as the interpreter exits."""
         status_block.set_deadline(self._status, max(self._farm_timeout, at_least))
@@ -84,6 +101,15 @@ class Server:
     @property
     def _timeout(self) -> float:
         return self._hello.timeout if self._hello else self._farm_timeout
+
+    def _descriptors(self) -> set[int]:
+        return self._handshakes.descriptors() | ({self._wire.fd} if self._wire else set())
+
+    def _go_on_as_copy(self, folder: str, control: socket.socket) -> None:
+        status_block.move(self._status, folder)
+        self._settle(folder, control)
+        self._status[status_block.INDEX], self._status[status_block.QUIET_SINCE] = -1, monotonic()
+        self._built.go_on_as_copy()
 
     def _answer(self, wire: Wire, frame: Frame) -> None:
         op, number, message = frame.op, frame.number, frame.message
@@ -93,6 +119,9 @@ class Server:
             self._close_lease(hello.lease, number, message)
         elif number > self._number:
             start, self._number = self._progress.begin(hello.timeout, hello.progress), number
+            if (schedule := self._built.schedule) and schedule.due and op in JOURNALLED:
+                schedule.run()
+                start = monotonic()
             self._reply = requests.answer(self._built, op, message)
             status[status_block.QUIET_SINCE] = end = monotonic()
             status[status_block.DEADLINE] = 0
@@ -102,6 +131,8 @@ class Server:
                 status[status_block.INDEX] = -1
                 if op in STEPS:
                     status[status_block.STEP_SECONDS] += end - start
+                if schedule:
+                    schedule.count(end - start, len(message[0]) + len(message[1]), hello.timeout, end)
         elif number == self._number:
             wire.send(Op.REPLY, number, self._reply)
 
@@ -129,7 +160,10 @@ class Server:
         self._hello, self._wire = hello, wire
         wire.wake_on(self._handshakes.fileno())
         self._status[status_block.ATTACHED] = 1
-        self._say(Op.HELLO, 0, encode({}))
+        self._status[status_block.SHORTEST_SECONDS] = hello.timeout
+        status_block.wake_keeper(self._status)
+        self._snapshots.serve(hello.lease)
+        self._say(Op.HELLO, 0, _WELCOME)
 
     def _close_lease(self, lease: str, number: int, message: Message) -> None:
         try:

@@ -1,0 +1,101 @@
+"""The daemon's view of the snapshots that workers have taken: it finds, counts and ends them."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+from collections.abc import Collection
+from pathlib import Path
+
+from farm.worker.process import snapshot_files
+from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER, Record
+from farm_client.protocol.errors import SnapshotLost
+
+_SWEEP_SECONDS = 1.0
+_SETTING_UP_SECONDS = 30.0  # a folder with no record by then was left by a worker that died
+_REMEMBERED_ENDS = 2000
+_UNKNOWN = (
+    "this farm does not have it. A snapshot stays on the box where it was taken, and ends with that box"
+)
+
+
+class Snapshots:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._records: dict[str, Record] = {}
+        self._unrecorded: dict[str, float] = {}  # since when
+        self._sweep_at = 0.0
+
+    def find(self, snapshot_id: object) -> Record:
+        if type(snapshot_id) is not str or not snapshot_files.ID.fullmatch(snapshot_id):
+            raise SnapshotLost("This is not a snapshot's id.")
+        folder = self._root / snapshot_files.name_of(snapshot_id)
+        record = snapshot_files.read(folder)
+        if record and hmac.compare_digest(record.id, snapshot_id) and self._check(folder.name, record):
+            return record
+        raise SnapshotLost(f"The snapshot is gone: {self.why_gone(folder.name)}. Take another.")
+
+    def why_gone(self, name: str) -> str:
+        return snapshot_files.why_ended(self._root / name) or _UNKNOWN
+
+    def close(self, snapshot_id: object) -> None:
+        with contextlib.suppress(SnapshotLost):
+            self._end(snapshot_files.name_of(self.find(snapshot_id).id), "it was closed")
+
+    def counts(self) -> dict[str, int]:
+        names = snapshot_files.names(self._root)
+        return {
+            "snapshots": sum(name.startswith(FOR_USER) for name in names),
+            "replay_snapshots": sum(name.startswith(FOR_REPLAY) for name in names),
+        }
+
+    def end_with_lease(self, short: str) -> None:
+        for kind in (FOR_USER, FOR_REPLAY):
+            for name in snapshot_files.names(self._root, kind + short):
+                if (record := snapshot_files.read(self._root / name)) and record.expires is None:
+                    self._end(name, "its env was closed. To outlive its env, a snapshot needs keep=SECONDS")
+
+    def sweep(self, held: Collection[str], now: float) -> None:
+        """Ends those that have died, or whose leases are not among `held`, by short id."""
+        self._sweep_at = now + _SWEEP_SECONDS
+        names = snapshot_files.names(self._root)
+        read = ((name, self._records.get(name) or snapshot_files.read(self._root / name)) for name in names)
+        self._records = {name: record for name, record in read if record}
+        self._unrecorded = {
+            name: self._unrecorded.get(name, now) for name in names if name not in self._records
+        }
+        for name, record in self._records.items():
+            if (
+                self._check(name, record)
+                and record.expires is None
+                and snapshot_files.lease_of(name) not in held
+            ):
+                self._end(name, "its holder was gone. To outlive its trainer, a snapshot needs keep=SECONDS")
+        for name, since in self._unrecorded.items():
+            if now > since + _SETTING_UP_SECONDS:
+                self._end(name, None)
+        self._forget_old_ends()
+
+    def is_sweep_due(self, now: float) -> bool:
+        return now >= self._sweep_at
+
+    def end_all(self) -> None:
+        for name in snapshot_files.names(self._root):
+            self._end(name, "its farm was stopped")
+
+    def _check(self, name: str, record: Record) -> bool:
+        """Whether it lives."""
+        if not (alive := snapshot_files.is_alive(self._root / name, record)):
+            died = "its process was killed, or its box was restarted"
+            self._end(name, snapshot_files.why_ended(self._root / name) or died)
+        return alive
+
+    def _end(self, name: str, why: str | None) -> None:
+        snapshot_files.end(self._root / name, why)
+
+    def _forget_old_ends(self) -> None:
+        with contextlib.suppress(OSError):
+            ends = list((self._root / snapshot_files.ENDED).iterdir())
+            if len(ends) > _REMEMBERED_ENDS:
+                for path in sorted(ends, key=lambda path: path.stat().st_mtime)[: -_REMEMBERED_ENDS // 2]:
+                    path.unlink()

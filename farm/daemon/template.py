@@ -1,0 +1,114 @@
+"""The template, as the daemon sees it: started, replaced when it dies, and given up if it cannot fork."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from farm.daemon import clock, events, process
+from farm.daemon.settings import Settings
+from farm.daemon.state import write_private
+from farm.worker.process import command_line, control_socket, files
+
+_MOST_FAILED_STARTS = 3  # in a row, with no reason given
+_IMPORT_SECONDS = 60.0  # for our own modules. Each preloaded one gets a call's deadline
+
+
+class Template:
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.folder = folder
+        self.unfit: str | None = None  # why workers are fresh interpreters, although forks were asked for
+        self._settings = settings
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lifeline = -1
+        self._replaced: list[subprocess.Popen[bytes]] = []  # each exits once it has done what it was asked
+        self._failed_starts = 0
+        self._importing_until = 0.0  # at the latest
+
+    @property
+    def ready(self) -> bool:
+        return (self.folder / files.READY).exists()
+
+    def is_importing(self, when: float) -> bool:
+        """Whether it was still in its imports then, and within their time."""
+        return when < self._importing_until
+
+    def keep_running(self) -> bool:
+        """False if it is unfit. Raises OSError if the box has no room for it."""
+        self._replaced = [old for old in self._replaced if old.poll() is None]
+        if self._process and (code := self._process.poll()) is not None:
+            self._note_exit(code)
+        if not (self._process or self.unfit):
+            self._start()
+        elif clock.now() < self._importing_until and self.ready:
+            self._importing_until = clock.now()
+        return not self.unfit
+
+    def renew(self) -> None:
+        """The next worker comes from a new template, which imports the code that is on disk then."""
+        self.let_go()
+        self.unfit, self._failed_starts = None, 0
+
+    def let_go(self) -> None:
+        if self._process:
+            os.close(self._lifeline)
+            self._replaced.append(self._process)
+            self._process = None
+
+    def kill(self) -> None:
+        for one in filter(None, (self._process, *self._replaced)):
+            if one.poll() is None:
+                os.killpg(one.pid, signal.SIGKILL)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    one.wait(1)
+
+    def _start(self) -> None:
+        folder = self.folder
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(0o700)
+        write_private(folder / files.CONFIG, msgspec.json.encode(self._settings.worker))
+        write_private(folder / files.LOG, b"")
+        theirs, ours = os.pipe()
+        try:
+            with (
+                control_socket.listen(str(folder), control_socket.FORK_SERVER_BACKLOG) as listener,
+                open(folder / files.LOG, "ab") as log,
+            ):
+                arguments = (command_line.TEMPLATE, folder, listener.fileno(), theirs, command_line.PADDING)
+                self._process = subprocess.Popen(
+                    [sys.executable, "-u", process.BOOT, *map(str, arguments)],
+                    env=process.worker_environment(self._settings),
+                    pass_fds=(listener.fileno(), theirs),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        except BaseException:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        config, self._lifeline = self._settings.worker, ours
+        self._importing_until = clock.now() + _IMPORT_SECONDS + config.call_timeout * len(config.preload)
+
+    def _note_exit(self, code: int) -> None:
+        self.let_go()
+        self._failed_starts = 0 if self.ready else self._failed_starts + 1
+        cause = process.describe_exit(code)
+        with contextlib.suppress(OSError):
+            self.unfit = (self.folder / files.EXIT).read_text(errors="replace")
+        if not self.unfit and self._failed_starts >= _MOST_FAILED_STARTS:
+            self.unfit = f"the template {cause} while it was starting"
+        if self.unfit:
+            remedy = "Each worker starts as a fresh interpreter, which is slower. Try --import for --preload"
+            events.warning("cannot fork workers", reason=self.unfit, detail=remedy)
+        else:
+            events.warning("template died", cause=cause)

@@ -1,0 +1,110 @@
+"""Takes a snapshot: a fork of this worker that runs no more, and is forked again for each copy."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+from pathlib import Path
+from time import monotonic
+
+from farm.worker.process import command_line, control_socket, files, fork_server, forkable, snapshot_files
+from farm.worker.process.fork_server import Birth
+from farm.worker.process.forkable import Descriptors
+
+
+class Copied(BaseException):
+    """Raised from `freeze` in each worker that is forked from the snapshot, to lead it back to its loop."""
+
+    def __init__(self, birth: Birth) -> None:
+        self.birth = birth
+
+
+def freeze(
+    folder: Path,
+    snapshot_id: str,
+    keep: float | None,
+    orphan_timeout: float,
+    descriptors: Descriptors,
+) -> None:
+    """Returns once the snapshot exists, or raises OSError."""
+    generator, on_stop = random.getstate(), signal.getsignal(signal.SIGTERM)  # each fork changes both
+    ours, theirs = socket.socketpair()
+    with ours, theirs, control_socket.listen(str(folder), control_socket.FORK_SERVER_BACKLOG) as listener:
+        if pid := forkable.fork():
+            theirs.close()
+            ready = ours.recv(1)
+            with contextlib.suppress(ChildProcessError):  # the env ignores SIGCHLD
+                os.waitpid(pid, 0)
+            if not ready:
+                raise OSError("its process could not be set up")
+            return
+        try:
+            if (
+                forkable.fork()
+            ):  # so that the snapshot is no child of the worker's, where the env would see it
+                os._exit(0)
+            _detach(folder, descriptors)
+            life = _Life(folder, keep, orphan_timeout)
+            record = snapshot_files.announce(folder, snapshot_id, monotonic(), life.expires)
+            theirs.sendall(b".")
+            ours.close()
+            theirs.close()
+            birth = fork_server.serve(listener, descriptors, None, life.nap)
+        except BaseException:
+            os._exit(1)
+    os.close(record)
+    random.setstate(generator)
+    signal.signal(signal.SIGTERM, on_stop or signal.SIG_DFL)
+    raise Copied(birth)
+
+
+def _detach(folder: Path, descriptors: Descriptors) -> None:
+    """Whatever of the worker's stayed open here would hide its death. Each fork closes its sockets."""
+    os.setsid()
+    command_line.rewrite(command_line.SNAPSHOT, str(folder))
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for fd in descriptors.outputs:
+        os.dup2(nowhere, fd, os.get_inheritable(fd))
+    os.close(nowhere)
+
+
+class _Life:
+    """The daemon ends a snapshot with its lease. This covers its `keep`, and a farm with no daemon."""
+
+    def __init__(self, folder: Path, keep: float | None, orphan_timeout: float) -> None:
+        self._folder, self._orphan_timeout = folder, orphan_timeout
+        self._wanted_at = monotonic()
+        self._look_every = min(max(orphan_timeout / 2, 0.5), 30)
+        self._look_at = self._wanted_at + self._look_every
+        self.expires = None if keep is None else self._wanted_at + keep
+        self._keep = keep
+
+    def nap(self) -> float | None:
+        now = monotonic()
+        if self.expires is not None and now >= self.expires:
+            snapshot_files.end(self._folder, f"its {self._keep:g} s (keep) were up")
+            return None
+        if now >= self._look_at:
+            self._look_at = now + self._look_every
+            if not self._folder.exists():
+                return None
+            if self.expires is not None or self._is_wanted():
+                self._wanted_at = now
+            elif now > self._wanted_at + self._orphan_timeout:
+                snapshot_files.end(self._folder, "its farm had no daemon, and its env no worker")
+                return None
+        return min(self._look_at, self.expires or self._look_at) - now
+
+    def _is_wanted(self) -> bool:
+        state, lease = self._folder.parents[1], snapshot_files.lease_of(self._folder.name)
+        if files.is_read(str(state / "bell")):
+            return True
+        try:
+            worker = json.loads((state / "leases" / f"{lease}.json").read_bytes())["worker"]
+            return files.is_read(str(state / "workers" / worker / files.ORDERS))
+        except (OSError, ValueError, LookupError, TypeError):
+            return False

@@ -1,0 +1,94 @@
+"""What lies in `STATE/snapshots`: a folder for each snapshot, and why the latest ones have ended.
+
+Workers make snapshots with no daemon's help, so these files are the only record of them. An id is a
+secret. Its start is the folder's name: a letter for the kind, the lease's short id, and a random part.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+import signal
+from pathlib import Path
+
+import msgspec
+
+FOR_USER, FOR_REPLAY = "s", "r"
+ID = re.compile("[sr][0-9a-f]{48}")
+ENDED = "ended"
+_NAME_LENGTH = 17
+_RECORD = "record.json"
+
+
+class Record(msgspec.Struct, frozen=True):
+    """Times are `time.monotonic()`."""
+
+    id: str
+    pid: int
+    fd: int  # under which it keeps this record open. A pid alone may have become a stranger's
+    taken: float
+    expires: float | None  # None: it lasts as long as its lease
+
+
+def new_id(kind: str, lease: str) -> str:
+    return f"{kind}{lease[:8]}{secrets.token_hex(20)}"
+
+
+def name_of(snapshot_id: str) -> str:
+    return snapshot_id[:_NAME_LENGTH]
+
+
+def lease_of(name: str) -> str:
+    return name[1:9]
+
+
+def names(root: Path, prefix: str = "") -> list[str]:
+    try:
+        return [name for name in os.listdir(root) if name.startswith(prefix) and len(name) == _NAME_LENGTH]
+    except OSError:
+        return []
+
+
+def announce(folder: Path, snapshot_id: str, taken: float, expires: float | None) -> int:
+    """For the snapshot's own process, which must keep the returned descriptor open."""
+    fd = os.open(folder / f"{_RECORD}.tmp", os.O_WRONLY | os.O_CREAT, 0o600)
+    os.write(fd, msgspec.json.encode(Record(snapshot_id, os.getpid(), fd, taken, expires)))
+    os.replace(folder / f"{_RECORD}.tmp", folder / _RECORD)
+    return fd
+
+
+def read(folder: Path) -> Record | None:
+    try:
+        return msgspec.json.decode((folder / _RECORD).read_bytes(), type=Record)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def is_alive(folder: Path, record: Record) -> bool:
+    try:
+        return os.path.samefile(f"/proc/{record.pid}/fd/{record.fd}", folder / _RECORD)
+    except OSError:
+        return False
+
+
+def end(folder: Path, why: str | None) -> None:
+    """Any process may call this, the snapshot's own too. `why` goes after "The snapshot is gone: "."""
+    record = read(folder)
+    alive = record is not None and is_alive(folder, record)
+    if why and folder.name.startswith(FOR_USER):
+        with contextlib.suppress(OSError):
+            (folder.parent / ENDED / folder.name).write_text(why)
+    shutil.rmtree(folder, ignore_errors=True)
+    if record and alive:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(record.pid, signal.SIGKILL)
+
+
+def why_ended(folder: Path) -> str | None:
+    try:
+        return (folder.parent / ENDED / folder.name).read_text(errors="replace") or None
+    except OSError:
+        return None

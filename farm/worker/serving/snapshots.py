@@ -1,0 +1,110 @@
+"""A worker's snapshots: those that its holder asks for, and those that bound a replay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+
+from farm.worker.config import Config
+from farm.worker.process import forkable, freezing, snapshot_files
+from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
+from farm.worker.serving.host import Host
+from farm_client.protocol import limits
+from farm_client.protocol.errors import CannotSnapshot
+
+# A replay starts from a new snapshot once the calls since the last have taken this long, or this much room.
+_REPLAY_SECONDS, _REPLAY_BYTES = 5.0, 4 << 20
+_MOST_OVERHEAD = 0.02  # but a large process, whose fork is slow, is not forked so often that this is passed
+
+
+class Snapshots:
+    def __init__(self, folder: str, config: Config, own_descriptors: Callable[[], set[int]]) -> None:
+        self._state = Path(folder).parents[1]
+        self._config, self._own_descriptors = config, own_descriptors
+        self.status_then: list[float] = []  # the status block at the last snapshot, for its copies
+        self._lease = ""
+        self._base = ""  # the snapshot from which the holder would now replay
+
+    def serve(self, lease: str) -> None:
+        self._lease = lease
+
+    def take(self, host: Host, keep: float | None) -> str:
+        """Returns its id."""
+
+        def check_room() -> None:  # it counts itself, so two workers cannot both take the last place
+            count, most = len(snapshot_files.names(self._root, FOR_USER)), self._config.max_snapshots
+            remedy = "Close some, or start the farm with a higher --max-snapshots."
+            limits.check("The number of snapshots on this farm", count, most, remedy)
+
+        return self._take(host, snapshot_files.new_id(FOR_USER, self._lease), keep, check_room)
+
+    def take_for_replay(self, host: Host) -> None:
+        """The last one stays too, since the reply that names the new one may never arrive."""
+        if not self._config.max_snapshots or len(host.present()) < len(host.envs):
+            return
+        for name in snapshot_files.names(self._root, FOR_REPLAY + self._lease[:8]):
+            if name != snapshot_files.name_of(self._base):
+                snapshot_files.end(self._root / name, None)
+        # Set first, so that it holds in a copy too.
+        before, self._base = self._base, snapshot_files.new_id(FOR_REPLAY, self._lease)
+        try:
+            host.context.offer_snapshot(self._take(host, self._base, None, lambda: None))
+        except CannotSnapshot:
+            self._base = before
+
+    @property
+    def _root(self) -> Path:
+        return self._state / "snapshots"
+
+    def _take(self, host: Host, snapshot_id: str, keep: float | None, check_room: Callable[[], None]) -> str:
+        config = self._config
+        if not config.own_process:
+            raise CannotSnapshot("it runs in a thread of the trainer (isolation='thread')")
+        left = host.context.progress.renew(max(config.call_timeout, _REPLAY_SECONDS))
+        folder, self.status_then = self._root / snapshot_files.name_of(snapshot_id), [*host.status]
+        try:
+            descriptors = forkable.inspect(self._own_descriptors(), self._state)
+            folder.mkdir(0o700)
+            check_room()
+            freezing.freeze(folder, snapshot_id, keep, config.orphan_timeout, descriptors)
+        except Exception as error:
+            snapshot_files.end(folder, None)
+            host.context.progress.renew(left)
+            if isinstance(error, forkable.Unforkable):
+                raise CannotSnapshot(
+                    f"its process has {error}, which a copy could not have to itself"
+                ) from None
+            if isinstance(error, OSError):
+                raise CannotSnapshot(f"its process could not be forked ({error.strerror or error})") from None
+            raise
+        host.context.progress.renew(left)
+        return snapshot_id
+
+
+class ReplaySchedule:
+    """Follows the holder's journal, and takes a snapshot when that has grown long."""
+
+    def __init__(self, snapshots: Snapshots, host: Host, journal_bytes: int) -> None:
+        self.due = False
+        self._snapshots, self._host = snapshots, host
+        self._most_bytes = journal_bytes / 4
+        self._seconds, self._bytes = 0.0, 0
+        self._not_before = -math.inf
+
+    def count(self, seconds: float, size: int, timeout: float, now: float) -> None:
+        self._seconds += seconds
+        self._bytes += size + limits.JOURNAL_ENTRY_BYTES
+        if self._bytes > self._most_bytes:
+            self.due = True
+        elif self._bytes > _REPLAY_BYTES or self._seconds > _REPLAY_SECONDS or 4 * self._seconds > timeout:
+            self.due = now > self._not_before
+
+    def run(self) -> None:
+        """Between two calls. Envs that have all had a checkpoint since the last time need no snapshot."""
+        self.due, self._seconds, self._bytes = False, 0.0, 0
+        if len(self._host.context.take_checkpointed()) < len(self._host.envs):
+            start = monotonic()
+            self._snapshots.take_for_replay(self._host)
+            self._not_before = start + (monotonic() - start) / _MOST_OVERHEAD

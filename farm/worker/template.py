@@ -1,0 +1,63 @@
+"""The template: a process that has imported a worker's code, and from which workers are forked."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import math
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from farm.worker import main as worker
+from farm.worker.config import Config
+from farm.worker.process import files, fork_server, forkable
+
+_NAP_SECONDS = 3600.0
+
+
+def main() -> None:
+    """It exits when the daemon closes `lifeline`, or dies."""
+    folder, listener, lifeline = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
+    del sys.argv[1:]  # some simulators parse it
+    for fd in (listener.fileno(), lifeline):
+        os.set_inheritable(fd, False)
+    config = msgspec.json.decode((folder / files.CONFIG).read_bytes(), type=Config)
+    sys.path[:0] = config.path
+    forkable.note_output()
+    module = "this Python"
+    try:
+        descriptors = forkable.inspect((listener.fileno(), lifeline), folder.parent)
+        for module in config.preload:
+            signal.alarm(math.ceil(config.call_timeout))
+            importlib.import_module(module)
+            signal.alarm(0)
+            descriptors = forkable.inspect((listener.fileno(), lifeline), folder.parent)
+    except forkable.Unforkable as error:
+        _give_up(folder, f"{module} leaves the process with {error}")
+    except BaseException as error:
+        _give_up(folder, f"importing {module} raised {type(error).__name__}: {error}")
+    gc.freeze()  # or each worker's first collection would copy all these pages
+    (folder / files.READY).touch()
+    birth = fork_server.serve(listener, descriptors, lifeline, lambda: _NAP_SECONDS)
+    os.close(lifeline)
+    importlib.invalidate_caches()
+    _seed_afresh()
+    worker.run(*birth)
+
+
+def _give_up(folder: Path, reason: str) -> None:
+    (folder / files.EXIT).write_text(reason, errors="replace")
+    os.killpg(0, signal.SIGKILL)  # with whatever the module has started
+
+
+def _seed_afresh() -> None:
+    """As in a new interpreter. A fork sees to `random` by itself."""
+    np.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()

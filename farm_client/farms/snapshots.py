@@ -1,0 +1,60 @@
+"""Control calls about snapshots, each of which stays on the farm where it was taken."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+
+from farm_client.farms.connection import Connection, attempts
+from farm_client.farms.farm import FAILOVER_SECONDS, PROBE_SECONDS
+from farm_client.farms.fleet import Fleet, Granted, give_back, lease_on
+from farm_client.protocol.errors import FarmUnavailable, SnapshotLost
+from farm_client.support.parallel import in_parallel
+
+log = logging.getLogger("farm_client")
+
+_CLOSE_SECONDS = 3.0
+
+
+def find(fleet: Fleet, snapshot: str, seconds: float) -> Connection:
+    """The farm that has it."""
+    deadline = time.monotonic() + seconds
+    if farm := fleet.alone():
+        farm.insist("check_snapshot", deadline, id=snapshot)
+        return farm
+    for _ in attempts(min(deadline, time.monotonic() + FAILOVER_SECONDS)):
+        farms = fleet.farms()
+        answers = in_parallel(lambda farm: farm.call("check_snapshot", PROBE_SECONDS, id=snapshot), farms)
+        if None in answers:
+            return farms[answers.index(None)]
+        if not any(isinstance(answer, FarmUnavailable) for answer in answers):
+            break
+    raise SnapshotLost("No farm of the fleet has the snapshot." + "".join(f"\n  {one}" for one in answers))
+
+
+def lease(fleet: Fleet, env: str, snapshots: Sequence[str], seconds: float) -> list[Granted]:
+    """For each snapshot a lease whose worker is a copy of it: all of them, or none."""
+    deadline, alone = time.monotonic() + seconds, fleet.alone()
+    homes = {one: alone or find(fleet, one, seconds) for one in dict.fromkeys(snapshots)}
+    granted: dict[Connection, list[Granted]] = {}
+    try:
+        for farm in sorted(
+            set(homes.values()), key=lambda farm: farm.name
+        ):  # so that two callers cannot deadlock
+            own = [one for one in snapshots if homes[one] is farm]
+            granted[farm] = lease_on(farm, env, len(own), deadline, snapshots=own)
+    except BaseException:
+        in_parallel(give_back, [one for share in granted.values() for one in share])
+        raise
+    return [granted[homes[one]].pop(0) for one in snapshots]
+
+
+def close(fleet: Fleet, snapshots: Sequence[str]) -> None:
+    """It never raises: the farm frees them anyway, with their env or when their time is up."""
+
+    def close_on(farm: Connection) -> None:
+        farm.insist("close_snapshots", fleet.patience(farm, _CLOSE_SECONDS), ids=list(snapshots))
+
+    with contextlib.suppress(ValueError):  # a farm file that cannot be read
+        for failure in filter(None, in_parallel(close_on, fleet.farms()) if snapshots else ()):
+            log.warning("A snapshot may not have been closed. %s", failure)

@@ -1,0 +1,208 @@
+"""`Snapshot` and `resume`, and the methods that every kind of remote env has for them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import numbers
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from gymnasium.spaces import Space
+
+from farm_client.core.options import Options, positive
+from farm_client.core.saved import Saved
+from farm_client.farms import snapshots
+from farm_client.farms.address import Addresses
+from farm_client.farms.fleet import Fleet
+from farm_client.launch import copies
+from farm_client.launch.opening import FleetDriver
+from farm_client.protocol.errors import SnapshotLost
+from farm_client.protocol.messages import parse
+from farm_client.protocol.spaces import walk
+from farm_client.protocol.values import dumps, loads
+from farm_client.spec import with_known_tokens
+
+C = TypeVar("C", bound="Copyable")
+
+
+class _Layer(NamedTuple):
+    """The client's own state of one object: an env, a vector, or an adapter around either."""
+
+    kind: type[Copyable]
+    form: str
+    state: dict[str, Any]
+
+
+class Snapshot:
+    """Made by `snapshot`. It names a state that stays on the farm, so it is small. It holds no token."""
+
+    def __init__(self, parts: list[Saved], options: Options, layers: list[_Layer], fleet: Fleet) -> None:
+        self._parts, self._options, self._layers = parts, options, layers
+        self._fleet: Fleet | None = fleet
+        self._address = fleet.without_tokens()
+        self._closed = False
+
+    def close(self) -> None:
+        """Frees it on the farm. Envs that were made from it go on. It never raises."""
+        if not self._closed:
+            self._closed = True
+            snapshots.close(self._reach(), copies.ids(self._parts))
+
+    def __enter__(self) -> Snapshot:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Snapshot of {self._layers[-1].form}{', closed' * self._closed}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only public classes and plain data, so that later releases can read it."""
+        return {
+            "parts": dumps([_as_data(saved) for saved in self._parts]),
+            "options": dataclasses.asdict(self._options),
+            "layers": [tuple(layer) for layer in self._layers],
+            "address": self._address,
+            "closed": self._closed,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._parts, self._options = parse(loads(state["parts"]), list[Saved]), Options(**state["options"])
+        self._layers = [_Layer(*layer) for layer in state["layers"]]
+        self._fleet, self._address, self._closed = None, state["address"], state["closed"]
+
+    def _reach(self) -> Fleet:
+        return self._fleet or Fleet(with_known_tokens(self._address))
+
+    def _open_parts(self) -> list[Saved]:
+        if self._closed:
+            raise SnapshotLost("The snapshot is gone: it was closed. Take another.")
+        return self._parts
+
+    def _copies(self, fleet: Fleet, count: int) -> list[Any]:
+        drivers = copies.start(fleet, self._open_parts(), self._options, count)
+        self._fleet = self._fleet or fleet
+        made: list[Any] = drivers
+        try:
+            for kind, _, state in self._layers:
+                made = [kind._copy_around(inner, copy.deepcopy(state)) for inner in made]
+        except BaseException:
+            for driver in drivers:
+                driver.close()
+            raise
+        return made
+
+
+def _as_data(saved: Saved) -> dict[str, Any]:
+    return msgspec.structs.asdict(saved) | {
+        "history": saved.history and msgspec.structs.asdict(saved.history)
+    }
+
+
+def resume(snapshot: Snapshot, address: Addresses = None, *, token: str | None = None) -> Any:
+    """A new env, vector or adapter in the snapshot's state, made with the same settings. Any process may call it.
+
+    The default address is the one that the original was made with. docs/snapshots.md has the rest.
+    """
+    _check(snapshot)
+    if address is None and token is None:
+        return snapshot._copies(snapshot._reach(), 1)[0]
+    return snapshot._copies(Fleet(snapshot._address if address is None else address, token), 1)[0]
+
+
+class Copyable:
+    """A subclass lies around a driver or another `Copyable`, and says what state it has at the client."""
+
+    def snapshot(self, keep: float | None = None) -> Snapshot:
+        """The present state, in mid-episode too.
+
+        It lives until it or this env is closed. With `keep` it outlives this env, for that many seconds from now.
+        """
+        if keep is not None and (
+            isinstance(keep, bool) or not isinstance(keep, numbers.Real) or not 0 < keep < math.inf
+        ):
+            raise ValueError(f"keep must be a number of seconds above 0, or None, not {keep!r}.")
+        driver, objects = self._unwrap()
+        for one in objects:
+            one._check_at_rest()
+        parts = copies.save(driver, None if keep is None else float(keep))
+        layers = [_Layer(type(one), one._form(), copy.deepcopy(one._client_state())) for one in objects]
+        return Snapshot(parts, driver.leases[0].options, layers, driver.fleet)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Goes back to the snapshot's state, as often as you like. It may be of any env that was made alike."""
+        _check(snapshot)
+        driver, objects = self._unwrap()
+        layers, parts = snapshot._layers, snapshot._open_parts()
+        ours = [(type(one), one._form()) for one in objects], [lease.build.track for lease in driver.leases]
+        if ours != ([layer[:2] for layer in layers], [saved.build["track"] for saved in parts]):
+            raise ValueError(
+                f"The snapshot is of {layers[-1].form} with on_crash={snapshot._options.on_crash!r}, and this is "
+                f"{self._form()} with on_crash={driver.leases[0].options.on_crash!r}. "
+                "Use farm_client.resume, which makes a new env."
+            )
+        copies.restore(driver, parts)
+        for one, layer in zip(objects, layers, strict=True):
+            one._rewind(copy.deepcopy(layer.state))
+
+    def fork(self: C, count: int = 1) -> list[C]:
+        """New envs in the present state, all or none. Each goes its own way, and must be closed."""
+        return self._fork(positive("count", count))
+
+    def __deepcopy__(self: C, memo: dict[int, Any]) -> C:
+        memo[id(self)] = twin = self._fork(1)[0]
+        for name in vars(self).keys() - vars(twin).keys():  # what the user has put on this object
+            vars(twin)[name] = copy.deepcopy(vars(self)[name], memo)
+        return twin
+
+    def _fork(self: C, count: int) -> list[C]:
+        with Copyable.snapshot(self) as snapshot:
+            twins: list[C] = snapshot._copies(snapshot._reach(), count)
+        return twins
+
+    def _unwrap(self) -> tuple[FleetDriver, list[Copyable]]:
+        """The driver, and the objects around it from the inside out."""
+        if isinstance(inner := self._inner(), Copyable):
+            driver, objects = inner._unwrap()
+            return driver, [*objects, self]
+        return inner, [self]
+
+    def _inner(self) -> FleetDriver | Copyable:
+        raise NotImplementedError
+
+    def _form(self) -> str:
+        """In words, what must be the same for a restore."""
+        raise NotImplementedError
+
+    def _check_at_rest(self) -> None:
+        """Raises if results are under way that a copy could not deliver."""
+
+    def _client_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _rewind(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _copy_around(cls: type[C], inner: Any, state: dict[str, Any]) -> C:
+        raise NotImplementedError
+
+
+def generators_of(*spaces: Space[Any]) -> dict[int, Any]:
+    """Those that have been seeded or used, so that a copy's spaces draw the same samples."""
+    return {at: space._np_random for at, space in enumerate(walk(*spaces)) if space._np_random is not None}
+
+
+def set_generators(generators: dict[int, Any], *spaces: Space[Any]) -> None:
+    for at, space in enumerate(walk(*spaces)):
+        vars(space)["_np_random"] = generators.get(at)
+
+
+def _check(snapshot: object) -> None:
+    if not isinstance(snapshot, Snapshot):
+        raise TypeError(
+            f"A Snapshot, as `env.snapshot()` returns it, was expected, not a {type(snapshot).__name__}."
+        )
