@@ -1,0 +1,129 @@
+"""A replay of any env is bounded, however long the run has been."""
+
+import logging
+import os
+import signal
+import warnings
+
+import numpy as np
+import pytest
+
+import farm_client
+from forking_sims import DiesOfLeak
+from harness import assert_same, play_alike, sync, wait_until
+from sims import Walk
+
+pytestmark = pytest.mark.slow
+
+AFRESH = "was replayed from the start of its episode"
+
+
+@pytest.fixture
+def box(serve):
+    return serve("--import", "sims,forking_sims")
+
+
+def kill_worker(box):
+    os.kill(box.held()[0]["pid"], signal.SIGKILL)
+
+
+def journal_length(env):
+    return len(env._driver.leases[0].journal.entries)
+
+
+def test_after_a_million_steps_a_kill_costs_no_bit_and_the_journal_has_not_grown(box):
+    local, actions, lengths = sync(lambda: Walk(length=200), 16), np.arange(16) % 3, []
+    with farm_client.make_vec("Walk", 16, box.address, envs_per_worker=16, on_crash="replay", length=200) as envs:
+        envs.reset(seed=0), local.reset(seed=0)
+        for _ in range(63_000):
+            envs.step(actions), local.step(actions)
+            lengths.append(journal_length(envs))
+        assert max(lengths) < 12_000 and box.status()["replay_snapshots"] <= 2
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            kill_worker(box)
+            for _ in range(500):
+                assert_same(envs.step(actions), local.step(actions))
+    wait_until(lambda: not box.processes("snapshots"))
+
+
+def test_kills_at_many_points_between_snapshots_cost_no_bit_even_with_the_daemon_down_meanwhile(box):
+    def fault(step):
+        if step == 300:
+            box.kill()
+        elif step == 500:
+            box.start()
+        elif step % 41 == 40 and not 300 < step < 500:
+            kill_worker(box)
+
+    with farm_client.make("forking_sims:Global", box.address, on_crash="replay", journal_bytes=50_000) as env:
+        play_alike(env, __import__("forking_sims").Global(), 800, before_step=fault)
+        assert journal_length(env) < 60
+
+
+@pytest.mark.parametrize(("pipe", "count"), [(False, None), (True, None), (False, 3)])
+def test_a_simulator_that_dies_of_its_leak_trains_on_with_no_truncation(box, pipe, count):
+    kwargs = {"on_crash": "replay", "every": 1000, "pipe": pipe, "journal_bytes": 400_000, "length": 37}
+    if count:
+        env, local = farm_client.make_vec("DiesOfLeak", 3, box.address, envs_per_worker=3, **kwargs), sync(
+            lambda: DiesOfLeak(length=37), 3
+        )
+    else:
+        env, local = farm_client.make("DiesOfLeak", box.address, **kwargs), DiesOfLeak(length=37)
+    with env, pytest.warns(UserWarning) as caught:
+        play_alike(env, local, 3500 // (count or 1))
+    assert sum(AFRESH in str(one.message) for one in caught) == 1 and box.status()["deaths"] >= 3
+
+
+def test_a_lost_snapshot_leaves_the_episodes_checkpoint(box):
+    def fault(step):
+        if step == 205:
+            for process in box.processes("snapshots"):
+                process.kill()
+            kill_worker(box)
+
+    options = {"on_crash": "replay", "journal_bytes": 50_000, "remember": False}
+    with farm_client.make("Walk", box.address, **options) as env, pytest.warns(UserWarning, match=AFRESH):
+        play_alike(env, Walk(remember=False), 300, before_step=fault)
+
+
+def test_a_history_that_does_not_fit_the_deadline_is_given_up_for_the_episode(box, tmp_path, caplog):
+    marks = tmp_path / "marks"
+    options = {"on_crash": "replay", "call_timeout": 1, "remember": False, "pause": 0.01, "marks": str(marks)}
+    with farm_client.make("Outside", box.address, **options) as env, pytest.warns(UserWarning, match=AFRESH):
+        play_alike(env, Walk(remember=False), 310, before_step=lambda step: step == 305 and kill_worker(box))
+    assert marks.read_text().count("stepping") < 310 + 100
+    assert "and may take 1, so it starts from each episode's reset" in caplog.text
+
+
+def test_an_episode_that_does_not_fit_the_deadline_is_truncated(box, caplog):
+    options = {"on_crash": "replay", "call_timeout": 0.5, "acquire_timeout": 0.5, "pause": 0.01, "length": 999}
+    with farm_client.make("Outside", box.address, **options) as env:
+        env.reset(seed=0)
+        for _ in range(150):
+            env.step(0)
+        kill_worker(box)
+        assert env.step(0)[3:] == (True, {"env_crashed": True})
+    assert "Raise call_timeout to wait for it" in caplog.text
+
+
+def test_slow_steps_get_a_snapshot_before_their_replay_would_pass_the_deadline(box):
+    with farm_client.make("Walk", box.address, on_crash="replay", call_timeout=1, pause=0.01) as env:
+        play_alike(env, Walk(), 260, before_step=lambda step: step == 255 and kill_worker(box))
+        assert journal_length(env) < 100
+
+
+def test_a_long_replay_logs_its_progress(box, caplog):
+    with farm_client.make("Outside", box.address, on_crash="replay", pause=0.01) as env:
+        play_alike(env, Walk(), 310, before_step=lambda step: step == 305 and kill_worker(box))
+    assert any("replayed" in r.message and "of 336 calls" in r.message for r in caplog.records if r.levelno >= logging.INFO)
+
+
+def test_a_recycle_never_starts_from_a_snapshot(serve):
+    box = serve("--import", "sims,forking_sims", "--recycle-resets", 5)
+    with (
+        farm_client.make("DiesOfLeak", box.address, on_crash="replay", journal_bytes=20_000, every=60) as env,
+        pytest.warns(UserWarning, match="moved to a new worker"),
+    ):
+        play_alike(env, DiesOfLeak(), 200)
+        assert box.status()["replay_snapshots"] and not box.status()["crashes"]
