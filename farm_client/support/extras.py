@@ -4,12 +4,18 @@ import contextlib
 from collections.abc import Iterator
 
 # As in pyproject.toml. envfarm is on no index, so a command must not ask one for `envfarm[...]`.
-REQUIREMENTS = {"sb3": "stable-baselines3>=2.6", "pettingzoo": "pettingzoo>=1.25", "ray": "ray>=2.30"}
+REQUIREMENTS = {
+    "sb3": ["stable-baselines3>=2.6"],
+    "pettingzoo": ["pettingzoo>=1.25"],
+    "tianshou": ["tianshou>=2.0"],
+    "ray": ["ray>=2.30"],
+    "onnx": ["onnxruntime>=1.17", "onnx>=1.15"],
+}
 
 
 def install_command(extra: str) -> str:
     """It works however envfarm was installed, and in any shell."""
-    return f'pip install "{REQUIREMENTS[extra]}"'
+    return "pip install " + " ".join(f'"{requirement}"' for requirement in REQUIREMENTS[extra])
 
 
 @contextlib.contextmanager
