@@ -5,14 +5,20 @@ from typing import Any
 import gymnasium
 
 from farm_client import env, spec, vector
+from farm_client.protocol.errors import EnvError
 
 
 def make(**kwargs: Any) -> env.RemoteEnv:
-    return spec.from_spec(env.make, kwargs)
+    try:
+        return spec.from_spec(env.make, _without_alias(kwargs))
+    except EnvError as error:
+        if isinstance(error.__cause__, TypeError):  # TorchRL tries `frameskip`, and drops it at a TypeError
+            raise _type_error(str(error)) from None
+        raise
 
 
 def make_vec(**kwargs: Any) -> vector.RemoteVectorEnv:
-    return spec.from_spec(vector.make_vec, kwargs)
+    return spec.from_spec(vector.make_vec, _without_alias(kwargs))
 
 
 def register() -> None:
@@ -24,3 +30,25 @@ def register() -> None:
             order_enforce=False,  # the farm does both
             disable_env_checker=True,
         )
+
+
+def _without_alias(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`env_id` stands for `env`, a name that callers such as TorchRL's `GymEnv` take for themselves."""
+    if "env_id" in kwargs:
+        if kwargs.get("env") is not None:
+            raise ValueError(
+                "Give env or env_id, not both: they are two names for one argument. "
+                "If the env's constructor takes an env_id, pass env_kwargs={'env_id': ...}."
+            )
+        kwargs["env"] = kwargs.pop("env_id")
+    return kwargs
+
+
+def _type_error(text: str) -> EnvError:
+    """One that keeps its text when `gymnasium.make` raises it anew with the kwargs, token and all."""
+
+    class EnvTypeError(EnvError, TypeError):
+        def __init__(self, message: str) -> None:
+            super().__init__(text)
+
+    return EnvTypeError(text)
