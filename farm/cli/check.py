@@ -16,6 +16,8 @@ import farm_client
 from farm.cli import farms, trial
 from farm.cli.comparison import Comparison
 from farm.daemon.model import SHORT
+from farm.worker.envs.event_loop import awaited
+from farm.worker.envs.kinds.agents import Unspecified
 from farm_client import FarmError, ProtocolError
 from farm_client.farms.connection import Connection
 from farm_client.protocol.text import printable
@@ -23,6 +25,7 @@ from farm_client.protocol.text import printable
 _STEP = ("observation", "reward", "terminated", "truncated", "info")
 _STEPS_BEFORE_FAULT = 5
 _REPLACE_SECONDS = 60.0
+_SAMPLER = "sample_random_action"  # GEM's name for it
 
 
 @click.command()
@@ -102,7 +105,7 @@ class _Twins:
         theirs: Any = self._remote.reset(seed=seed)
         compare(f"the reset with {start}", ("observation", "info"), self._local.reset(seed=seed), theirs)
         for step in range(1, self._steps + 1):
-            action = self._actions.sample()
+            action = self._next_action()
             theirs, ours = self._remote.step(action), self._local.step(action)
             compare(f"step {step}" if seed is None else f"step {step} after {start}", _STEP, ours, theirs)
             last = ours[2] or ours[3] or step == self._steps
@@ -112,6 +115,16 @@ class _Twins:
             if last:
                 break
         return step
+
+    def _next_action(self) -> Any:
+        if not isinstance(self._actions, Unspecified):
+            return self._actions.sample()
+        if not self._local.has_wrapper_attr(_SAMPLER):
+            raise click.ClickException(
+                f"{self._env} has no action_space to draw actions from. Give it one, or a {_SAMPLER} method."
+            )
+        self._remote.get_wrapper_attr(_SAMPLER)()  # in both, since it may draw from the env's generator
+        return awaited(self._local.get_wrapper_attr(_SAMPLER)())
 
 
 def _try_replay(twins: _Twins, address: str, lease: str) -> str:

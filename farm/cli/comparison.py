@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from farm.worker.envs.stand_ins import with_stand_ins
+from farm_client.protocol.records import as_dict
 from farm_client.protocol.values import Opaque, dumps, loads, travels
 
 
@@ -60,6 +61,8 @@ def _converted(local: Any, remote: Any) -> Any:
     """What `local` would arrive as."""
     if type(remote) is np.ndarray and hasattr(local, "__array__") and not travels(local):
         return np.asarray(local)
+    if (fields := as_dict(local)) is not local:
+        return fields  # each is then compared, and converted, in its turn
     return loads(dumps(with_stand_ins(local, "", lambda path, stand_in: None)))
 
 

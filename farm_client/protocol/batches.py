@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces import Space
 
+from farm_client.protocol.records import as_dict
+
 Index = slice | np.ndarray[Any, Any]
 
 # Tested first, since `isinstance` on an abstract base such as Dict is slow.
@@ -25,6 +27,7 @@ def stack(space: Space[Any], items: Sequence[Any], *, cast: bool = True) -> Any:
     if isinstance(space, _ARRAYS):
         return stack_arrays(items, space.dtype, space.shape or ()) if cast else np.array(items)
     if isinstance(space, spaces.Dict):
+        items = [item if type(item) is dict else as_dict(item) for item in items]
         return {key: stack(member, [item[key] for item in items], cast=cast) for key, member in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(stack(member, [item[i] for item in items], cast=cast) for i, member in enumerate(space))

@@ -5,6 +5,7 @@ floats, bytes, most ints and strs, and dicts with str keys stand for themselves.
 list whose first item is a tag.
 """
 
+import functools
 import math
 import struct
 from collections import OrderedDict
@@ -33,6 +34,7 @@ from farm_client.protocol.kinds import (
 )
 from farm_client.protocol.kinds import Opaque as Opaque
 from farm_client.protocol.limits import NESTING
+from farm_client.protocol.records import as_dict
 
 Buffer = bytes | bytearray | memoryview
 
@@ -54,15 +56,15 @@ class Message(NamedTuple):
 def encode(value: Any, name: str = "value", *, borrow: bool = False) -> Message:
     """A copy of `value`. `name` starts the path in the error for what cannot travel.
 
-    If `name` is "action" or "actions", array-likes travel as arrays. Elsewhere that would silently turn
-    a table or a model's weights into something else.
+    If `name` is "action" or "actions", array-likes travel as arrays and records as dicts. Elsewhere that
+    would silently turn a table, a model's weights or a config object into something else.
     With `borrow`, a lone large array is not copied, so it must stay as it is while the message lives.
     """
     blob: list[Any] = []
     try:
         tree = _write_tree(_pack(value, blob, 0))
     except Untravelable:
-        if name in ("action", "actions") and travels(value := with_arrays(value)):
+        if name in ("action", "actions") and travels(value := with_arrays(value, as_input=True)):
             return encode(value, name)
         path, culprit = _find_untravelable(value, name)
         raise Untravelable(
@@ -100,7 +102,7 @@ def loads(data: bytes) -> Any:
 
 
 def copy_of(value: Any, depth: int = 0) -> Any:
-    """A copy that an env cannot write into later. What cannot travel is left as it is."""
+    """A copy that an env cannot write into later. Records become dicts; what cannot travel stays as it is."""
     kind = type(value)
     if kind in _LEAVES or isinstance(value, np.number):
         return value
@@ -108,7 +110,12 @@ def copy_of(value: Any, depth: int = 0) -> Any:
         return value.copy()
     if kind is dict and depth < 8:
         return {key: copy_of(item, depth + 1) for key, item in value.items()}
-    return decode(encode(value)) if travels(value) else value
+    if travels(value):
+        return decode(encode(value))
+    if kind in (list, tuple) and depth < 8:
+        return kind(copy_of(item, depth + 1) for item in value)
+    fields = as_dict(value)
+    return value if fields is value else copy_of(fields, depth + 1)
 
 
 def travels(value: Any) -> bool:
@@ -119,25 +126,30 @@ def travels(value: Any) -> bool:
     return True
 
 
-def with_arrays(value: Any, depth: int = 0) -> Any:
-    """`value` with an array in place of each tensor, or other object that has `__array__`.
+def with_arrays(value: Any, depth: int = 0, *, as_input: bool = False) -> Any:
+    """`value` with an array for each tensor or other object that has `__array__`, and a dict for each record.
 
     The arrays are copies, since a tensor shares its memory with the array that it gives.
+    `as_input` is that of `records.as_dict`.
     """
     if type(value) in _LEAVES or depth > NESTING or travels(value):
         return value
+    convert = functools.partial(with_arrays, depth=depth + 1, as_input=as_input)
     if isinstance(value, dict):
-        items = {key: with_arrays(item, depth + 1) for key, item in value.items()}
+        items = {key: convert(item) for key, item in value.items()}
         return OrderedDict(items) if isinstance(value, OrderedDict) else items
     if isinstance(value, list | tuple):
-        members = [with_arrays(item, depth + 1) for item in value]
+        members = [convert(item) for item in value]
         if isinstance(value, list):
             return members
         return value._make(members) if hasattr(value, "_make") else tuple(members)
     if type(value) is np.ndarray and value.dtype.kind == "O":
-        return np.fromiter((with_arrays(item, depth + 1) for item in value.flat), object).reshape(value.shape)
-    if isinstance(value, np.ndarray) or not hasattr(type(value), "__array__"):
+        return np.fromiter((convert(item) for item in value.flat), object).reshape(value.shape)
+    if isinstance(value, np.ndarray):
         return value  # a masked array would lose its mask
+    if not hasattr(type(value), "__array__"):
+        fields = as_dict(value, as_input=as_input)
+        return value if fields is value else convert(fields)
     if hasattr(value, "detach") and hasattr(value, "cpu"):  # torch refuses with a gradient, or on a GPU
         value = value.detach().cpu()
     return np.asarray(value).copy()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import gymnasium
 import numpy as np
 
+from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds.interface import Simulator
 
 
@@ -17,7 +19,8 @@ class Foreign(gymnasium.Env[Any, Any]):
     def __init__(self, outer: Any) -> None:
         self._outer = outer
         self._core = getattr(outer, "unwrapped", outer)
-        self.metadata = dict(getattr(outer, "metadata", None) or {})
+        metadata = getattr(outer, "metadata", None)
+        self.metadata = dict(metadata) if isinstance(metadata, Mapping) else {}
         self.render_mode = getattr(outer, "render_mode", None)
 
     @property
@@ -48,7 +51,7 @@ class Foreign(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         if hasattr(self._outer, "close"):
-            self._outer.close()
+            awaited(self._outer.close())
 
     def _attribute(self, name: str) -> Any:
         return getattr(self._outer if hasattr(self._outer, name) else self._core, name)
@@ -68,3 +71,12 @@ class Foreign(gymnasium.Env[Any, Any]):
 class ForeignSimulator(Simulator):
     def draw(self) -> Any:
         return self._force_rgb(cast(Foreign, self.env.unwrapped)._core)
+
+
+def parameters(method: Any) -> set[str]:
+    """Their names, with "**" for any keyword."""
+    try:
+        taken = inspect.signature(method).parameters
+    except ValueError:  # it has no signature, as in an extension module
+        return {"**"}
+    return {"**" if one.kind is one.VAR_KEYWORD else name for name, one in taken.items()}

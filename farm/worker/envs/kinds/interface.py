@@ -12,6 +12,7 @@ import gymnasium
 
 from farm.worker.config import Config
 from farm.worker.envs.carryover import Carryover
+from farm.worker.envs.event_loop import awaited
 from farm_client.protocol.messages import WrapperRecipe
 
 Env = gymnasium.Env[Any, Any]
@@ -93,6 +94,6 @@ def wrapped(env: Any, wrappers: Iterable[Wrapper]) -> Env:
             env = wrapper(env)
     except Exception:
         with contextlib.suppress(Exception):
-            env.close()
+            awaited(env.close())
         raise
     return cast(Env, env)

@@ -1,9 +1,9 @@
-"""Envs written for `gym`, of any version, or merely in its style."""
+"""Envs written for `gym`, of any version, or merely in its style, with spaces or without."""
 
 from __future__ import annotations
 
 import functools
-import inspect
+import reprlib
 import sys
 from collections.abc import Callable
 from typing import Any, cast
@@ -12,9 +12,10 @@ import gymnasium
 from gymnasium import spaces
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator
-
-_MEMBERS = ("reset", "step", "observation_space", "action_space")
+from farm.worker.envs.event_loop import awaited
+from farm.worker.envs.kinds import actions
+from farm.worker.envs.kinds.agents import Unspecified
+from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator, parameters
 
 
 def registered(env_id: str) -> Callable[..., Any] | None:
@@ -26,11 +27,16 @@ def registered(env_id: str) -> Callable[..., Any] | None:
 
 
 def is_old(env: Any) -> bool:
-    if isinstance(env, gymnasium.Wrapper) or not all(hasattr(env, name) for name in _MEMBERS):
+    if isinstance(env, gymnasium.Wrapper) or not (hasattr(env, "reset") and hasattr(env, "step")):
         return False
-    if not isinstance(env, gymnasium.Env) or not isinstance(env.observation_space, spaces.Space):
+    if not hasattr(env, "action_space") and hasattr(env, "action_spec"):
+        return False  # dm_env's steps have four values too, with other meanings
+    space = getattr(env, "observation_space", None)
+    if not isinstance(env, gymnasium.Env) or not isinstance(space, spaces.Space | None):
         return True
-    takes = _parameters(env.reset)  # its author may have changed the import and nothing else
+    takes = parameters(env.reset)  # its author may have changed the import and nothing else
+    if space is None and not takes & {"options", "**"}:  # as GEM's and other agents' envs write it
+        return True
     return "return_info" in takes or not takes & {"seed", "**"}
 
 
@@ -39,6 +45,7 @@ class OldEnv(Foreign):
 
     def __init__(self, env: Any, render_mode: str | None) -> None:
         super().__init__(env)
+        self.observation_space, self.action_space = Unspecified(), Unspecified()
         self._own_spaces: tuple[Any, Any] = None, None
         self._follow_spaces()
         self.render_mode = render_mode or self.render_mode
@@ -47,6 +54,7 @@ class OldEnv(Foreign):
                 self.metadata.setdefault(new, self.metadata[old])
         self.metadata.setdefault("render_modes", [])
         self._reset_takes = self._takes("reset")
+        self._validate = actions.validator_of(env, has_space=not isinstance(self.action_space, Unspecified))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
@@ -57,14 +65,20 @@ class OldEnv(Foreign):
         if seed is not None and self._reset_takes_seed():
             kwargs["seed"] = seed
         elif seed is not None and self.can_be_seeded():
-            self._outer.seed(seed)
-        result = self._outer.reset(**kwargs)
+            awaited(self._outer.seed(seed))
+        result = awaited(self._outer.reset(**kwargs))
         self._follow_spaces()
         return result if self._has_info(result) else (result, {})
 
     def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
-        step = self._outer.step(action, *args, **kwargs)
+        action = self._validate(action) if self._validate else action
+        step = awaited(self._outer.step(action, *args, **kwargs))
         self._follow_spaces()
+        if not isinstance(step, tuple | list):
+            raise TypeError(
+                "step must return (observation, reward, terminated, truncated, info) or "
+                f"(observation, reward, done, info), but it returned {reprlib.repr(step)}."
+            )
         if len(step) != 4:
             return step
         observation, reward, done, info = step
@@ -81,12 +95,12 @@ class OldEnv(Foreign):
 
     def _follow_spaces(self) -> None:
         """Converts each space that the env has replaced."""
-        observations, actions = self._outer.observation_space, self._outer.action_space
-        if observations is not self._own_spaces[0]:
-            self.observation_space = convert_space(observations)
-        if actions is not self._own_spaces[1]:
-            self.action_space = convert_space(actions)
-        self._own_spaces = observations, actions
+        own = getattr(self._outer, "observation_space", None), getattr(self._outer, "action_space", None)
+        if own[0] is not self._own_spaces[0]:
+            self.observation_space = convert_space(own[0])
+        if own[1] is not self._own_spaces[1]:
+            self.action_space = convert_space(own[1])
+        self._own_spaces = own
 
     def _reset_takes_seed(self) -> bool:
         takes = self._reset_takes
@@ -95,9 +109,9 @@ class OldEnv(Foreign):
     def _takes(self, method: str) -> set[str]:
         """The parameters of the outermost layer that does not just pass on whatever it gets."""
         for wrapper in self._wrappers():
-            if hasattr(wrapper, method) and "**" not in (takes := _parameters(getattr(wrapper, method))):
+            if hasattr(wrapper, method) and "**" not in (takes := parameters(getattr(wrapper, method))):
                 return takes
-        return _parameters(getattr(self._core, method))
+        return parameters(getattr(self._core, method))
 
     def _has_info(self, result: Any) -> bool:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
@@ -116,6 +130,8 @@ def convert_space(space: Any) -> spaces.Space[Any]:
     """By class name, so it serves every version of `gym` and the copies that simulators bring along."""
     if isinstance(space, spaces.Space):
         return space
+    if space is None:
+        return Unspecified()
     for kind in type(space).__mro__:
         match kind.__name__:
             case "Box":
@@ -144,12 +160,3 @@ def _convert_with_shimmy(space: Any) -> spaces.Space[Any]:
         ) from None
     converted: spaces.Space[Any] = _convert_space(space)
     return converted
-
-
-def _parameters(method: Any) -> set[str]:
-    """Their names, with "**" for any keyword."""
-    try:
-        parameters = inspect.signature(method).parameters
-    except ValueError:  # it has no signature, as in an extension module
-        return {"**"}
-    return {"**" if one.kind is one.VAR_KEYWORD else name for name, one in parameters.items()}

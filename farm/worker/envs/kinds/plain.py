@@ -1,4 +1,4 @@
-"""Gymnasium's envs. An id or a factory may turn out to give an old env or a game, and those are adapted."""
+"""Gymnasium's envs. An id or a factory may turn out to give an env of another API, which is adapted."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ import gymnasium
 from farm.worker import permissions
 from farm.worker.config import Config
 from farm.worker.envs import registry
-from farm.worker.envs.kinds import games, old_gym
+from farm.worker.envs.event_loop import awaited
+from farm.worker.envs.kinds import agents, games, gem, old_gym, openenv
 from farm.worker.envs.kinds.foreign import ForeignSimulator
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.monitor import Monitor
@@ -21,8 +22,16 @@ from farm_client.protocol import names
 from farm_client.protocol.errors import UnknownEnv
 from farm_client.protocol.messages import WrapperRecipe
 
+_SIMULATORS: dict[type, type[Simulator]] = {
+    games.Unplayable: ForeignSimulator,
+    old_gym.OldEnv: old_gym.OldSimulator,
+    openenv.OpenEnv: openenv.OpenEnvSimulator,
+}
+
 
 def find(config: Config, name: str) -> Source:
+    if name.startswith(gem.PREFIX) and (factory := gem.find(config, name)):
+        return factory
     try:
         return registry.find_spec(config, name).id
     except UnknownEnv:
@@ -48,17 +57,15 @@ def wrapper(config: Config, recipe: WrapperRecipe, python: str | None) -> Wrappe
 def make(source: Source, kwargs: dict[str, Any]) -> tuple[Env, type[Simulator]]:
     """The env without the holder's wrappers, and the class that knows its API."""
     if isinstance(source, str):
-        return gymnasium.make(source, **kwargs), Simulator
+        return wrapped(gymnasium.make(source, **kwargs), [agents.ordinary]), Simulator
     limit = kwargs.pop("max_episode_steps", None)
     # The old API takes the mode in `render`, and not in the constructor.
     mode, taken = kwargs.get("render_mode"), _takes(source, "render_mode")
     if not taken:
         kwargs.pop("render_mode", None)
-    made = source(**kwargs)
+    made = awaited(source(**kwargs))
     env = wrapped(made, [functools.partial(_as_gymnasium, render_mode=mode, taken=taken)])
-    simulator = (
-        Simulator if env is made else ForeignSimulator if games.is_game(made) else old_gym.OldSimulator
-    )
+    simulator = _SIMULATORS.get(type(env), Simulator)
     return env if limit in (None, -1) else gymnasium.wrappers.TimeLimit(env, limit), simulator
 
 
@@ -83,16 +90,18 @@ def _takes(factory: Callable[..., Any], name: str) -> bool:
 def _as_gymnasium(env: Any, render_mode: str | None, taken: bool) -> Env:
     if games.is_game(env):
         return games.Unplayable(env)
+    if openenv.is_environment(env):
+        return openenv.OpenEnv(env)
     if old_gym.is_old(env):
         return old_gym.OldEnv(env, render_mode)
     if not isinstance(env, gymnasium.Env):
         raise TypeError(
-            f"The factory returned a {type(env).__name__}, not a gymnasium.Env. An env of the old API "
-            "will do too: it needs reset, step, observation_space and action_space."
+            f"The factory returned a {type(env).__name__}, not a gymnasium.Env. Any object will do "
+            "whose reset and step are like Gymnasium's or the old gym's. Shimmy converts dm_env's."
         )
     if not taken and render_mode not in (None, env.render_mode):
         raise TypeError("The factory takes no argument render_mode. Add one, or set the mode inside it.")
-    return env
+    return agents.ordinary(env)
 
 
 KIND = Kind(find, wrapper, _build)

@@ -1,0 +1,153 @@
+"""Validates an action, which travels as a dict, into the dataclass or pydantic model that the env wants."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import reprlib
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from farm_client.protocol.records import is_model_class, is_record_class
+
+ATTRIBUTE = "farm_action_class"  # set on the env by its author or by the operator's factory
+
+Validate = Callable[[Any], Any]
+
+
+def validator_of(env: Any, *, has_space: bool) -> Validate | None:
+    """None if the env names no class. An action that is no dict may be meant for the env's action space."""
+    return validator(given_classes(env) or annotated_classes(env.step), only_dicts=has_space)
+
+
+def given_classes(env: Any) -> list[Any]:
+    given = inspect.getattr_static(env, ATTRIBUTE, None)  # some envs answer to any name
+    if given is None:
+        return []
+    if not any(map(is_record_class, classes := _members(given))):
+        raise TypeError(
+            f"{ATTRIBUTE} must be a dataclass, a pydantic model or a union of them, not {given!r}."
+        )
+    return classes
+
+
+def annotated_classes(step: Callable[..., Any]) -> list[Any]:
+    """What the annotation of the first parameter allows. The others may well name what is not imported."""
+    try:
+        first, *_ = inspect.signature(step).parameters.values()
+        alone = types.SimpleNamespace(__annotations__={"action": first.annotation})
+        hints = typing.get_type_hints(alone, getattr(inspect.unwrap(step), "__globals__", {}))
+    except Exception:  # it has no signature, or an annotation that is meant for readers alone
+        return []
+    return _members(hints["action"])
+
+
+def validator(classes: list[Any], *, only_dicts: bool = False) -> Validate | None:
+    records = tuple(filter(is_record_class, classes))
+    others = [typing.get_origin(kind) or kind for kind in classes if kind not in records]
+    if not records or any(kind in (dict, Mapping, Any) for kind in others):
+        return None
+
+    def validate(action: Any) -> Any:
+        if isinstance(action, dict):
+            return _into_one_of(records, action)
+        if only_dicts or isinstance(action, records) or any(_may_be(kind, action) for kind in others):
+            return action
+        names = " or ".join(kind.__name__ for kind in records)
+        raise ValueError(
+            f"The action must be a {names}, or a dict of its fields, not {reprlib.repr(action)}."
+        )
+
+    return validate
+
+
+def _may_be(kind: Any, action: Any) -> bool:
+    return action is None if kind is types.NoneType else True  # the env checks its plain values itself
+
+
+def _members(annotation: Any) -> list[Any]:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _members(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [member for argument in arguments for member in _members(argument)]
+    return [annotation]
+
+
+def _into_one_of(classes: tuple[type, ...], fields: dict[Any, Any]) -> Any:
+    fitting, faults = [], []
+    for kind in classes:
+        try:
+            fitting.append(_into(kind, fields))
+        except (ValueError, msgspec.ValidationError) as error:
+            faults.append(f"The action is not a valid {kind.__name__}: {_describe(error)}.")
+    if not fitting:
+        raise ValueError(" ".join(faults))
+    if len(fitting) > 1:  # an object's class does not travel, so a guess could be wrong
+        names = " and ".join(type(action).__name__ for action in fitting)
+        raise ValueError(f"The action fits {names} alike. Tell them apart by a field with a Literal type.")
+    return fitting[0]
+
+
+def _describe(error: Exception) -> str:
+    if not hasattr(error, "errors"):
+        return str(error)
+    return "; ".join(f"`{'.'.join(map(str, one['loc'])) or '$'}`: {one['msg']}" for one in error.errors())
+
+
+def _into(kind: Any, fields: Any) -> Any:
+    if is_model_class(kind):
+        return kind.model_validate(fields)
+    if hasattr(kind, "__pydantic_validator__"):  # one of pydantic's dataclasses
+        return kind.__pydantic_validator__.validate_python(fields)
+    try:
+        action = msgspec.convert(fields, kind, dec_hook=_into_field)
+    except msgspec.ValidationError:  # a policy gives np.int64 where a field says int
+        action = msgspec.convert(_with_python_numbers(fields), kind, dec_hook=_into_field)
+    if unknown := [*_unknown_fields(action, fields, "$")]:  # msgspec passes over them, typos included
+        raise ValueError(f"It has no field {', '.join(unknown)}")
+    return action
+
+
+def _into_field(kind: Any, value: Any) -> Any:
+    """For the types that msgspec does not know. It checks what this returns."""
+    kind = typing.get_origin(kind) or kind
+    if is_model_class(kind):
+        return kind.model_validate(value)
+    if kind is np.ndarray and isinstance(value, list | tuple):
+        return np.array(value)
+    if issubclass(kind, np.number | np.bool_) and isinstance(value, int | float):
+        with contextlib.suppress(OverflowError):
+            return kind(value) if isinstance(value, int) or issubclass(kind, np.inexact) else value
+    return kind(value) if issubclass(kind, PurePath) and isinstance(value, str) else value
+
+
+def _with_python_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_python_numbers(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_python_numbers, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _unknown_fields(made: Any, given: Any, path: str) -> Iterator[str]:
+    if dataclasses.is_dataclass(made) and isinstance(given, dict):
+        names = {field.name for field in dataclasses.fields(made)}
+        for name, item in given.items():
+            if name in names:
+                yield from _unknown_fields(getattr(made, name, None), item, f"{path}.{name}")
+            else:
+                yield f"`{path}.{name}`"
+    elif isinstance(made, dict) and isinstance(given, dict):
+        for key in filter(made.__contains__, given):
+            yield from _unknown_fields(made[key], given[key], f"{path}[{key!r}]")
+    elif isinstance(made, list | tuple) and isinstance(given, list | tuple):
+        for index, (one, item) in enumerate(zip(made, given, strict=False)):
+            yield from _unknown_fields(one, item, f"{path}[{index}]")
