@@ -119,12 +119,14 @@ class _Twins:
     def _next_action(self) -> Any:
         if not isinstance(self._actions, Unspecified):
             return self._actions.sample()
-        if not self._local.has_wrapper_attr(_SAMPLER):
+        try:
+            action = awaited(self._local.get_wrapper_attr(_SAMPLER)())
+        except (AttributeError, NotImplementedError):
             raise click.ClickException(
                 f"{self._env} has no action_space to draw actions from. Give it one, or a {_SAMPLER} method."
-            )
-        self._remote.get_wrapper_attr(_SAMPLER)()  # in both, since it may draw from the env's generator
-        return awaited(self._local.get_wrapper_attr(_SAMPLER)())
+            ) from None
+        self._remote.get_wrapper_attr(_SAMPLER)()  # there too, since it may draw from the env's generator
+        return action
 
 
 def _try_replay(twins: _Twins, address: str, lease: str) -> str:

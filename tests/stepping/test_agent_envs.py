@@ -72,13 +72,15 @@ def test_what_is_no_env_of_a_known_form_is_told_so(make):
 
 
 @pytest.mark.slow
-def test_a_vector_without_spaces_gives_tuples_and_resets_itself(make_vec):
+def test_a_vector_without_spaces_gives_tuples_resets_itself_and_is_replayed(box):
     def alone(seed, action):
         local = sims.Riddle()
         return [local.reset(seed)[0], *(local.step(action)[0] for _ in range(3)), local.reset()[0]]
 
-    envs = make_vec(sims.Riddle, 2)
-    seen = [envs.reset(seed=5)[0], *(envs.step(["a", "bb"])[0] for _ in range(4))]
+    with farm_client.make_vec("Riddle", 2, box.address, on_crash="replay") as envs:
+        seen = [envs.reset(seed=5)[0], envs.step(["a", "bb"])[0]]
+        os.kill(box.held()[0]["pid"], signal.SIGKILL)
+        seen += [envs.step(("a", "bb"))[0] for _ in range(3)]
     assert_same(seen, list(zip(alone(5, "a"), alone(6, "bb"), strict=True)))
 
 

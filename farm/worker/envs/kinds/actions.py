@@ -74,6 +74,8 @@ def _may_be(kind: Any, action: Any) -> bool:
 
 def _members(annotation: Any) -> list[Any]:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if type(annotation).__name__ == "TypeAliasType":  # made by the `type` statement of Python 3.12
+        return _members(annotation.__value__)
     if origin is typing.Annotated:
         return _members(arguments[0])
     if origin in (typing.Union, types.UnionType):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 import typing
@@ -29,6 +30,10 @@ class OpenEnv(Foreign):
         self._library = importlib.import_module(_SERVER)
         self._reset, self._step = self._method("reset"), self._method("step")
         self._validate = actions.validator(actions.given_classes(env) or self._action_classes())
+        self._session = contextlib.AsyncExitStack()
+        self._has_session = callable(getattr(env, "mcp_session", None))
+        if self._has_session:  # else each call of a tool would get a new one, and lose its state
+            awaited(self._session.enter_async_context(env.mcp_session()))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
@@ -42,6 +47,13 @@ class OpenEnv(Foreign):
 
     def render(self) -> None:
         return None
+
+    def close(self) -> None:
+        try:
+            if self._has_session:
+                awaited(self._session.aclose())
+        finally:
+            super().close()
 
     def can_be_seeded(self) -> bool:
         return bool(parameters(self._reset) & {"seed", "**"})
