@@ -54,7 +54,8 @@ def play_gem(remote, local, before_step=lambda episode, step: None):
             if "Sudoku" in local.env_id:  # it has no sampler
                 action = f"\\boxed{{{step % 4 + 1} {episode + 1} 2}}"
             else:
-                assert remote.call("sample_random_action") == (action := local.sample_random_action())
+                action = local.sample_random_action()
+                assert remote.call("sample_random_action") == action
             assert_same(remote.step(action), expected := local.step(action))
             if expected[2] or expected[3]:
                 break

@@ -63,6 +63,7 @@ def test_an_env_without_spaces_plays_as_it_does_here(make, kind):
             env.action_space.sample()
 
 
+@pytest.mark.slow
 def test_what_is_no_env_of_a_known_form_is_told_so(make):
     with make(sims.Mute) as env, pytest.raises(TypeError, match=r"step must return .* 'only an observation'"):
         env.reset()

@@ -104,7 +104,7 @@ def test_an_action_arrives_equal_to_the_object_that_was_sent(action):
 
 def test_an_observation_is_a_dict_of_plain_values():
     expected = {
-        "colour": 1, "when": "2020-01-02T03:00:00", "who": str(uuid.UUID(int=5)), "price": "1.10", "file": "/a",
+        "colour": 1, "when": "2020-01-02T03:00:00", "who": str(EVERYTHING.who), "price": "1.10", "file": "/a",
         "data": b"\xff", "points": ({"x": 1, "y": 0.0},), "tags": {"a"},
         "search": {"query": "a b", "near": {"x": 2, "y": 0.0}, "words": 2},
     }  # fmt: skip

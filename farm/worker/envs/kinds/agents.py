@@ -52,7 +52,7 @@ class Blocking(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 def ordinary(env: Env) -> Env:
     """A Gymnasium env with spaces and blocking methods. One that has those comes back untouched."""
-    if known.is_known(env):  # reading annotations would double the time to build a cheap env
+    if known.is_known(env):  # these are built by the hundred, and reading annotations takes time
         return env
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
