@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 QUIET = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1", "FASTMCP_CHECK_FOR_UPDATES": "off"}
 os.environ.update(QUIET)
 
-GAMES = ["GuessTheNumber-v0-random", "Game2048-v0-easy", "Minesweeper-v0-easy", "Sudoku-v0-easy"]
+GAMES = ["GuessTheNumber-v0-random", "Game2048-v0-easy", "Sokoban-v0-easy", "Sudoku-v0-easy"]
 
 
 @pytest.fixture(scope="module")

@@ -130,7 +130,7 @@ def convert_space(space: Any) -> spaces.Space[Any]:
     """By class name, so it serves every version of `gym` and the copies that simulators bring along."""
     if isinstance(space, spaces.Space):
         return space
-    if space is None:
+    if space is None or type(space) in (list, tuple, set, dict, str):  # GEM's Sokoban lists its moves there
         return Unspecified()
     for kind in type(space).__mro__:
         match kind.__name__:
