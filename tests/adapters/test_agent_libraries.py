@@ -47,7 +47,8 @@ def sims():
 
 def play_gem(remote, local, before_step=lambda episode, step: None):
     """The sampler draws from the generator that the game uses, so both sides call it."""
-    for episode, seed in enumerate((7, None, None)):
+    # Two local Sokobans differ without a seed, since it then takes one from the system.
+    for episode, seed in enumerate((7, 8, 9) if "Sokoban" in local.env_id else (7, None, None)):
         assert_same(remote.reset(seed=seed), local.reset(seed))
         for step in range(6):
             before_step(episode, step)
