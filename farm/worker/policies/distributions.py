@@ -1,0 +1,198 @@
+"""From a policy's leading outputs to actions.
+
+Each kind has two stages. `check` raises ValueError at whatever is wrong with the outputs, and only `sample`
+draws, so that a refusal leaves the generators as they were. These run at every step on a few numbers, where
+each call of numpy costs a microsecond.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium import spaces
+
+from farm.worker.policies.memory import Array, Memory
+from farm_client.protocol import batches
+from farm_client.protocol.policies import Distribution
+from farm_client.protocol.values import copy_of, with_arrays
+
+_LOG_STD_BOUND = 80.0  # a little further, the samples would overflow float32
+
+
+class Sampler(Protocol):
+    draws: bool
+
+    def check(self, outputs: list[Any], count: int) -> Any:
+        """The parameters for `sample`."""
+
+    def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, Array | None]:
+        """The actions, and their log-probabilities."""
+
+
+def sampler(distribution: Distribution, space: spaces.Space[Any]) -> Sampler:
+    if distribution is None:
+        return _Given(space)
+    if distribution == "categorical" and isinstance(space, spaces.Discrete):
+        return _Categorical(int(space.n), int(space.start), space.dtype)
+    if distribution == "categorical" and isinstance(space, spaces.MultiDiscrete):
+        return _MultiCategorical(space)
+    if distribution == "normal" and isinstance(space, spaces.Box) and space.dtype.kind == "f":
+        return _Normal(space)
+    needs = "a Box of floats" if distribution == "normal" else "Discrete or MultiDiscrete"
+    raise ValueError(f"a {distribution} distribution needs {needs} as the action space, not {space}.")
+
+
+def numbers(value: Any, what: str) -> Array:
+    array = value if type(value) is np.ndarray else np.asarray(with_arrays(value))
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{what} must be an array of numbers, not of {array.dtype}.")
+    return array
+
+
+def shaped(value: Any, shape: tuple[int, ...], what: str) -> Array:
+    array = numbers(value, what)
+    if array.shape != shape:
+        raise ValueError(f"{what} must have the shape {shape}, not {array.shape}.")
+    return array
+
+
+def _check_finite(array: Array, what: str) -> None:
+    if np.count_nonzero(np.isfinite(array)) != array.size:
+        raise ValueError(f"there is NaN or infinity in {what}.")
+
+
+class _Given:
+    """The output is the action."""
+
+    draws = False
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self._space = space
+
+    def check(self, outputs: list[Any], count: int) -> Any:
+        given = outputs[0] if type(outputs[0]) is np.ndarray else with_arrays(outputs[0])
+        return _fitted(self._space, batches.checked(self._space, given, count), "actions")
+
+    def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, None]:
+        return parameters, None
+
+
+def _fitted(space: Any, batch: Any, path: str) -> Any:
+    """A copy in the space's dtypes."""
+    if batches.form(space) is None:
+        if isinstance(space, spaces.Dict):
+            return {key: _fitted(member, batch[key], f"{path}[{key!r}]") for key, member in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(_fitted(member, batch[i], f"{path}[{i}]") for i, member in enumerate(space))
+        return tuple(map(copy_of, batch))
+    given = numbers(batch, path)
+    if given.dtype.kind == "f":
+        _check_finite(given, path)
+    actions = given.astype(space.dtype)
+    if actions.dtype.kind != "f" and given.dtype != actions.dtype and np.count_nonzero(actions != given):
+        raise ValueError(f"{path} must be whole numbers that fit {space}. Is a distribution missing?")
+    if (sizes := getattr(space, "nvec", None)) is not None or type(space) is spaces.Discrete:
+        choices = actions - space.start
+        if np.count_nonzero((choices < 0) | (choices >= (space.n if sizes is None else sizes))):
+            raise ValueError(f"{path} must lie in {space}.")
+    return actions
+
+
+class _Noise:
+    """Draws a row from each env's generator, into an array that the next draw overwrites."""
+
+    def __init__(self, method: Callable[..., Any], shape: tuple[int, ...]) -> None:
+        self._method, self._shape = method, shape
+        self._rows: list[Array] = []
+
+    def draw(self, memories: Sequence[Memory]) -> Array:
+        if len(self._rows) != (count := len(memories)):
+            self._array = np.empty((count, *self._shape))
+            self._rows = list(self._array.reshape(count, -1))
+        method = self._method
+        for memory, row in zip(memories, self._rows, strict=True):
+            method(memory.generator, out=row)
+        return self._array
+
+
+class _Categorical:
+    draws = True
+
+    def __init__(self, size: int, start: int, dtype: Any) -> None:
+        self.size, self._start, self._dtype = size, start, dtype
+        self._noise = _Noise(np.random.Generator.standard_exponential, (size,))
+
+    def check(self, outputs: list[Any], count: int) -> tuple[Array, Array]:
+        logits = shaped(outputs[0], (count, self.size), "logits").astype(np.float64)
+        log_totals = np.logaddexp.reduce(logits, 1)
+        # A logit of -inf masks its action, and shows here only if it leaves none.
+        _check_finite(log_totals, "logits")
+        return logits, log_totals
+
+    def sample(self, parameters: tuple[Array, Array], memories: Sequence[Memory]) -> tuple[Array, Array]:
+        logits, log_totals = parameters
+        # The Gumbel-max trick: minus the log of an exponential variate is a Gumbel variate.
+        chosen = (logits - np.log(self._noise.draw(memories))).argmax(1)
+        log_probs = logits.take(np.arange(0, logits.size, self.size) + chosen) - log_totals
+        actions = chosen + self._start if self._start else chosen
+        return actions.astype(self._dtype, copy=False), log_probs.astype(np.float32)
+
+
+class _MultiCategorical:
+    """The logits of a MultiDiscrete's choices lie side by side."""
+
+    draws = True
+
+    def __init__(self, space: spaces.MultiDiscrete) -> None:
+        sizes, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
+        self._choices = [_Categorical(*pair, space.dtype) for pair in zip(sizes, starts, strict=True)]
+        self._ends, self._shape = list(itertools.accumulate(sizes)), space.shape
+
+    def check(self, outputs: list[Any], count: int) -> list[tuple[Array, Array]]:
+        logits = shaped(outputs[0], (count, self._ends[-1]), "logits")
+        return [
+            choice.check([logits[:, end - choice.size : end]], count)
+            for choice, end in zip(self._choices, self._ends, strict=True)
+        ]
+
+    def sample(self, parameters: list[Any], memories: Sequence[Memory]) -> tuple[Array, Array]:
+        samples = [
+            choice.sample(own, memories) for choice, own in zip(self._choices, parameters, strict=True)
+        ]
+        actions, log_probs = zip(*samples, strict=True)
+        return np.array(actions).T.copy().reshape(-1, *self._shape), functools.reduce(np.add, log_probs)
+
+
+class _Normal:
+    """Independent in each dimension. Samples are not clipped, so that `log_prob` is theirs."""
+
+    draws = True
+
+    def __init__(self, space: spaces.Box) -> None:
+        self._shape, self._dtype = space.shape, space.dtype
+        self._noise = _Noise(np.random.Generator.standard_normal, space.shape)
+        self._axes = tuple(range(1, 1 + len(space.shape)))
+        self._constant = -0.5 * math.log(2 * math.pi) * math.prod(space.shape)
+
+    def check(self, outputs: list[Any], count: int) -> tuple[Array, Array]:
+        shape = (count, *self._shape)
+        mean, given = shaped(outputs[0], shape, "mean"), numbers(outputs[1], "log_std")
+        if given.shape not in (self._shape, shape, (1, *self._shape), (), (1,)):
+            raise ValueError(f"log_std must have the shape {shape} or {self._shape}, not {given.shape}.")
+        log_std = np.empty(shape)
+        log_std[...] = given
+        _check_finite(mean, "mean")
+        if np.count_nonzero(log_std < _LOG_STD_BOUND) != log_std.size:
+            raise ValueError(f"there is NaN in log_std, or a number above {_LOG_STD_BOUND:g}.")
+        return mean, log_std
+
+    def sample(self, parameters: tuple[Array, Array], memories: Sequence[Memory]) -> tuple[Array, Array]:
+        mean, log_std = parameters
+        noise = self._noise.draw(memories)
+        log_probs = self._constant - np.add.reduce(0.5 * noise * noise + log_std, self._axes)
+        return (np.exp(log_std) * noise + mean).astype(self._dtype), log_probs.astype(np.float32)
