@@ -18,6 +18,7 @@ from gymnasium.vector.utils import batch_space
 import farm_client
 from farm.cli import trial
 from farm_client import FarmError, FarmFull, RemoteEnv, RemoteVectorEnv
+from farm_client.protocol.text import printable
 
 _ROW = "{:<52}{:>12}{:>10}{:>10}{:>10}{:>12}"
 
@@ -27,6 +28,7 @@ class _Result:
     rate: float
     milliseconds: Any  # the 50th, 90th and 99th percentile of a call
     bytes_per_step: float | None
+    observations: gymnasium.Space[Any]  # of one env
 
 
 @click.command()
@@ -62,7 +64,8 @@ def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, se
             vector = functools.partial(gymnasium.vector.SyncVectorEnv, [make_local] * envs)
             _show(f"local, SyncVectorEnv of {envs}", _measure(vector, seconds))
         _show("farm, one env", one)
-        rates: dict[str, float] = {}
+        plain: dict[str, _Result] = {}
+        native: dict[str, _Result] = {}
         for settings in _candidates(envs):
             text = ", ".join(f"{name}={value!r}" for name, value in {"num_envs": envs, **settings}.items())
             try:
@@ -75,13 +78,28 @@ def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, se
                 click.echo(f"{'farm, ' + text:<52}{why:>12}")
                 continue
             _show(f"farm, {text}", result)
-            if "native" not in settings:
-                rates[text] = result.rate
-    if rates:
-        best = max(rates, key=rates.__getitem__)
-        click.echo(f"\nBest with exact results: make_vec({env!r}, {best})")
+            (native if "native" in settings else plain)[text] = result
+    _name_best(env, plain, native)
+
+
+def _name_best(env: str, plain: dict[str, _Result], native: dict[str, _Result]) -> None:
+    """Apart, since an env's own vector implementation need not give the same results."""
+    click.echo()
+    if plain:
+        best, result = _fastest(plain)
+        click.echo(f"Best with exact results: make_vec({env!r}, {best})")
         if "envs_per_worker" in best:
             click.echo("Pack envs into one worker only if they share no global state.")
+    if native:
+        best, own = _fastest(native)
+        ratio = f", at {own.rate / result.rate:.2f}x that speed" if plain else ""
+        click.echo(f"Best with the env's own vector implementation{ratio}: make_vec({env!r}, {best})")
+        if plain and own.observations != result.observations:
+            click.echo(printable(f"Its observations differ: {own.observations}, not {result.observations}."))
+
+
+def _fastest(results: dict[str, _Result]) -> tuple[str, _Result]:
+    return max(results.items(), key=lambda item: item[1].rate)
 
 
 def _candidates(envs: int) -> Iterator[dict[str, Any]]:
@@ -90,7 +108,8 @@ def _candidates(envs: int) -> Iterator[dict[str, Any]]:
     for size in sorted({1, max(1, envs // 4), half}):
         yield {"envs_per_worker": size}
     yield {"envs_per_worker": max(1, envs // 4), "batch_size": half}
-    yield {"native": True}
+    for settings in ({}, {"compress": False}, {"batch_size": half}):
+        yield {"native": True, **settings}
 
 
 def _measure(make: Callable[[], Any], seconds: float) -> _Result:
@@ -100,8 +119,9 @@ def _measure(make: Callable[[], Any], seconds: float) -> _Result:
         before = _traffic(env)
         durations = _time(step, seconds)
         sent = (_traffic(env) - before) / (len(durations) * steps)
+        space = env.observation_space if isinstance(env, gymnasium.Env) else env.single_observation_space
     percentiles = np.percentile(durations, [50, 90, 99]) * 1e3
-    return _Result(steps * len(durations) / sum(durations), percentiles, sent or None)
+    return _Result(steps * len(durations) / sum(durations), percentiles, sent or None, space)
 
 
 def _stepper(env: Any) -> tuple[Callable[[], object], int]:

@@ -96,13 +96,13 @@ def gymnasium_vector(env_id: str, count: int, mode: str) -> Any:
 
 
 @contextlib.contextmanager
-def envpool_vector(env_id: str, count: int) -> Iterator[Runner]:
+def envpool_vector(env_id: str, count: int, *, raw_frames: bool = True) -> Iterator[Runner]:
     import envpool
 
     # EnvPool's Pong shrinks and stacks frames unless it is told to give what ALE gives.
     raw = {"stack_num": 1, "gray_scale": False, "img_height": 210, "img_width": 160, "noop_max": 1}
     envs = envpool.make_gymnasium(
-        env_id.removeprefix("ALE/"), num_envs=count, **(raw if "Pong" in env_id else {})
+        env_id.removeprefix("ALE/"), num_envs=count, **(raw if raw_frames and "Pong" in env_id else {})
     )
     envs.reset()
     drawn = actions(getattr(envs, "single_action_space", envs.action_space), count)

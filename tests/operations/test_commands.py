@@ -348,3 +348,16 @@ def test_bench_shows_rates_latencies_bytes_and_the_best_settings():
     for row in ("one env", "num_envs=2", "num_envs=2, batch_size=1", "num_envs=2, native=True"):
         assert re.search(rf"farm, {row}{rate} +[1-9]\d*\n", result.stdout), result.stdout
     assert "Best with exact results: make_vec('CartPole-v1', num_envs=2" in result.stdout
+    named = re.search(
+        r"own vector implementation, at [\d.]+x that speed: make_vec\(.*?, (.*)\)", result.stdout
+    )
+    rows = re.findall(r"farm, (num_envs=2, native=True.*?) {2,}([\d,]+) ", result.stdout)
+    rates = {settings: int(rate.replace(",", "")) for settings, rate in rows}
+    assert len(rates) == 3 and rates[named[1]] == max(rates.values())
+    assert "observations differ" not in result.stdout
+
+
+@pytest.mark.slow
+def test_bench_says_when_the_native_env_gives_other_observations(address):
+    result = run_farm("bench", "ALE/Pong-v5", address, "--envs", 2, "--seconds", 0.01)
+    assert re.search(r"observations differ: Box.*\(4, 84, 84\).*not Box.*\(210, 160, 3\)", result.stdout)
