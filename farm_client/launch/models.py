@@ -24,13 +24,14 @@ class Model:
     read_weights: Callable[[], Weights]  # all of them, as they are now
     parameters: tuple[str, ...]  # those that a flat vector holds, in its order
     initial_state: Weights = dataclasses.field(default_factory=dict)
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # a shared weight has several names
 
     def with_weights(self, given: Mapping[str, Any] | Any) -> Model:
         weights = self.read_weights()
         if not isinstance(given, Mapping):
             given = self._split(np.asarray(with_arrays(given)), weights)
-        for name, value in given.items():
-            if name not in weights:
+        for key, value in given.items():
+            if (name := self.aliases.get(key, key)) not in weights:
                 raise ValueError(f"The model has no weight {name!r}. It has {', '.join(weights)}.")
             array, old = np.asarray(with_arrays(value)), weights[name]
             if array.shape != old.shape:

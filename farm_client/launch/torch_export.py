@@ -53,7 +53,10 @@ def export(module: Any, example: Any, distribution: Distribution, state: Any, na
     parameters = [key for key, _ in module.named_parameters()]
     model = onnx_graphs.finish(proto, functools.partial(_weights, module), parameters, name)
     initial = {key: tensor[0].numpy() for key, tensor in flat.state.items()}
-    return dataclasses.replace(model, initial_state=initial)
+    names = {id(tensor): key for key, tensor in _tensors(module).items()}
+    listed = module.state_dict(keep_vars=True)
+    aliases = {key: names[id(tensor)] for key, tensor in listed.items() if id(tensor) in names}
+    return dataclasses.replace(model, initial_state=initial, aliases=aliases)
 
 
 def _to_onnx(flat: _FlatModule, outputs: list[str]) -> Any:

@@ -119,6 +119,34 @@ def test_other_weights_share_the_export(exported):
             policy.with_weights(wrong)
 
 
+def test_a_module_with_a_shared_layer_that_writes_to_its_input_and_buffer():
+    def forward(self, x):
+        x *= 2
+        self.calls += 1
+        return self.again(self.layer(x))[:, :2] * self.calls, x
+
+    layer, observations = nn.Linear(5, 5), batch_of(SEEN, 3)
+    module = Module(forward, layer=layer, again=layer, calls=nn.Buffer(torch.ones(())))
+    policy = Policy.from_torch(module, observations)
+    nn.init.normal_(layer.weight)
+    actor = actor_of(policy.with_weights(module.state_dict()), SEEN, PUSH)
+    expected, doubled = module(torch.tensor(observations).float())
+    for _ in range(2):
+        actions, extras = actor.act(observations, seeded(range(3)))
+        assert_close(actions, expected)
+        assert_close(extras["value"], doubled)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_file_from_either_of_torchs_own_exporters(tmp_path, dynamo):
+    agent, path = Agent().eval(), tmp_path / "agent.onnx"
+    agent.learn()
+    names = ["mean", "std", "value"]
+    torch.onnx.export(agent, (torch.zeros(1, 5),), path, output_names=names, dynamo=dynamo, verbose=False)
+    assert_acts_as(actor_of(Policy.from_onnx(path, "normal"), SEEN, PUSH), agent, 3)
+
+
 def test_dict_observations_with_images_masks_and_named_outputs():
     def forward(self, x):
         image = self.conv(x["image"].float() / 255).flatten(1)
