@@ -265,6 +265,15 @@ def test_normal_samples_follow_torchs_distribution_and_are_not_clipped():
     assert (torch.corrcoef(quantiles.T) - torch.eye(4)).abs().max() < 4 / DRAWS**0.5
 
 
+def test_a_log_std_may_follow_the_observations():
+    actor = actor_of(Policy(lambda x: (x[:, :2], x[:, 2:4]), "normal"), SEEN, PUSH)
+    for step in range(3):
+        x = torch.tensor(batch_of(SEEN, 4, step))
+        actions, extras = actor.act(x.numpy(), seeded(range(4)))
+        oracle = torch.distributions.Normal(x[:, :2], x[:, 2:4].exp())
+        assert_close(extras["log_prob"], oracle.log_prob(torch.tensor(actions)).sum(1))
+
+
 def test_a_function_may_return_tensors():
     module, observations = nn.Linear(5, 2), batch_of(SEEN, 1)
     actor = actor_of(Policy(lambda x: module(torch.tensor(x).float())), SEEN, PUSH)

@@ -96,9 +96,9 @@ def _fitted(space: Any, batch: Any, path: str) -> Any:
     actions = given.astype(space.dtype)
     if actions.dtype.kind != "f" and given.dtype != actions.dtype and np.count_nonzero(actions != given):
         raise ValueError(f"{path} must be whole numbers that fit {space}. Is a distribution missing?")
-    if (sizes := getattr(space, "nvec", None)) is not None or type(space) is spaces.Discrete:
-        choices = actions - space.start
-        if np.count_nonzero((choices < 0) | (choices >= (space.n if sizes is None else sizes))):
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        stop = space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        if np.count_nonzero((actions < space.start) | (actions >= stop)):
             raise ValueError(f"{path} must lie in {space}.")
     return actions
 
@@ -177,22 +177,31 @@ class _Normal:
         self._shape, self._dtype = space.shape, space.dtype
         self._noise = _Noise(np.random.Generator.standard_normal, space.shape)
         self._axes = tuple(range(1, 1 + len(space.shape)))
-        self._constant = -0.5 * math.log(2 * math.pi) * math.prod(space.shape)
+        self._last_log_std: Any = None
 
-    def check(self, outputs: list[Any], count: int) -> tuple[Array, Array]:
+    def check(self, outputs: list[Any], count: int) -> tuple[Array, Array, Array]:
         shape = (count, *self._shape)
-        mean, given = shaped(outputs[0], shape, "mean"), numbers(outputs[1], "log_std")
+        mean, log_std = shaped(outputs[0], shape, "mean"), numbers(outputs[1], "log_std")
+        _check_finite(mean, "mean")
+        # In most policies it is a parameter, and the same at every step.
+        if (key := (count, log_std.shape, log_std.dtype, log_std.tobytes())) != self._last_log_std:
+            self._spread, self._last_log_std = self._spread_of(log_std, shape), key
+        return mean, *self._spread
+
+    def sample(
+        self, parameters: tuple[Array, Array, Array], memories: Sequence[Memory]
+    ) -> tuple[Array, Array]:
+        mean, std, log_peaks = parameters
+        noise = self._noise.draw(memories)
+        log_probs = log_peaks - 0.5 * np.add.reduce(noise * noise, self._axes)
+        return (std * noise + mean.astype(np.float64)).astype(self._dtype), log_probs.astype(np.float32)
+
+    def _spread_of(self, given: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """The standard deviations, and each row's log-density at its mean."""
         if given.shape not in (self._shape, shape, (1, *self._shape), (), (1,)):
             raise ValueError(f"log_std must have the shape {shape} or {self._shape}, not {given.shape}.")
         log_std = np.empty(shape)
         log_std[...] = given
-        _check_finite(mean, "mean")
         if np.count_nonzero(log_std < _LOG_STD_BOUND) != log_std.size:
             raise ValueError(f"there is NaN in log_std, or a number above {_LOG_STD_BOUND:g}.")
-        return mean, log_std
-
-    def sample(self, parameters: tuple[Array, Array], memories: Sequence[Memory]) -> tuple[Array, Array]:
-        mean, log_std = parameters
-        noise = self._noise.draw(memories)
-        log_probs = self._constant - np.add.reduce(0.5 * noise * noise + log_std, self._axes)
-        return (np.exp(log_std) * noise + mean).astype(self._dtype), log_probs.astype(np.float32)
+        return np.exp(log_std), np.add.reduce(-0.5 * math.log(2 * math.pi) - log_std, self._axes)
