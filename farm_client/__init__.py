@@ -10,6 +10,7 @@ from types import ModuleType
 from farm_client import registration
 from farm_client.collector import Collector, collect
 from farm_client.env import RemoteEnv, attach, make
+from farm_client.policy import Policy
 from farm_client.protocol.errors import (
     AuthError,
     CannotSnapshot,
@@ -47,6 +48,7 @@ __all__ = [
     "LimitExceeded",
     "NotAllowed",
     "Opaque",
+    "Policy",
     "ProtocolError",
     "RemoteEnv",
     "RemoteVectorEnv",
@@ -65,6 +67,6 @@ registration.register()
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("sb3", "pettingzoo"):  # they import their libraries, so only on first use
+    if name in ("sb3", "pettingzoo", "tianshou"):  # they import their libraries, so only on first use
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -33,13 +33,11 @@ def register() -> None:
 
 
 def _without_alias(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """`env_id` stands for `env`, a name that callers such as TorchRL's `GymEnv` take for themselves."""
-    if "env_id" in kwargs:
-        if kwargs.get("env") is not None:
-            raise ValueError(
-                "Give env or env_id, not both: they are two names for one argument. "
-                "If the env's constructor takes an env_id, pass env_kwargs={'env_id': ...}."
-            )
+    """`env_id` stands for `env`, a name that callers such as TorchRL's `GymEnv` take for themselves.
+
+    Beside `env`, it goes to the env's constructor.
+    """
+    if "env_id" in kwargs and "env" not in kwargs:
         kwargs["env"] = kwargs.pop("env_id")
     return kwargs
 

@@ -28,6 +28,9 @@ class RemoteSpec(EnvSpec):
 def remote_spec(remote: dict[str, Any], arguments: dict[str, Any]) -> RemoteSpec:
     """The remote env's fields, with the `arguments` for `farm_client.make` as its kwargs."""
     kept: dict[str, Any] = {name: remote.get(name) for name in ("reward_threshold", "max_episode_steps")}
+    if "env_id" in arguments:  # it is the constructor's, but the entry point would read it as `env`
+        arguments = dict(arguments)
+        arguments["env_kwargs"] = (arguments["env_kwargs"] or {}) | {"env_id": arguments.pop("env_id")}
     return RemoteSpec(
         id=remote["id"],
         entry_point=ENTRY_POINT,

@@ -87,10 +87,18 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         return self.get_attr("np_random")
 
     def reset(
-        self, *, seed: Seed = None, options: ResetOptions = None, list_infos: bool = False
+        self,
+        *,
+        seed: Seed = None,
+        options: ResetOptions = None,
+        mask: Array | None = None,
+        list_infos: bool = False,
     ) -> tuple[Any, Any]:
-        """With `list_infos` the infos come as a list, each as its env gave it."""
-        mask = None
+        """With `list_infos` the infos come as a list, each as its env gave it.
+
+        `mask` does what `options["reset_mask"]` does, and leaves `options` free to be None or a list.
+        """
+        mask = None if mask is None else _checked_mask(mask, self.num_envs)
         if isinstance(options, dict) and "reset_mask" in options:
             options = dict(options)
             mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
@@ -124,13 +132,13 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         """Starts a step of the envs in `env_id`, or of all."""
         self._first_ready.send(actions, self._ids if env_id is None else np.asarray(env_id))
 
-    def poll(self, timeout: float = 0) -> bool:
+    def poll(self, timeout: float = 0, count: int | None = None) -> bool:
         """Waits up to `timeout` seconds for `recv` to have a batch or an error, and says whether it has."""
-        return self._first_ready.wait(self.batch_size, time.monotonic() + timeout)
+        return self._first_ready.wait(self._rows(count), time.monotonic() + timeout)
 
-    def recv(self) -> Steps:
-        """The first `batch_size` results to come. `info["env_id"]` says whose they are."""
-        return self._first_ready.recv(self.batch_size)
+    def recv(self, count: int | None = None, *, list_infos: bool = False) -> Steps:
+        """The first `count` results to come, or `batch_size`. `info["env_id"]` says whose they are."""
+        return self._first_ready.recv(self._rows(count), list_infos)
 
     def render(self) -> tuple[Any, ...]:
         frames = self.call("render")
@@ -202,6 +210,9 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
             self.observation_space,
             self.action_space,
         )
+
+    def _rows(self, count: int | None) -> int:
+        return self.batch_size if count is None else positive("count", count)
 
     def _restart(self, resets: Sequence[Call]) -> None:
         self._stepping = []

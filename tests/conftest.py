@@ -10,6 +10,7 @@ for name in [name for name in os.environ if name.startswith("FARM_")]:
 os.environ.update(
     SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1"
 )
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and under nohup our daemons would inherit this one so
 settings.register_profile(

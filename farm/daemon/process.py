@@ -47,6 +47,7 @@ def worker_environment(settings: Settings) -> dict[str, str]:
     environment |= dict.fromkeys(_THREAD_VARIABLES, str(settings.worker.threads))
     # A replay on any worker of a fleet must meet the same `hash("a")`, and the same order in a set.
     environment["PYTHONHASHSEED"] = environment.get("PYTHONHASHSEED") or "0"
+    environment["ORT_DISABLE_TELEMETRY"] = "1"  # an env may import ONNX Runtime before we do
     return environment
 
 

@@ -13,8 +13,7 @@ from farm_client.core.saved import History
 from farm_client.protocol import batches
 from farm_client.protocol.batch import columns_of
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.limits import JOURNAL_ENTRY_BYTES
-from farm_client.protocol.messages import BATCHES, RESETS, STEPS, Notes
+from farm_client.protocol.messages import BATCHES, JOURNAL_ENTRY_BYTES, RESETS, STEPS, Notes
 from farm_client.protocol.values import Message, copy_of
 
 _start_of = operator.itemgetter(0)

@@ -17,7 +17,6 @@ WAITING_ACQUIRES = 1024
 CONNECTIONS = 4096  # past the token check, each with at most one call in flight
 STRANGERS = 256  # connections that have not shown a token yet
 GREETINGS = 8  # streams that have not shown a worker their lease's id yet
-JOURNAL_ENTRY_BYTES = 350  # what a client's journal spends on an entry beside its payload
 QUEUED_CALLS = 1 << 16  # uncollected calls on one lease
 
 

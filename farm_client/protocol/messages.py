@@ -49,6 +49,7 @@ STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH})
 RESETS = frozenset({Op.RESET, Op.RESET_BATCH})
 BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH})
 JOURNALLED = STEPS | RESETS | {Op.CALL, Op.SET}
+JOURNAL_ENTRY_BYTES = 350  # what a client's journal spends on an entry beside its payload
 SPACES = ("observation_space", "action_space")
 
 

@@ -100,7 +100,7 @@ class FirstReady:
                 return bool(self._errors)
         return True
 
-    def recv(self, count: int) -> Steps:
+    def recv(self, count: int, list_infos: bool = False) -> Steps:
         self.wait(count, math.inf)  # each call that it waits for has a deadline
         if self._errors:
             raise self._errors.pop(0)
@@ -114,8 +114,13 @@ class FirstReady:
                 rest.insert(0, self._pick(given[-1], slice(missing, None)))
                 given[-1] = self._pick(given[-1], slice(missing))
             ids, bits, pieces = zip(*given, strict=True)
-            steps = self._joiner.join(pieces, count)
-            steps[4]["env_id"] = np.concatenate(ids) if taken > 1 else ids[0].copy()
+            steps = self._joiner.join(pieces, count, None, list_infos)
+            env_ids = np.concatenate(ids) if taken > 1 else ids[0].copy()
+            if list_infos:
+                for info, env_id in zip(steps[4], env_ids.tolist(), strict=True):
+                    info["env_id"] = env_id
+            else:
+                steps[4]["env_id"] = env_ids
         except MALFORMED as error:
             raise malformed("The farm", error) from error
         try:

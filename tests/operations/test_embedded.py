@@ -65,8 +65,9 @@ def start_owner(tmp_path):
             owner.kill()
 
 
-def processes_of(folder):
+def processes_of(folder, template=False):
     found = psutil.process_iter(["cmdline"])
+    found = [one for one in found if template or "farm.worker.template" not in (one.info["cmdline"] or ())]
     return [one.pid for one in found if any(str(folder) in word for word in one.info["cmdline"] or ())]
 
 
@@ -89,7 +90,7 @@ def test_it_is_private_and_closing_it_leaves_nothing(temporary, tmp_path, monkey
         env.call("seize")
         assert (tmp_path / "locks").is_dir()
         assert len(processes_of(temporary)) == 3
-    assert not processes_of(temporary)
+    assert not processes_of(temporary, template=True)
     assert (tmp_path / "closed").exists()
     local.close()
 
@@ -109,7 +110,7 @@ def test_it_stops_when_its_owner_ends(start_owner, temporary, tmp_path, ending):
     pids = processes_of(temporary)
     assert len(pids) == 3
     owner.communicate("\n")
-    wait_until(lambda: not any(map(is_alive, pids)) and not processes_of(temporary))
+    wait_until(lambda: not any(map(is_alive, pids)) and not processes_of(temporary, template=True))
     assert (tmp_path / "closed").exists()
 
 
@@ -118,7 +119,7 @@ def test_an_owner_that_is_killed_while_the_farm_starts_leaves_nothing(start_owne
     owner = start_owner(OWNER, "process")
     wait_until(lambda: processes_of(temporary))
     owner.kill()
-    wait_until(lambda: not processes_of(temporary))
+    wait_until(lambda: not processes_of(temporary, template=True))
 
 
 @pytest.mark.slow
@@ -128,7 +129,7 @@ def test_closing_cleans_up_after_a_daemon_that_was_killed(temporary):
         env = farm_client.make("CartPole-v1", local.address)
         os.kill(daemon, signal.SIGKILL)
         env.reset()
-    wait_until(lambda: not processes_of(temporary))
+    wait_until(lambda: not processes_of(temporary, template=True))
 
 
 FORKS = """
@@ -220,7 +221,7 @@ def test_a_bad_setting_is_named(isolation, settings, kind, message):
 def test_a_farm_that_cannot_start_says_why_and_leaves_nothing(temporary, isolation, settings, message):
     with pytest.raises(farm_client.FarmUnavailable, match=message):
         farm.local(isolation=isolation, **settings)
-    assert not processes_of(temporary) and not farm_threads()
+    assert not processes_of(temporary, template=True) and not farm_threads()
 
 
 @BOTH
@@ -247,7 +248,7 @@ def test_threads_run_envs_in_this_process_and_leave_nothing(temporary, tmp_path,
     with farm.local(isolation="thread") as local:
         env = farm_client.make(partial(Counter, str(tmp_path)), local.address)
         assert env.call("whereabouts") == (os.getpid(), "farm-worker-0")
-        assert not processes_of(temporary)
+        assert not processes_of(temporary, template=True)
     assert (tmp_path / "closed").exists()
     assert not farm_threads()
 

@@ -17,7 +17,7 @@ from harness import FARM, TOKEN, clean_environment, run_farm, wait_until
 from watched import MARKUP
 
 FLAGS = {flag.opts[0]: flag for flag in command.params if not flag.hidden}
-VALUES = {"--log-format": "json", "--http": "[::1]:7", "--recycle-memory": "7MiB"}
+VALUES = {"--start-method": "spawn", "--log-format": "json", "--http": "[::1]:7", "--recycle-memory": "7MiB"}
 SLOW = pytest.mark.slow
 
 

@@ -131,8 +131,9 @@ def test_with_no_daemon_a_snapshot_lasts_as_long_as_its_envs_worker(serve):
     env.restore(snapshot)
     with pytest.raises(SnapshotLost, match="were up"):
         env.restore(brief)
+    pid = box.pid_of(env)
     box.kill()
-    os.kill(next(one.pid for one in box.processes() if "farm.worker.main" in one.cmdline()), signal.SIGKILL)
+    os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not box.processes(""))
 
 

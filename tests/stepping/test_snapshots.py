@@ -51,7 +51,7 @@ def futures(make_local, seeds):
     "name",
     [
         "HalfCheetah-v5",
-        "forking_sims:Global",
+        "forking_sims:Global-v0",
         pytest.param("BipedalWalker-v3", marks=slow),
         pytest.param("ale_py:ALE/Pong-v5", marks=slow),
         pytest.param("minigrid:MiniGrid-Dynamic-Obstacles-6x6-v0", marks=slow),
@@ -109,7 +109,7 @@ def test_a_vector_whose_envs_are_moving_to_a_new_worker_is_copied_whole(serve):
     kwargs = [{"length": length, "remember": False} for length in (3, 60)]
     local = gymnasium.vector.SyncVectorEnv([partial(Walk, **own) for own in kwargs])
     with (
-        farm_client.make_vec("Walk", 2, box.address, env_kwargs=kwargs, envs_per_worker=2) as envs,
+        farm_client.make_vec("Walk-v0", 2, box.address, env_kwargs=kwargs, envs_per_worker=2) as envs,
         pytest.warns(UserWarning, match="moved to a new worker"),
     ):
         envs.reset(seed=3)
@@ -151,7 +151,7 @@ def test_copies_draw_the_same_samples_and_a_restore_draws_new_ones(address):
 def test_each_copy_reads_its_files_from_where_the_original_was(address, tmp_path):
     (path := tmp_path / "rewards").write_bytes(bytes(range(200)))
     (expected,) = futures(partial(forking_sims.Reader, path), [1])
-    with farm_client.make("forking_sims:Reader", address, path=str(path), disable_env_checker=True) as env:
+    with farm_client.make("forking_sims:Reader-v0", address, path=str(path)) as env:
         snapshot = begun(env).snapshot()
         for _ in range(3):
             assert_same(play(env, actions_for(env, 1)), expected)
@@ -203,7 +203,7 @@ def test_a_restore_mends_a_crash_and_a_later_crash_is_handled_as_usual(shared_bo
     "what", [what if "pipe" in what else pytest.param(what, marks=slow) for what in forking_sims.OUTSIDE]
 )
 def test_an_env_with_state_outside_its_process_is_refused_and_lives_on(address, what):
-    with farm_client.make("forking_sims:Outside", address, what=what) as env:
+    with farm_client.make("forking_sims:Outside-v0", address, what=what) as env:
         begun(env)
         for take in (env.snapshot, env.fork, partial(copy.deepcopy, env)):
             with pytest.raises(farm_client.CannotSnapshot, match=rf"{what}.*on_crash='replay'"):
@@ -216,7 +216,7 @@ def test_an_env_with_state_outside_its_process_is_refused_and_lives_on(address, 
 def test_such_an_env_is_rebuilt_from_its_history_on_any_farm(shared_box, serve, count):
     make = partial(farm_client.make_vec, num_envs=3, envs_per_worker=2) if count else farm_client.make
     expected = futures(partial(sync, Walk, 3) if count else Walk, (1, 2))
-    with make("forking_sims:Outside", address=shared_box.address, on_crash="replay") as env:
+    with make("forking_sims:Outside-v0", address=shared_box.address, on_crash="replay") as env:
         snapshot = pickle.loads(pickle.dumps(begun(env).snapshot()))
         assert shared_box.status()["snapshots"] == 0
         with env.fork(1)[0] as twin:
@@ -231,7 +231,7 @@ def test_such_an_env_is_rebuilt_from_its_history_on_any_farm(shared_box, serve, 
 
 @slow
 def test_a_history_that_comes_out_differently_gives_no_copy(shared_box):
-    with farm_client.make("forking_sims:Outside", shared_box.address, on_crash="replay", noise=True) as env:
+    with farm_client.make("forking_sims:Outside-v0", shared_box.address, on_crash="replay", noise=True) as env:
         with pytest.raises(farm_client.CannotSnapshot, match="came out differently"):
             begun(env).fork(2)
         assert len(shared_box.held()) == 1 and env.step(0)[4] == {"time": 6}

@@ -90,4 +90,4 @@ class DiesOfLeak(Walk):
 
 
 for kind in (Global, Reader, Outside, DiesOfLeak):
-    gymnasium.register(kind.__name__, f"{__name__}:{kind.__name__}")
+    gymnasium.register(f"{kind.__name__}-v0", f"{__name__}:{kind.__name__}", disable_env_checker=True)

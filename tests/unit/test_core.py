@@ -67,7 +67,7 @@ class Run:
             self.review()
             if call.done:
                 return call
-            if lease.state in recovery.PROCEDURES and lease.calls:
+            if lease.needs_procedure and lease.calls:
                 with contextlib.suppress(FarmUnavailable):
                     self.run(recovery.recover(lease, lease.calls[0]))
             self.farm.now += 3

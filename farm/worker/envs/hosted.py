@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 
 from farm.worker import permissions
-from farm.worker.envs import checkpoint, known
+from farm.worker.envs import checkpoint, event_loop, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
 from farm.worker.process import status_block
@@ -95,7 +95,7 @@ class Hosted:
         if not callable(value):
             return value
         self.carryover.note_call(name)  # first, since it may change something and then raise
-        return value(*args, **kwargs)
+        return event_loop.awaited(value(*args, **kwargs))
 
     def assign(self, name: str, value: Any, *, force: bool) -> bool:
         if was_set := checkpoint.set_attribute(self.env, name, value, force=force):

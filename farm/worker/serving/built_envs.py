@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from farm.worker.config import Assignment
-from farm.worker.envs import building, known
+from farm.worker.envs import building, event_loop, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Env, Simulator
 from farm.worker.envs.stand_ins import with_stand_ins
@@ -148,6 +148,7 @@ class BuiltEnvs:
             except Exception as error:
                 traceback.print_exc()
                 failures.append(Failure.of(error, index))
+        event_loop.cancel_tasks()
         self._status[status_block.INDEX] = -1
         return failures
 

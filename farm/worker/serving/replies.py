@@ -12,6 +12,7 @@ from farm.worker.serving.flat import encode_batch, encode_columns, encode_step, 
 from farm.worker.serving.host import Host
 from farm_client.protocol.errors import LimitExceeded, Untravelable
 from farm_client.protocol.frames import Outgoing
+from farm_client.protocol.records import with_dicts
 from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import encode, with_arrays
 
@@ -67,8 +68,9 @@ def travelling_step(host: Host, result: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _travelling_value(host: Host, result: Any) -> Any:
-    encode(result[-1], "result")
-    return result
+    value = with_dicts(result[-1])
+    encode(value, "result")
+    return (*result[:-1], value)
 
 
 def _stacked(host: Host, batches: list[Any]) -> Outgoing:

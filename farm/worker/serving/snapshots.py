@@ -8,11 +8,13 @@ from pathlib import Path
 from time import monotonic
 
 from farm.worker.config import Config
+from farm.worker.envs import event_loop
 from farm.worker.process import forkable, freezing, snapshot_files
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
 from farm.worker.serving.host import Host
 from farm_client.protocol import limits
 from farm_client.protocol.errors import CannotSnapshot
+from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES
 
 # A replay starts from a new snapshot once the calls since the last have taken this long, or this much room.
 _REPLAY_SECONDS, _REPLAY_BYTES = 5.0, 4 << 20
@@ -65,7 +67,7 @@ class Snapshots:
         left = host.context.progress.renew(max(config.call_timeout, _REPLAY_SECONDS))
         folder, self.status_then = self._root / snapshot_files.name_of(snapshot_id), [*host.status]
         try:
-            descriptors = forkable.inspect(self._own_descriptors(), self._state)
+            descriptors = forkable.inspect(self._own_descriptors() | event_loop.descriptors(), self._state)
             folder.mkdir(0o700)
             check_room()
             freezing.freeze(folder, snapshot_id, keep, config.orphan_timeout, descriptors)
@@ -95,7 +97,7 @@ class ReplaySchedule:
 
     def count(self, seconds: float, size: int, timeout: float, now: float) -> None:
         self._seconds += seconds
-        self._bytes += size + limits.JOURNAL_ENTRY_BYTES
+        self._bytes += size + JOURNAL_ENTRY_BYTES
         if self._bytes > self._most_bytes:
             self.due = True
         elif self._bytes > _REPLAY_BYTES or self._seconds > _REPLAY_SECONDS or 4 * self._seconds > timeout:
