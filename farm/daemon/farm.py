@@ -15,7 +15,7 @@ import msgspec
 import Pyro5.api
 
 from farm.daemon import clock, events, process, status
-from farm.daemon.model import SHORT, Lease, Request, State
+from farm.daemon.model import SHORT, URGENT, Lease, Request, State
 from farm.daemon.state import WORKER_NAME
 from farm.daemon.stock import Stock
 from farm.daemon.supervisor import Supervisor
@@ -227,7 +227,7 @@ class Farm:
             if (lease := pool.find(_text(id))) is None:
                 return None
             # A worker that is only due can go on, so it is not given up while no successor could start.
-            only_due = _text(reason) != "crash" and lease.worker == worker
+            only_due = _text(reason) not in URGENT and lease.worker == worker
             if only_due and (problem := self._supervisor.state.lack_of_room()):
                 raise FarmFull(f"No worker can start: {problem}. Make room there.")
             request = pool.replace(lease, _text(worker), _text(reason), clock.now(), name)

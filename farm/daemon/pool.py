@@ -18,6 +18,7 @@ from farm.daemon import timeouts
 from farm.daemon.model import (
     SHORT,
     START_UP_CHECK,
+    URGENT,
     Activity,
     Effect,
     Forget,
@@ -34,7 +35,6 @@ from farm_client.protocol.messages import Crash
 
 _REMEMBERED_ENDS = 10_000
 _REMEMBERED_LOSSES = 64
-_URGENT = ("crash", "restore")  # reasons for a new worker with which the old one cannot go on
 _GONE = Activity()
 _DRAINING = "This farm is draining and takes no new leases. Use another, or restart it."
 
@@ -168,7 +168,7 @@ class Pool:
         if queued or is_retry:
             lease.snapshot = snapshot
             return request
-        if self.draining and reason not in _URGENT and not snapshot:
+        if self.draining and reason not in URGENT and not snapshot:
             raise FarmFull(_DRAINING)
         if reason == "overlap":
             _set_formers(lease, lease.workers)
@@ -179,7 +179,7 @@ class Pool:
             lease.losses = []
         if not lease.wants_worker:
             lease.restarts += 1
-            self._log("replacing", lease, worker=old, reason=reason if reason in _URGENT else "due")
+            self._log("replacing", lease, worker=old, reason=reason if reason in URGENT else "due")
         lease.worker, lease.wants_worker, lease.since, lease.snapshot = None, True, now, snapshot
         if not lease.reserved:  # it has waited its turn once, so only others like it go first
             self.queue.insert(sum(bool(other.leases) for other in self.queue), request)
@@ -189,7 +189,7 @@ class Pool:
     def _has_replaced(self, lease: Lease, old: str, reason: str) -> bool:
         """Whether such a `replace` would be a retry of one that has succeeded."""
         former = old in lease.formers or any(crash.worker == old for crash in lease.losses)
-        return lease.worker not in (None, old) and not (reason in _URGENT and former)
+        return lease.worker not in (None, old) and not (reason in URGENT and former)
 
     def leave(self, lease: Lease, worker: str, now: float, keep_lease: bool = False) -> None:
         """The holder is done with `worker`, and so with the lease unless that has another.

@@ -62,6 +62,7 @@ class Supervisor:
             Counter()
         )  # of each worker whose fork server has died before forking it
         self._renewed = -math.inf
+        self._unsaved: dict[str, Lease] = {}
         self._old_folders: dict[bool, deque[Path]] = {
             True: deque(),
             False: deque(),
@@ -191,6 +192,8 @@ class Supervisor:
             self.pool.advance(activity, now)
             while effect := self.pool.next_effect():
                 self._perform(effect)
+            while self._unsaved:  # once each, however often it has changed
+                self.state.save(self._unsaved.popitem()[1])
         if not dead:
             for met, condition in self._waiters.items():
                 if condition():
@@ -207,8 +210,9 @@ class Supervisor:
             case MarkDue(name) if name in self.processes:
                 self.processes[name].mark_due()
             case Save(lease) if lease.id in self.pool.leases:
-                self.state.save(lease)
+                self._unsaved[lease.id] = lease
             case Forget(lease):
+                self._unsaved.pop(lease.id, None)
                 self.state.forget(lease)
                 self.snapshots.end_with_lease(lease.short)
                 self._on_lease_end(lease)

@@ -15,8 +15,10 @@ import msgspec
 import numpy as np
 
 from farm.worker import main as worker
-from farm.worker.config import Config
+from farm.worker.config import Assignment, Config
 from farm.worker.process import files, fork_server, forkable
+from farm.worker.process.control_socket import Command
+from farm_client.protocol.messages import Build, Hello, Recipe
 
 _NAP_SECONDS = 3600.0
 
@@ -42,11 +44,13 @@ def main() -> None:
         _give_up(folder, f"{module} leaves the process with {error}")
     except BaseException as error:
         _give_up(folder, f"importing {module} raised {type(error).__name__}: {error}")
+    importlib.invalidate_caches()  # so that each worker lists the folders on its path as they are then
+    for record in (Assignment, Command, Hello, Build, Recipe):
+        msgspec.json.Decoder(record)  # what this works out is kept with the class, and so shared
     gc.freeze()  # or each worker's first collection would copy all these pages
     (folder / files.READY).touch()
     birth = fork_server.serve(listener, descriptors, lifeline, lambda: _NAP_SECONDS)
     os.close(lifeline)
-    importlib.invalidate_caches()
     _seed_afresh()
     worker.run(*birth)
 

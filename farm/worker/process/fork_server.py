@@ -48,7 +48,7 @@ def serve(
 def _start(listener: socket.socket, descriptors: Descriptors) -> Birth | None:
     command, fds = control_socket.receive_with_descriptors(listener)
     try:
-        is_child = command is not None and len(fds) == 2 and not forkable.fork()
+        is_child = command is not None and len(fds) == 2 and not forkable.fork_bare()
     except OSError:  # the daemon sees the keeper's FIFO close
         is_child = False
     if not (is_child and command):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import stat
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_libc_fork = ctypes.PyDLL(None, use_errno=True).fork
 _output: tuple[int, ...] = ()  # the inode and device of the log
 
 
@@ -39,6 +41,14 @@ def fork() -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about threads, which `inspect` has seen to
         return os.fork()
+
+
+def fork_bare() -> int:
+    """For a child that will run none of the env's code. It skips the hooks of Python and its libraries,
+    which take longer than the fork, and copy hundreds of pages. Only for a process with one thread."""
+    if (pid := int(_libc_fork())) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return pid
 
 
 def note_output() -> None:
@@ -81,7 +91,7 @@ def _check_threads() -> None:
         raise Unforkable(f"another thread ({', '.join(names)})")
     if len(os.listdir("/proc/self/task")) > 1:
         # A library that is made for forking, such as OpenBLAS, ends its threads when a fork comes.
-        if not (pid := fork()):
+        if not (pid := fork_bare()):
             os._exit(0)
         os.waitpid(pid, 0)
         if len(os.listdir("/proc/self/task")) > 1:

@@ -43,9 +43,7 @@ def freeze(
                 raise OSError("its process could not be set up")
             return
         try:
-            if (
-                forkable.fork()
-            ):  # so that the snapshot is no child of the worker's, where the env would see it
+            if forkable.fork_bare():  # so that the snapshot is not a child that the env could see
                 os._exit(0)
             _detach(folder, descriptors)
             life = _Life(folder, keep, orphan_timeout)

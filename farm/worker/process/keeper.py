@@ -18,6 +18,7 @@ _STOP_SECONDS = 2.0
 _STACK_SECONDS = 0.15
 _LONGEST_NAP = 3600.0
 _SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_libc_prctl = ctypes.CDLL(None).prctl
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -177,7 +178,7 @@ def _private(path: str, flags: int) -> int:
 
 
 def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+    _libc_prctl(option, value, 0, 0, 0)
 
 
 def fork_worker(folder: str, orders: int, control: int, orphan_timeout: float, outputs: list[int]) -> None:

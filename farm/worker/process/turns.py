@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
-
-import filelock
 
 from farm.worker.process import status_block
 
@@ -26,16 +25,19 @@ def turn_to_start(
     try:
         yield
     finally:
-        lock.release()
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a child that the env has forked may have the descriptor too
+        os.close(lock)
 
 
-def _acquire_any(folder: str, slot: int, turns: int, waiting: Callable[[], Any]) -> filelock.BaseFileLock:
+def _acquire_any(folder: str, slot: int, turns: int, waiting: Callable[[], Any]) -> int:
     """It polls them all, since blocking on one could mean waiting for the slowest constructor."""
     while True:
         for offset in range(turns):
-            lock = filelock.UnixFileLock(os.path.join(folder, str((slot + offset) % turns)), mode=0o600)
-            with contextlib.suppress(filelock.Timeout):
-                lock.acquire(blocking=False)
+            lock = os.open(os.path.join(folder, str((slot + offset) % turns)), os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return lock
+            except BlockingIOError:
+                os.close(lock)
         time.sleep(_POLL_SECONDS)
         waiting()
