@@ -73,14 +73,15 @@ def decode_reply(message: Message) -> Reply:
         if type(reply) is not tuple or len(reply) != 2 or type(reply[0]) is not list:
             raise ProtocolError("A reply is malformed.")
         return reply if reply[1] is None else (reply[0], parse(reply[1], Notes))
-    dtype, shape, size, keys, kinds, packer = _read_layout(tree[: columns.LAYOUT_BYTES + 1])
+    dtype, shape, size, keys, kinds, packer, tracked = _read_layout(tree[: columns.LAYOUT_BYTES + 1])
     if len(blob) != size + packer.size:
         raise ProtocolError("A flat step's length differs from its layout.")
     numbers = packer.unpack_from(blob, size)
     if kinds:
         numbers = tuple([kind(number) for kind, number in zip(kinds, numbers, strict=True)])
-    info = dict(zip(keys, numbers[3:], strict=True)) if keys else {}
-    return [(np.ndarray(shape, dtype, blob).copy(), numbers[0], numbers[1], numbers[2], info)], None
+    info = dict(zip(keys, numbers[3:], strict=False)) if keys else {}
+    notes = Notes(digests=[numbers[-1]]) if tracked else None
+    return [(np.ndarray(shape, dtype, blob).copy(), numbers[0], numbers[1], numbers[2], info)], notes
 
 
 def packer_for(codes: str) -> struct.Struct:
@@ -88,11 +89,12 @@ def packer_for(codes: str) -> struct.Struct:
 
 
 @functools.lru_cache(64)
-def _read_layout(tree: bytes) -> tuple[np.dtype[Any], Any, int, Any, tuple[type, ...], struct.Struct]:
+def _read_layout(tree: bytes) -> tuple[np.dtype[Any], Any, int, Any, tuple[type, ...], struct.Struct, bool]:
     layout = decode(Message(tree[1:], b""))
     name, shape, keys, codes = parse(layout, tuple[str, tuple[int, ...], tuple[str, ...], str])
+    tracked = codes[len(keys) + 3 :] == "i"  # the env's digest comes last
     try:
-        if len(name) > 4 or name[1:2] not in "biuf" or len(codes) != len(keys) + 3 or 0 in shape:
+        if len(name) > 4 or name[1:2] not in "biuf" or len(codes) != len(keys) + 3 + tracked or 0 in shape:
             raise ValueError
         dtype = np.dtype(name)
         size = np.broadcast_to(np.zeros((), dtype), shape).nbytes  # checks the shape, and allocates nothing
@@ -102,4 +104,4 @@ def _read_layout(tree: bytes) -> tuple[np.dtype[Any], Any, int, Any, tuple[type,
     except (ValueError, TypeError, KeyError, OverflowError, SyntaxError):
         raise ProtocolError("A flat step's layout is malformed.") from None
     # `struct` gives Python's own numbers as they are.
-    return dtype, shape, size, keys, kinds if any(map(str.isupper, codes)) else (), packer_for(codes)
+    return dtype, shape, size, keys, kinds if any(map(str.isupper, codes)) else (), packer_for(codes), tracked

@@ -21,12 +21,6 @@ def test_env_id_is_another_name_for_env(address):
         play_alike(envs, sync("CartPole-v1", 2), 30)
 
 
-@pytest.mark.parametrize("make", [gymnasium.make, gymnasium.make_vec])
-def test_env_and_env_id_together_are_refused(address, make):
-    with pytest.raises(ValueError, match=r"Give env or env_id, not both.*env_kwargs"):
-        make(FARM, env="CartPole-v1", env_id="Acrobot-v1", address=address)
-
-
 @pytest.mark.slow
 def test_a_constructors_own_env_id_still_reaches_it(address):
     def numbered(env_id):
@@ -36,6 +30,8 @@ def test_a_constructors_own_env_id_still_reaches_it(address):
 
     with gymnasium.make(FARM, env=numbered, address=address, env_kwargs={"env_id": 7}) as env:
         assert env.get_wrapper_attr("number") == 7
+    with gymnasium.make(FARM, env=numbered, address=address, env_id=6) as env:
+        assert env.get_wrapper_attr("number") == 6
     with farm_client.make(numbered, address, env_id=8) as env, env.spec.make() as again:
         assert again.number == 8
 

@@ -57,7 +57,9 @@ def test_kills_at_many_points_between_snapshots_cost_no_bit_even_with_the_daemon
         elif step % 41 == 40 and not 300 < step < 500:
             kill_worker(box)
 
-    with farm_client.make("forking_sims:Global-v0", box.address, on_crash="replay", journal_bytes=50_000) as env:
+    with farm_client.make(
+        "forking_sims:Global-v0", box.address, on_crash="replay", journal_bytes=50_000
+    ) as env:
         play_alike(env, Global(), 800, before_step=fault)
         assert journal_length(env) < 60
 
@@ -66,8 +68,9 @@ def test_kills_at_many_points_between_snapshots_cost_no_bit_even_with_the_daemon
 def test_a_simulator_that_dies_of_its_leak_trains_on_with_no_truncation(box, pipe, count):
     kwargs = {"on_crash": "replay", "every": 1000, "pipe": pipe, "journal_bytes": 400_000, "length": 37}
     if count:
-        env, local = farm_client.make_vec("DiesOfLeak-v0", 3, box.address, envs_per_worker=3, **kwargs), sync(
-            lambda: DiesOfLeak(length=37), 3
+        env, local = (
+            farm_client.make_vec("DiesOfLeak-v0", 3, box.address, envs_per_worker=3, **kwargs),
+            sync(lambda: DiesOfLeak(length=37), 3),
         )
     else:
         env, local = farm_client.make("DiesOfLeak-v0", box.address, **kwargs), DiesOfLeak(length=37)
@@ -91,14 +94,23 @@ def test_a_lost_snapshot_leaves_the_episodes_checkpoint(box):
 def test_a_history_that_does_not_fit_the_deadline_is_given_up_for_the_episode(box, tmp_path, caplog):
     marks = tmp_path / "marks"
     options = {"on_crash": "replay", "call_timeout": 1, "remember": False, "pause": 0.01, "marks": str(marks)}
-    with farm_client.make("Outside-v0", box.address, **options) as env, pytest.warns(UserWarning, match=AFRESH):
+    with (
+        farm_client.make("Outside-v0", box.address, **options) as env,
+        pytest.warns(UserWarning, match=AFRESH),
+    ):
         play_alike(env, Walk(remember=False), 310, before_step=lambda step: step == 305 and kill_worker(box))
     assert marks.read_text().count("stepping") < 310 + 100
     assert "and may take 1, so it starts from each episode's reset" in caplog.text
 
 
 def test_an_episode_that_does_not_fit_the_deadline_is_truncated(box, caplog):
-    options = {"on_crash": "replay", "call_timeout": 0.5, "acquire_timeout": 0.5, "pause": 0.01, "length": 999}
+    options = {
+        "on_crash": "replay",
+        "call_timeout": 0.5,
+        "acquire_timeout": 0.5,
+        "pause": 0.01,
+        "length": 999,
+    }
     with farm_client.make("Outside-v0", box.address, **options) as env:
         env.reset(seed=0)
         for _ in range(150):
@@ -117,13 +129,19 @@ def test_slow_steps_get_a_snapshot_before_their_replay_would_pass_the_deadline(b
 def test_a_long_replay_logs_its_progress(box, caplog):
     with farm_client.make("Outside-v0", box.address, on_crash="replay", pause=0.01) as env:
         play_alike(env, Walk(), 310, before_step=lambda step: step == 305 and kill_worker(box))
-    assert any("replayed" in r.message and "of 336 calls" in r.message for r in caplog.records if r.levelno >= logging.INFO)
+    assert any(
+        "replayed" in r.message and "of 336 calls" in r.message
+        for r in caplog.records
+        if r.levelno >= logging.INFO
+    )
 
 
 def test_a_recycle_never_starts_from_a_snapshot(serve):
     box = serve("--import", "sims,forking_sims", "--recycle-resets", 5)
     with (
-        farm_client.make("DiesOfLeak-v0", box.address, on_crash="replay", journal_bytes=20_000, every=60) as env,
+        farm_client.make(
+            "DiesOfLeak-v0", box.address, on_crash="replay", journal_bytes=20_000, every=60
+        ) as env,
         pytest.warns(UserWarning, match="moved to a new worker"),
     ):
         play_alike(env, DiesOfLeak(), 200)

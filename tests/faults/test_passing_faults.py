@@ -15,6 +15,7 @@ import farm_client
 from farm_client import EnvError, FarmFull, LeaseLost
 from farm_client.core.lease import Lease
 from farm_client.protocol.messages import Op
+from forking_sims import Outside
 from harness import Relay, assert_same, clean_environment, is_alive, learn, play_alike, sync, wait_until
 from sims import Walk, fail_on_one, fresh
 
@@ -117,7 +118,7 @@ def test_a_long_episode_does_not_keep_its_neighbours_leak_from_being_shed(serve)
 
 
 def test_a_journal_that_overflows_is_reported_at_once_and_the_next_crash_truly(address, caplog):
-    with farm_client.make(Walk, address, on_crash="replay", journal_bytes=4000, length=100) as env:
+    with farm_client.make(Outside, address, on_crash="replay", journal_bytes=4000, length=100) as env:
         pid = env.call("pid")
         env.reset()
         with pytest.warns(UserWarning, match="journal_bytes") as caught:

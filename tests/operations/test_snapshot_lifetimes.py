@@ -47,7 +47,10 @@ def test_a_killed_trainer_resumes_across_a_restart_and_ends_with_the_same_weight
 
 def test_snapshots_are_bounded_and_shown(serve):
     box = serve("--max-snapshots", 3, "--http", 0)
-    with started(box.address) as env, farm_client.make_vec("CartPole-v1", 2, box.address, envs_per_worker=1) as envs:
+    with (
+        started(box.address) as env,
+        farm_client.make_vec("CartPole-v1", 2, box.address, envs_per_worker=1) as envs,
+    ):
         first, _ = env.snapshot(), env.snapshot()
         with pytest.raises(farm_client.LimitExceeded, match="limit is 3.*--max-snapshots"):
             envs.snapshot()
@@ -108,7 +111,9 @@ def test_a_snapshot_ends_with_its_holder_unless_it_is_kept_and_always_with_its_f
     box = serve("--grace", 0.5)
     script = "import farm_client, os, pickle, sys\nenv = farm_client.make('CartPole-v1', sys.argv[1])\n"
     script += "os.write(1, pickle.dumps([env.snapshot(), env.snapshot(keep=600)]))\nos._exit(0)"
-    plain, kept = pickle.loads(subprocess.check_output([sys.executable, "-c", script, box.address], timeout=60))
+    plain, kept = pickle.loads(
+        subprocess.check_output([sys.executable, "-c", script, box.address], timeout=60)
+    )
     wait_until(lambda: len(box.processes("snapshots")) == 1)
     with pytest.raises(SnapshotLost, match="its holder was gone"):
         farm_client.resume(plain, box.address)
@@ -187,7 +192,10 @@ def test_a_fleet_finds_the_farm_that_has_the_snapshot(serve):
 
 def test_an_env_in_a_thread_is_copied_from_its_history():
     with farm.local(isolation="thread") as local:
-        with started(local.address) as env, pytest.raises(farm_client.CannotSnapshot, match="isolation='thread'"):
+        with (
+            started(local.address) as env,
+            pytest.raises(farm_client.CannotSnapshot, match="isolation='thread'"),
+        ):
             env.fork()
         with started(local.address, on_crash="replay") as env, env.fork()[0] as twin:
             assert_same(twin.step(1), env.step(1))

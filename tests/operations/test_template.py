@@ -58,7 +58,9 @@ def test_each_worker_imports_the_users_module_itself(serve_module, flags):
 
 
 def test_a_preloaded_module_is_imported_once_and_workers_draw_different_numbers(serve_module):
-    box = serve_module("--preload", "mine", "--threads", 2, top="numpy.ones((300, 300)) @ numpy.ones((300, 300))")
+    box = serve_module(
+        "--preload", "mine", "--threads", 2, top="numpy.ones((300, 300)) @ numpy.ones((300, 300))"
+    )
     found, _, draws = facts(box)
     assert {pid for pid, *_ in found} == {template_of(box).pid}
     assert len({number for own in draws for number in own}) == 12
@@ -102,11 +104,16 @@ def test_a_restart_and_a_renew_each_bring_a_new_template(serve_module):
 @pytest.mark.parametrize(
     ("top", "reason"),
     [
-        ("import threading, time; threading.Thread(target=time.sleep, args=(99,), daemon=True).start()", "thread"),
+        (
+            "import threading, time; threading.Thread(target=time.sleep, args=(99,), daemon=True).start()",
+            "thread",
+        ),
         ("import socket; LICENCE = socket.socket()", "an open socket"),
     ],
 )
-def test_a_preloaded_module_that_cannot_be_forked_gets_a_warning_and_fresh_interpreters(serve_module, top, reason):
+def test_a_preloaded_module_that_cannot_be_forked_gets_a_warning_and_fresh_interpreters(
+    serve_module, top, reason
+):
     box = serve_module("--preload", "mine", top=top)
     found, pids, _ = facts(box)
     assert tuple(pid for pid, *_ in found) == pids and box.status()["start_method"] == "spawn"

@@ -99,7 +99,10 @@ def test_a_vector_is_restored_forked_and_resumed(address, mode):
 
 @slow
 def test_a_native_vector_is_copied(address):
-    with farm_client.make_vec("CartPole-v1", 6, address, native=True) as envs, copy.deepcopy(begun(envs)) as twin:
+    with (
+        farm_client.make_vec("CartPole-v1", 6, address, native=True) as envs,
+        copy.deepcopy(begun(envs)) as twin,
+    ):
         assert_same(play(twin, actions_for(envs, 1)), play(envs, actions_for(envs, 1)))
 
 
@@ -231,14 +234,19 @@ def test_such_an_env_is_rebuilt_from_its_history_on_any_farm(shared_box, serve, 
 
 @slow
 def test_a_history_that_comes_out_differently_gives_no_copy(shared_box):
-    with farm_client.make("forking_sims:Outside-v0", shared_box.address, on_crash="replay", noise=True) as env:
+    with farm_client.make(
+        "forking_sims:Outside-v0", shared_box.address, on_crash="replay", noise=True
+    ) as env:
         with pytest.raises(farm_client.CannotSnapshot, match="came out differently"):
             begun(env).fork(2)
         assert len(shared_box.held()) == 1 and env.step(0)[4] == {"time": 6}
 
 
 def test_bad_arguments_are_named(address):
-    with farm_client.make("CartPole-v1", address) as env, farm_client.make_vec("CartPole-v1", 2, address) as envs:
+    with (
+        farm_client.make("CartPole-v1", address) as env,
+        farm_client.make_vec("CartPole-v1", 2, address) as envs,
+    ):
         for keep in (0, -1, float("inf"), "60", True):
             with pytest.raises(ValueError, match="keep must be a number of seconds"):
                 env.snapshot(keep)

@@ -29,7 +29,10 @@ with envs:
             if (update - 1, step) == (last, 10):
                 os.kill(os.getpid(), signal.SIGKILL)
             noise = envs.action_space.sample()
-            seen, (observations, rewards, *_) = observations, envs.step(np.tanh(observations @ weights + noise))
+            seen, (observations, rewards, *_) = (
+                observations,
+                envs.step(np.tanh(observations @ weights + noise)),
+            )
             gradient += seen.T @ (noise * rewards[:, None])
         weights = weights + 1e-3 * gradient
         saved.write_bytes(pickle.dumps((update + 1, weights, observations, envs.snapshot(keep=7200))))

@@ -32,7 +32,7 @@ def take(env: Env, attributes: Iterable[str], *, with_globals: bool) -> dict[str
         state["ale"] = core.clone_state(include_rng=True).serialize()
     if with_globals:
         version, words, gauss = random.getstate()
-        state["globals"] = np.random.get_state(), (version, np.array(words), gauss)
+        state["globals"] = np.random.get_state(), (version, np.fromiter(words, np.uint32, len(words)), gauss)
     return state
 
 

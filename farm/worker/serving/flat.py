@@ -33,12 +33,12 @@ _CODES = {kind: code for code, (kind, _) in STEP_NUMBERS.items()}
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
 
 
-def encode_step(step: tuple[Any, ...]) -> Message | None:
+def encode_step(step: tuple[Any, ...], *digest: int) -> Message | None:
     """None unless the observation is an array of numbers, and the rest are numbers too."""
     observation, reward, terminated, truncated, info = step
     if type(observation) is not np.ndarray or type(info) is not dict:
         return None
-    numbers = (reward, terminated, truncated, *info.values())
+    numbers = (reward, terminated, truncated, *info.values(), *digest)
     layout = _step_layout(observation.dtype, observation.shape, (*info,), *map(type, numbers))
     if layout is None:
         return None
