@@ -195,7 +195,7 @@ class RemoteEnv(Copyable, gymnasium.Env[Any, Any]):
 
     def __getstate__(self) -> None:
         raise TypeError(
-            "A remote env cannot be pickled. Pass on a snapshot and `resume` it, or its lease_id and `attach` to it."
+            "A remote env cannot be pickled. Pass on a snapshot to `resume`, or its lease_id to `attach` to."
         )
 
     def _inner(self) -> FleetDriver:

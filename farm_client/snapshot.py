@@ -103,9 +103,9 @@ def _as_data(saved: Saved) -> dict[str, Any]:
 
 
 def resume(snapshot: Snapshot, address: Addresses = None, *, token: str | None = None) -> Any:
-    """A new env, vector or adapter in the snapshot's state, made with the same settings. Any process may call it.
+    """A new env, vector or adapter in the snapshot's state, with the same settings.
 
-    The default address is the one that the original was made with. docs/snapshots.md has the rest.
+    Any process may call it. The default address is the original's. docs/snapshots.md has the rest.
     """
     _check(snapshot)
     if address is None and token is None:
@@ -119,7 +119,8 @@ class Copyable:
     def snapshot(self, keep: float | None = None) -> Snapshot:
         """The present state, in mid-episode too.
 
-        It lives until it or this env is closed. With `keep` it outlives this env, for that many seconds from now.
+        It lives until it or this env is closed. With `keep` it lives for that many seconds, even if the env
+        is closed or its process killed.
         """
         if keep is not None and (
             isinstance(keep, bool) or not isinstance(keep, numbers.Real) or not 0 < keep < math.inf
@@ -133,15 +134,15 @@ class Copyable:
         return Snapshot(parts, driver.leases[0].options, layers, driver.fleet)
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Goes back to the snapshot's state, as often as you like. It may be of any env that was made alike."""
+        """Goes back to the snapshot's state, any number of times. It may be of any env made alike."""
         _check(snapshot)
         driver, objects = self._unwrap()
         layers, parts = snapshot._layers, snapshot._open_parts()
         ours = [(type(one), one._form()) for one in objects], [lease.build.track for lease in driver.leases]
         if ours != ([layer[:2] for layer in layers], [saved.build["track"] for saved in parts]):
             raise ValueError(
-                f"The snapshot is of {layers[-1].form} with on_crash={snapshot._options.on_crash!r}, and this is "
-                f"{self._form()} with on_crash={driver.leases[0].options.on_crash!r}. "
+                f"The snapshot is of {layers[-1].form} with on_crash={snapshot._options.on_crash!r}, "
+                f"and this is {self._form()} with on_crash={driver.leases[0].options.on_crash!r}. "
                 "Use farm_client.resume, which makes a new env."
             )
         copies.restore(driver, parts)

@@ -178,7 +178,8 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         sizes = [len(shard.ids) for shard in self._shards]
         kind = f"{'native ' * isinstance(self._shards[0], NativeShard)}{self.autoreset_mode.name}"
         spaces = crc32(f"{self.single_observation_space} {self.single_action_space}".encode())
-        return f"a {kind} vector of {self._shards[0].lease.grant.env} with {sizes} envs a worker (spaces {spaces:x})"
+        env = self._shards[0].lease.grant.env
+        return f"a {kind} vector of {env} with {sizes} envs a worker (spaces {spaces:x})"
 
     def _check_at_rest(self) -> None:
         if (self._stepping or self._first_ready.out) and not self.closed:

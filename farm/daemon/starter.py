@@ -81,7 +81,7 @@ class Starter:
     def _ask(
         self, source: Path, settings: Settings, folder: Path, slot: int, orders: int, control: socket.socket
     ) -> Child | None:
-        """If the command cannot be sent, the FIFO closes with no keeper, as when the fork server dies later."""
+        """If the command cannot be sent, the FIFO closes with no keeper, as if the server died later."""
         timeout = settings.worker.orphan_timeout
         command = Command("start", "", folder=str(folder), slot=slot, orphan_timeout=timeout)
         control_socket.send(str(source), command, [orders, control.fileno()])

@@ -70,7 +70,7 @@ class Replace(Effect, frozen=True):
 
 
 class Fork(Effect, frozen=True):
-    """As `Replace`, with a worker that is a copy of a snapshot. Raises SnapshotLost if there is none to be had.
+    """As `Replace`, with a worker that is a copy of a snapshot. Raises SnapshotLost if none can be had.
 
     After a crash only the lease's own farm is asked. The reason "overlap" adds a worker, and stops none.
     """

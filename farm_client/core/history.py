@@ -83,7 +83,7 @@ class Journal:
             self._note_bases(notes, number)
 
     def fall_back(self) -> bool:
-        """Keeps only each env's most recent base, which has the least of a leak. False if that is all it had."""
+        """Keeps only each env's latest base, which has the least of a leak. False if it had no other."""
         had_others = bool(self.snapshot or self.checkpoints.keys() & self.episodes.keys())
         self.snapshot = None
         self._prefer_episodes()

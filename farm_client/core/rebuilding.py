@@ -129,8 +129,8 @@ def _restore(lease: Lease, indices: list[int]) -> Procedure[None]:
             same = yield from replay_from_checkpoints(lease, bases, seconds)
             if journal.settle_for_episodes(same):
                 lease.warn_once(
-                    "was replayed from the start of its episode. Its generators and the attributes that you set "
-                    "came along; whatever else it or its wrappers keep across episodes starts afresh."
+                    "was replayed from the start of its episode. Its generators and the attributes that you "
+                    "set came along; whatever else it or its wrappers keep across episodes starts afresh."
                 )
     except _TooSlow as error:
         if may_fall_back:

@@ -100,8 +100,8 @@ def _replay_history(lease: Lease) -> Procedure[None]:
     same = yield from rebuilding.replay_from_checkpoints(lease, lease.journal.checkpoints, math.inf)
     if differing := set(range(lease.size)) - same:
         raise CannotSnapshot(
-            f"{lease.where(min(differing))} cannot be forked, and a replay of its history came out differently. "
-            "Seed all of its randomness from the seed of `reset`."
+            f"{lease.where(min(differing))} cannot be forked, and a replay of its history came out "
+            "differently. Seed all of its randomness from the seed of `reset`."
         )
     lease.describe(
         (yield from asking.describe(lease, lease.streams[0].timeout, Op.DESCRIBE)), as_built=as_built

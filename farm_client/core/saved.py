@@ -19,7 +19,7 @@ class Saved(Struct, frozen=True):
     env: str  # as the daemon calls it
     build: dict[str, Any]
     first: int | None
-    # The id of each worker's snapshot, and the envs in it. The oldest first: there are several while envs move.
+    # Each worker's snapshot, by id, and the envs in it. There are several, oldest first, while envs move.
     workers: list[tuple[str, list[int]]]
     history: History | None  # in place of those, for envs that cannot be forked
     attributes: dict[int, dict[str, Any]]

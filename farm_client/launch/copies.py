@@ -1,4 +1,4 @@
-"""Snapshots of all the leases of an env or a vector: taking them, going back to them, and starting from them."""
+"""Snapshots of all the leases of an env or a vector: to take, to go back to, and to start from."""
 
 import time
 from collections.abc import Sequence

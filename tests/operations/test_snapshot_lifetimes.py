@@ -52,7 +52,7 @@ def test_snapshots_are_bounded_and_shown(serve):
         farm_client.make_vec("CartPole-v1", 2, box.address, envs_per_worker=1) as envs,
     ):
         first, _ = env.snapshot(), env.snapshot()
-        with pytest.raises(farm_client.LimitExceeded, match="limit is 3.*--max-snapshots"):
+        with pytest.raises(farm_client.LimitExceeded, match=r"limit is 3.*--max-snapshots"):
             envs.snapshot()
         assert box.status()["snapshots"] == 2  # the vector's one part is not left behind
         assert "2 of 3 snapshots" in run_farm("status", box.address).stdout

@@ -18,7 +18,7 @@ class Mine(sims.Walk):
     def facts(self):
         return IMPORTED_IN, SLOT, os.environ["FARM_SLOT"], {}
     def draws(self):
-        return random.random(), numpy.random.random(), self.np_random.random(), self.action_space.np_random.random()
+        return [one.random() for one in (random, numpy.random, self.np_random, self.action_space.np_random)]
 gymnasium.register("Mine", Mine)
 """
 

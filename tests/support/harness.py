@@ -198,7 +198,7 @@ class Box:
         assert not (orderly and left), f"processes outlived their farm: {left}"
 
     def processes(self, kind="workers"):
-        """The keepers and workers of this state directory, adopted or not; or its "snapshots" or "template"."""
+        """This state directory's keepers and workers, adopted or not; or its "snapshots" or "template"."""
         mark = os.path.join(self.state, kind)
         found = psutil.process_iter(["cmdline"])
         return [one for one in found if any(word.startswith(mark) for word in one.info["cmdline"] or ())]

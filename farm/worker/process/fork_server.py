@@ -1,4 +1,4 @@
-"""A frozen process that forks a keeper and a worker for each command. The template is one, as is a snapshot."""
+"""A frozen process that forks a keeper and a worker for each command: the template, or a snapshot."""
 
 from __future__ import annotations
 

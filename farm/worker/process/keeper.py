@@ -81,7 +81,7 @@ class Keeper:
             pass
 
     def _nap(self) -> float:
-        """Until the soonest moment at which a deadline could pass. A worker that sets a sooner one wakes us."""
+        """Until a deadline could pass at the soonest. A worker that sets a sooner one wakes us."""
         if self._kill_at:
             return 0.1
         seconds = self._status[status_block.SHORTEST_SECONDS] or _LONGEST_NAP
