@@ -30,6 +30,7 @@ from farm.daemon.state import StateDir
 from farm.worker.config import close_matches
 from farm.worker.process import files, status_block
 from farm_client.core.stream import NO_DEADLINE
+from farm_client.launch import setting_up
 from farm_client.protocol.errors import FarmUnavailable
 from farm_client.protocol.text import printable
 
@@ -86,6 +87,9 @@ def local(
                 url = _start_apart(flags, token, folder, parts)
         except CannotServe as error:
             raise FarmUnavailable(f"The local farm did not start. {printable(str(error))}") from None
+        if isolation == "process" and parsed["allow_code"]:
+            setting_up.note_embedded(url, True)
+            parts.callback(setting_up.note_embedded, url, False)
         return LocalFarm(url.replace("://", f"://{token}@", 1), parts.pop_all())
 
 

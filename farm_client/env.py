@@ -14,8 +14,9 @@ from farm_client.core.lease import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.farms.address import Addresses, without_tokens
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import opening, recipes
+from farm_client.launch import opening, output, recipes, setting_up
 from farm_client.launch.opening import FleetDriver
+from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import EnvError, FarmError, LeaseLost, NotAllowed, ProtocolError
@@ -25,6 +26,7 @@ from farm_client.protocol.spaces import share_generators
 from farm_client.protocol.values import Message, dumps, encode, travels
 from farm_client.snapshot import Copyable, generators_of, set_generators
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
+from farm_client.support import pickling
 from farm_client.support.screen import Screen
 
 T = TypeVar("T")
@@ -136,6 +138,14 @@ class RemoteEnv(Copyable, gymnasium.Env[Any, Any]):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a method of the remote env or of one of its wrappers."""
         return self._ask(Op.CALL, name, args, kwargs)[1]
+
+    def apply(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Runs `function(env, *args)` on the farm, with the real env, and returns a copy of its result."""
+        return self._ask(Op.APPLY, *pickling.application(function, args), [None])[1]
+
+    def logs(self) -> str:
+        """What the env has printed, also on the workers that it had before a crash or a recycle."""
+        return output.logs(self._driver.leases)
 
     def has_wrapper_attr(self, name: str) -> bool:
         return name in _OURS or bool(self._ask(Op.HAS, name)[1])
@@ -297,16 +307,20 @@ def make(
     on_crash: OnCrash = "raise",
     compress: Compress = "auto",
     journal_bytes: int = JOURNAL_BYTES,
+    py_modules: PyModules = None,
+    forward_output: bool = False,
     env_kwargs: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> RemoteEnv:
     """Acquires an env on a farm.
 
     `env` is an id, a factory (which needs `--allow-code`), or None if the farm serves just one env.
-    `wrappers` run on the farm. `kwargs` go to `gymnasium.make` there, and so do `env_kwargs`, which
+    `wrappers` run on the farm, and `py_modules` sends it your own packages.
+    `kwargs` go to `gymnasium.make` there, and so do `env_kwargs`, which
     is for names that clash with ours. docs/client.md has the rest.
     """
-    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
+    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
+    fleet, options = setting_up.reach(address, token, options, py_modules)
     wrappers = recipes.as_list(wrappers)
     remote_kwargs = (env_kwargs or {}) | kwargs
     human = remote_kwargs.get("render_mode") == "human"
@@ -318,10 +332,10 @@ def make(
         "address": without_tokens(address),
         "wrappers": [recipes.by_name(wrapper) for wrapper in wrappers],
         "env_kwargs": env_kwargs,
-        **vars(options),
+        **options.as_arguments(),
         **kwargs,
     }
-    driver = opening.open_leases(Fleet(address, token), recipes.label(env), [build], options)
+    driver = opening.open_leases(fleet, recipes.label(env), [build], options)
     return RemoteEnv(driver, arguments, human=human)
 
 

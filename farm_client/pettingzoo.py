@@ -12,6 +12,7 @@ from gymnasium.spaces import Space
 from farm_client.core.options import JOURNAL_BYTES, OnCrash
 from farm_client.env import RemoteEnv, make, updated_space
 from farm_client.farms.address import Addresses
+from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike, WithApi
 from farm_client.protocol.compression import Compress
 from farm_client.snapshot import Copyable, generators_of
@@ -74,6 +75,8 @@ class _RemoteGame(Copyable):
         on_crash: OnCrash = "raise",
         compress: Compress = "auto",
         journal_bytes: int = JOURNAL_BYTES,
+        py_modules: PyModules = None,
+        forward_output: bool = False,
         env_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> G:
@@ -86,7 +89,8 @@ class _RemoteGame(Copyable):
         remote = make(
             WithApi(api, env.__name__ if isinstance(env, ModuleType) else env), address, token=token,
             wrappers=wrappers, call_timeout=call_timeout, acquire_timeout=acquire_timeout, on_crash=on_crash,
-            compress=compress, journal_bytes=journal_bytes, env_kwargs=(env_kwargs or {}) | kwargs,
+            compress=compress, journal_bytes=journal_bytes, py_modules=py_modules,
+            forward_output=forward_output, env_kwargs=(env_kwargs or {}) | kwargs,
         )  # fmt: skip
         try:
             return cls(remote, on_crash)
@@ -109,6 +113,15 @@ class _RemoteGame(Copyable):
 
     def render(self) -> Any:
         return self._env.render()
+
+    @_UnlessTheGames
+    def apply(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Runs `function(game, *args)` on the farm."""
+        return self._env.apply(function, *args)
+
+    @_UnlessTheGames
+    def logs(self) -> str:
+        return self._env.logs()
 
     def close(self) -> None:
         self._env.close()

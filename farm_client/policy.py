@@ -15,6 +15,7 @@ from farm_client.launch.models import WEIGHT, Model, Weights
 from farm_client.protocol.policies import LEADING_OUTPUTS, Distribution, PolicyRecipe, digest
 from farm_client.protocol.values import dumps, with_arrays
 from farm_client.support.extras import needed
+from farm_client.support.pickling import PYTHON
 
 
 class Policy:
@@ -96,7 +97,7 @@ class Policy:
                 f"The policy {self.name!r} cannot be pickled ({error}). It must not refer to a file, "
                 "a lock or the envs."
             ) from error
-        recipe = PolicyRecipe(self.name, "function", digest(code), None, self.distribution, recipes.PYTHON)
+        recipe = PolicyRecipe(self.name, "function", digest(code), None, self.distribution, PYTHON)
         return recipe, {recipe.model: code}
 
     def __repr__(self) -> str:

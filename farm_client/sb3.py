@@ -8,7 +8,7 @@ import os
 import time
 import warnings
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from gymnasium.vector import AutoresetMode
 from farm_client.core.options import JOURNAL_BYTES, OnCrash
 from farm_client.farms.address import Addresses
 from farm_client.launch import packing
+from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike, WithApi, WrapperLike
 from farm_client.protocol import batches, names
 from farm_client.protocol.compression import Compress
@@ -111,6 +112,15 @@ class RemoteVecEnv(Copyable, VecEnv):
     ) -> list[Any]:
         return self._select(indices).call(method_name, *method_args, **method_kwargs)
 
+    def apply(
+        self, function: Callable[..., Any], /, *args: Any, each: Any = None, indices: VecEnvIndices = None
+    ) -> list[Any]:
+        """Each env's `function(env, *args)`, run on the farm."""
+        return self._select(indices).apply(function, *args, each=each)
+
+    def logs(self) -> str:
+        return self._envs.logs()
+
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         wanted = {names.of_class(wrapper_class), *([names.MONITOR] if wrapper_class is Monitor else [])}
         return [bool(wanted & classes) for classes in self.get_attr(names.WRAPPER_CLASSES, indices)]
@@ -194,6 +204,8 @@ def make_vec_env(
     on_crash: OnCrash = "raise",
     compress: Compress = "auto",
     journal_bytes: int = JOURNAL_BYTES,
+    py_modules: PyModules = None,
+    forward_output: bool = False,
     **kwargs: Any,
 ) -> RemoteVecEnv:
     """Stable-Baselines3's `make_vec_env`, with the envs on a farm.
@@ -230,6 +242,8 @@ def make_vec_env(
         on_crash=on_crash,
         compress=compress,
         journal_bytes=journal_bytes,
+        py_modules=py_modules,
+        forward_output=forward_output,
         env_kwargs=kwargs if env_kwargs is None else [kwargs | (own or {}) for own in env_kwargs],
     )
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import math
 import numbers
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +15,7 @@ from farm_client.core.saved import Saved
 from farm_client.farms import snapshots
 from farm_client.farms.address import Addresses
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import copies
+from farm_client.launch import copies, setting_up
 from farm_client.launch.opening import FleetDriver
 from farm_client.protocol.errors import SnapshotLost
 from farm_client.protocol.messages import parse
@@ -63,7 +62,7 @@ class Snapshot:
         """Only public classes and plain data, so that later releases can read it."""
         return {
             "parts": dumps([_as_data(saved) for saved in self._parts]),
-            "options": dataclasses.asdict(self._options),
+            "options": {**self._options.as_arguments(), "code": self._options.code},
             "layers": [tuple(layer) for layer in self._layers],
             "address": self._address,
             "closed": self._closed,
@@ -83,7 +82,7 @@ class Snapshot:
         return self._parts
 
     def _copies(self, fleet: Fleet, count: int) -> list[Any]:
-        drivers = copies.start(fleet, self._open_parts(), self._options, count)
+        drivers = copies.start(fleet, self._open_parts(), setting_up.surrounded(fleet, self._options), count)
         self._fleet = self._fleet or fleet
         made: list[Any] = drivers
         try:
@@ -110,7 +109,8 @@ def resume(snapshot: Snapshot, address: Addresses = None, *, token: str | None =
     _check(snapshot)
     if address is None and token is None:
         return snapshot._copies(snapshot._reach(), 1)[0]
-    return snapshot._copies(Fleet(snapshot._address if address is None else address, token), 1)[0]
+    code = snapshot._fleet.code if snapshot._fleet else None
+    return snapshot._copies(Fleet(snapshot._address if address is None else address, token, code), 1)[0]
 
 
 class Copyable:
@@ -145,6 +145,8 @@ class Copyable:
                 f"and this is {self._form()} with on_crash={driver.leases[0].options.on_crash!r}. "
                 "Use farm_client.resume, which makes a new env."
             )
+        if snapshot._options.code != driver.leases[0].options.code:
+            raise ValueError("The snapshot is of another version of py_modules. Use farm_client.resume.")
         copies.restore(driver, parts)
         for one, layer in zip(objects, layers, strict=True):
             one._rewind(copy.deepcopy(layer.state))

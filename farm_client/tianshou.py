@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,6 +107,15 @@ class RemoteVecEnv(BaseVectorEnv):
 
     def render(self, **kwargs: Any) -> list[Any]:
         return self._envs.select().call("render", **kwargs)
+
+    def apply(
+        self, function: Callable[..., Any], /, *args: Any, each: Any = None, id: Ids = None
+    ) -> list[Any]:
+        """Each env's `function(env, *args)`, run on the farm."""
+        return self._envs.select(self._checked(id)).apply(function, *args, each=each)
+
+    def logs(self) -> str:
+        return self._envs.logs()
 
     def close(self) -> None:
         self._envs.close()

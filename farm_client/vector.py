@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from zlib import crc32
 
@@ -17,9 +17,9 @@ from gymnasium.vector.utils import batch_space
 from farm_client.core.lease import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
 from farm_client.farms.address import Addresses
-from farm_client.farms.fleet import Fleet
-from farm_client.launch import opening, packing, recipes, vectors
+from farm_client.launch import opening, output, packing, recipes, setting_up, vectors
 from farm_client.launch.opening import FleetDriver
+from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike
 from farm_client.protocol import batches
 from farm_client.protocol.batch import Joiner, Steps
@@ -151,6 +151,16 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result of the method `name`, or its value if that is no method."""
         return tuple(self._everyone.call(name, *args, **kwargs))
+
+    def apply(
+        self, function: Callable[..., Any], /, *args: Any, each: Sequence[Any] | None = None
+    ) -> tuple[Any, ...]:
+        """Each env's `function(env, *args)`, run on the farm. `each` has one more argument for every env."""
+        return tuple(self._everyone.apply(function, *args, each=each))
+
+    def logs(self) -> str:
+        """What the envs have printed, with its env's index before each line."""
+        return output.logs(self._driver.leases)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -315,6 +325,8 @@ def make_vec(
     on_crash: OnCrash = "raise",
     compress: Compress = "auto",
     journal_bytes: int = JOURNAL_BYTES,
+    py_modules: PyModules = None,
+    forward_output: bool = False,
     env_kwargs: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
     **kwargs: Any,
 ) -> RemoteVectorEnv:
@@ -323,13 +335,13 @@ def make_vec(
     `env`, `env_kwargs` and `wrappers` may each be a list with an item for every env (for `wrappers`,
     a list of lists). The other arguments are as for `make`; docs/vector.md has the rest.
     """
-    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes)
+    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
     mode = AutoresetMode(autoreset_mode)
     count = packing.count_envs("num_envs", num_envs, env, env_kwargs)
     batch_size = count if batch_size is None else positive("batch_size", batch_size)
     if batch_size > count:
         raise ValueError(f"batch_size is {batch_size}, but there are only {count} envs.")
-    fleet = Fleet(address, token)
+    fleet, options = setting_up.reach(address, token, options, py_modules)
     if native and (wrappers or isinstance(env, list | tuple) or isinstance(env_kwargs, list | tuple)):
         raise ValueError("native=True takes one env with one set of kwargs, and no wrappers.")
     each = packing.per_env("env", env, count), packing.per_env_wrappers(wrappers, count)

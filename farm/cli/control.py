@@ -98,7 +98,8 @@ def release(lease: str, address: str | None) -> None:
 @click.option(
     "--workers", type=click.IntRange(min=1), metavar="N", help="The most worker processes from now on."
 )
-def renew(address: str | None, workers: int | None) -> None:
+@click.option("--idle", is_flag=True, help="Leave held workers alone until their leases end.")
+def renew(address: str | None, workers: int | None, idle: bool) -> None:
     """Replace all workers, so that they load new code.
 
     Idle workers go now and held ones at their next reset, so nobody's episode ends. The default is
@@ -111,8 +112,10 @@ def renew(address: str | None, workers: int | None) -> None:
     """
 
     def order(farm: Connection) -> str:
-        farm.call("renew", workers=workers)
-        return "is renewing its workers" + (f", and now runs at most {workers}." if workers else ".")
+        farm.call("renew", workers=workers, **({"idle": True} if idle else {}))  # the first release has none
+        return f"is renewing its {'idle ' * idle}workers" + (
+            f", and now runs at most {workers}." if workers else "."
+        )
 
     farms.tell(farms.find(address), order)
 

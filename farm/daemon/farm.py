@@ -9,12 +9,12 @@ import select
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import Pyro5.api
 
-from farm.daemon import clock, events, process, status
+from farm.daemon import clock, events, output, process, status
 from farm.daemon.model import SHORT, URGENT, Lease, Request, State
 from farm.daemon.state import WORKER_NAME
 from farm.daemon.stock import Stock
@@ -24,7 +24,7 @@ from farm.worker import permissions
 from farm.worker.process import files, snapshot_files, status_block
 from farm_client.protocol import VERSION, errors, limits
 from farm_client.protocol.errors import FarmError, FarmFull, LeaseLost, ProtocolError
-from farm_client.protocol.messages import Crash, Grant, Offer
+from farm_client.protocol.messages import Crash, Grant, Offer, Output, parse
 from farm_client.protocol.text import printable
 
 _ASSIGNING_SECONDS = 4.0  # once there is room, an idle worker may still have to exit first
@@ -126,12 +126,12 @@ class Farm:
         return process.read_log(folder, _LOG_BYTES) if folder and folder.is_dir() else None
 
     @remote
-    def renew(self, workers: int | None = None) -> None:
+    def renew(self, workers: int | None = None, idle: bool = False) -> None:
         if workers is not None and (type(workers) is not int or workers < 1):
             raise ProtocolError(f"workers must be a whole number above 0, not {workers!r}.")
         with self._supervisor.changing() as pool:
-            self._supervisor.renew()
-            pool.renew(workers, clock.now())
+            self._supervisor.renew(idle_only=bool(idle))
+            pool.renew(workers, clock.now(), idle_only=bool(idle))
         events.event("renewing", capacity=pool.capacity)
 
     @remote
@@ -246,6 +246,19 @@ class Farm:
         with self._supervisor.changing() as pool:
             if lease := pool.leases.get(_text(id)):
                 pool.leave(lease, _text(worker), clock.now(), bool(keep_lease))
+
+    @remote
+    def upload(self, digest: str, size: int, key: str, offset: int, data: str) -> int:
+        """Takes a part of an archive, in base64. Returns the offset to go on from, or `size`."""
+        permissions.check_code(self._config, "py_modules")
+        return self._supervisor.uploads.receive(_text(digest), size, _text(key), offset, parse(data, bytes))
+
+    @remote
+    def output(self, cursors: Any, wait: float = 0) -> list[Output]:
+        """For each worker, short lease id and offset, what has been printed since."""
+        checked = parse(cursors, list[tuple[str, str, Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]]])
+        supervisor = self._supervisor
+        return output.read(supervisor.state.workers, supervisor.processes, checked, min(_seconds(wait), 5))
 
     @remote
     def check_snapshot(self, id: str) -> None:

@@ -236,14 +236,14 @@ class Pool:
         elif lease and lease.worker == name:
             self._lose(lease, name, crash, now)
 
-    def renew(self, capacity: int | None, now: float) -> None:
-        """Replaces idle workers now, and held ones at their next reset."""
+    def renew(self, capacity: int | None, now: float, *, idle_only: bool = False) -> None:
+        """Replaces idle workers now, and held ones at their next reset or else when their leases end."""
         self.capacity = capacity or self.capacity
         for request in list(self.queue):
             if error := self._never_fits(request):
                 self.queue.remove(request)
                 request.error = error
-        self.workers.renew(now)
+        self.workers.renew(now, idle_only=idle_only)
 
     def recycle(self, lease: Lease, now: float) -> None:
         """As `renew`, for one lease."""

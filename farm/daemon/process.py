@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,16 +21,11 @@ from farm.daemon import clock
 from farm.daemon.model import Activity
 from farm.daemon.settings import Settings
 from farm.daemon.state import write_private
-from farm.worker.config import Assignment
+from farm.worker.config import SECRET_VARIABLES, THREAD_VARIABLES, Assignment
 from farm.worker.process import command_line, control_socket, files, status_block
 from farm_client.protocol.messages import Crash
 
 BOOT = str(Path(__file__).parents[1] / "boot.py")
-_THREAD_VARIABLES = (
-    "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM",
-)  # fmt: skip
-_SECRET_VARIABLES = ("FARM_TOKEN", "FARM_ADDRESS")
 _TAIL_BYTES = 6000
 
 
@@ -43,8 +39,8 @@ Launcher = Callable[[Settings, Path, int, int, socket.socket], Child | None]
 
 
 def worker_environment(settings: Settings) -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
-    environment |= dict.fromkeys(_THREAD_VARIABLES, str(settings.worker.threads))
+    environment = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
+    environment |= dict.fromkeys(THREAD_VARIABLES, str(settings.worker.threads))
     # A replay on any worker of a fleet must meet the same `hash("a")`, and the same order in a set.
     environment["PYTHONHASHSEED"] = environment.get("PYTHONHASHSEED") or "0"
     environment["ORT_DISABLE_TELEMETRY"] = "1"  # an env may import ONNX Runtime before we do
@@ -149,6 +145,7 @@ class Process:
         self.orders = orders
         self.assignment = assignment
         self.status = status_block.open_block(str(folder))
+        self.closed, self._closing = False, threading.Lock()
         self._child = child
         self._inherited = self.status[status_block.STEPS], self.status[status_block.RESETS]
         self._looked = clock.now()
@@ -203,7 +200,9 @@ class Process:
         return is_closing(self.status)
 
     def order(self, what: bytes) -> None:
-        order(self.orders, what)
+        with self._closing:  # the descriptor's number may be another's once it is closed
+            if not self.closed:
+                order(self.orders, what)
 
     def mark_due(self) -> None:
         self.status[status_block.DUE] = 1
@@ -212,6 +211,8 @@ class Process:
         return control_socket.send(str(self.folder), command, [sock.fileno()] if sock else [])
 
     def close(self, *, exited: bool) -> None:
-        os.close(self.orders)
+        with self._closing:
+            self.closed = True
+            os.close(self.orders)
         if exited and self._child:
             self._child.wait()

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import socket
+import time
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from farm.daemon import process
 from farm.daemon.process import Child, Launcher, Process
@@ -38,6 +42,7 @@ class Starter:
         source = self._state.snapshots / snapshot if snapshot else None
         if not source and self._template and self._template.keep_running():
             source = self._template.folder
+        assignment = replace(assignment, started=time.time())  # after the template's own start
         launch = functools.partial(self._ask, source) if source else self._launch
         started = Process.start(self._state.workers / name, assignment, self._settings, launch)
         if source:
@@ -67,8 +72,8 @@ class Starter:
             elif waited > _STALL_SECONDS:
                 snapshot_files.end(source, "its process did not answer")
 
-    def renew(self) -> None:
-        if self._template:
+    def renew(self, if_started_before: float = math.inf) -> None:
+        if self._template and self._template.started <= if_started_before:
             self._template.renew()
 
     def close(self, *, keep_workers: bool) -> None:

@@ -44,6 +44,7 @@ class StateDir:
         self.path = path.expanduser().absolute()
         self.workers = self.path / "workers"
         self.snapshots = self.path / "snapshots"
+        self.uploads = self.path / "uploads"
         self.bell = self.path / "bell"
         self.token_file = self.path / "token"
         self._leases = self.path / "leases"

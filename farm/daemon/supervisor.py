@@ -27,6 +27,7 @@ from farm.daemon.settings import Settings
 from farm.daemon.snapshots import Snapshots
 from farm.daemon.starter import Starter
 from farm.daemon.state import StateDir
+from farm.daemon.uploads import Uploads
 from farm.daemon.workers import Worker
 from farm.worker.config import Assignment
 from farm.worker.process import files, snapshot_files, status_block
@@ -52,6 +53,7 @@ class Supervisor:
         self.processes: dict[str, Process] = {}
         self.starter = Starter(settings, state, launch)
         self.snapshots = Snapshots(state.snapshots)
+        self.uploads = Uploads(state.uploads)
         self.enforcer = Enforcer(self.processes)
         self.crashes: deque[Crash] = deque(maxlen=_KEPT_FOLDERS)
         self.totals: Counter[str] = Counter()  # of events, and of what workers that are gone had done
@@ -113,10 +115,10 @@ class Supervisor:
             os.close(self._bell)
         return left
 
-    def renew(self) -> None:
+    def renew(self, *, idle_only: bool) -> None:
         """Workers from now on import their code anew. Copies of earlier snapshots cannot, so they are due."""
         self.starter.renew()
-        self._renewed = time.monotonic()
+        self._renewed = self._renewed if idle_only else time.monotonic()
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Pool]:
@@ -177,6 +179,7 @@ class Supervisor:
             self.enforcer.enforce(now := clock.now())
             self._advance()
             self.starter.attend(now)
+            self.uploads.expire(now)
             if self.snapshots.is_sweep_due(now):
                 self.snapshots.sweep(
                     {lease.short for lease in self.pool.leases.values() if lease.reserved}, now
@@ -253,13 +256,20 @@ class Supervisor:
         status, snapshot = dead.status, dead.assignment.snapshot
         self.totals.update(dead.counts())
         crash = process.read_crash(dead.folder, worker.env or "")
-        attempts = self._attempts.pop(name, 0) + 1
-        if self.starter.was_never_forked(name):
-            wanted = not self._stopping and worker.state in (State.IDLE, State.HELD)
-            if wanted and not snapshot and attempts < _FORK_ATTEMPTS:
-                shutil.rmtree(dead.folder, ignore_errors=True)
-                self._attempts[name] = attempts
-                return self._start(worker, dead.assignment.warm, None)
+        attempts, never_forked = self._attempts.pop(name, 0) + 1, self.starter.was_never_forked(name)
+        wanted = not self._stopping and worker.state in (State.IDLE, State.HELD)
+        if status[status_block.OUTDATED] == status_block.OUTDATED_WITH_TEMPLATE:
+            self.starter.renew(if_started_before=dead.assignment.started)
+        if (
+            wanted
+            and not snapshot
+            and (status[status_block.OUTDATED] or (never_forked and attempts < _FORK_ATTEMPTS))
+        ):
+            shutil.rmtree(dead.folder, ignore_errors=True)
+            self.enforcer.forget(name)
+            self._attempts[name] = attempts * never_forked
+            return self._start(worker, None if worker.lease else dead.assignment.warm, None)
+        if never_forked:
             why = f"its snapshot is gone: {self.snapshots.why_gone(snapshot)}" if snapshot else "fork failed"
             crash = msgspec.structs.replace(crash, cause=f"could not be started ({why})")
         if self.enforcer.forget(name):

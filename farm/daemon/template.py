@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import msgspec
@@ -25,6 +26,7 @@ class Template:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.folder = folder
         self.unfit: str | None = None  # why workers are fresh interpreters, although forks were asked for
+        self.started = 0.0  # by the wall clock, as a worker's assignment has it
         self._settings = settings
         self._process: subprocess.Popen[bytes] | None = None
         self._lifeline = -1
@@ -70,7 +72,7 @@ class Template:
                     one.wait(1)
 
     def _start(self) -> None:
-        folder = self.folder
+        folder, self.started = self.folder, time.time()
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(0o700)
         write_private(folder / files.CONFIG, msgspec.json.encode(self._settings.worker))

@@ -13,7 +13,7 @@ from farm.worker.process.tls import TlsFiles
 from farm_client.protocol.frames import TICKET_BYTES
 from farm_client.protocol.messages import Crash, Grant
 
-FEATURES = ["overlaps", "unless_busy", "keep_lease", "progress", "snapshots"]
+FEATURES = ["overlaps", "unless_busy", "keep_lease", "progress", "snapshots", "output"]
 _SECONDS = 30.0
 _MOST = 100_000
 

@@ -111,11 +111,13 @@ class Workers(Mapping[str, Worker]):
         elif worker.state is State.HELD:
             self._effects.append(MarkDue(name))
 
-    def renew(self, now: float) -> None:
+    def renew(self, now: float, *, idle_only: bool = False) -> None:
         self._failures.clear()
         self._spares_wanted += [worker.env for worker in self._in(State.IDLE)]
-        for name in self:
-            self.retire(name, now)
+        for worker in self._by_name.values():
+            worker.stale = True
+            if worker.state is State.IDLE or not idle_only:
+                self.retire(worker.name, now)
 
     def remove(self, name: str, failed_to_start: bool, now: float) -> Worker:
         worker = self._by_name.pop(name)

@@ -9,6 +9,20 @@ from msgspec import Struct
 
 from farm_client.protocol.errors import UnknownEnv
 
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM",
+)  # fmt: skip
+SECRET_VARIABLES = ("FARM_TOKEN", "FARM_ADDRESS")  # workers do not get them
+# The farm decides these for its workers, whatever the environment says.
+FARM_VARIABLES = (
+    *THREAD_VARIABLES,
+    *SECRET_VARIABLES,
+    "FARM_SLOT",
+    "PYTHONHASHSEED",
+    "ORT_DISABLE_TELEMETRY",
+)
+
 
 class Config(Struct, frozen=True):
     imports: tuple[str, ...] = ()

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import msgspec
 
-from farm.worker.config import Assignment
-from farm.worker.process import files
+from farm.worker.config import Assignment, Config
+from farm.worker.envs import env_warnings, user_modules
+from farm.worker.process import console, files
 from farm.worker.serving.server import Server
 
 _THREAD_SECONDS = 10.0
@@ -30,8 +31,16 @@ def main() -> None:
     folder, control = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
     del sys.argv[1:]  # some simulators parse it
     control.set_inheritable(False)
-    sys.path[:0] = _assignment(folder).config.path
+    prepare(_assignment(folder).config)
     run(folder, control)
+
+
+def prepare(config: Config) -> None:
+    """The last step before any of the user's code is imported."""
+    sys.path[:0] = config.path
+    console.install()
+    env_warnings.install()
+    user_modules.begin()
 
 
 def _assignment(folder: str) -> Assignment:

@@ -10,7 +10,7 @@ import cloudpickle
 import gymnasium
 
 from farm.worker.config import Config
-from farm_client.protocol.errors import NotAllowed
+from farm_client.protocol.errors import MISSING_MODULE, NotAllowed
 
 # These take a name as their argument, which would get past the check.
 _BY_NAME = (
@@ -71,7 +71,7 @@ def wrapper_class(config: Config, name: str) -> type[gymnasium.Wrapper[Any, Any,
     try:
         kind = getattr(importlib.import_module(module), attribute, None)
     except ModuleNotFoundError as error:
-        raise NotAllowed(f"The wrapper {name} cannot be found: {error}. Install it on the farm.") from None
+        raise NotAllowed(f"The wrapper {name} cannot be found: {error}. {MISSING_MODULE}") from None
     if not (isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper)):
         raise NotAllowed(f"{name} is not a subclass of gymnasium.Wrapper.")
     # An allowed module may have imported the class from anywhere.

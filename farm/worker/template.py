@@ -16,6 +16,7 @@ import numpy as np
 
 from farm.worker import main as worker
 from farm.worker.config import Assignment, Config
+from farm.worker.envs import user_modules
 from farm.worker.process import files, fork_server, forkable
 from farm.worker.process.control_socket import Command
 from farm_client.protocol.messages import Build, Hello, Recipe
@@ -30,7 +31,7 @@ def main() -> None:
     for fd in (listener.fileno(), lifeline):
         os.set_inheritable(fd, False)
     config = msgspec.json.decode((folder / files.CONFIG).read_bytes(), type=Config)
-    sys.path[:0] = config.path
+    worker.prepare(config)
     forkable.note_output()
     module = "this Python"
     try:
@@ -44,6 +45,7 @@ def main() -> None:
         _give_up(folder, f"{module} leaves the process with {error}")
     except BaseException as error:
         _give_up(folder, f"importing {module} raised {type(error).__name__}: {error}")
+    user_modules.record(config, preloaded=True)
     importlib.invalidate_caches()  # so that each worker lists the folders on its path as they are then
     for record in (Assignment, Command, Hello, Build, Recipe):
         msgspec.json.Decoder(record)  # what this works out is kept with the class, and so shared

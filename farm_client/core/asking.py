@@ -5,10 +5,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from farm_client.core import connecting
-from farm_client.core.effects import Procedure
+from farm_client.core.effects import Procedure, Upload
 from farm_client.core.lease import Lease
 from farm_client.core.stream import Stream
+from farm_client.protocol.errors import NotAllowed, ProtocolError
 from farm_client.protocol.messages import Description, Op, fields, parse
+
+_UPLOADS = 3  # others' uploads may push ours out of the farm's cache before the worker has it
 
 
 def ask(lease: Lease, seconds: float, op: int, *args: Any) -> Procedure[list[Any]]:
@@ -24,13 +27,36 @@ def describe(lease: Lease, seconds: float, op: int, *args: Any) -> Procedure[Des
     return parse(next(iter((yield from ask(lease, seconds, op, *args))), None), Description)
 
 
+def set_up(lease: Lease) -> Procedure[None]:
+    """Gives the newest worker the user's code, which is sent only if its farm lacks it."""
+    stream, options = lease.streams[0], lease.options
+    surroundings = options.surroundings and fields(options.surroundings)
+    for _ in range(_UPLOADS if options.set_up else 0):
+        try:
+            seconds = stream.start_timeout + stream.grant.call_timeout
+            if (yield from ask(lease, seconds, Op.SET_UP, options.code, surroundings)) == [True]:
+                return
+        except ProtocolError:
+            if "py_modules" in stream.features:
+                raise
+            raise NotAllowed(f"{lease.where()}: its release takes no py_modules. Upgrade the farm.") from None
+        yield Upload(stream.farm, options.code or "", options.acquire_timeout)
+    if options.set_up:
+        raise ProtocolError(
+            f"{lease.where()}: the farm loses py_modules once it has them. Check its state directory."
+        )
+
+
 def build(lease: Lease, *, vacant: bool) -> Procedure[Description]:
+    yield from set_up(lease)
     stream = lease.streams[0]
     wanted = replace(
         lease.build, vacant=vacant, timeout=stream.start_timeout, journal_bytes=lease.journal.limit
     )
     seconds = stream.start_timeout * lease.size + (0 if stream.hears_progress else stream.grant.call_timeout)
-    return (yield from describe(lease, seconds, Op.BUILD, fields(wanted)))
+    description = yield from describe(lease, seconds, Op.BUILD, fields(wanted))
+    lease.note_modules(description.modules)
+    return description
 
 
 def let_go(lease: Lease, stream: Stream) -> Procedure[None]:

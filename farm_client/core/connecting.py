@@ -40,7 +40,7 @@ class Crashed(Exception):
         text += "Raise call_timeout if it is only slow. " if crash.timed_out else ""
         text += remedy
         if crash.log.strip():
-            text += f" The end of its log:\n{quoted(crash.log)}"
+            text += f" The end of its log:\n{quoted(self.stream.options.with_own_paths(crash.log))}"
         return (EnvTimeout if crash.timed_out else EnvCrashed)(text)
 
 

@@ -90,6 +90,14 @@ class AskSuccessor(Effect, frozen=True):
     overlap: bool
 
 
+class Upload(Effect, frozen=True):
+    """Sends the farm the user's code that has this digest."""
+
+    farm: Any
+    code: str
+    seconds: float  # to wait for the daemon
+
+
 class Leave(Effect, frozen=True):
     """Gives a worker back. It never raises."""
 

@@ -9,6 +9,7 @@ ways that are harmless to repeat, and `check` finishes whatever was left half do
 
 from __future__ import annotations
 
+import dataclasses
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,7 @@ from farm_client.protocol.messages import (
     SPACES,
     Build,
     Description,
+    EnvWarning,
     Grant,
     Notes,
     Op,
@@ -38,6 +40,7 @@ from farm_client.protocol.replies import Reply
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import Message, copy_of, decode, encode
 
+_REMEMBERED_WORKERS = 16
 _REMEMBERED = frozenset({Op.SET, Op.SNAPSHOT})
 
 
@@ -71,7 +74,9 @@ class Lease:
         self.as_built: Any = None  # the same, with those that its constructor gave it
         self.streams = [Stream(farm, grant, options)]  # the newest first; there are more while envs move
         self.calls: deque[Call] = deque()  # the oldest is in flight
-        self.warnings: deque[str] = deque()  # for the driver to issue
+        self.workers = deque([(farm, grant.worker, grant.lease[:8])], _REMEMBERED_WORKERS)  # for their logs
+        self.modules: dict[str, int] = {}  # as in the description of its latest build
+        self.warnings: deque[str | EnvWarning] = deque()  # for the driver to issue
         self.journal = Journal(options.journal_bytes)
         self.last_seen = LastSeen() if options.recovers else None
         self.attributes: dict[int, dict[str, Any]] = {}  # what the holder has set, by env
@@ -241,9 +246,22 @@ class Lease:
             self.description = replace(self.description, **changed)
         if notes.warnings:
             self.warnings += [f"{self.where()}: {printable(text)}" for text in notes.warnings]
-        if not notes.failures:
+        if not (notes.failures or notes.env_warnings):
             return []
-        return [failure.to_error(self.where(failure.index), self.first) for failure in notes.failures]
+        own = self.options.with_own_paths
+        self.warnings += [replace(one, file=own(f'"{one.file}')[1:]) for one in notes.env_warnings]
+        failures = [
+            replace(one, message=own(one.message), traceback=own(one.traceback)) for one in notes.failures
+        ]
+        return [failure.to_error(self.where(failure.index), self.first) for failure in failures]
+
+    def note_modules(self, modules: dict[str, int]) -> None:
+        if changed := differing(self.modules, modules):
+            self.warnings.append(
+                f"{self.where()} has been built anew, and now runs other code than before: {changed} "
+                "changed on the box. Send your code with py_modules to keep one version for a whole run."
+            )
+        self.modules |= modules
 
     def warn_once(self, text: str) -> None:
         if text not in self._warned:
@@ -271,8 +289,10 @@ class Lease:
     def describe(self, description: Description, *, adopt: bool = False, as_built: Any = None) -> None:
         """`adopt` is for envs that another holder has built: the worker tells how to build them again."""
         self.description, self.as_built = description, as_built or description
+        self.modules = description.modules | self.modules
         if adopt:
             self.build = replace(self.build, recipes=description.recipes)
+            self.options = dataclasses.replace(self.options, code=description.code)
 
     def take_up(self, saved: Saved) -> None:
         """Forgets its past for the snapshot's."""
@@ -296,6 +316,7 @@ class Lease:
         """Turns to a new worker. With `overlap`, each env stays on its old one until its next reset."""
         stream, newest = Stream(farm, grant, self.options), self.streams[0]
         self._left_behind = dict.fromkeys(range(self.size), newest) | self._left_behind if overlap else {}
+        self.workers.append((farm, grant.worker, grant.lease[:8]))
         self.streams = [stream, *self.streams] if overlap else [stream]
         return stream
 
@@ -337,6 +358,13 @@ class Lease:
         self.fire(Event.CRASHED)
 
 
+def differing(modules: dict[str, int], others: dict[str, int]) -> str:
+    """The names of those that both have, in different versions."""
+    return printable(
+        ", ".join(name for name, version in modules.items() if others.get(name, version) != version), 200
+    )
+
+
 def _merged(streams: list[Stream]) -> Reply:
     """While envs move, each worker answers for those that it holds."""
     replies: list[Any] = [stream.reply for stream in streams]
@@ -347,6 +375,7 @@ def _merged(streams: list[Stream]) -> Reply:
         warnings=[text for notes in each for text in notes.warnings],
         digests=[next((digest for digest in own if digest is not None), None) for own in digests],
         checkpoints={index: state for notes in each for index, state in notes.checkpoints.items()},
+        env_warnings=[warning for notes in each for warning in notes.env_warnings],
         episodes={index: state for notes in each for index, state in notes.episodes.items()},
         suspended={index: state for notes in each for index, state in notes.suspended.items()},
     )

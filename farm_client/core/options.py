@@ -1,11 +1,16 @@
 """How a holder wants its envs treated."""
 
+import functools
+import hashlib
 import math
 import numbers
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from farm_client.protocol.compression import Compress
+from farm_client.protocol.messages import Surroundings, fields
+from farm_client.protocol.values import dumps
 
 OnCrash = Literal["raise", "truncate", "replay"]
 JOURNAL_BYTES = 256 << 20
@@ -18,6 +23,10 @@ class Options:
     on_crash: OnCrash = "raise"
     compress: Compress = "auto"
     journal_bytes: int = JOURNAL_BYTES
+    forward_output: bool = False
+    py_modules: tuple[str, ...] = ()  # absolute paths
+    code: str | None = None  # the digest of their archive
+    surroundings: Surroundings | None = None
 
     def __post_init__(self) -> None:
         if self.on_crash not in ("raise", "truncate", "replay"):
@@ -28,12 +37,35 @@ class Options:
             raise ValueError(f"call_timeout must be a number of seconds above 0, not {self.call_timeout!r}.")
         if not (_is_finite(self.acquire_timeout) and self.acquire_timeout >= 0):
             raise ValueError(f"acquire_timeout must be a number of seconds, not {self.acquire_timeout!r}.")
+        if not isinstance(self.forward_output, bool):
+            raise ValueError(f"forward_output must be True or False, not {self.forward_output!r}.")
         positive("journal_bytes", self.journal_bytes)
 
     @property
     def recovers(self) -> bool:
         """Whether calls go on after a crash, and do not raise."""
         return self.on_crash != "raise"
+
+    @functools.cached_property
+    def set_up(self) -> str:
+        """Stands for `code` and `surroundings`. Empty if there are none."""
+        both = self.code, self.surroundings and fields(self.surroundings)
+        return hashlib.sha256(dumps(both)).hexdigest()[:32] if any(both) else ""
+
+    def as_arguments(self) -> dict[str, Any]:
+        """Those of `make` that lead to these options. A spec of the first release had only five."""
+        names = ("call_timeout", "acquire_timeout", "on_crash", "compress", "journal_bytes")
+        newer = {"forward_output": self.forward_output, "py_modules": list(self.py_modules)}
+        return {name: getattr(self, name) for name in names} | {k: v for k, v in newer.items() if v}
+
+    def with_own_paths(self, text: str) -> str:
+        """Puts the user's paths in place of those of the upload, as in a traceback."""
+        folder = f"/uploads/{self.code}/"
+        if not self.code or folder not in text:
+            return text
+        own = {re.split(r"[\\/]", path)[-1]: path for path in self.py_modules}
+        in_quotes_or_bare = r"""(?:(?<=")/[^"\n]{0,500}?|(?<![\w/])/[^\s"']{0,500}?)"""
+        return re.sub(rf"{in_quotes_or_bare}{folder}(\w+(?:\.py)?)", lambda at: own.get(at[1], at[0]), text)
 
 
 def _is_finite(value: object) -> bool:

@@ -32,6 +32,7 @@ def attach(lease: Lease) -> Procedure[None]:
 
 def prepare(lease: Lease) -> Procedure[bool]:
     """Has the worker load the env, and tells whether that may share a process with others."""
+    yield from asking.set_up(lease)
     seconds = lease.streams[0].start_timeout + lease.grant.call_timeout
     return (yield from asking.ask(lease, seconds, Op.PREPARE, lease.grant.env)) == [True]
 

@@ -95,7 +95,8 @@ class Stream:
 
     def hello(self) -> Frame:
         resume = self.connection is not None
-        hello = Hello(self.grant.lease, self._holder, resume, self.timeout, self.options.compress, True)
+        compress, set_up = self.options.compress, self.options.set_up
+        hello = Hello(self.grant.lease, self._holder, resume, self.timeout, compress, True, set_up)
         return Frame(Op.HELLO, 0, encode(fields(hello)))
 
     def connect(self, connection: Any, hello: Frame) -> None:

@@ -9,7 +9,15 @@ from farm_client.core import effects
 from farm_client.farms import snapshots
 from farm_client.farms.connection import Connection, attempts
 from farm_client.farms.fleet import Fleet, Granted
-from farm_client.protocol.errors import AuthError, FarmError, FarmFull, FarmUnavailable, SnapshotLost
+from farm_client.farms.uploads import Archive
+from farm_client.protocol.errors import (
+    AuthError,
+    FarmError,
+    FarmFull,
+    FarmUnavailable,
+    SnapshotLost,
+    UnknownEnv,
+)
 from farm_client.protocol.messages import Grant, parse
 
 _MOVE_SECONDS = 20.0  # a worker with one env must be gone before its successor starts
@@ -30,6 +38,8 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
         case effects.AskSuccessor(farm, grant, overlap):
             with contextlib.suppress(FarmUnavailable, FarmFull, AuthError):
                 return _ask_successor(fleet, farm, grant, "overlap" if overlap else "move")
+        case effects.Upload(farm, code, seconds):
+            _archive(fleet, code).send(farm, seconds)
         case effects.Leave(farm, grant, seconds, keep_lease):
             with contextlib.suppress(FarmError):  # the farm frees it after its grace time
                 farm.insist("leave", fleet.patience(farm, seconds), **_naming(grant, keep_lease=keep_lease))
@@ -38,6 +48,15 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
         case effects.HasOthers(farm):
             return fleet.alone() is not farm
     return None
+
+
+def _archive(fleet: Fleet, code: str) -> Archive:
+    if archive := fleet.code if fleet.code and fleet.code.digest == code else Archive.cached(digest=code):
+        return archive
+    raise UnknownEnv(
+        "The env was made with py_modules in another process, and neither this farm nor this machine has "
+        "that version of the code any more. Make the env anew."
+    )
 
 
 def _naming(grant: Grant, **flags: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from farm_client.farms import address as addressing
 from farm_client.farms.address import Address, Addresses
 from farm_client.farms.connection import FIRST_CONTACT_SECONDS, Connection, attempts
 from farm_client.farms.farm import FAILOVER_SECONDS, PROBE_SECONDS, Farm
+from farm_client.farms.uploads import Archive
 from farm_client.protocol import VERSION
 from farm_client.protocol.errors import (
     FarmError,
@@ -38,7 +39,10 @@ T = TypeVar("T")
 class Fleet:
     """One farm is a fleet too, with one difference: its daemon keeps the queue of those who wait."""
 
-    def __init__(self, addresses: Addresses = None, token: str | None = None) -> None:
+    def __init__(
+        self, addresses: Addresses = None, token: str | None = None, code: Archive | None = None
+    ) -> None:
+        self.code = code  # the user's, for each farm that lacks it
         self._entries = [addressing.anchored(entry) for entry in addressing.entries(addresses)]
         self._has_file = any(entry.startswith("@") for entry in self._entries)
         self._token = token

@@ -11,11 +11,11 @@ from typing import Any
 from farm_client.core import recovery
 from farm_client.core.connecting import Crashed
 from farm_client.core.effects import LACKING, Procedure
-from farm_client.core.lease import Lease
+from farm_client.core.lease import Lease, differing
 from farm_client.core.options import Options
 from farm_client.farms import control
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import progress
+from farm_client.launch import output, progress
 from farm_client.protocol.messages import Build, Op
 from farm_client.protocol.spaces import CustomSpace, custom_spaces
 from farm_client.protocol.values import encode
@@ -28,6 +28,10 @@ class FleetDriver(Driver):
     def __init__(self, fleet: Fleet, leases: Sequence[Lease]) -> None:
         super().__init__(leases, functools.partial(control.perform, fleet))
         self.fleet = fleet
+
+    def close(self) -> None:
+        super().close()
+        output.finish(self.leases)
 
 
 def open_leases(
@@ -47,9 +51,17 @@ def open_leases(
 
 def started(driver: FleetDriver) -> FleetDriver:
     """Once its envs have been built."""
-    bind_spaces(driver)
-    if driver.leases[0].options.recovers:
-        watchdog.watch(driver)
+    first = driver.leases[0]
+    with closed_on_error(driver):  # a warning may be an error
+        bind_spaces(driver)
+        for lease in driver.leases:
+            if names := differing(first.modules, lease.modules):
+                lease.warn_once(f"runs another version of {names} than env 0. Send it with py_modules.")
+        if first.options.forward_output:
+            output.forward(driver.leases)
+        if first.options.recovers:
+            watchdog.watch(driver)
+        driver.issue_warnings()
     return driver
 
 

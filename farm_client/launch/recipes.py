@@ -1,16 +1,15 @@
 """Turns what a user asks for into a recipe that a worker can build."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 from gymnasium.envs.registration import EnvSpec
 
 from farm_client.protocol.messages import Recipe, WrapperRecipe, fields
 from farm_client.protocol.values import dumps, loads, travels
+from farm_client.support.pickling import PYTHON, pickled
 
 
 @dataclass(frozen=True)
@@ -23,8 +22,6 @@ class WithApi:
 
 EnvLike = str | Callable[..., Any] | WithApi | None
 WrapperLike = str | Callable[..., Any] | Mapping[str, Any]
-
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def source(env: EnvLike) -> Any:
@@ -49,13 +46,13 @@ def write(env: EnvLike, wrappers: Iterable[WrapperLike], kwargs: Mapping[str, An
     is_data = _arrives_unchanged if callable(env) else travels
     data = {name: value for name, value in kwargs.items() if is_data(value)}
     code = {name: value for name, value in kwargs.items() if name not in data}
-    factory = _pickle(env, "factory") if callable(env) else None
+    factory = pickled(env, "factory") if callable(env) else None
     steps = [_wrapper(wrapper) for wrapper in wrappers]
     recipe = Recipe(
         env=None if callable(env) else env,
         factory=factory,
         kwargs=data,
-        code_kwargs=_pickle(code, "keyword arguments") if code else None,
+        code_kwargs=pickled(code, "keyword arguments") if code else None,
         wrappers=steps,
         python=PYTHON if factory or code or any(step.code for step in steps) else None,
         api=api,
@@ -90,7 +87,7 @@ def _wrapper(wrapper: WrapperLike) -> WrapperRecipe:
         raise ValueError(f"A wrapper is a class, a partial of one or 'module:Class', not {wrapper!r}.")
     # Only the farm knows which packages it allows by name, so both forms go.
     step = step or WrapperRecipe()
-    return WrapperRecipe(step.name, step.args, step.kwargs, _pickle(wrapper, "wrapper"))
+    return WrapperRecipe(step.name, step.args, step.kwargs, pickled(wrapper, "wrapper"))
 
 
 def _named(wrapper: WrapperLike) -> WrapperRecipe | None:
@@ -119,13 +116,3 @@ def _same_types(value: Any, copy: Any) -> bool:
     if isinstance(value, set | frozenset):  # in no order
         return all(map(_arrives_unchanged, value))
     return not isinstance(value, list | tuple) or all(map(_same_types, value, copy))
-
-
-def _pickle(value: Any, what: str) -> bytes:
-    try:
-        data: bytes = cloudpickle.dumps(value)
-    except Exception as error:
-        raise ValueError(
-            f"The {what} cannot be pickled ({error}). Build what cannot travel inside the factory."
-        ) from error
-    return data

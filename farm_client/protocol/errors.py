@@ -106,6 +106,8 @@ class EnvTimeout(EnvCrashed):
     """A call passed its deadline, and the env's process was killed."""
 
 
+MISSING_MODULE = "If it is yours, send it with py_modules=[...]; otherwise install it on the farm."
+
 # What our own code raises when a reply does not have the form that its request calls for.
 MALFORMED = (LookupError, TypeError, AttributeError, ValueError)
 
@@ -191,6 +193,8 @@ class Failure(msgspec.Struct, frozen=True):
             message = "(its text could not be read)"
         if type(error) in _REFUSALS:
             return cls(name, message, index)
+        if isinstance(error, ModuleNotFoundError):
+            message += f". {MISSING_MODULE}"
         trace = "".join(traceback.format_exception(error))[-50_000:]
         return cls("EnvError", message, index, name, _trusted_base(type(error)), trace)
 

@@ -17,6 +17,10 @@ WAITING_ACQUIRES = 1024
 CONNECTIONS = 4096  # past the token check, each with at most one call in flight
 STRANGERS = 256  # connections that have not shown a token yet
 GREETINGS = 8  # streams that have not shown a worker their lease's id yet
+UPLOAD_BYTES = 512 << 20  # the files of one py_modules
+UPLOAD_FILES = 50_000
+CACHED_UPLOADS = 100  # that a farm keeps when nobody uses them
+CACHED_UPLOAD_BYTES = 4 << 30
 QUEUED_CALLS = 1 << 16  # uncollected calls on one lease
 
 

@@ -43,12 +43,14 @@ class Op:
     WORKING = 22  # from the worker, before a reply: the call's deadline starts anew
     SNAPSHOT = 23
     RESUME = 24
+    SET_UP = 25
+    APPLY = 26
 
 
 STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH})
 RESETS = frozenset({Op.RESET, Op.RESET_BATCH})
 BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH})
-JOURNALLED = STEPS | RESETS | {Op.CALL, Op.SET}
+JOURNALLED = STEPS | RESETS | {Op.CALL, Op.SET, Op.APPLY}
 JOURNAL_ENTRY_BYTES = 350  # what a client's journal spends on an entry beside its payload
 SPACES = ("observation_space", "action_space")
 
@@ -78,6 +80,7 @@ class Hello(Struct, frozen=True):
     timeout: float
     compress: bool | Literal["auto"]
     progress: bool = False  # the holder understands WORKING
+    set_up: str = ""  # stands for what its SET_UP will ask. A process is only ever set up in one way
 
     def __repr__(self) -> str:  # debuggers and crash reporters show locals, and the whole id is a secret
         return f"Hello({self.lease[:8]!r}...)"
@@ -87,6 +90,17 @@ class Welcome(Struct, frozen=True):
     """A worker's answer to a hello."""
 
     features: list[str] = []  # see docs/protocol.md
+
+
+class Surroundings(Struct, frozen=True):
+    """Those of a trainer, for the workers of its embedded farm."""
+
+    directory: str
+    path: list[str]
+    environment: dict[str, str]
+
+    def __repr__(self) -> str:  # an environment holds secrets
+        return f"Surroundings({self.directory!r})"
 
 
 class WrapperRecipe(Struct, frozen=True):
@@ -129,6 +143,8 @@ class Description(Struct, frozen=True):
     spec: dict[str, Any] | None
     recipes: list[bytes]
     exact: bool  # a checkpoint holds all that outlives an episode
+    code: str | None = None  # the digest of the upload that the worker uses
+    modules: dict[str, int] = {}  # a checksum of each of the user's modules that it has imported from the box
 
     def __post_init__(self) -> None:
         for space in (self.observation_space, self.action_space):
@@ -136,6 +152,15 @@ class Description(Struct, frozen=True):
                 raise TypeError(f"An env's spaces must be Gymnasium's, and one is a {type(space).__name__}.")
         if self.spec:
             parse_env_id(self.spec["id"])
+
+
+class EnvWarning(Struct, frozen=True):
+    category: str  # "module:Class"
+    base: str  # the builtin class that it derives from
+    text: str
+    file: str
+    line: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+    module: str
 
 
 class Notes(Struct):
@@ -153,6 +178,7 @@ class Notes(Struct):
     snapshot: str | None = None  # the id of one that was taken just before this request
     # Checkpoints, taken at a reset, of envs that may keep more across episodes than these hold.
     episodes: dict[int, bytes] = {}
+    env_warnings: list[EnvWarning] = []  # `warnings` are the farm's own
 
 
 class Offer(Struct, frozen=True):
@@ -163,6 +189,14 @@ class Offer(Struct, frozen=True):
     capacity: int
     room: int
     reason: str = ""  # why `room` leaves out workers that no lease holds
+
+
+class Output(Struct, frozen=True):
+    """A part of what a worker has printed."""
+
+    text: str
+    offset: int  # where the next part starts
+    ended: bool  # there will be no more for this lease
 
 
 class Crash(Struct, frozen=True):

@@ -10,6 +10,7 @@ from farm_client.core.lease import Call
 from farm_client.protocol.errors import MALFORMED, malformed
 from farm_client.protocol.messages import Op
 from farm_client.protocol.values import encode
+from farm_client.support import pickling
 from farm_client.transport.driver import Driver
 
 
@@ -32,6 +33,20 @@ class Selection:
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Each env's result of the method `name`, or its value if that is no method."""
         return [value for (value,) in self._ask(Op.CALL, lambda _: (name, args, kwargs))]
+
+    def apply(
+        self, function: Callable[..., Any], /, *args: Any, each: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """Each env's `function(env, *args)`, run on the farm. `each` has one more argument for each."""
+        application, own = pickling.application(function, args), {}
+        if each is not None:
+            if len(each := list(each)) != (count := len(self.indices)):
+                raise ValueError(f"each has {len(each)} items for {count} envs. Give one for each env.")
+            own = {
+                at: pickling.pickled(item, "item of each")
+                for at, item in zip(self.indices, each, strict=True)
+            }
+        return [value for (value,) in self._ask(Op.APPLY, lambda held: (*application, [*map(own.get, held)]))]
 
     def has_attr(self, name: str) -> list[bool]:
         return [found for (found,) in self._ask(Op.HAS, lambda _: (name,))]

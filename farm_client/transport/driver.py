@@ -19,15 +19,17 @@ from farm_client.core.states import LIVE
 from farm_client.core.stream import Stream
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Closed, EnvCrashed, FarmError
+from farm_client.protocol.messages import EnvWarning
 from farm_client.protocol.values import Message
 from farm_client.support.parallel import in_parallel
-from farm_client.transport import polling, watchdog
+from farm_client.transport import env_warnings, polling, watchdog
 from farm_client.transport.polling import READ, WRITE
 from farm_client.transport.procedures import Control, Recovery, Runner
 
 _REVIEW_SECONDS = 0.1
 _RECOVERY_SECONDS = 0.001  # how often we look whether a recovery has finished
 _FRESH_SECONDS = 0.5  # an older failure of a recovery is not raised, since the farm may be back
+_MOST_WARNINGS = 1000
 _FORKED = "This env belongs to the process that made it. Make another one after forking."
 _pid = os.getpid()  # kept here, since asking for it at each step would be a system call
 
@@ -45,6 +47,7 @@ class Driver:
         self._watched: dict[int, tuple[Lease, Stream]] = {}  # by descriptor
         self._recoveries: dict[Lease, Recovery] = {}  # until one has finished, its lease is not ours to use
         self._review_at = self._polled = 0.0
+        self._warned: set[EnvWarning] = set()  # by any of the envs, on any of their workers
         self._submitting: Sequence[Call] = ()
         self._transferring: Lease | None = None  # whose bytes an interrupt would lose
 
@@ -113,6 +116,11 @@ class Driver:
             in_parallel(Runner.close, list(self.runners.values()))
             with contextlib.suppress(Warning):
                 self._warn()
+
+    def issue_warnings(self) -> None:
+        """Those that a procedure has left, without waiting for the next call."""
+        with self._lock:
+            self._warn()
 
     def attend(self) -> None:
         """For the watchdog: mends what has broken while nobody is calling."""
@@ -215,7 +223,11 @@ class Driver:
     def _warn(self) -> None:
         for lease in self.leases:
             while lease.warnings:
-                warnings.warn(lease.warnings.popleft(), stacklevel=2)
+                if isinstance(warning := lease.warnings.popleft(), str):
+                    warnings.warn(warning, stacklevel=2)
+                elif warning not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                    self._warned.add(warning)
+                    env_warnings.issue(warning)
 
 
 def _has_crashed(call: Call) -> bool:

@@ -15,7 +15,7 @@ from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure
-from farm_client.protocol.messages import Build, Notes
+from farm_client.protocol.messages import Build, EnvWarning, Notes
 from farm_client.protocol.values import Opaque
 
 _MOST_WARNINGS = 100
@@ -77,6 +77,9 @@ class Context:
         if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(text)
             self.note().warnings.append(text)
+
+    def pass_on(self, warning: EnvWarning) -> None:
+        self.note().env_warnings.append(warning)
 
     def learn_reward_shape(self, shape: tuple[int, ...]) -> None:
         limits.check("The size of a reward", math.prod(shape), _LARGEST_REWARD, "Put the rest in the info.")

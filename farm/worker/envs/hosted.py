@@ -97,6 +97,10 @@ class Hosted:
         self.carryover.note_call(name)  # first, since it may change something and then raise
         return event_loop.awaited(value(*args, **kwargs))
 
+    def apply(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        self.carryover.spoil("a function that you applied")
+        return event_loop.awaited(function(self.simulator.as_made(), *args))
+
     def assign(self, name: str, value: Any, *, force: bool) -> bool:
         if was_set := checkpoint.set_attribute(self.env, name, value, force=force):
             self.carryover.note_assignment(name)

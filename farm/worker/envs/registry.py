@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 
 from farm.worker import permissions
 from farm.worker.config import Config, close_matches
-from farm_client.protocol.errors import UnknownEnv
+from farm_client.protocol.errors import MISSING_MODULE, UnknownEnv
 
 _SIMULATORS = ("ale_py", "minigrid")  # they register their ids when imported
 
@@ -26,13 +26,14 @@ def find_spec(config: Config, name: str) -> EnvSpec:
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
-            raise UnknownEnv(f"{name!r} cannot be found: {error}. Install it on the farm.") from None
+            raise UnknownEnv(f"{name!r} cannot be found: {error}. {MISSING_MODULE}") from None
     _import_simulator_of(env_id)
     spec = _registered(env_id)
     if spec is None:
         raise UnknownEnv(
             f"{env_id!r} is not registered on this farm.{close_matches(env_id, gymnasium.registry)} "
-            "If a module of yours registers it, start the farm with --import MODULE."
+            "If a module of yours registers it, start the farm with --import MODULE, "
+            "or send it with py_modules and write the id as 'MODULE:ID'."
         )
     # These take the name of what to load, or of where to connect, as an argument.
     if name not in config.envs and spec.id.startswith(("Farm-v", "GymV21Environment", "GymV26Environment")):

@@ -14,11 +14,17 @@ EXIT = "exit"  # "CODE WHY", written by the keeper once no descendant is left
 # nobody goes by a pid, which may have become a stranger's.
 ORDERS = "orders"
 STOP, EXPIRE = b"s", b"x"
+FLUSH = b"f"  # copy what the worker has printed so far to the log, and count that in the status block
 DISCARD = b"sk"  # stop without closing the envs, which live on in a copy. An older keeper reads STOP in it
 
 STACK_SIGNAL = signal.SIGUSR2  # makes the worker write its stack to its log
 
 BELL = os.path.join("..", "..", "bell")  # a FIFO that wakes the daemon
+
+
+def lease_end(lease: str) -> bytes:
+    """A line in the log of a worker that serves further leases."""
+    return f"== lease {lease[:8]} has ended\n".encode(errors="replace")
 
 
 def is_read(fifo: str) -> bool:

@@ -23,7 +23,8 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Log:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, status: "memoryview[float]") -> None:
+        self._status = status
         self._path = os.path.join(folder, files.LOG)
         self._old_path = os.path.join(folder, files.OLD_LOG)
         self._size = 0
@@ -31,6 +32,7 @@ class Log:
     def write(self, data: bytes) -> None:
         try:
             if self._size + len(data) > LOG_BYTES:
+                self._status[status_block.LOG_START] += self._size
                 self._size = 0
                 os.replace(self._path, self._old_path)
             with open(self._path, "ab", opener=_private) as file:
@@ -46,7 +48,7 @@ class Keeper:
         self._orders = orders
         self._orphan_timeout = orphan_timeout
         self._status = status_block.open_block(folder)
-        self._log = Log(folder)
+        self._log = Log(folder, self._status)
         self._why = "died"
         self._code: int | None = None
         self._kill_at: float | None = None
@@ -124,6 +126,9 @@ class Keeper:
         if self._daemon_listens:  # until a moment ago at least, however long we have slept
             self._wanted_at = monotonic()
         self._daemon_listens = bool(orders)
+        if files.FLUSH in orders:
+            self._copy_output()
+            self._status[status_block.FLUSHES] += 1
         if files.EXPIRE in orders:
             self._expire(None)
         elif files.DISCARD in orders:

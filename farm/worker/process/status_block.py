@@ -1,7 +1,7 @@
 """A worker's status block: a few floats in a mapped file, so writing one costs no system call.
 
-Times are `time.monotonic()`, which all processes of a box share. Only the daemon writes DUE, and
-only the worker writes the rest while it lives. The keeper imports this file, so it uses the standard
+Times are `time.monotonic()`, which all processes of a box share. The daemon writes DUE, the keeper
+LOG_START and FLUSHES, and the worker the rest. The keeper imports this file, so it uses the standard
 library alone.
 """
 
@@ -26,8 +26,12 @@ RESETS = 11
 ALLOWED_SECONDS = 12  # how long the running call was given
 KEEPER = 13  # its pid
 SHORTEST_SECONDS = 14  # no call gets less, so the keeper may sleep this long. 0 in the first release
+OUTDATED = 15  # it exits to be started again, with the code that is on disk now
+LOG_START = 16  # how much it had printed when its present log file began
+FLUSHES = 17
 
 STARTING, IDLE, BUILDING, SERVING, CLEARING = range(5)
+OUTDATED_ITSELF, OUTDATED_WITH_TEMPLATE = 1, 2
 
 _FILE, _BYTES = "page", 256
 _MAP_FIXED = 0x10

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from farm_client.protocol import columns
 from farm_client.protocol.errors import ProtocolError
-from farm_client.protocol.messages import Build, Seconds
+from farm_client.protocol.messages import Build, Seconds, Surroundings
+from farm_client.protocol.policies import Digest
 from farm_client.protocol.replies import decode_actions
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import Message, decode
@@ -21,6 +22,11 @@ Indices = list[int] | None  # None means all of the worker's envs
 
 class _Tuple(Struct, array_like=True, frozen=True):
     pass
+
+
+class SetUp(_Tuple, frozen=True):
+    code: Digest | None
+    surroundings: Surroundings | None
 
 
 class Prepare(_Tuple, frozen=True):
@@ -64,6 +70,13 @@ class Call(_Tuple, frozen=True):
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    indices: Indices = None
+
+
+class Apply(_Tuple, frozen=True):
+    code: bytes  # a pickle of the function and its arguments
+    python: str
+    each: list[bytes | None]  # for each of the worker's envs, perhaps a pickle of one more argument
     indices: Indices = None
 
 

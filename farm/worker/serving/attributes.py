@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from typing import Any
 
 import gymnasium
@@ -25,6 +26,19 @@ def call(host: Host, request: arguments.Call) -> list[Any]:
     results = host.each(call_one, _allowed(host, request))
     if not host.envs[0].carryover.exact:
         host.note_spaces()
+    return results
+
+
+def apply(host: Host, request: arguments.Apply) -> list[Any]:
+    host.check_one_each("arguments", request.each)
+    load = functools.partial(permissions.unpickle, host.context.config, python=request.python, what="apply")
+
+    def apply_to_one(env: Hosted) -> Any:
+        (function, args), own = load(request.code), request.each[env.index]
+        return env.apply(function, args if own is None else (*args, load(own)))
+
+    results = host.each(apply_to_one, host.present(request.indices))
+    host.note_spaces()
     return results
 
 

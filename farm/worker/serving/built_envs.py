@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import math
+import os
 import random
 import traceback
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
+from farm.worker import permissions
 from farm.worker.config import Assignment
-from farm.worker.envs import building, event_loop, known
+from farm.worker.envs import building, env_warnings, event_loop, known, setting_up, user_modules
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Env, Simulator
 from farm.worker.envs.stand_ins import with_stand_ins
-from farm.worker.process import status_block, turns
+from farm.worker.process import console, files, status_block, turns
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm.worker.serving.host import Host
 from farm.worker.serving.snapshots import ReplaySchedule, Snapshots
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure, NotAllowed, ProtocolError, UnknownEnv
-from farm_client.protocol.messages import Build, Description, Recipe, fields, parse
+from farm_client.protocol.messages import Build, Description, Recipe, Surroundings, fields, parse
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import dumps, loads
 
@@ -49,7 +53,8 @@ class BuiltEnvs:
         self._recipes: list[bytes] = []  # of those, and of any that are still to be built
         self._warm = assignment.warm  # the env to build ahead of each lease
         self._tainted = False  # code that we don't know has run here
-        self._is_copy = False
+        self._is_copy = self._is_set_up = False
+        self._code: str | None = None
 
     @property
     def unbuilt(self) -> int | None:
@@ -59,18 +64,37 @@ class BuiltEnvs:
     def import_modules(self) -> None:
         config = self._config
         if config.imports:
+            user_modules.before_importing()
             with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, self._status):
                 status_block.set_deadline(self._status, config.call_timeout)
                 for module in config.imports:
                     importlib.import_module(module)
+            user_modules.record(config)
 
     def build_ahead(self) -> None:
         if self._warm:
             self.prepare(self._warm)
 
+    def set_up(self, code: str | None, surroundings: Surroundings | None) -> bool:
+        """False if the farm lacks that upload. A process is set up once, and then always in the same way."""
+        config = self._config
+        permissions.check_code(config, "py_modules" if code else "a trainer's environment")
+        if self._is_set_up and config.own_process:
+            return True
+        status_block.set_deadline(self._status, config.call_timeout)
+        changed = bool(surroundings and config.own_process and setting_up.adopt(surroundings))
+        if changed or code:
+            self._close_kept()
+        if code and not setting_up.use_code(config, Path(self._folder).parents[1] / "uploads" / code):
+            return False
+        self._is_set_up, self._code = True, code
+        return True
+
     def prepare(self, env: str | None) -> bool:
         """Builds a listed env ahead of need. Returns whether the env may share a process."""
+        user_modules.before_importing()
         source = building.find(self._config, Recipe(env))
+        user_modules.record(self._config)
         if env in self._config.envs and not self._simulators:
             self._build([dumps(fields(Recipe(env)))], self._config.call_timeout)
             self._status[status_block.PHASE] = status_block.IDLE
@@ -84,13 +108,16 @@ class BuiltEnvs:
             raise ProtocolError("A build needs at least one recipe.")
         recipes = {data: self._with_id(data) for data in set(build.recipes)}
         if (wanted := [recipes[data] for data in build.recipes]) != self._recipes:
-            self.close(config.call_timeout)
+            self._close_kept()
             self._build(wanted, build.timeout)
         _check_spaces([simulator.env for simulator in self._simulators])
         context = Context(
             config, self._status, self._progress, self._recycle_rule, build, exact=self._exact()
         )
         self.host = Host(self._simulators, context, vacant=build.vacant)
+        if config.own_process:
+            env_warnings.send_to(context.pass_on)
+            console.label_by(self._status if count > 1 else None)
         if build.track and build.journal_bytes:
             self.schedule = ReplaySchedule(self.snapshots, self.host, build.journal_bytes)
         first = parse(loads(wanted[0]), Recipe).env
@@ -116,6 +143,8 @@ class BuiltEnvs:
             {name: getattr(spec, name) for name in names} if spec else None,
             self._recipes,
             self._exact(),
+            self._code,
+            user_modules.versions(),
         )
 
     def end_lease(self, lease: str, timeout: float) -> tuple[bool, list[Failure]]:
@@ -126,6 +155,9 @@ class BuiltEnvs:
         # In this order: the daemon takes a worker whose lease has ended and that is not CLEARING for free.
         status[status_block.PHASE] = status_block.CLEARING
         status[status_block.ENDED] = status_block.tag(lease)
+        if used and self._config.own_process:
+            user_modules.record(self._config)  # those that it imported as it ran
+            env_warnings.forget_holder()
         due = self._is_copy or self._recycle_rule.is_due(0)
         if not (due or failed) and (self._config.reuse or not used):
             return True, []
@@ -152,6 +184,18 @@ class BuiltEnvs:
         self._status[status_block.INDEX] = -1
         return failures
 
+    def _close_kept(self) -> None:
+        """Those that were built ahead, or kept for --reuse. What they print is not the new holder's."""
+        if self._recipes:
+            self.close(self._config.call_timeout)
+            self.mark_log("0" * 8)
+
+    def mark_log(self, lease: str) -> None:
+        """What has been printed so far belongs to that lease."""
+        if self._config.own_process:
+            with contextlib.suppress(OSError):
+                os.write(2, files.lease_end(lease))
+
     def _exact(self) -> bool:
         return all(simulator.carryover.exact for simulator in self._simulators)
 
@@ -163,6 +207,7 @@ class BuiltEnvs:
     def _build(self, recipes: list[bytes], timeout: float) -> None:
         config, status = self._config, self._status
         status[status_block.PHASE], self._recipes = status_block.BUILDING, recipes
+        user_modules.before_importing()
         tell_holder = functools.partial(self._progress.renew, math.inf)
         with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, status, tell_holder):
             for index, data in enumerate(recipes):
@@ -177,6 +222,7 @@ class BuiltEnvs:
                     raise
                 self._simulators.append(simulator)
                 self._tainted = tainted or recipe.python is not None or not known.is_known(simulator.env)
+        user_modules.record(config)
 
 
 def _check_spaces(envs: list[Env]) -> None:

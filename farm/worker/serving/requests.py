@@ -15,7 +15,10 @@ from farm_client.protocol.messages import Notes, Op, fields
 from farm_client.protocol.replies import decode_action, encode_reply
 from farm_client.protocol.values import Message
 
-FEATURES = ["snapshots"]  # what a worker can do beyond the first release, which it says in its hello
+FEATURES = [
+    "snapshots",
+    "py_modules",
+]  # what a worker can do beyond the first release, which it says in its hello
 
 
 class Request(NamedTuple):
@@ -40,6 +43,12 @@ def answer(built: BuiltEnvs, op: int, message: Message) -> Outgoing:
 
 def _unknown(op: int) -> Request:
     raise ProtocolError(f"This farm does not know request {op}. Upgrade it.")
+
+
+def _set_up(built: BuiltEnvs, request: arguments.SetUp) -> list[Any]:
+    if built.host:
+        raise ProtocolError("A worker must be set up before its envs are built.")
+    return [built.set_up(request.code, request.surroundings)]
 
 
 def _prepare(built: BuiltEnvs, request: arguments.Prepare) -> list[Any]:
@@ -96,6 +105,7 @@ def _run_again(host: Host, op: int, message: Message) -> Any:
 
 _NOT_BUILT = "The lease's env has not been built yet."
 _REQUESTS: dict[int, Request] = {
+    Op.SET_UP: Request(reader(arguments.SetUp), _set_up, _reply_for_built, on_host=False),
     Op.PREPARE: Request(reader(arguments.Prepare), _prepare, _reply_for_built, on_host=False),
     Op.BUILD: Request(reader(arguments.BuildEnvs), _build, _reply_for_built, on_host=False),
     Op.DESCRIBE: Request(reader(arguments.Describe), _describe, _reply_for_built, on_host=False),
@@ -107,6 +117,7 @@ _REQUESTS: dict[int, Request] = {
     Op.RESET_BATCH: Request(reader(arguments.ResetBatch), stepping.reset_batch, replies.batch),
     Op.STEP_BATCH: Request(arguments.read_step_batch, stepping.step_batch, replies.batch),
     Op.CALL: Request(reader(arguments.Call), attributes.call, replies.values),
+    Op.APPLY: Request(reader(arguments.Apply), attributes.apply, replies.values),
     Op.GET: Request(reader(arguments.Attribute), attributes.get, replies.values),
     Op.HAS: Request(reader(arguments.Attribute), attributes.has, replies.values),
     Op.SET: Request(reader(arguments.Set), attributes.assign, replies.values),

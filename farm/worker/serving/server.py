@@ -10,6 +10,7 @@ import sys
 from time import monotonic
 
 from farm.worker.config import Assignment
+from farm.worker.envs import user_modules
 from farm.worker.process import files, forkable, status_block
 from farm.worker.process.control_socket import Command
 from farm.worker.process.freezing import Copied
@@ -37,6 +38,7 @@ class Server:
         self._snapshots = Snapshots(folder, assignment.config, self._descriptors)
         self._built = BuiltEnvs(folder, assignment, self._status, self._progress, self._snapshots)
         self._farm_timeout, self._own_process = assignment.config.call_timeout, assignment.config.own_process
+        self._set_up: str | None = None  # as in the hellos of the leases so far
         self._settle(folder, control)
 
     def _settle(self, folder: str, control: socket.socket) -> None:
@@ -153,6 +155,9 @@ class Server:
         if hello.lease == self._ended or (hello.resume and not same_holder):
             refuse(wire, WRONG_ID if hello.lease == self._ended else _TAKEN_OVER)
             return
+        if self._own_process and not self._hello and not self._built.host and self._leave_if_outdated(hello):
+            wire.close()
+            return
         if not same_holder:
             self._say(Op.GOODBYE, 0, encode(_TAKEN_OVER))
             self._number = 0
@@ -164,6 +169,19 @@ class Server:
         status_block.wake_keeper(self._status)
         self._snapshots.serve(hello.lease)
         self._say(Op.HELLO, 0, _WELCOME)
+
+    def _leave_if_outdated(self, hello: Hello) -> bool:
+        """Before a lease begins. The daemon starts this worker again, and the holder just reconnects."""
+        changed = user_modules.changed()
+        if not changed and self._set_up in (None, hello.set_up):
+            self._set_up = hello.set_up
+            return False
+        with_template = any(map(user_modules.is_preloaded, changed))
+        self._status[status_block.OUTDATED] = (
+            status_block.OUTDATED_WITH_TEMPLATE if with_template else status_block.OUTDATED_ITSELF
+        )
+        self.stop()
+        return True
 
     def _close_lease(self, lease: str, number: int, message: Message) -> None:
         try:
@@ -183,6 +201,8 @@ class Server:
         self._progress.begin(self._timeout, reporting)
         reusable, failures = self._built.end_lease(lease, self._timeout)
         self._hello, self._ended, self._number, self._reply = None, lease, 0, _NOTHING
+        if reusable:
+            self._built.mark_log(lease)
         if not reusable:
             self.stop()
         elif self._running:  # before the holder hears, so that its next acquire finds us idle

@@ -69,6 +69,9 @@ class Foreign(gymnasium.Env[Any, Any]):
 
 
 class ForeignSimulator(Simulator):
+    def as_made(self) -> Any:
+        return self.env._outer if isinstance(self.env, Foreign) else self.env
+
     def draw(self) -> Any:
         return self._force_rgb(cast(Foreign, self.env.unwrapped)._core)
 

@@ -20,7 +20,7 @@ from farm.worker.config import Config, close_matches
 from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator
 from farm.worker.envs.kinds.interface import Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.envs.space_watch import AgentSpaceWatch
-from farm_client.protocol.errors import NotAllowed, UnknownEnv
+from farm_client.protocol.errors import MISSING_MODULE, NotAllowed, UnknownEnv
 from farm_client.protocol.messages import WrapperRecipe
 from farm_client.support.extras import install_command
 
@@ -65,7 +65,7 @@ def _module(config: Config, name: str) -> Any:
     except ModuleNotFoundError as error:
         if f"{name}.".startswith(f"{error.name}."):
             return None
-        raise UnknownEnv(f"{name!r} cannot be imported: {error}. Install it on the farm.") from None
+        raise UnknownEnv(f"{name!r} cannot be imported: {error}. {MISSING_MODULE}") from None
 
 
 def is_game(env: Any) -> bool:

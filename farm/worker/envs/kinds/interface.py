@@ -35,6 +35,10 @@ class Simulator:
         self.env = env
         self.carryover = Carryover(env)
 
+    def as_made(self) -> Any:
+        """The object that the user knows, for `apply`."""
+        return self.env
+
     def reward_shape(self) -> tuple[int, ...]:
         """As `reward_space` declares it, which is MO-Gymnasium's convention. () for plain numbers."""
         env = self.env

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -93,6 +93,9 @@ class NativeSimulator(Simulator):
         self._built_with_seed = built_with_seed
         self._reward_shape = declared_reward_shape(envs)
         self._first = first  # the index of our first env in the holder's vector
+
+    def as_made(self) -> Any:
+        return cast(NativeEnv, self.env).envs
 
     def filler(self, observation: Any, info: dict[str, Any], *, truncated: bool) -> Step:
         size, rewards = self.size, np.zeros((self.size, *self._reward_shape))
