@@ -54,6 +54,7 @@ def main() -> None:
             page.locator("#workers tr", has_text=env).get_by_role("button").click()
             page.locator("#frames figure", has_text=env).locator("img").wait_for()
         page.mouse.move(0, 0)
+        page.evaluate("document.activeElement.blur(); scrollTo(0, 0)")
         done.wait(3)
         page.screenshot(path=PICTURE, full_page=True)
 

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
-from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.segment import Segment
 from rich.text import Text
 
 from farm_client.protocol.text import printable
 
-_WORKERS = ("WORKER", "LEASE", "ENV", "HOLDER", "STATE", "STEPS/S", "STEP", "MEMORY", "AGE", "RESTARTS")
-_CRASHES = ("CRASHED", "WHEN", "ENV", "CAUSE")
-_NUMBERS = ("STEPS/S", "STEP", "MEMORY", "AGE", "RESTARTS")
-_MAY_SHRINK = ("ENV", "HOLDER", "CAUSE")  # an id is of no use cut short
+Fields = dict[str, Any]  # of a farm, a worker, a token or a crash, as in the JSON
+Row = dict[str, Text]  # by column
+
+_NUMBERS = ("STEPS/S", "STEP", "MEMORY", "AGE", "RESTARTS", "WORKERS", "QUOTA", "SNAPSHOTS", "WAITING")
+_MAY_SHRINK = ("ENV", "HOLDER", "TOKEN", "CAUSE", "NAME")  # an id is of no use cut short
 _MAY_GO = ("AGE", "RESTARTS", "STEP", "MEMORY")  # in this order, on a narrow terminal
+_NARROWEST = 6
 _COLOURS = {"held": "green", "idle": "dim"}
 _BUSY_SECONDS = 2.0  # a call that has run this long is worth pointing out
+_MANY = 32  # a farm with more workers gets a summary
+_LISTED = 10  # of those, on a terminal
+_GROUPS = 5  # envs, holders or states in the summary
 
 
-def fleet(report: Sequence[dict[str, Any]], width: int) -> Group:
+@dataclass(frozen=True)
+class View:
+    words: tuple[str, ...]  # only workers that have them all are listed
+    list_all: bool
+
+
+def fleet(report: Sequence[Fields], view: View) -> Group:
     parts: list[RenderableType] = []
     for farm in report:
-        for part in _farm(farm, width):
+        for part in _farm(farm, view):
             parts += [part, Text()]
     if len(report) > 1:
         up = [farm for farm in report if not farm["error"]]
@@ -33,62 +47,163 @@ def fleet(report: Sequence[dict[str, Any]], width: int) -> Group:
     return Group(*parts[:-1])
 
 
-def _farm(farm: dict[str, Any], width: int) -> Iterator[RenderableType]:
+def _farm(farm: Fields, view: View) -> Iterator[RenderableType]:
     title = _text(farm["address"], "bold")
     if farm["error"]:
         yield Text("  ").join([title, _text(farm["error"], "red")])
         return
-    snapshots = f", {farm['snapshots']} of {farm['max_snapshots']} snapshots" if farm.get("snapshots") else ""
-    summary = _text(f"  {_load(farm)}{snapshots}, up {duration(farm['uptime'])}")
-    yield Text.assemble(title, summary, (", draining" * farm["draining"], "yellow"))
-    if farm["workers"]:
-        yield _table(_WORKERS, map(_worker, farm["workers"]), width)
+    summary = _text(f"  {_load(farm)}, up {duration(farm['uptime'])}")
+    head = Text.assemble(title, summary, (", draining" * farm["draining"], "yellow"))
+    yield Group(head, _text(forking, "dim")) if (forking := ", ".join(_forking(farm))) else head
+    if named := any(token["name"] for token in farm.get("tokens", ())):
+        yield _Table([_token(token) for token in farm["tokens"]])
+    yield from _workers(farm["workers"], view, named)
     if farm["crashes"]:
         now = farm["started"] + farm["uptime"]  # by the farm's clock
-        yield _table(_CRASHES, (_crash(crash, now) for crash in reversed(farm["crashes"])), width)
+        yield _Table([_crash(crash, now) for crash in reversed(farm["crashes"])])
 
 
-def _load(farm: dict[str, Any]) -> str:
-    held = f"{farm['leases']} of {farm['capacity']} workers held"
-    return f"{held}, {farm['waiting']} waiting, {farm['steps_per_second']:,.0f} steps/s"
+def _load(farm: Fields) -> str:
+    held = f"{farm['leases']:,} of {farm['capacity']:,} workers held"
+    return f"{held}, {farm['waiting']:,} waiting, {_rate(farm['steps_per_second'])} steps/s"
 
 
-def _worker(worker: dict[str, Any]) -> list[Text]:
-    state = worker["state"]
-    if state == "held" and worker["busy"] > _BUSY_SECONDS:
-        state = f"busy {duration(worker['busy'])}"
-    return [
-        _text(worker["name"]),
-        _text(worker["lease"]),
-        _text(f"{worker['env']} x{worker['envs']}" if worker["envs"] > 1 else worker["env"]),
-        _text(worker["holder"]),
-        _text(state, _COLOURS.get(state, "yellow")),
-        _text(f"{worker['steps_per_second']:,.0f}"),
-        _text(worker["step_time"] and _brief(worker["step_time"])),
-        _text(worker["memory"] and f"{worker['memory'] / 2**20:,.0f}MiB"),
-        _text(duration(worker["age"])),
-        _text(str(worker["restarts"])),
-    ]
+def _forking(farm: Fields) -> Iterator[str]:
+    """Older farms lack these fields."""
+    if "snapshots" in farm:
+        yield f"{farm['snapshots']:,} of {farm['max_snapshots']:,} snapshots"
+    if farm.get("replay_snapshots"):
+        yield f"{farm['replay_snapshots']:,} more for replays"
+    if "start_method" in farm:
+        yield f"workers start by {farm['start_method']}"
 
 
-def _crash(crash: dict[str, Any], now: float) -> list[Text]:
-    when = f"{duration(now - crash['time'])} ago"
-    return [_text(crash["worker"]), _text(when), _text(crash["env"]), _text(crash["cause"], "red")]
+def _workers(workers: list[Fields], view: View, named: bool) -> Iterator[RenderableType]:
+    found = [worker for worker in workers if _has(worker, view.words)]
+    listed, note = found, f"{len(found):,} of {len(workers):,} workers match." if view.words else ""
+    if len(found) > _MANY:
+        yield _Table([row for field in ("env", "holder", "state") for row in _summary(found, field)])
+        if not view.list_all:
+            listed = sorted(found, key=_interest, reverse=True)[:_LISTED]
+            note += f" These are the {_LISTED} busiest or oldest of {len(found):,}."
+            note += " See others with --find WORDS or --all."
+    if listed:
+        yield _Table([_worker(worker, named) for worker in listed])
+    if note:
+        yield Text(note.strip(), "dim")
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[Text]], width: int) -> Table:
-    cells = dict(zip(columns, zip(*rows, strict=True), strict=True))
-    widths = {name: 2 + max(len(name), *(cell.cell_len for cell in cells[name])) for name in columns}
+def _state(worker: Fields) -> str:
+    state: str = worker["state"]
+    return "busy" if state == "held" and worker["busy"] > _BUSY_SECONDS else state
+
+
+def _has(worker: Fields, words: Sequence[str]) -> bool:
+    fields = (worker.get(name) or "" for name in ("name", "lease", "env", "holder", "token"))
+    text = " ".join((*fields, _state(worker))).lower()
+    return all(word in text for word in words)
+
+
+def _interest(worker: Fields) -> tuple[float, bool, float]:
+    """Long calls first, and then old leases, which somebody may have forgotten."""
+    return worker["busy"] if _state(worker) == "busy" else 0, bool(worker["lease"]), worker["age"]
+
+
+def _summary(workers: list[Fields], field: str) -> Iterator[Row]:
+    by_name = defaultdict(list)
+    for worker in workers:
+        by_name[_state(worker) if field == "state" else worker[field]].append(worker)
+    groups = sorted(by_name.items(), key=lambda group: -len(group[1]))
+    if len(rest := groups[_GROUPS:]) > 1:
+        groups[_GROUPS:] = [(f"({len(rest):,} others)", [one for _, members in rest for one in members])]
+    for number, (name, members) in enumerate(groups):
+        yield {
+            "BY": Text("" if number else field),
+            "NAME": _text(name),
+            "WORKERS": _text(f"{len(members):,}"),
+            "STEPS/S": _text(_rate(sum(worker["steps_per_second"] for worker in members))),
+        }
+
+
+def _worker(worker: Fields, named: bool) -> Row:
+    state = _state(worker)
+    if state == "busy":
+        state += f" {duration(worker['busy'])}"
+    return {
+        "WORKER": _text(worker["name"]),
+        "LEASE": _text(worker["lease"]),
+        "ENV": _text(f"{worker['env']} x{worker['envs']}" if worker["envs"] > 1 else worker["env"]),
+        "HOLDER": _text(worker["holder"]),
+        **({"TOKEN": _text(worker.get("token"))} if named else {}),
+        "STATE": _text(state, _COLOURS.get(state, "yellow")),
+        "STEPS/S": _text(_rate(worker["steps_per_second"])),
+        "STEP": _text(worker["step_time"] and _brief(worker["step_time"])),
+        "MEMORY": _text(worker["memory"] and f"{worker['memory'] / 2**20:,.0f}MiB"),
+        "AGE": _text(duration(worker["age"])),
+        "RESTARTS": _text(str(worker["restarts"])),
+    }
+
+
+def _token(token: Fields) -> Row:
+    return {
+        "TOKEN": _text(token["name"] or "(the farm's own)"),
+        "WORKERS": _text(f"{token['workers']:,}"),
+        "QUOTA": _text(None if token["max_workers"] is None else f"{token['max_workers']:,}"),
+        "SNAPSHOTS": _text(f"{token['snapshots']:,}"),
+        "WAITING": _text(f"{token['waiting']:,}"),
+    }
+
+
+def _crash(crash: Fields, now: float) -> Row:
+    return {
+        "CRASHED": _text(crash["worker"]),
+        "WHEN": _text(f"{duration(now - crash['time'])} ago"),
+        "ENV": _text(crash["env"]),
+        "CAUSE": _text(crash["cause"], "red"),
+    }
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Rich's own table measures and wraps every cell, which takes seconds for a thousand rows."""
+
+    rows: list[Row]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        rows = [{name: Text(name, "dim") for name in self.rows[0]}, *self.rows]
+        widths = _fit({name: max(row[name].cell_len for row in rows) for name in rows[0]}, options.max_width)
+        for row in rows:
+            cells = [
+                [row[name]]
+                if row[name].cell_len <= width
+                else row[name].wrap(console, width, overflow="fold")
+                for name, width in widths.items()
+            ]
+            for line in zip_longest(*cells, fillvalue=Text()):
+                for number, ((name, width), cell) in enumerate(zip(widths.items(), line, strict=True)):
+                    gap = " " * (width - cell.cell_len)
+                    text = gap + cell.plain if name in _NUMBERS else cell.plain + gap
+                    yield Segment("  " * bool(number) + text, console.get_style(cell.style or "none"))
+                yield Segment.line()
+
+
+def _fit(widths: dict[str, int], room: int) -> dict[str, int]:
+    def excess() -> int:
+        return sum(widths.values()) + 2 * (len(widths) - 1) - room
+
     for name in _MAY_GO:
-        if sum(widths.values()) - 2 > width:
+        if excess() > 0:
             widths.pop(name, None)
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for name in widths:
-        justify: Any = "right" if name in _NUMBERS else "left"
-        table.add_column(name, justify=justify, no_wrap=name not in _MAY_SHRINK, overflow="fold")
-    for row in zip(*(cells[name] for name in widths), strict=True):
-        table.add_row(*row)
-    return table
+    while excess() > 0:
+        name = max(_MAY_SHRINK, key=lambda name: widths.get(name, 0))
+        if widths.get(name, 0) <= _NARROWEST:
+            break
+        widths[name] -= 1
+    return widths
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
 
 
 def _text(text: str | None, style: str = "") -> Text:

@@ -1,8 +1,10 @@
 """The operator's commands, against real farms."""
 
 import contextlib
+import copy
 import fcntl
 import functools
+import itertools
 import json
 import os
 import pty
@@ -18,9 +20,11 @@ from concurrent.futures import ThreadPoolExecutor
 import gymnasium
 import pytest
 from click.testing import CliRunner
+from rich.console import Console
 
 import farm_client
-from farm.cli import main
+import statuses
+from farm.cli import main, tables
 from farm_client.farms.connection import Connection
 from farm_client.protocol import VERSION
 from harness import FARM, TOKEN, Box, clean_environment, play_alike, run_farm, wait_until
@@ -124,6 +128,90 @@ def test_status_of_a_fleet_shows_the_farms_that_answer_and_fails_for_the_rest(bo
     up, down = json.loads(farm("status", box.address, closed, "--json").output)["farms"]
     assert (up["address"], up["error"], up["capacity"]) == (f"127.0.0.1:{box.port}", None, 3)
     assert list(down) == ["address", "error"] and closed in down["error"]
+
+
+@pytest.fixture
+def status_of(box, monkeypatch):
+    """Runs `farm status` against a farm whose status is `change(a real one)`."""
+    with farm_client.make("Plain-v0", box.address):
+        real = box.status()
+    monkeypatch.setattr("farm.cli.status._FIRST_SECONDS", 0)
+
+    def run(change, *flags):
+        monkeypatch.setattr(Connection, "call", lambda *_: change(copy.deepcopy(real)))
+        return farm("status", box.address, *flags).output
+
+    return run
+
+
+def on_a_terminal(report, width, list_all=False):
+    console = Console(width=width)
+    with console.capture() as captured:
+        console.print(tables.fleet(json.loads(report)["farms"], tables.View((), list_all)))
+    return captured.get()
+
+
+def workers_in(output):
+    return re.findall(r"^w\d{8}(?= +a\d{7})", output, re.MULTILINE)
+
+
+def test_status_sums_up_a_thousand_workers_and_lists_the_busiest_or_oldest(status_of):
+    report = status_of(statuses.enlarged, "--json")
+    assert len(json.loads(report)["farms"][0]["workers"]) == 1000
+    output = on_a_terminal(report, 100)
+    assert workers_in(output) == ["w00000700", *(f"w{number:08d}" for number in range(9))]
+    for group in ("env +Sudoku-v0 +750", "holder +gpu:0 +10", r"\(95 others\) +950", "held +999", "busy +1 "):
+        assert re.search(group, output), output
+    assert "10 busiest or oldest of 1,000. See others with --find" in output
+
+
+@pytest.mark.slow
+def test_status_lists_every_worker_in_a_pipe_or_with_all(status_of):
+    assert len(workers_in(status_of(statuses.enlarged))) == 1000
+    assert len(workers_in(on_a_terminal(status_of(statuses.enlarged, "--json"), 100, list_all=True))) == 1000
+
+
+def test_status_finds_workers_by_any_of_their_names(status_of):
+    for words, found in (("sudoku A0000613", ["w00000613"]), ("busy", ["w00000700"]), ("nothing", [])):
+        output = status_of(statuses.enlarged, "--find", words)
+        assert workers_in(output) == found and f"{len(found)} of 1,000 workers match" in output
+
+
+def test_status_on_a_narrow_terminal_wraps_long_names_and_keeps_ids_whole(status_of):
+    def lengthen(status):
+        return status | {"workers": [statuses.enlarged(status)["workers"][0] | {"env": "倉" * 40}]}
+
+    output = on_a_terminal(status_of(lengthen, "--json"), 60)
+    assert workers_in(output) == ["w00000000"] and output.count("倉") == 40
+    assert "STEPS/S" in output and "AGE" not in output
+
+
+def test_status_shows_snapshots_and_named_tokens_where_a_farm_has_them(status_of):
+    output = status_of(statuses.shared)
+    assert "2 of 9 snapshots, 5 more for replays, workers start by forkserver" in output
+    rows = [line.split() for line in output.splitlines()]
+    assert ["ada", "1", "4", "2", "3"] in rows and ["(the", "farm's", "own)", "0", "-", "0", "0"] in rows
+    assert re.search(r"HOLDER +TOKEN +STATE", output) and re.search(r"Plain-v0 +\S+ +ada +held", output)
+    assert "TOKEN" not in status_of(statuses.unshared)
+    output = status_of(statuses.older)
+    assert "Plain-v0" in output and not re.search("TOKEN|snapshots|start by", output)
+
+
+def test_watch_shows_a_step_every_five_seconds_as_a_steady_rate(status_of, monkeypatch):
+    seconds = itertools.count()
+
+    def later(status):
+        if (second := next(seconds)) > 20:
+            raise KeyboardInterrupt
+        counts = {"steps": second // 5}
+        return status | counts | {"uptime": second, "workers": [one | counts for one in status["workers"]]}
+
+    monkeypatch.setattr("farm.cli.status._WATCH_SECONDS", 0)
+    monkeypatch.setattr("farm.cli.farms.ask", lambda found, call: [call(one) for one in found])
+    output = status_of(later, "--watch")
+    assert (
+        re.findall(r"(\S+) steps/s", output)[-6:] == re.findall(r" held +(\S+)", output)[-6:] == ["0.2"] * 6
+    )
 
 
 def test_status_counts_waiting_acquires(box):
@@ -290,6 +378,7 @@ def test_an_empty_address_is_not_taken_for_the_default(command, closed, monkeypa
         ("status 127.0.0.1:port", 2, "must be a number"),
         ("status @/no/such/file", 2, "cannot be read"),
         ("status @/dev/null", 1, "lists no farm"),
+        ("status BOX --json --find x", 2, "always has every worker"),
         ("renew BOX --workers 0", 2, "--workers"),
         ("logs ../../token BOX", 1, "no worker named"),
         ("release 00000000 BOX", 1, "no lease with the id"),

@@ -201,7 +201,8 @@ def test_where_there_is_no_frame_the_answer_says_why(box):
     with farm_client.make("Plain-v0", box.address) as env:
         assert b"not been reset" in frame(box)[1]
         env.reset()
-        assert b"no rgb_array" in frame(box)[1] and b"no such env" in frame(box, 1)[1]
+        assert b"no rgb_array" in frame(box)[1] and b"from 0 to 0" in frame(box, 1)[1]
+        assert all(b"numbered from 0" in frame(box, index)[1] for index in (-1, 1.5, ""))
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import hmac
-import itertools
 import json
 import re
 import time
@@ -22,9 +21,13 @@ from farm.daemon.farm import Farm
 from farm.daemon.supervisor import Supervisor
 from farm.daemon.web import metrics
 from farm.daemon.web.pictures import Pictures, Refusal
+from farm.daemon.web.rates import Rates
 
 _HISTORY_SECONDS = 600
-_FRAME = re.compile(r"/frames/(\w+)/([0-9]{1,9})")
+_FRAME = re.compile(r"/frames/(\w+)/([^/]*)")
+_ENV_NUMBER = re.compile("[0-9]{1,9}")
+# They share one scope, and the last starts the page.
+_SCRIPTS = ("text.js", "login.js", "overview.js", "workers.js", "frames.js", "crashes.js", "page.js")
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,21 @@ class Site:
         self._name = name
         self._token = token
         self._metrics = metrics.registry(farm.status)
-        self._samples: deque[tuple[float, int]] = deque(maxlen=_HISTORY_SECONDS + 1)  # time and steps
+        self._rates = Rates()
+        self._history: deque[tuple[float, float]] = deque(maxlen=_HISTORY_SECONDS)  # time and rate
         self._page, self.policy = _assemble_page()
+        self.sample()  # or the first second's steps would be in no rate
 
     def sample(self) -> None:
-        """Keeps the history, so that the page opens with a full chart."""
+        """Keeps the rates and their history, so that the page has both as soon as it opens."""
         now = time.monotonic()
-        if not self._samples or now - self._samples[-1][0] > 0.9:
-            self._samples.append((now, status.total(self._supervisor, "steps")))
+        if self._history and now - self._history[-1][0] < 0.9:
+            return
+        with self._supervisor.lock:
+            total = status.total(self._supervisor, "steps")
+            workers = {name: one.counts()["steps"] for name, one in self._supervisor.processes.items()}
+        self._rates.read(now, total, workers)
+        self._history.append((now, self._rates.of()))
 
     def answer(self, path: str, authorization: str, accept: str) -> Response:
         allowed = self._allows(authorization)
@@ -73,6 +83,8 @@ class Site:
             if path == "/status":
                 return Response(HTTPStatus.OK, json.dumps(self._status()).encode(), "application/json")
             if match := _FRAME.fullmatch(path):
+                if not _ENV_NUMBER.fullmatch(match[2]):
+                    return say(HTTPStatus.NOT_FOUND, "There is no such env. A worker's are numbered from 0.")
                 return Response(HTTPStatus.OK, self.pictures.take(match[1], int(match[2])), "image/png")
         except Refusal as refusal:
             return say(refusal.status, str(refusal))
@@ -90,12 +102,10 @@ class Site:
         return hmac.compare_digest(theirs, ours) and scheme.lower() == "bearer"
 
     def _status(self) -> dict[str, Any]:
-        now = time.monotonic()
-        history = [
-            (round(now - end, 1), round((steps - before) / (end - start), 2))
-            for (start, before), (end, steps) in itertools.pairwise(self._samples.copy())
-        ]
-        return {"address": self._name, **self._farm.status(), "history": history}
+        farm, now = self._farm.status(), time.monotonic()
+        workers = [one | {"steps_per_second": self._rates.of(one["name"])} for one in farm["workers"]]
+        history = [(round(now - then, 1), round(rate, 4)) for then, rate in self._history.copy()]
+        return {"address": self._name, **farm, "workers": workers, "history": history}
 
 
 def _assemble_page() -> tuple[bytes, str]:
@@ -104,8 +114,8 @@ def _assemble_page() -> tuple[bytes, str]:
     page = (files / "page.html").read_text("utf-8")
     policy = "default-src 'none'; connect-src 'self'; img-src blob: data:; base-uri 'none'; "
     policy += "form-action 'none'; frame-ancestors 'none'"
-    for tag, name in (("style", "page.css"), ("script", "page.js")):
-        code = (files / name).read_text("utf-8")
+    for tag, names in (("style", ("page.css",)), ("script", _SCRIPTS)):
+        code = "\n".join((files / name).read_text("utf-8") for name in names)
         page = page.replace(f"<{tag}></{tag}>", f"<{tag}>{code}</{tag}>")
         policy += f"; {tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
     return page.encode(), policy

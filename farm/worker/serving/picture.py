@@ -75,7 +75,9 @@ def _isolate(sock: socket.socket) -> None:
 
 def _answer(host: Host | None, index: int) -> bytes:
     try:
-        if host is None or index >= len(host.envs) or not host.envs[index].present:
+        if host is not None and index >= len(host.envs):
+            raise NoPicture(f"This worker holds no such env. Choose one from 0 to {len(host.envs) - 1}.")
+        if host is None or not host.envs[index].present:
             raise NoPicture("This worker holds no such env now.")
         if host.envs[index].last is None:
             raise NoPicture("This env has not been reset yet.")

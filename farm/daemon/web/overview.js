@@ -1,0 +1,70 @@
+// The cards at the top: throughput, capacity and use by token.
+
+const MOST_PLOTS = 1200; // above that, each stands for several workers
+
+const farmTime = (farm) => farm.started + farm.uptime;
+const farmRate = (farm) => farm.history.at(-1)?.[1] ?? 0;
+const isShared = (farm) => farm.tokens?.some((token) => token.name) ?? false;
+
+function showOverview(farm) {
+  const forking = [
+    "snapshots" in farm && `${whole(farm.snapshots)} of ${counted(farm.max_snapshots, "snapshot")}`,
+    farm.replay_snapshots && `${whole(farm.replay_snapshots)} more for replays`,
+    farm.start_method && `workers start by ${farm.start_method}`,
+  ];
+  fill(document, {
+    "#address": farm.address,
+    "#rate": perSecond(farmRate(farm)),
+    "#held": whole(farm.leases),
+    "#of": `of ${counted(farm.capacity, "worker")} held`,
+    "#waiting": whole(farm.waiting),
+    "#envs": brief(sum(farm.workers, "envs")),
+    "#steps": brief(farm.steps),
+    "#crashed": brief(farm.deaths + farm.timeouts),
+    "#forking": forking.filter(Boolean).join(" · "),
+  });
+  showChart(farm.history, farm.crashes.map((crash) => farmTime(farm) - crash.time));
+  showPlots(farm);
+  $("#sharing").hidden = !isShared(farm);
+  keepInStep($("#tokens"), farm.tokens ?? [], (token) => token.name, "#use", (item, token) =>
+    showUse(item, token, farm.capacity));
+}
+
+function showChart(samples, crashAges) {
+  const span = Math.max(30, samples[0]?.[0] ?? 0), peak = Math.max(0, ...samples.map(([, rate]) => rate)) || 10;
+  const unit = 10 ** Math.floor(Math.log10(peak));
+  const top = unit * ([1, 1.5, 2, 3, 4, 5, 6, 8].find((factor) => factor * unit >= peak) ?? 10);
+  const x = (age) => 1000 * (1 - (age - (samples.at(-1)?.[0] ?? 0)) / span);
+  const line = samples.map(([age, rate]) => `${x(age)} ${100 * (1 - rate / top)}`).join("L");
+  $("#line").setAttribute("d", line && `M${line}`);
+  $("#area").setAttribute("d", line && `M${x(samples[0][0])} 100L${line}V100Z`);
+  const marks = crashAges.filter((age) => age < span).map((age) => `M${Math.min(1000, x(age))} 0V100`);
+  $("#marks").setAttribute("d", marks.join(""));
+  fill(document, { "#top": brief(top), "#middle": brief(top / 2), "#since": `${duration(span)} ago` });
+}
+
+function showPlots(farm) {
+  const plots = $("#plots"), slots = Math.max(farm.capacity, farm.workers.length);
+  const count = Math.min(slots, MOST_PLOTS);
+  plots.dataset.size = count > 128 ? "tiny" : count > 16 ? "small" : "large";
+  while (plots.children.length > count) plots.lastChild.remove();
+  while (plots.children.length < count) plots.append(document.createElement("i"));
+  [...plots.children].forEach((plot, index) => {
+    const worker = farm.workers[Math.floor((index * slots) / count)];
+    const title = worker ? `${worker.name} ${stateOf(worker)} ${worker.env ?? ""}` : "free";
+    if (plot.title === title) return;
+    plot.title = title;
+    plot.dataset.state = worker ? stateOf(worker) : "free";
+  });
+}
+
+function showUse(item, token, capacity) {
+  const quota = token.max_workers, held = counted(token.workers, "worker");
+  fill(item, {
+    ".name": token.name || "The farm's own",
+    ".held": quota === null ? held : `${whole(token.workers)} of ${counted(quota, "worker")}`,
+    ".rest": `${counted(token.snapshots, "snapshot")} · ${whole(token.waiting)} waiting`,
+  });
+  $(".bar", item).classList.toggle("full", quota !== null && token.workers >= quota);
+  $(".bar i", item).style.width = `${(100 * token.workers) / ((quota ?? capacity) || 1)}%`;
+}
