@@ -307,6 +307,14 @@ def test_a_crash_opens_at_its_stack_or_its_end_without_escape_codes(how, words, 
     assert output.evaluate(in_sight, words)
 
 
+def test_a_stack_too_deep_to_be_kept_whole_opens_at_its_newest_call(page, tls_box):
+    visit(page, tls_box)
+    entry = crash(page, tls_box, "recurses")
+    entry.locator("summary").click()
+    expect(entry.locator(".stack")).to_contain_text("in descend")
+    assert entry.locator(".stack").bounding_box()["y"] >= entry.locator("pre").bounding_box()["y"]
+
+
 def test_a_slow_env_has_a_steady_rate_below_one(page, serve):
     box = serve("--http", 0, "--import", "watched")
     visit(page, box)

@@ -40,7 +40,7 @@ class Tinted(Plain):
             time.sleep(100)
         if then == "exits":
             os._exit(3)
-        descend(40)
+        descend(200 if then == "recurses" else 15)
 
 
 def descend(depth):

@@ -4,6 +4,7 @@
 const ESCAPES = /\x1b\[[0-?]*[ -\/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)?|\x1b[ -\/]*[0-~]/g;
 // How faulthandler begins after a fatal signal, and at a deadline.
 const STACK_HEADS = ["Fatal Python error", "Current thread 0x", "Stack (most recent call first)"];
+const STACK_LINE = /^  File ".*", line \d+ in /m; // a deep stack's head is not in the output's end
 
 // As a terminal would leave it: a progress bar that redraws its line shows once.
 function plainText(log) {
@@ -28,9 +29,10 @@ function showCrashes(farm) {
 // Opens at the stack. Without one it opens at the end, where a traceback has its error.
 function showOutput(box, crash) {
   const text = plainText(crash.log) || "It printed nothing.";
-  const start = STACK_HEADS.map((head) => text.lastIndexOf(head)).find((at) => at >= 0) ?? text.length;
+  const starts = [...STACK_HEADS.map((head) => text.lastIndexOf(head)), text.search(STACK_LINE)];
+  const start = starts.find((at) => at >= 0) ?? text.length;
   fill(box, { ".output": text.slice(0, start), ".stack": text.slice(start) });
   box.setAttribute("aria-label", `Output of ${crash.worker}`);
-  const lastWords = 50; // pixels of what it printed before
+  const lastWords = 58; // pixels, for the three lines that it printed before
   box.scrollTop = start < text.length ? $(".stack", box).offsetTop - lastWords : box.scrollHeight;
 }
