@@ -1,4 +1,4 @@
-"""Takes docs/monitoring.png of a real farm at work. Needs playwright, and Debian's chromium and fonts-inter."""
+"""Takes docs/monitoring.png of a farm at work. Needs playwright, and Debian's chromium and fonts-inter."""
 
 import contextlib
 import os
