@@ -7,27 +7,25 @@ envs.send <- policy
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
-import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from farm_client.core.options import positive
+from farm_client.policy import Policy
 from farm_client.protocol import batches
-from farm_client.protocol.infos import Array
-from farm_client.segments import Cutter, Segment
+from farm_client.protocol.errors import FarmError
+from farm_client.segments import Cutter, Segment, read_choice
 from farm_client.vector import RemoteVectorEnv, Seed
 
 log = logging.getLogger("farm_client")
 
-Policy = Callable[[Any], Any]
+PolicyLike = Policy | Callable[[Any], Any]
 
 _POLL_SECONDS = 0.02  # how long a slow env can keep the thread from seeing a pause or a close
 _CLOSE_SECONDS = 1.0
@@ -36,7 +34,7 @@ _in_use: weakref.WeakSet[RemoteVectorEnv] = weakref.WeakSet()
 
 def collect(
     envs: RemoteVectorEnv,
-    policy: Policy,
+    policy: PolicyLike,
     n_steps: int = 5,
     *,
     seed: Seed = None,
@@ -47,7 +45,8 @@ def collect(
 
     `policy(observations)` gets the first `envs.batch_size` envs that are ready. It returns their actions,
     or the actions and a dict of extras with a row for each env. Stepping waits while `max_queued`
-    segments (by default two for each env) are unread. docs/collector.md has the rest.
+    segments (by default two for each env) are unread. A `Policy` runs on the farm, in rollouts of
+    `n_steps`. docs/collector.md has the rest.
     """
     if not isinstance(envs, RemoteVectorEnv):
         raise TypeError(
@@ -70,11 +69,11 @@ def collect(
 class Collector:
     """Made by `collect`: an iterator of segments and a context manager. Any thread may call its methods."""
 
-    def __init__(self, envs: RemoteVectorEnv, policy: Policy, n_steps: int, max_queued: int) -> None:
+    def __init__(self, envs: RemoteVectorEnv, policy: PolicyLike, n_steps: int, max_queued: int) -> None:
         same_step = envs.autoreset_mode is AutoresetMode.SAME_STEP
         self._envs = envs
         self._cutter = Cutter(envs.single_observation_space, envs.single_action_space, n_steps, same_step)
-        self._max_queued = max_queued
+        self._max_queued, self._n_steps = max_queued, n_steps
         self._lock = threading.RLock()  # guards all that follows
         self._changed = threading.Condition(self._lock)
         self._policy, self._version = policy, 0
@@ -97,10 +96,12 @@ class Collector:
         """The next segment, or None after `timeout` seconds or once closed."""
         return self._take(timeout, iterating=False)  # type: ignore[no-any-return]
 
-    def set_policy(self, policy: Policy) -> int:
+    def set_policy(self, policy: PolicyLike) -> int:
         """Takes effect with the next batch. Returns the version that its steps will record."""
         _check_policy(policy)
         with self._lock:
+            if isinstance(policy, Policy) != isinstance(self._policy, Policy):
+                raise TypeError("A collector keeps to a Policy or to a plain function, as it was started.")
             self._policy, self._version = policy, self._version + 1
             return self._version
 
@@ -168,7 +169,7 @@ class Collector:
     def _run(self) -> None:
         failure: BaseException | None = None
         try:
-            self._collect()
+            self._collect_rollouts() if isinstance(self._policy, Policy) else self._collect()
         except StopIteration as error:  # it would pass for the end of the segments
             failure = RuntimeError("The policy raised StopIteration.")
             failure.__cause__ = error
@@ -189,12 +190,36 @@ class Collector:
                 return
             with self._lock:
                 policy, version = self._policy, self._version
-            actions, extras = _read(policy(steps[0]), envs.single_action_space, len(ids))
+            actions, extras = read_choice(cast(Any, policy)(steps[0]), envs.single_action_space, len(ids))
             if self._closed:  # the envs are the caller's again
                 return
             envs.send(actions, ids)
             if cut_short := cutter.chose(actions, extras, version):
                 self._deliver(cut_short)
+
+    def _collect_rollouts(self) -> None:
+        envs, space, failure = self._envs, self._envs.single_observation_space, None
+        while self._deliver([]) and not envs.poll(_POLL_SECONDS, envs.num_envs):
+            pass
+        if self._closed:
+            return
+        observations, *_, info = envs.recv(envs.num_envs)
+        self._cutter.begin(batches.take(space, observations, info["env_id"].argsort()))
+        while not failure and self._deliver([]):
+            with self._lock:
+                policy, version = cast(Policy, self._policy), self._version
+            pending = envs.rollout_async(policy, self._n_steps)
+            while not pending.wait(_POLL_SECONDS):
+                if self._closed:
+                    return
+            try:
+                rollout = pending.result()
+            except FarmError as error:
+                rollout, failure = error.rollout, error
+            if rollout:
+                self._deliver(self._cutter.cut_rollout(rollout, version))
+        if failure:
+            raise failure
 
     def _deliver(self, segments: list[Segment]) -> bool:
         """Queues them as room comes, and waits out a pause. False once closed."""
@@ -214,28 +239,7 @@ class Collector:
 
 
 def _check_policy(policy: object) -> None:
-    if not callable(policy):
-        raise TypeError(f"policy must be a function of the observations, not a {type(policy).__name__}.")
-
-
-def _read(result: Any, space: spaces.Space[Any], count: int) -> tuple[Any, dict[Any, Array]]:
-    """What a policy returned, as actions and a copy of the extras."""
-    if isinstance(space, spaces.Tuple):  # its actions may be a pair that ends with a dict, too
-        with contextlib.suppress(ValueError):
-            return batches.checked(space, result, count), {}
-    paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)
-    actions, given = result if paired else (result, None)
-    try:
-        actions = batches.checked(space, actions, count)
-    except ValueError as error:
-        raise ValueError(
-            f"The policy must return actions, or actions and a dict of extras, for {count} envs: {error}"
-        ) from None
-    extras = {key: np.asarray(column).copy() for key, column in (given or {}).items()}
-    for key, column in extras.items():
-        if column.shape[:1] != (count,):
-            raise ValueError(
-                f"The policy's extra {key!r} must have a row for each of the {count} envs, "
-                f"but has the shape {column.shape}."
-            )
-    return actions, extras
+    if not (isinstance(policy, Policy) or callable(policy)):
+        raise TypeError(
+            f"policy must be a function of the observations or a Policy, not a {type(policy).__name__}."
+        )

@@ -1,17 +1,20 @@
 """Cuts the steps of a vector env, which come in any order of envs, into each env's segments."""
 
+import contextlib
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.spaces import Space
 
 from farm_client.protocol import batches
 from farm_client.protocol.batch import Steps
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.infos import Array
+from farm_client.rollout import Rollout
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -94,6 +97,23 @@ class Cutter:
             self._under_way[env] = _Choice(observation, action, version, row, extras, shapes)
         return complete
 
+    def begin(self, observations: Any) -> None:
+        """In place of the first `took`, for `cut_rollout`: the observations of all envs, in order."""
+        self._batch = list(enumerate(batches.unstack(self._observation_space, observations)))
+
+    def cut_rollout(self, rollout: Rollout, version: int) -> list[Segment]:
+        """The segments that it completes, as far as all its envs have got."""
+        complete, ids = [], np.arange(len(rollout.lengths))
+        for step in range(rollout.lengths.min()):
+            extras = {key: column[step] for key, column in rollout.extras.items()}
+            complete += self.chose(_at(rollout.actions, step), extras, version)
+            seen = (
+                rollout.next_observations if step + 1 == len(rollout) else _at(rollout.observations, step + 1)
+            )
+            outcome = rollout.rewards[step], rollout.terminated[step], rollout.truncated[step]
+            complete += self.took((seen, *outcome, rollout.infos[step] | {"env_id": ids}))
+        return complete
+
     def _final(self, env: int, info: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
         if "final_obs" not in info:
             raise ProtocolError(f"Env {env} ended without info['final_obs']. Use AutoresetMode.NEXT_STEP.")
@@ -118,6 +138,12 @@ class Cutter:
         )
 
 
+def _at(columns: Any, step: int) -> Any:
+    if isinstance(columns, dict):
+        return {key: _at(column, step) for key, column in columns.items()}
+    return tuple(_at(column, step) for column in columns) if isinstance(columns, tuple) else columns[step]
+
+
 def _split(merged: dict[Any, Any], count: int) -> list[dict[Any, Any]]:
     """Each row's own info, from a vector env's."""
     infos: list[dict[Any, Any]] = [{} for _ in range(count)]
@@ -127,3 +153,26 @@ def _split(merged: dict[Any, Any], count: int) -> list[dict[Any, Any]]:
             for row in np.flatnonzero(mask).tolist():
                 infos[row][key] = values[row]
     return infos
+
+
+def read_choice(result: Any, space: spaces.Space[Any], count: int) -> tuple[Any, dict[Any, Array]]:
+    """What a policy returned, as actions and a copy of the extras."""
+    if isinstance(space, spaces.Tuple):  # its actions may be a pair that ends with a dict, too
+        with contextlib.suppress(ValueError):
+            return batches.checked(space, result, count), {}
+    paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)
+    actions, given = result if paired else (result, None)
+    try:
+        actions = batches.checked(space, actions, count)
+    except ValueError as error:
+        raise ValueError(
+            f"The policy must return actions, or actions and a dict of extras, for {count} envs: {error}"
+        ) from None
+    extras = {key: np.asarray(column).copy() for key, column in (given or {}).items()}
+    for key, column in extras.items():
+        if column.shape[:1] != (count,):
+            raise ValueError(
+                f"The policy's extra {key!r} must have a row for each of the {count} envs, "
+                f"but has the shape {column.shape}."
+            )
+    return actions, extras

@@ -21,12 +21,15 @@ from farm_client.launch import opening, output, packing, recipes, setting_up, ve
 from farm_client.launch.opening import FleetDriver
 from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike
+from farm_client.policy import Policy
 from farm_client.protocol import batches
 from farm_client.protocol.batch import Joiner, Steps
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
 from farm_client.protocol.infos import Array
+from farm_client.rollout import PendingRollout, Rollout
 from farm_client.shards.first_ready import FirstReady
+from farm_client.shards.rollouts import Packed, Rollouts
 from farm_client.shards.selection import Selection as Selection
 from farm_client.shards.shard import NativeShard, Shard
 from farm_client.snapshot import Copyable, generators_of, set_generators
@@ -64,6 +67,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         self._joiner = Joiner(self.single_observation_space)
         self._everyone = Selection(driver, None)
         self._first_ready = FirstReady(driver, shards)
+        self._rollouts = Rollouts(driver, shards)
 
     @property
     def bytes_moved(self) -> int:
@@ -139,6 +143,17 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def recv(self, count: int | None = None, *, list_infos: bool = False) -> Steps:
         """The first `count` results to come, or `batch_size`. `info["env_id"]` says whose they are."""
         return self._first_ready.recv(self._rows(count), list_infos)
+
+    def rollout(self, policy: Policy | Sequence[Policy], steps: int) -> Rollout:
+        """Has the farm run `policy` for so many steps of every env, in one round trip.
+
+        A list gives each env its own policy. docs/rollouts.md has the rest.
+        """
+        return self._start_rollout(*self._plan_rollout(policy, steps)).result()
+
+    def rollout_async(self, policy: Policy | Sequence[Policy], steps: int) -> PendingRollout:
+        """Starts a rollout with the policy's present weights. Rollouts and other calls run in their order."""
+        return self._start_rollout(*self._plan_rollout(policy, steps), background=True)
 
     def render(self) -> tuple[Any, ...]:
         frames = self.call("render")
@@ -221,6 +236,35 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
             self.observation_space,
             self.action_space,
         )
+
+    def _plan_rollout(self, policy: Any, steps: int) -> tuple[list[Packed], list[int]]:
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            raise ValueError(
+                "A rollout needs envs that reset themselves. Use AutoresetMode.NEXT_STEP or SAME_STEP."
+            )
+        counts, each = (
+            [positive("steps", steps)] * self.num_envs,
+            packing.per_env("policy", policy, self.num_envs),
+        )
+        for one in each:
+            if not isinstance(one, Policy):
+                raise TypeError(
+                    f"A rollout needs a Policy, not a {type(one).__name__}. Write Policy(function)."
+                )
+        packed = {one: one.pack() for one in dict.fromkeys(each)}
+        return [packed[one] for one in each], counts
+
+    def _start_rollout(
+        self, policies: list[Packed], steps: list[int], *, until_end: bool = False, background: bool = False
+    ) -> PendingRollout:
+        if isinstance(self._shards[0], NativeShard):
+            raise ValueError("A policy on the farm steps each env by itself. Leave native off.")
+        if self._first_ready.out and not self.closed:
+            raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
+        calls = self._rollouts.start(policies, steps, until_end)
+        if background:
+            self._rollouts.keep_moving(list(calls.values()))
+        return PendingRollout(self._driver, calls, self.num_envs, max(steps))
 
     def _rows(self, count: int | None) -> int:
         return self.batch_size if count is None else positive("count", count)

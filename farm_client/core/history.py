@@ -13,7 +13,7 @@ from farm_client.core.saved import History
 from farm_client.protocol import batches
 from farm_client.protocol.batch import columns_of
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import BATCHES, JOURNAL_ENTRY_BYTES, RESETS, STEPS, Notes
+from farm_client.protocol.messages import BATCHES, JOURNAL_ENTRY_BYTES, RESETS, STEPS, Notes, Op
 from farm_client.protocol.values import Message, copy_of
 
 _start_of = operator.itemgetter(0)
@@ -52,7 +52,7 @@ class Journal:
         if not (self.checkpoints or self.snapshot or self.episodes):
             return 0
         last, _, total = entries[-1] if entries else (None, 0, 0)
-        if request is not last:
+        if last is None or request.number > last.number:
             total += sum(map(len, request.message)) + JOURNAL_ENTRY_BYTES
             entries.append((request, seconds, total))
         if total - entries[0][2] <= self.limit:
@@ -109,11 +109,12 @@ class Journal:
         self._drop_unneeded()
 
     def _note_bases(self, notes: Notes, number: int) -> None:
+        after = number if notes.played else number + 1  # one from a rollout knows how much of that to skip
         for index, state in notes.checkpoints.items():
-            self.checkpoints[index] = number + 1, state
+            self.checkpoints[index] = after, state
             self.episodes.pop(index, None)
         for index, state in notes.episodes.items():
-            self.episodes[index] = number + 1, state
+            self.episodes[index] = after, state
         if notes.snapshot:
             self.snapshot = number, notes.snapshot
         if self.snapshot:
@@ -145,6 +146,8 @@ class LastSeen:
         self._since: dict[int, tuple[Any, int]] = {}  # by env: a later batch, and the env's row in it
 
     def add(self, op: int, results: list[Any]) -> None:
+        if op == Op.ROLLOUT:
+            results = [batch for one in results for batch in (one["last"] if type(one) is dict else [one])]
         if op in BATCHES:
             for batch in results:
                 if batch[1] is None:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -44,6 +44,20 @@ _REMEMBERED_WORKERS = 16
 _REMEMBERED = frozenset({Op.SET, Op.SNAPSHOT})
 
 
+class Sequel(Protocol):
+    """For a call that may take several requests. Both methods are given the results so far."""
+
+    @property
+    def asks_for_all(self) -> bool:
+        """Whether its present request is meant to be its last."""
+
+    def following(self, results: list[Any]) -> Message | None:
+        """The next request, if the call is not finished."""
+
+    def after_crash(self, results: list[Any]) -> tuple[Message, bool]:
+        """The request in place of the lost one, and whether it asks for less."""
+
+
 class Call(Struct, eq=False):
     """A request of the user's, such as a step, and what came of it."""
 
@@ -53,6 +67,8 @@ class Call(Struct, eq=False):
     timeouts: int = 1  # how many times call_timeout it may take
     persistent: bool = False  # it stays queued, and does not fail, if no new worker can be had
     saved: Saved | None = None  # for a restore, which is a procedure and no request
+    sequel: Sequel | None = None
+    earlier: Sequence[Any] = ()  # the results of its earlier requests
     queued: bool = False
     request: Frame | None = None  # with its number, once it is the oldest call
     results: Any = None  # a list, once the replies have been applied
@@ -135,6 +151,24 @@ class Lease:
                 unsent.append(stream)
         return unsent
 
+    def ahead(self, call: Call) -> Stream | None:
+        """The stream, if `call` may be announced to the worker while the one before it is in flight."""
+        if (
+            self.state is not LIVE
+            or len(self.streams) > 1
+            or len(self.calls) != 2
+            or self.calls[1] is not call
+        ):
+            return None
+        before, stream = self.calls[0], self.streams[0]
+        in_flight = stream.connected and stream.waiting and stream.sent is before.request
+        follows = before.sequel and before.sequel.asks_for_all and "rollouts" in stream.features
+        return stream if in_flight and follows else None
+
+    def announced(self, call: Call, message: Message) -> None:
+        """Its request need not repeat all that the announcement had."""
+        call.message = message
+
     def receive(self, stream: Stream, frame: Frame, now: float) -> bool:
         """True if the frame was the stream's reply. If this raises a FarmError, pass that to `reject`."""
         if not stream.read(frame, now):
@@ -182,8 +216,29 @@ class Lease:
             if self.state is LIVE:
                 self.fire(Event.SUSPENDED)
             return False
+        if call.sequel and self._goes_on(call, call.sequel):
+            return False
         call.done = True
         self.calls.popleft()
+        return True
+
+    def _goes_on(self, call: Call, sequel: Sequel) -> bool:
+        if call.errors:
+            return False
+        try:
+            if (message := sequel.following(results := [*call.earlier, *call.results])) is None:
+                return False
+        except (*MALFORMED, FarmError) as error:
+            self.fail(call, malformed(self.where(), error))
+            return False
+        call.earlier, call.results, call.request, call.message, call.crashes, call.blamed = (
+            results,
+            None,
+            None,
+            message,
+            0,
+            0,
+        )
         return True
 
     def _apply(self, call: Call, request: Any, results: list[Any], notes: Notes | None) -> None:
@@ -193,6 +248,12 @@ class Lease:
                 errors, suspended = [*errors, *self.note(notes, request.number)], notes.suspended
             if self.last_seen:
                 self.last_seen.add(call.op, results)
+            if request.op == Op.ROLLOUT:
+                request = Frame(
+                    Op.PLAY if notes and notes.played else 0,
+                    request.number,
+                    encode((notes and notes.played,)),
+                )
             if request.op in JOURNALLED and (oldest := self.journal.record(request, self.streams[0].seconds)):
                 self._overflow(oldest)
             if call.op == Op.SET:
@@ -270,7 +331,8 @@ class Lease:
 
     def fail(self, call: Call, error: FarmError) -> None:
         self.journal.forget(call.suspended)  # their resets will never run
-        call.results, call.errors, call.suspended = [], [error], {}
+        kept = call.results if call.sequel and call.results else []
+        call.results, call.errors, call.suspended = kept, [error], {}
 
     def finish(self, call: Call) -> None:
         call.results = []
@@ -355,6 +417,9 @@ class Lease:
         if call:
             call.request = call.continuation = None
             call.crashes, call.blamed = call.crashes + 1, call.blamed + blame
+            if call.sequel and not call.suspended:
+                call.message, smaller = call.sequel.after_crash(list(call.earlier))
+                call.blamed = 0 if smaller else call.blamed  # until it is down to the step that crashes
         self.fire(Event.CRASHED)
 
 
@@ -375,6 +440,7 @@ def _merged(streams: list[Stream]) -> Reply:
         warnings=[text for notes in each for text in notes.warnings],
         digests=[next((digest for digest in own if digest is not None), None) for own in digests],
         checkpoints={index: state for notes in each for index, state in notes.checkpoints.items()},
+        played=[record for notes in each for record in notes.played],
         env_warnings=[warning for notes in each for warning in notes.env_warnings],
         episodes={index: state for notes in each for index, state in notes.episodes.items()},
         suspended={index: state for notes in each for index, state in notes.suspended.items()},

@@ -61,13 +61,19 @@ class Stream:
 
     def read(self, frame: Frame, now: float) -> bool:
         """Takes in a frame from the worker. True if it was the reply."""
-        if self.request and frame.number == self.request.number and self.reply is None:
-            if frame.op == Op.REPLY:
-                self.reply = decode_reply(frame.message)
-                return True
-            if frame.op == Op.WORKING:  # another part of the request has begun, such as the next env's reset
-                self.deadline = max(self.deadline, now + max(self.timeout, self.seconds))
-                return False
+        if (
+            frame.op == Op.REPLY
+            and self.request
+            and frame.number == self.request.number
+            and self.reply is None
+        ):
+            self.reply = decode_reply(frame.message)
+            return True
+        # Another part of the request has begun, such as the next env's reset. A rollout that was announced
+        # ahead reports under the number before its own.
+        if frame.op == Op.WORKING and self.request and frame.number <= self.request.number:
+            self.deadline = max(self.deadline, now + max(self.timeout, self.seconds))
+            return False
         if frame.op == Op.GOODBYE:
             self.release()
             raise LeaseLost(f"Farm {self.farm.name}: {printable(str(decode(frame.message)))} Make a new env.")

@@ -1,4 +1,4 @@
-"""A progress bar for slow starts, on a terminal only."""
+"""A progress bar for slow jobs, on a terminal only."""
 
 import contextlib
 import sys
@@ -9,8 +9,12 @@ _PATIENCE_SECONDS = 2.0
 _WIDTH = 24
 
 
+def starting(total: int, *, show: bool) -> contextlib.AbstractContextManager[Callable[[int], None] | None]:
+    return bar("Starting workers", total, show=show)
+
+
 @contextlib.contextmanager
-def starting(total: int, *, show: bool) -> Iterator[Callable[[int], None] | None]:
+def bar(label: str, total: int, *, show: bool) -> Iterator[Callable[[int], None] | None]:
     if not show or sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
@@ -19,10 +23,10 @@ def starting(total: int, *, show: bool) -> Iterator[Callable[[int], None] | None
     def draw(done: int) -> None:
         if time.monotonic() > show_at:
             bar = "#" * (_WIDTH * done // total)
-            print(f"\rStarting workers [{bar:<{_WIDTH}}] {done}/{total}", end="", file=sys.stderr, flush=True)
+            print(f"\r{label} [{bar:<{_WIDTH}}] {done}/{total}", end="", file=sys.stderr, flush=True)
 
     try:
         yield draw
     finally:
         if time.monotonic() > show_at:
-            print("\r" + " " * (_WIDTH + 32) + "\r", end="", file=sys.stderr, flush=True)
+            print("\r" + " " * (_WIDTH + len(label) + 24) + "\r", end="", file=sys.stderr, flush=True)

@@ -18,9 +18,13 @@ class FarmError(Exception):
     """The base of every error that envfarm raises."""
 
     steps: Sequence[Any] = ()  # that a `step_many` had finished
+    rollout: Any = None  # with the steps that a rollout had finished
 
     def keep_steps(self, steps: Sequence[Any]) -> None:
         self.steps = steps
+
+    def keep_rollout(self, rollout: Any) -> None:
+        self.rollout = rollout
 
     def add_remark(self, text: str) -> None:
         """As `add_note`, but it shows in `str(error)`, and on Python 3.10."""

@@ -45,12 +45,15 @@ class Op:
     RESUME = 24
     SET_UP = 25
     APPLY = 26
+    ROLLOUT = 27
+    AHEAD = 28  # has no reply: the next request will be this ROLLOUT, which may start as soon as it can
+    PLAY = 29  # only in a journal: the steps of a ROLLOUT
 
 
-STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH})
+STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH, Op.ROLLOUT})
 RESETS = frozenset({Op.RESET, Op.RESET_BATCH})
-BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH})
-JOURNALLED = STEPS | RESETS | {Op.CALL, Op.SET, Op.APPLY}
+BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH, Op.ROLLOUT})
+JOURNALLED = STEPS | RESETS | {Op.CALL, Op.SET, Op.APPLY, Op.PLAY}
 JOURNAL_ENTRY_BYTES = 350  # what a client's journal spends on an entry beside its payload
 SPACES = ("observation_space", "action_space")
 
@@ -179,6 +182,7 @@ class Notes(Struct):
     # Checkpoints, taken at a reset, of envs that may keep more across episodes than these hold.
     episodes: dict[int, bytes] = {}
     env_warnings: list[EnvWarning] = []  # `warnings` are the farm's own
+    played: list[bytes] = []  # what the journal is to record of a ROLLOUT, for a PLAY
 
 
 class Offer(Struct, frozen=True):

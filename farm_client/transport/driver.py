@@ -19,7 +19,7 @@ from farm_client.core.states import LIVE
 from farm_client.core.stream import Stream
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Closed, EnvCrashed, FarmError
-from farm_client.protocol.messages import EnvWarning
+from farm_client.protocol.messages import EnvWarning, Op
 from farm_client.protocol.values import Message
 from farm_client.support.parallel import in_parallel
 from farm_client.transport import env_warnings, polling, watchdog
@@ -76,6 +76,18 @@ class Driver:
             if not review_at:
                 self._review(now)
 
+    def send_ahead(self, call: Call, shorter: Message) -> None:
+        """Lets the worker start on a queued rollout when it ends the last, and not a round trip later."""
+        with self._lock:
+            if call.lease not in self._recoveries and (stream := call.lease.ahead(call)) and stream.request:
+                self._review_at, self._transferring = 0.0, call.lease
+                try:
+                    stream.connection.send(Op.AHEAD, stream.request.number, call.message)
+                except OSError:
+                    stream.disconnect()
+                self._transferring = None
+                call.lease.announced(call, shorter)
+
     def wait(self, calls: Sequence[Call]) -> None:
         """Until all are done, or one has crashed: a slow worker must not hide another's death."""
         if self._pid != _pid:
@@ -124,7 +136,12 @@ class Driver:
 
     def attend(self) -> None:
         """For the watchdog: mends what has broken while nobody is calling."""
-        if monotonic() > self._review_at + _REVIEW_SECONDS and self._lock.acquire(blocking=False):
+        if monotonic() > self._review_at + _REVIEW_SECONDS:
+            self.pump()
+
+    def pump(self) -> None:
+        """For another thread than the caller's: moves the calls along, unless the caller is doing that."""
+        if self._lock.acquire(blocking=False):
             try:
                 self._end_recoveries(self.leases)
                 self._turn(0, unattended=True)
@@ -197,7 +214,7 @@ class Driver:
                 lease.check(self._polled)
                 if lease.calls:
                     self._send(lease, now)
-                if lease.needs_procedure and (lease.calls or unattended):
+                if lease.needs_procedure and (lease.calls or (unattended and lease.options.recovers)):
                     self._recoveries[lease] = Recovery(lease, self.runners[lease])
             if lease in self._recoveries:
                 self._recoveries[lease].start()

@@ -1,5 +1,6 @@
 """What a token holder cannot do on a farm without --allow-code."""
 
+import cloudpickle
 import marshal
 from functools import partial
 
@@ -69,7 +70,7 @@ def test_a_factory_is_refused_with_the_remedy(box, tmp_path):
 
 @pytest.mark.parametrize("place", ["factory", "code_kwargs", "wrappers"])
 def test_a_worker_unpickles_nothing(refusal, tmp_path, place):
-    code = farm_client.launch.recipes.cloudpickle.dumps(Touch(tmp_path / "ran"))
+    code = cloudpickle.dumps(Touch(tmp_path / "ran"))
     assert isinstance(refusal(**{place: [{"code": code}] if place == "wrappers" else code}), NotAllowed)
     assert not (tmp_path / "ran").exists()
 

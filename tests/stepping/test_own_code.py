@@ -1,4 +1,4 @@
-"""Edit, run: `py_modules` sends the user's package, and each lease keeps the version that it was made with."""
+"""Edit, run: `py_modules` sends the user's package, and each lease keeps its version."""
 
 import base64
 import functools

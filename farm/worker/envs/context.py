@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from farm.worker.config import Config
 from farm.worker.envs.stand_ins import with_stand_ins
+from farm.worker.process import status_block
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm_client.protocol import limits
@@ -46,6 +47,8 @@ class Context:
         self.promised_exact = exact
         self.reward_shape: tuple[int, ...] = ()  # of one env's reward, which a filler needs too
         self.replaying = False
+        self.step_counter = status_block.STEPS  # the field that counts steps now
+        self.steps_played: int | None = None  # in a rollout: with the one that is running
         self.notes: Notes | None = None
         self._warned: set[str] = set()
 
@@ -85,6 +88,9 @@ class Context:
         limits.check("The size of a reward", math.prod(shape), _LARGEST_REWARD, "Put the rest in the info.")
         self.reward_shape = shape
 
+    def count_played(self, steps: int | None) -> None:
+        self.steps_played = steps
+
     def withdraw_promise(self) -> None:
         self.promised_exact = False
 
@@ -92,10 +98,11 @@ class Context:
     def replay(self) -> Iterator[None]:
         """Drops the notes of what runs inside, which the holder got the first time."""
         before, self.notes, self.replaying = self.notes, None, True
+        self.step_counter = status_block.REPLAYED_STEPS
         try:
             yield
         finally:
-            self.replaying, self.notes = False, before
+            self.replaying, self.notes, self.step_counter = False, before, status_block.STEPS
 
     def travelling(self, info: Any) -> Any:
         """`info` with a stand-in, and a warning, for each part that cannot travel."""

@@ -117,4 +117,5 @@ def _after_fork() -> None:
         runner.part_from_parent()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):  # `farm check` imports this on any system
+    os.register_at_fork(after_in_child=_after_fork)

@@ -14,6 +14,7 @@ from farm.worker import permissions
 from farm.worker.envs import checkpoint, event_loop, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
+from farm.worker.policies.memory import Memory
 from farm.worker.process import status_block
 from farm_client.protocol.messages import parse
 from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
@@ -55,6 +56,9 @@ class Hosted:
         self._context = context
         self._phase_when_back = Phase.UNSTARTED  # from being absent
         self._told_of_starting_over = False  # by this worker or, across recycles, an earlier one
+        self._memory: Memory | None = None  # of a policy that runs here
+        self._policy_seed: int | None = None  # for that memory, which most envs never need
+        self._steps_played = 0  # of a rollout, before the checkpoint that this env was restored from
         self._has_had_episode = False  # since its last checkpoint
         self._has_checks = known.is_known(env)  # steps still pass through Gymnasium's checking wrappers
         self._play: Callable[[Any], Step] = self._play_tracked if context.track else env.step
@@ -106,6 +110,16 @@ class Hosted:
             self.carryover.note_assignment(name)
         return was_set
 
+    def policy_memory(self) -> Memory:
+        if self._memory is None:
+            self._memory = Memory()
+            self._memory.seed(self._policy_seed)
+        return self._memory
+
+    def take_steps_played(self) -> int:
+        played, self._steps_played = self._steps_played, 0
+        return played
+
     def continue_from(self, data: bytes) -> Step:
         """Runs the reset before which the env was suspended, here or in an earlier worker."""
         moved = self.phase is not Phase.SUSPENDED
@@ -126,6 +140,7 @@ class Hosted:
         saved = loads(data)
         self._restore_state(saved["state"])
         self.digest = parse(saved.get("digest", 0), int)
+        self._steps_played = parse(saved.get("played", 0), int)
         if "digest" in saved:  # so that the digest runs on, as it did
             self.carryover.spoil("an earlier call")
         if "lost" in saved:
@@ -157,6 +172,8 @@ class Hosted:
 
     def _suspend(self, seed: int | None, options: Any, outcome: Step) -> None:
         context = self._context
+        if self._memory:
+            self._memory.end_episode()
         self.carryover.check_assignments()
         if context.promised_exact and not self.carryover.exact:
             context.withdraw_promise()
@@ -192,12 +209,19 @@ class Hosted:
         state = checkpoint.take(self.env, self.carryover.assigned, with_globals=with_globals)
         if self._context.reward_shape:
             state["reward_shape"] = self._context.reward_shape
+        state["policy"] = self._policy_seed, self._memory and self._memory.save()
+        if played := self._context.steps_played:
+            what_follows["played"] = played
         return dumps({"state": state, **what_follows})
 
     def _restore_state(self, state: dict[str, Any]) -> None:
         for name in state["attributes"]:  # a checkpoint has been through the client's hands
             permissions.check_attribute(self._context.config, name)
         checkpoint.restore(self.env, state)
+        self._policy_seed, memory = parse(state.get("policy", (None, None)), tuple[int | None, Any])
+        self._memory = None
+        if memory:
+            self.policy_memory().load(memory)
         if "reward_shape" in state:
             self._context.learn_reward_shape(parse(state["reward_shape"], tuple[int, ...]))
         for name in state["attributes"]:
@@ -223,9 +247,12 @@ class Hosted:
             observation, info = self.env.reset(seed=seed, options=options)
         finally:
             context.progress.renew(left)
+        if type(seed) is int and seed >= 0:
+            self._memory, self._policy_seed = None, seed
+        elif self._memory:
+            self._memory.end_episode()
         if self._has_checks:
-            self._has_had_episode = False  # since its last checkpoint
-        self._has_checks = known.pass_spent_checks(self.env)
+            self._has_checks = known.pass_spent_checks(self.env)
         if context.track:
             self.digest = checkpoint.after_reset(self.digest, observation, self.env)
         reward, terminated, truncated, final = outcome
@@ -282,7 +309,7 @@ def step_each(
             missing.append(env)
     if missing:
         envs = [env for env in envs if env not in missing]
-    status[status_block.STEPS] += len(envs)
+    status[context.step_counter] += len(envs)
     return [*map(_last_of, envs)], envs
 
 

@@ -14,9 +14,20 @@ _QUIET_SECONDS = 0.25  # well within the slack that a holder adds to each deadli
 class Progress:
     """Moves the deadline that the keeper enforces, and tells the holder, who keeps one too."""
 
-    def __init__(self, status: memoryview[float], report: Callable[[], None]) -> None:
-        self._status, self._report = status, report
+    def __init__(
+        self, status: memoryview[float], report: Callable[[], None], flush: Callable[[], None]
+    ) -> None:
+        self._status, self._report, self._flush = status, report, flush
         self._report_at = math.inf
+
+    @property
+    def allowed(self) -> float:
+        return self._status[status_block.ALLOWED_SECONDS]
+
+    def next_step(self) -> None:
+        """In a rollout, during which the reply to the last one may still be going out."""
+        self.renew()
+        self._flush()
 
     def begin(self, seconds: float, reporting: bool) -> float:
         """Starts a request whose parts may each take `seconds`. Returns the time."""

@@ -10,6 +10,10 @@ from farm.worker.config import Config
 from farm.worker.process import status_block
 
 
+def _steps_of(status: list[float] | memoryview[float]) -> float:
+    return status[status_block.STEPS] + status[status_block.REPLAYED_STEPS]
+
+
 class RecycleRule:
     """The counts are for each env, and go on across the leases that one process serves."""
 
@@ -29,7 +33,7 @@ class RecycleRule:
 
     def inherit(self, earlier: list[float]) -> None:
         """A copy has its original's leaks. `earlier` is the original's status block."""
-        self._earlier_steps += earlier[status_block.STEPS]
+        self._earlier_steps += _steps_of(earlier)
         self._exceeded = self._exceeded or bool(earlier[status_block.DUE])
 
     def is_due(self, index: int) -> bool:
@@ -39,7 +43,7 @@ class RecycleRule:
         return self._exceeded or bool(self._status[status_block.DUE])
 
     def _is_past_a_limit(self, resets: int) -> bool:
-        config, steps = self._config, self._earlier_steps + self._status[status_block.STEPS]
+        config, steps = self._config, self._earlier_steps + _steps_of(self._status)
         if config.recycle_resets and resets >= config.recycle_resets:
             return True
         if config.recycle_steps and steps >= config.recycle_steps * max(self._status[status_block.ENVS], 1):

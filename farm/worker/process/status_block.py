@@ -29,6 +29,7 @@ SHORTEST_SECONDS = 14  # no call gets less, so the keeper may sleep this long. 0
 OUTDATED = 15  # it exits to be started again, with the code that is on disk now
 LOG_START = 16  # how much it had printed when its present log file began
 FLUSHES = 17
+REPLAYED_STEPS = 18  # they are no work for the trainer, and so not in STEPS
 
 STARTING, IDLE, BUILDING, SERVING, CLEARING = range(5)
 OUTDATED_ITSELF, OUTDATED_WITH_TEMPLATE = 1, 2

@@ -102,6 +102,10 @@ class Replay(_Tuple, frozen=True):
     calls: list[tuple[int, int, bytes, bytes]]  # number, op, tree, blob
 
 
+class Play(_Tuple, frozen=True):
+    records: list[bytes]
+
+
 class Lose(_Tuple, frozen=True):
     lost: dict[int, tuple[dict[str, Any], tuple[Any, bool] | None]]  # by index: what `Hosted.lose` takes
 

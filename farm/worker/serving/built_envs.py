@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from farm.worker.process import forkable
 import contextlib
 import functools
 import importlib
@@ -24,6 +25,7 @@ from farm.worker.process import console, files, status_block, turns
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm.worker.serving.host import Host
+from farm.worker.serving.rollouts import Rollouts
 from farm.worker.serving.snapshots import ReplaySchedule, Snapshots
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure, NotAllowed, ProtocolError, UnknownEnv
@@ -54,6 +56,7 @@ class BuiltEnvs:
         self._warm = assignment.warm  # the env to build ahead of each lease
         self._tainted = False  # code that we don't know has run here
         self._is_copy = self._is_set_up = False
+        self._rollouts: Rollouts | None = None
         self._code: str | None = None
 
     @property
@@ -124,6 +127,14 @@ class BuiltEnvs:
         self._warm = first if first in config.envs else None
         self._status[status_block.PHASE] = status_block.SERVING
 
+    @property
+    def recorded_bytes(self) -> int:
+        return self._rollouts.recorded_bytes if self._rollouts else 0
+
+    def rollouts(self, host: Host) -> Rollouts:
+        self._rollouts = self._rollouts or Rollouts(host)
+        return self._rollouts
+
     def go_on_as_copy(self) -> None:
         """In a worker that has just been forked from a snapshot. It serves one lease, and builds nothing."""
         earlier, self._is_copy = self.snapshots.status_then, True
@@ -150,7 +161,7 @@ class BuiltEnvs:
     def end_lease(self, lease: str, timeout: float) -> tuple[bool, list[Failure]]:
         """Returns whether the process can serve another lease, and what the envs' `close` raised."""
         status = self._status
-        used, self.host, self.schedule = self.host is not None, None, None
+        used, self.host, self.schedule, self._rollouts = self.host is not None, None, None, None
         failed = status[status_block.PHASE] == status_block.BUILDING
         # In this order: the daemon takes a worker whose lease has ended and that is not CLEARING for free.
         status[status_block.PHASE] = status_block.CLEARING
@@ -165,7 +176,7 @@ class BuiltEnvs:
         if self._config.own_process:
             random.seed()
             np.random.seed()
-        return not (failures or due or self._tainted), failures
+        return not (failures or due or self._tainted) and self.snapshots.are_possible(), failures
 
     def close(self, timeout: float) -> list[Failure]:
         """Each env has `timeout` seconds."""

@@ -27,7 +27,7 @@ def restore(host: Host, request: arguments.Restore) -> list[Any]:
 
 def replay(host: Host, request: arguments.Replay, run: Callable[[Host, int, Message], Any]) -> list[Any]:
     """Runs old requests again, each on the envs whose checkpoints came before it."""
-    if any(op not in JOURNALLED for _, op, _, _ in request.calls):
+    if any(op not in JOURNALLED - {Op.ROLLOUT} for _, op, _, _ in request.calls):
         raise ProtocolError("A journal holds only steps, resets, calls and assignments.")
     envs = host.pick(request.starts)
     with host.context.replay():

@@ -24,13 +24,13 @@ def step(host: Host, result: Step) -> Outgoing:
         flat = not (info or context.track or context.notes) and encode_columns(columns)
         return flat or _stacked(host, [host.simulator.as_batch(result)])
     if context.notes or context.track != context.tracks_episodes:  # the first release reads no flat digest
-        return _encode(host, [result], travelling_step)
+        return encode_mended(host, [result], travelling_step)
     flat_step = encode_step(result, host.envs[0].digest) if context.track else encode_step(result)
-    return flat_step or _encode(host, [result], travelling_step)
+    return flat_step or encode_mended(host, [result], travelling_step)
 
 
 def steps(host: Host, results: list[Step]) -> Outgoing:
-    return _encode(host, results, travelling_step)
+    return encode_mended(host, results, travelling_step)
 
 
 def reset(host: Host, results: list[Step]) -> Outgoing:
@@ -52,7 +52,7 @@ def batch(host: Host, rows: stacking.Rows) -> Outgoing:
 
 
 def values(host: Host, results: list[Any]) -> Outgoing:
-    return _encode(host, results, _travelling_value)
+    return encode_mended(host, results, _travelling_value)
 
 
 def failure(host: Host, error: Exception) -> Outgoing:
@@ -80,10 +80,10 @@ def _stacked(host: Host, batches: list[Any]) -> Outgoing:
         flat = encode_batch(batches[0], digests_of(host.envs) if context.track else ())
         if flat:
             return flat
-    return _encode(host, batches, travelling_step)
+    return encode_mended(host, batches, travelling_step)
 
 
-def _encode(host: Host, results: list[Any], mend: Callable[[Host, Any], Any]) -> Outgoing:
+def encode_mended(host: Host, results: list[Any], mend: Callable[[Host, Any], Any]) -> Outgoing:
     """If a result cannot travel, `mend` makes it fit or raises an error that names the part."""
     context = host.context
     if context.track:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from farm.worker.serving import arguments, attributes, recovery, replies, stepping
+from farm.worker.serving import arguments, attributes, recovery, replies, rollouts, stepping
 from farm.worker.serving.arguments import reader
 from farm.worker.serving.built_envs import BuiltEnvs
 from farm.worker.serving.host import Host
-from farm_client.protocol.errors import Failure, ProtocolError
+from farm_client.protocol.errors import Failure, FarmError, ProtocolError
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import Notes, Op, fields
 from farm_client.protocol.replies import decode_action, encode_reply
+from farm_client.protocol.rollouts import Played, RolloutRequest
 from farm_client.protocol.values import Message
 
 FEATURES = [
     "snapshots",
     "py_modules",
+    "rollouts",
 ]  # what a worker can do beyond the first release, which it says in its hello
 
 
@@ -84,6 +87,23 @@ def _resume(built: BuiltEnvs, request: arguments.Resume) -> list[Any]:
     return [(fields(now), None if same else as_built)]
 
 
+def _rollout(built: BuiltEnvs, request: RolloutRequest) -> Played:
+    return built.rollouts(_host_of(built)).run(request)
+
+
+def _reply_to_rollout(built: BuiltEnvs, played: Played) -> Outgoing:
+    return rollouts.reply(_host_of(built), played)
+
+
+def may_start_ahead(built: BuiltEnvs, message: Message) -> int | None:
+    """For AHEAD: the rollout's key, if the one before was whole. Else that one has more requests to come."""
+    with contextlib.suppress(FarmError):  # the request itself will be told
+        own, request = built.rollouts(_host_of(built)), read_rollout(message)
+        if own.take_parts(request) and own.whole:
+            return request.key
+    return None
+
+
 def _host_of(built: BuiltEnvs) -> Host:
     if not built.host:
         raise ProtocolError(_NOT_BUILT)
@@ -103,6 +123,7 @@ def _run_again(host: Host, op: int, message: Message) -> Any:
     return request.run(host, request.read(message))
 
 
+read_rollout = reader(RolloutRequest)
 _NOT_BUILT = "The lease's env has not been built yet."
 _REQUESTS: dict[int, Request] = {
     Op.SET_UP: Request(reader(arguments.SetUp), _set_up, _reply_for_built, on_host=False),
@@ -116,6 +137,8 @@ _REQUESTS: dict[int, Request] = {
     Op.STEP_MANY: Request(reader(list), stepping.step_many, replies.steps),
     Op.RESET_BATCH: Request(reader(arguments.ResetBatch), stepping.reset_batch, replies.batch),
     Op.STEP_BATCH: Request(arguments.read_step_batch, stepping.step_batch, replies.batch),
+    Op.ROLLOUT: Request(read_rollout, _rollout, _reply_to_rollout, on_host=False),
+    Op.PLAY: Request(reader(arguments.Play), rollouts.play, replies.values),
     Op.CALL: Request(reader(arguments.Call), attributes.call, replies.values),
     Op.APPLY: Request(reader(arguments.Apply), attributes.apply, replies.values),
     Op.GET: Request(reader(arguments.Attribute), attributes.get, replies.values),

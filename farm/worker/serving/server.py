@@ -34,7 +34,7 @@ _TAKEN_OVER = "Another holder has attached to this lease."
 class Server:
     def __init__(self, folder: str, control: socket.socket, assignment: Assignment) -> None:
         self._status = status_block.open_block(folder)
-        self._progress = Progress(self._status, self._say_working)
+        self._progress = Progress(self._status, self._say_working, self._flush)
         self._snapshots = Snapshots(folder, assignment.config, self._descriptors)
         self._built = BuiltEnvs(folder, assignment, self._status, self._progress, self._snapshots)
         self._farm_timeout, self._own_process = assignment.config.call_timeout, assignment.config.own_process
@@ -55,6 +55,9 @@ class Server:
         self._ended = ""  # the last lease
         self._number = 0  # of the last request, whose reply is kept in case it comes again
         self._reply: Outgoing = _NOTHING
+        self._ahead: tuple[int, Outgoing] | None = (
+            None  # a rollout that ran before its request: key and reply
+        )
 
     @property
     def closing(self) -> bool:
@@ -119,24 +122,38 @@ class Server:
         assert hello
         if op == Op.CLOSE:
             self._close_lease(hello.lease, number, message)
+        elif op == Op.AHEAD:
+            key = requests.may_start_ahead(self._built, message)
+            if key is not None and number == self._number and not self._ahead:
+                self._ahead = key, self._run(hello, Op.ROLLOUT, message)
         elif number > self._number:
-            start, self._number = self._progress.begin(hello.timeout, hello.progress), number
-            if (schedule := self._built.schedule) and schedule.due and op in JOURNALLED:
-                schedule.run()
-                start = monotonic()
-            self._reply = requests.answer(self._built, op, message)
-            status[status_block.QUIET_SINCE] = end = monotonic()
-            status[status_block.DEADLINE] = 0
+            self._number = number
+            self._reply = (self._ahead and self._take_ahead(op, message)) or self._run(hello, op, message)
             try:
                 wire.send(Op.REPLY, number, self._reply)
             finally:  # after the send, so that the holder does not wait for it
                 status[status_block.INDEX] = -1
-                if op in STEPS:
-                    status[status_block.STEP_SECONDS] += end - start
-                if schedule:
-                    schedule.count(end - start, len(message[0]) + len(message[1]), hello.timeout, end)
         elif number == self._number:
             wire.send(Op.REPLY, number, self._reply)
+
+    def _run(self, hello: Hello, op: int, message: Message) -> Outgoing:
+        start, status = self._progress.begin(hello.timeout, hello.progress), self._status
+        if (schedule := self._built.schedule) and schedule.due and op in JOURNALLED:
+            schedule.run()
+            start = monotonic()
+        reply = requests.answer(self._built, op, message)
+        status[status_block.QUIET_SINCE] = end = monotonic()
+        status[status_block.DEADLINE] = 0
+        if op in STEPS:
+            status[status_block.STEP_SECONDS] += end - start
+        if schedule:
+            size = len(message[0]) + len(message[1]) if op != Op.ROLLOUT else self._built.recorded_bytes
+            schedule.count(end - start, size, hello.timeout, end)
+        return reply
+
+    def _take_ahead(self, op: int, message: Message) -> Outgoing | None:
+        (key, reply), self._ahead = self._ahead or (0, None), None
+        return reply if op == Op.ROLLOUT and requests.read_rollout(message).key == key else None
 
     def _serve_control_socket(self) -> None:
         match self._handshakes.poll(wait=self._wire is None):
@@ -160,7 +177,7 @@ class Server:
             return
         if not same_holder:
             self._say(Op.GOODBYE, 0, encode(_TAKEN_OVER))
-            self._number = 0
+            self._number, self._ahead = 0, None
         self._hang_up()
         self._hello, self._wire = hello, wire
         wire.wake_on(self._handshakes.fileno())
@@ -201,6 +218,7 @@ class Server:
         self._progress.begin(self._timeout, reporting)
         reusable, failures = self._built.end_lease(lease, self._timeout)
         self._hello, self._ended, self._number, self._reply = None, lease, 0, _NOTHING
+        self._ahead = None
         if reusable:
             self._built.mark_log(lease)
         if not reusable:
@@ -223,6 +241,11 @@ class Server:
 
     def _say_working(self) -> None:
         self._say(Op.WORKING, self._number, encode(()))
+
+    def _flush(self) -> None:
+        if self._wire and self._wire.unsent:
+            with contextlib.suppress(OSError):
+                self._wire._flush()
 
     def _say(self, op: int, number: int, message: Message) -> None:
         if self._wire:

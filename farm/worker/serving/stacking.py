@@ -33,7 +33,7 @@ def stack(host: Host, rows: Rows) -> list[Any]:
         stacked = batches.stack(host.observation_space, observations)
     except (ValueError, TypeError, LookupError):
         return stack(host, _those_that_fit(host, rows))
-    flags = np.frombuffer(bytes(map(bool, terminated + truncated)), np.bool_).reshape(2, -1)
+    flags = stack_flags(terminated, truncated)
     return [(stacked, indices, stack_rewards(host.context, rewards), flags, infos.tabulate(info))]
 
 
@@ -50,6 +50,10 @@ def _those_that_fit(host: Host, rows: Rows) -> Rows:
     if len(fitting) == len(steps):
         raise ValueError("The envs' observations cannot be stacked into one batch.")
     return rows_of(host, fitting)
+
+
+def stack_flags(terminated: tuple[Any, ...], truncated: tuple[Any, ...]) -> np.ndarray[Any, Any]:
+    return np.frombuffer(bytes(map(bool, terminated + truncated)), np.bool_).reshape(2, -1)
 
 
 def stack_rewards(context: Context, rewards: Sequence[Any]) -> np.ndarray[Any, Any]:

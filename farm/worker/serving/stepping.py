@@ -10,7 +10,6 @@ import numpy as np
 
 from farm.worker.envs.hosted import Hosted, step_each
 from farm.worker.envs.kinds.interface import Step
-from farm.worker.process import status_block
 from farm.worker.serving import arguments, replies
 from farm.worker.serving.host import Host
 from farm.worker.serving.stacking import Rows, rows_of
@@ -31,7 +30,7 @@ def step(host: Host, action: Any) -> Step:
     observation, reward, terminated, truncated, info = env.step(action)
     if not env.carryover.exact:  # the sweep shows that exact envs leave their spaces alone
         host.note_spaces(after_step=True)
-    host.status[status_block.STEPS] += host.simulator.size
+    host.status[host.context.step_counter] += host.simulator.size
     return observation, reward, terminated, truncated, info
 
 

@@ -1,0 +1,205 @@
+"""A rollout: a run of ordinary steps whose actions the worker chooses, and is journalled as those."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from farm.worker.envs.hosted import Hosted, step_each
+from farm.worker.envs.kinds.interface import Step
+from farm.worker.policies import Actor, PolicyError, PolicyStore
+from farm.worker.serving import arguments, replies, stacking
+from farm.worker.serving.host import Host
+from farm_client.protocol import batches, infos
+from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.frames import Outgoing
+from farm_client.protocol.messages import fields, parse
+from farm_client.protocol.rollouts import KEPT_REQUESTS, Choices, Outcomes, Played, RolloutRequest
+from farm_client.protocol.values import copy_of, dumps, loads
+
+Choice = tuple[Any, Any, dict[str, Any]]  # for one step: observations, actions and extras
+
+
+class Rollouts:
+    """Those of one lease."""
+
+    def __init__(self, host: Host) -> None:
+        self.whole = False  # the last one took every step that was asked for
+        self.recorded_bytes = 0  # of the last one, in the holder's journal
+        self._host = host
+        self._store = PolicyStore(host.context.config)
+        self._used: deque[set[str]] = deque(maxlen=KEPT_REQUESTS)
+
+    def take_parts(self, request: RolloutRequest) -> bool:
+        """Returns whether all that it needs is here."""
+        needed = {digest for policy in request.policies for digest in policy.digests}
+        if not self._used or needed != self._used[-1]:
+            self._used.append(needed)
+        self._store.add(request.parts)
+        self._store.keep_only(set().union(*self._used))
+        return all(digest in self._store for digest in needed)
+
+    def run(self, request: RolloutRequest) -> Played:
+        host, context, self.whole = self._host, self._host.context, False
+        envs = self._checked(request)
+        if not self.take_parts(request):
+            return Played(lacks_parts=True)
+        context.progress.renew(max(context.config.call_timeout, context.progress.allowed))
+        actors = {
+            number: self._store.actor(request.policies[number], host.observation_space, host.action_space)
+            for number in {request.assignment[env.index] for env in envs}
+        }
+        played, done, everyone = Played(), 0, envs
+        try:
+            while envs and not (context.notes and context.notes.failures):
+                actor = _Team(host, [actors[request.assignment[env.index]] for env in envs])
+                last = min(request.steps[env.index] for env in envs)
+                done, envs = self._play(played, envs, actor, range(done, last), request.until_end)
+                envs = [env for env in envs if request.steps[env.index] > done]
+        finally:
+            context.count_played(None)
+            self._record(played, everyone)
+        rows = stacking.rows_of(host, [(env.index, env.last) for env in host.present() if env.last])
+        played.last.extend(stacking.stack(host, rows))
+        self.whole = not (context.notes and (context.notes.failures or context.notes.suspended))
+        return played
+
+    def _checked(self, request: RolloutRequest) -> list[Hosted]:
+        host = self._host
+        host.check_one_each("step counts", request.steps)
+        host.check_one_each("policies", request.assignment)
+        if host.simulator.batched or max(request.assignment) >= len(request.policies):
+            raise ProtocolError("A rollout needs envs that are not a native vector, and a policy for each.")
+        envs = [env for env in host.present() if request.steps[env.index]]
+        if any(env.last is None for env in envs):
+            raise gymnasium.error.ResetNeeded("Cannot start a rollout before calling reset().")
+        return envs
+
+    def _play(
+        self, played: Played, envs: list[Hosted], actor: _Team, steps: range, until_end: bool
+    ) -> tuple[int, list[Hosted]]:
+        """Until an env drops out. Returns the number of the next step, and the envs that can take it."""
+        host, context = self._host, self._host.context
+        space, action_space, progress = host.observation_space, host.batched_action_space, context.progress
+        memories = [env.policy_memory() for env in envs]
+        reuses_buffers = not all(env.carryover.exact for env in envs)
+        choices: list[Choice] = []
+        outcomes: list[Step] = []
+        going, done = envs, steps.start
+        try:
+            latest: list[Any] = [env.last for env in envs]
+            for done in range(steps.start + 1, steps.stop + 1):
+                progress.next_step()
+                context.count_played(done)
+                observations = batches.stack(space, [step[0] for step in latest])
+                if host.form is None:
+                    observations = copy_of(observations)
+                actions, extras = actor.act(observations, memories)
+                choices.append((observations, actions, extras))
+                latest, going = step_each(envs, batches.unstack(action_space, copy_of(actions)), context)
+                outcomes += map(_kept, latest) if reuses_buffers else latest
+                if going is not envs or (until_end and any(step[2] or step[3] for step in latest)):
+                    break
+        except Exception as error:
+            context.fail(error, None)
+        if choices:
+            played.choices.append(_joined(host, envs, choices))
+        whole = len(outcomes) - (0 if going is envs else len(going))
+        for own, part in ((envs, outcomes[:whole]), (going, outcomes[whole:])):
+            if part:
+                played.outcomes.append(_tabulated(host, own, part))
+        return done, [env for env in going if not (until_end and env.last and any(env.last[2:4]))]
+
+    def _record(self, played: Played, envs: list[Hosted]) -> None:
+        context = self._host.context
+        if context.track and played.choices:
+            actions = [(one.indices, one.steps, one.actions) for one in played.choices]
+            memories = {env.index: env.policy_memory().save() for env in envs}
+            context.note().played.append(record := dumps((actions, memories)))
+            self.recorded_bytes = len(record)
+
+
+class _Team:
+    """The actors of some envs, as one."""
+
+    def __init__(self, host: Host, actors: list[Actor]) -> None:
+        self._host = host
+        self._rows: dict[Actor, list[int]] = {}
+        for row, actor in enumerate(actors):
+            self._rows.setdefault(actor, []).append(row)
+        self._order = np.argsort([*itertools.chain(*self._rows.values())])
+        self.act = actors[0].act if len(self._rows) == 1 else self._act_in_turn
+
+    def _act_in_turn(self, observations: Any, memories: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        host, each = self._host, []
+        for actor, rows in self._rows.items():
+            own = batches.take(host.observation_space, observations, np.array(rows))
+            each.append(actor.act(own, [memories[row] for row in rows]))
+            if _shapes(each[-1][1]) != _shapes(each[0][1]):
+                first = next(iter(self._rows)).name
+                raise PolicyError(f"The policies {first!r} and {actor.name!r} must have the same extras.")
+        actions = batches.join(host.action_space, [actions for actions, _ in each])
+        extras = {key: np.concatenate([own[key] for _, own in each])[self._order] for key in each[0][1]}
+        return batches.take(host.action_space, actions, self._order), extras
+
+
+def _shapes(extras: dict[str, Any]) -> dict[str, Any]:
+    return {key: column.shape[1:] for key, column in extras.items()}
+
+
+def _kept(step: Step) -> Step:
+    return None, copy_of(step[1]), step[2], step[3], copy_of(step[4])
+
+
+def _joined(host: Host, envs: list[Hosted], choices: list[Choice]) -> Choices:
+    observations, actions, extras = zip(*choices, strict=True)
+    return Choices(
+        [env.index for env in envs],
+        len(choices),
+        batches.join(host.observation_space, observations),
+        batches.join(host.action_space, actions),
+        {key: np.concatenate([own[key] for own in extras]) for key in extras[0]},
+    )
+
+
+def _tabulated(host: Host, envs: list[Hosted], steps: list[Step]) -> Outcomes:
+    _, rewards, terminated, truncated, info = zip(*steps, strict=True)
+    columns = stacking.stack_rewards(host.context, rewards), stacking.stack_flags(terminated, truncated)
+    return Outcomes([env.index for env in envs], len(steps) // len(envs), *columns, infos.tabulate(info))
+
+
+def reply(host: Host, played: Played) -> Outgoing:
+    return replies.encode_mended(host, [fields(played)], _travelling)
+
+
+def _travelling(host: Host, played: dict[str, Any]) -> dict[str, Any]:
+    outcomes = [one | {"infos": host.context.travelling(one["infos"])} for one in played["outcomes"]]
+    return played | {
+        "outcomes": outcomes,
+        "last": [replies.travelling_step(host, one) for one in played["last"]],
+    }
+
+
+def play(host: Host, request: arguments.Play) -> list[Any]:
+    """A recorded rollout. An env whose checkpoint was taken in the middle of it joins in from there."""
+    for record in request.records:
+        blocks, memories = parse(loads(record), tuple[list[tuple[list[int], int, Any]], dict[int, Any]])
+        present = host.present(memories)
+        first_steps, done = {env: env.take_steps_played() for env in present}, 0
+        for indices, steps, actions in blocks:
+            envs, each = host.pick(indices), iter(batches.unstack(host.batched_action_space, actions))
+            for _ in range(steps):
+                host.context.progress.renew()
+                pairs = zip(envs, itertools.islice(each, len(envs)), strict=True)
+                taking = {env: action for env, action in pairs if done >= first_steps.get(env, done + 1)}
+                stepped, _ = step_each(list(taking), taking.values(), host.context)
+                stacking.stack_rewards(host.context, [step[1] for step in stepped])  # for a filler's shape
+                done += 1
+        for env in present:
+            env.policy_memory().load(memories[env.index])
+    return []

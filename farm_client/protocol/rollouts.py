@@ -1,0 +1,49 @@
+"""What a worker is asked for in a rollout, and what it answers."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Struct
+
+from farm_client.protocol.policies import Digest, PolicyRecipe
+
+KEPT_REQUESTS = 4  # a worker keeps the parts of the policies that its last so many rollouts have used
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class RolloutRequest(Struct, frozen=True):
+    """The lists have an item for each of the worker's envs."""
+
+    key: int  # ties it to the AHEAD that announced it
+    steps: list[_Count]
+    assignment: list[_Count]  # which of `policies`
+    policies: list[PolicyRecipe]
+    parts: dict[Digest, bytes] = {}  # those that the worker is thought to lack
+    until_end: bool = False  # an env stops when its episode ends
+
+
+class Choices(Struct, frozen=True):
+    """For `steps` steps of the envs at `indices`. Each column goes step by step, and in each env by env."""
+
+    indices: list[_Count]
+    steps: _Count
+    observations: Any  # what the policy saw
+    actions: Any
+    extras: dict[str, Any]
+
+
+class Outcomes(Struct, frozen=True):
+    """Likewise. An env that was suspended has a choice here, and its outcome in the reply to CONTINUE."""
+
+    indices: list[_Count]
+    steps: _Count
+    rewards: Any
+    flags: Any
+    infos: list[Any]  # tables
+
+
+class Played(Struct, frozen=True):
+    choices: list[Choices] = []
+    outcomes: list[Outcomes] = []
+    last: list[Any] = []  # at most one batch, with each env's latest transition
+    lacks_parts: bool = False  # so nothing was run

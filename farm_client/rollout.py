@@ -1,0 +1,144 @@
+"""`Rollout`: the steps that a policy has taken on the farm, as arrays for a learner."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from farm_client.core.lease import Call
+from farm_client.protocol import batches, infos
+from farm_client.protocol.batch import columns_of
+from farm_client.protocol.errors import MALFORMED, malformed
+from farm_client.protocol.infos import Array, Table
+from farm_client.protocol.rollouts import Choices, Outcomes
+from farm_client.shards.rollouts import as_played
+from farm_client.shards.shard import Shard
+from farm_client.transport.driver import Driver
+
+Place = tuple[Array, Array]  # the steps and the envs of some rows
+
+
+class Rollout:
+    """Made by `RemoteVectorEnv.rollout`. docs/rollouts.md has the details.
+
+    `observations`, `actions`, `rewards`, `terminated`, `truncated` and each of `extras` have the shape
+    [steps, num_envs, ...]. `observations[t]` is what the policy saw before step t, and `next_observations`
+    what each env shows after its last step. `lengths` counts each env's steps, which differ only in the
+    `rollout` of an error.
+    """
+
+    def __init__(self, shares: Mapping[Shard, list[Any]], count: int, steps: int) -> None:
+        built = next(iter(shares)).lease.as_built
+        self._space, self._shape = built.observation_space, (steps, count)
+        self.observations = _empty(self._space, self._shape)
+        self.actions = _empty(built.action_space, self._shape)
+        self.next_observations = _empty(self._space, (count,))
+        self.rewards, self.extras = np.zeros(self._shape), dict[str, Array]()
+        self.terminated, self.truncated = np.zeros(self._shape, np.bool_), np.zeros(self._shape, np.bool_)
+        self.lengths = np.zeros(count, np.int64)
+        self._tables: list[tuple[Place, list[Table]]] = []
+        chosen = np.zeros(count, np.int64)
+        for shard, results in shares.items():
+            for played in (as_played(result, len(shard.ids)) for result in results):
+                for choices in played.choices:
+                    place = _advance(chosen, shard, choices)
+                    _fill(self._space, self.observations, place, choices.observations)
+                    _fill(built.action_space, self.actions, place, choices.actions)
+                    self._add_extras(place, choices.extras)
+                for outcomes in played.outcomes:
+                    self._add_outcomes(_advance(self.lengths, shard, outcomes), outcomes)
+                for batch in played.last:
+                    _fill(self._space, self.next_observations, shard.ids_in(batch), columns_of(batch)[0])
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    @functools.cached_property
+    def infos(self) -> list[dict[Any, Any]]:
+        """For each step, the info that `envs.step` would have given. They are put together on first use."""
+        by_step: list[list[Table]] = [[] for _ in range(len(self))]
+        for (steps, envs), tables in self._tables:
+            for rows, columns in tables:
+                rows = np.arange(len(steps)) if rows is None else rows
+                order = np.argsort(steps[rows], kind="stable")
+                for own in np.split(order, np.flatnonzero(np.diff(steps[rows[order]])) + 1):
+                    by_step[steps[rows[own[0]]]].append((envs[rows[own]], infos.pick(columns, own)))
+        return [infos.merge(sorted(own, key=lambda table: table[0][0]), self._shape[1]) for own in by_step]
+
+    def _add_extras(self, place: Place, extras: dict[str, Array]) -> None:
+        for key, column in extras.items():
+            if key not in self.extras:
+                self.extras[key] = np.zeros((*self._shape, *column.shape[1:]), column.dtype)
+            self.extras[key][place] = column
+
+    def _add_outcomes(self, place: Place, outcomes: Outcomes) -> None:
+        rewards = outcomes.rewards
+        if rewards.ndim + 1 > self.rewards.ndim:  # each reward is an array, and until now all were fillers
+            self.rewards = np.zeros((*self._shape, *rewards.shape[1:]))
+        self.rewards[place] = rewards.reshape(rewards.shape + (1,) * (self.rewards.ndim - 1 - rewards.ndim))
+        self.terminated[place], self.truncated[place] = outcomes.flags
+        self._tables.append((place, outcomes.infos))
+
+
+class PendingRollout:
+    """Made by `rollout_async`. After Ctrl-C, `result` can be called again."""
+
+    def __init__(self, driver: Driver, calls: Mapping[Shard, Call], count: int, steps: int) -> None:
+        self._driver, self._calls, self._shape = driver, calls, (count, steps)
+
+    def wait(self, timeout: float = 0) -> bool:
+        """Waits up to `timeout` seconds for `result` to be there, and says whether it is."""
+        deadline = time.monotonic() + timeout
+        while not (done := all(call.done for call in self._calls.values())) and time.monotonic() < deadline:
+            self._driver.poll(deadline)
+        return done
+
+    def result(self) -> Rollout:
+        """If an env or the policy has failed, the error's `rollout` has the steps that were finished."""
+        for call in self._calls.values():
+            self._driver.wait([call])
+        rollout = self._rollout
+        for error in itertools.chain(*(call.errors for call in self._calls.values())):
+            error.keep_rollout(rollout)
+            raise error
+        return rollout
+
+    @functools.cached_property
+    def _rollout(self) -> Rollout:
+        try:
+            shares = {shard: [*call.earlier, *call.results] for shard, call in self._calls.items()}
+            return Rollout(shares, *self._shape)
+        except MALFORMED as error:
+            raise malformed("The farm", error) from error
+
+
+def _advance(counts: Array, shard: Shard, block: Choices | Outcomes) -> Place:
+    """Where the block's rows go, given how many each env has so far."""
+    envs = shard.ids[block.indices]
+    steps = np.add.outer(np.arange(block.steps), counts[envs])
+    counts[envs] += block.steps
+    return steps.ravel(), np.tile(envs, block.steps)
+
+
+def _empty(space: spaces.Space[Any], shape: tuple[int, ...]) -> Any:
+    if form := batches.form(space):
+        return np.zeros((*shape, *form[1]), form[0])
+    if isinstance(space, spaces.Dict):
+        return {key: _empty(member, shape) for key, member in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_empty(member, shape) for member in space)
+    return np.full(shape, None, object)
+
+
+def _fill(space: spaces.Space[Any], target: Any, place: Any, rows: Any) -> None:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, member in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            _fill(member, target[key], place, rows[key])
+    else:
+        target[place] = np.fromiter(rows, object, len(rows)) if target.dtype == object else rows
