@@ -13,6 +13,8 @@ from farm_client.protocol.errors import SnapshotLost
 
 _SWEEP_SECONDS = 1.0
 _SETTING_UP_SECONDS = 30.0  # a folder with no record by then was left by a worker that died
+# A holder whose network was down for longer than the grace time comes back for a replay, and needs its base.
+_LAPSED_REPLAY_SECONDS = 120.0
 _REMEMBERED_ENDS = 2000
 _UNKNOWN = (
     "this farm does not have it. A snapshot stays on the box where it was taken, and ends with that box"
@@ -24,6 +26,7 @@ class Snapshots:
         self._root = root
         self._records: dict[str, Record] = {}
         self._unrecorded: dict[str, float] = {}  # since when
+        self._unheld: dict[str, float] = {}  # since when
         self._sweep_at = 0.0
 
     def find(self, snapshot_id: object) -> Record:
@@ -64,12 +67,15 @@ class Snapshots:
         self._unrecorded = {
             name: self._unrecorded.get(name, now) for name in names if name not in self._records
         }
-        for name, record in self._records.items():
-            if (
-                self._check(name, record)
-                and record.expires is None
-                and snapshot_files.lease_of(name) not in held
-            ):
+        self._unheld = {
+            name: self._unheld.get(name, now)
+            for name, record in self._records.items()
+            if self._check(name, record)
+            and record.expires is None
+            and snapshot_files.lease_of(name) not in held
+        }
+        for name, since in self._unheld.items():
+            if name.startswith(FOR_USER) or now > since + _LAPSED_REPLAY_SECONDS:
                 self._end(name, "its holder was gone. To outlive its trainer, a snapshot needs keep=SECONDS")
         for name, since in self._unrecorded.items():
             if now > since + _SETTING_UP_SECONDS:

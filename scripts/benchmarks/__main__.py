@@ -6,7 +6,7 @@ import benchmarks
 from benchmarks import report
 from benchmarks.harness import Bench
 
-SHARED = {"__main__", "harness", "contestants", "floor", "report"}
+SHARED = {"__main__", "harness", "contestants", "floor", "light_env", "report"}
 
 
 def main() -> None:

@@ -13,12 +13,23 @@ from farm.worker.serving.flat import encode_batch, encode_step, encode_steps
 from farm_client.protocol import pyro
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.frames import FrameWriter
-from farm_client.protocol.messages import Build, Description, Hello, Notes, Op, Recipe, WrapperRecipe, fields
+from farm_client.protocol.messages import (
+    Build,
+    Description,
+    Hello,
+    Notes,
+    Op,
+    Recipe,
+    Welcome,
+    WrapperRecipe,
+    fields,
+)
 from farm_client.protocol.replies import encode_action, encode_reply
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Message, Opaque, encode
 
 _BOX = spaces.Box(-1, np.inf, (2, 2))
+_SNAPSHOT = "r" + "0" * 48
 _GENERATORS = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
 
 SPACES = [
@@ -55,6 +66,10 @@ VALUES = [
     fields(Hello("0" * 40, "holder", False, 1.0, "auto")),
     fields(Recipe("A-v0", kwargs={"a": 1}, wrappers=[WrapperRecipe("a:W", (1,))])),
     fields(Build([b"recipe"])),
+    fields(Build([b"recipe"], track=True, journal_bytes=1 << 20)),
+    fields(Welcome(["snapshots"])),
+    (7200.0,),  # SNAPSHOT
+    (True, False),  # RESUME
     fields(Description(_BOX, spaces.Discrete(2), {}, None, {"id": "A-v0"}, [b"recipe"], True)),
 ]
 ADDRESSES = [
@@ -72,12 +87,14 @@ def replies() -> list[Message]:
         Failure("NotAllowed", "no"),
         Failure("EnvError", "bad", 0, "Mine", "builtins.UnicodeDecodeError", "Traceback\n  here"),
     ]
-    notes = Notes(failures, ["mind"], [1, None], {0: b"a"}, {1: b"b"})
+    notes = Notes(failures, ["mind"], [1, None], {0: b"a"}, {1: b"b"}, snapshot=_SNAPSHOT, episodes={0: b"c"})
     batch = np.ones((2, 3), np.float32), None, np.ones(2), np.ones((2, 2), bool), [(None, {"a": np.ones(2)})]
     flat = [encode_batch(batch), encode_batch((batch[0].copy("F"), *batch[1:]), [1, 2])]
     return [
         *filter(None, map(encode_step, steps)),
+        *filter(None, (encode_step(step, 1 << 31) for step in steps)),  # with a digest
         encode_reply(steps),
+        encode_reply([(_SNAPSHOT, [0, 1])]),
         encode_reply([], notes),
         *(Message(tree, b"".join(pieces)) for tree, pieces in flat),
         encode_steps([(1, 1.0, False, True, {"lives": 3})], np.dtype(np.int64), ()),

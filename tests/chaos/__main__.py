@@ -26,7 +26,7 @@ def run_part(name, seed, faults, verbose):
     return report
 
 
-def summarise(reports):
+def summarise(reports, failed):
     counts, seconds = Counter(), defaultdict(list)
     for report in reports:
         counts.update(report["counts"])
@@ -35,8 +35,11 @@ def summarise(reports):
     faults, transitions, excused = (
         sum(one[key] for one in reports) for key in ("faults", "transitions", "excused")
     )
-    print(f"\n{faults:,} faults in {transitions:,} transitions: 0 lost, repeated or different.")
-    print(f"{excused} episodes ended as documented, when two workers in a row died in one call or replay.")
+    print(f"\n{failed} parts FAILED. In the {len(reports)} that passed:" if failed else "")
+    print(f"{faults:,} faults in {transitions:,} transitions: 0 lost, repeated or different.")
+    print(
+        f"{excused} runs ended as documented: after two deaths in one burst, or the loss of their snapshot."
+    )
     print("0 processes and 0 descriptors left.\n")
     print("| Fault | Count | Median time to recover, when alone |\n|---|--:|--:|")
     for kind, count in sorted(counts.items(), key=lambda item: (item[0].startswith("("), -item[1])):
@@ -64,9 +67,9 @@ def main():
             for n in range(arguments.parts)
         ]
     reports = [part.result() for part in parts]
-    if None in reports:
-        sys.exit(f"{reports.count(None)} of {len(reports)} parts failed.")
-    summarise(reports)
+    summarise([*filter(None, reports)], failed := reports.count(None))
+    if failed:
+        sys.exit(f"{failed} of {len(reports)} parts failed.")
 
 
 main()

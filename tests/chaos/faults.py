@@ -51,23 +51,49 @@ class Site:
 
     def close(self):
         self.relay.__exit__()
-        self.box.stop()  # fails if a keeper or a worker is left
+        self.box.stop()  # fails if a keeper, a worker, a snapshot or the template is left
         subprocess.run(["umount", "--lazy", self.state], check=True)
 
 
-def _signal_worker(site, random, number):
-    if workers := site.workers():
-        with contextlib.suppress(psutil.NoSuchProcess):  # it has just been recycled
-            random.choice(workers).send_signal(number)
-    yield bool(workers)
+def _signal(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has just been recycled, or closed
+            process.send_signal(number)
+    return bool(processes)
+
+
+def _one_of(processes, random):
+    return random.sample(processes, min(len(processes), 1))
+
+
+def _pause(processes, random):
+    yield _signal(processes, signal.SIGSTOP)
+    time.sleep(random.choice([0.3, 1, LONG]))
+    _signal(processes, signal.SIGCONT)
 
 
 def kill_worker(site, random):
-    return _signal_worker(site, random, signal.SIGKILL)
+    yield _signal(_one_of(site.workers(), random), signal.SIGKILL)
 
 
 def freeze_worker(site, random):
-    return _signal_worker(site, random, signal.SIGSTOP)
+    yield _signal(_one_of(site.workers(), random), signal.SIGSTOP)
+
+
+def kill_template(site, random):
+    yield _signal(site.box.processes("template"), signal.SIGKILL)
+
+
+def pause_template(site, random):
+    return _pause(site.box.processes("template"), random)
+
+
+def kill_snapshot(site, random):
+    yield _signal(_one_of(site.box.processes("snapshots"), random), signal.SIGKILL)
+
+
+def pause_snapshots(site, random):
+    return _pause(site.box.processes("snapshots"), random)
 
 
 def cut_connections(site, random):
@@ -146,6 +172,8 @@ def drain(site, random):
 WEIGHTS = {
     kill_worker: 24, cut_connections: 24, kill_daemon: 10, fill_state_directory: 6, rival_client: 7,
     pause_daemon: 5, cut_for_longer_than_the_grace_time: 4, freeze_worker: 3, renew: 2, drain: 2,
+    kill_template: 6, pause_template: 2, kill_snapshot: 8, pause_snapshots: 3,
 }  # fmt: skip
-DEADLY = (kill_worker, freeze_worker)
+DEADLY = (kill_worker, freeze_worker, kill_snapshot)
+ON_SNAPSHOTS = (kill_snapshot, pause_snapshots)
 MOVING = (renew, drain)

@@ -21,7 +21,7 @@ import psutil
 from chaos import faults
 from chaos.trainers import TRAINERS, Truncated
 
-from farm_client import EnvCrashed
+from farm_client import EnvCrashed, SnapshotLost
 from farm_client.core.lease import Lease
 from farm_client.protocol.messages import Op
 from harness import wait_until
@@ -34,6 +34,7 @@ SITUATIONS = {
     "replay": (faults.kill_worker, [Op.RESTORE, Op.REPLAY, Op.REPLAY]),
     "recycle": (faults.renew, [Op.BUILD, Op.CONTINUE, Op.CLOSE]),
     "drain": (faults.drain, [Op.CONTINUE]),
+    "restore": (faults.cut_connections, [Op.RESUME]),  # which the trainer comes to by itself
 }
 
 
@@ -42,12 +43,14 @@ class Part:
 
     def __init__(self, trainer, sites, seed):
         self.trainer, self.sites, self.random = trainer, sites, random.Random(seed)
-        self.weights = {f: w for f, w in faults.WEIGHTS.items() if trainer.movable or f not in faults.MOVING}
+        spared = faults.MOVING * (not trainer.movable) + faults.ON_SNAPSHOTS * (not trainer.snapshot_rounds)
+        self.weights = {fault: weight for fault, weight in faults.WEIGHTS.items() if fault not in spared}
+        self.situations = ["replay"] + ["recycle", "drain"] * trainer.movable + ["restore"] * trainer.restores
         self.weights[self.ctrl_c] = 13
         self.over, self.learning = threading.Event(), threading.Lock()
         self.rounds = self.transitions = self.excused = self.faults = self.deaths = 0
         self.counts, self.seconds, self.trap = Counter(), defaultdict(list), None
-        self.interrupt_wanted = False
+        self.interrupt_wanted = self.snapshot_killed = False
 
     def train(self, address):
         """Any transition that is lost, repeated or changed shows as a difference from the twin."""
@@ -59,8 +62,9 @@ class Part:
                         with self.learning:
                             if self.over.wait(0.003):
                                 break
-            except (Truncated, EnvCrashed):
-                if self.deaths < 2:  # docs/failures.md allows it only after two
+            except (Truncated, EnvCrashed, SnapshotLost) as error:
+                # docs/failures.md allows the first two only after two deaths, of workers or snapshots.
+                if not (self.snapshot_killed if isinstance(error, SnapshotLost) else self.deaths >= 2):
                     raise
                 log.warning("Excused: %s", traceback.format_exc(0))
                 self.excused += 1
@@ -71,14 +75,16 @@ class Part:
             while (left := count - self.faults) > 0:
                 self.deaths, start, site = 0, time.perf_counter(), self.busiest_site()
                 kinds = self.choose(min(left, self.random.choice([1, 1, 2, 2, 3])))
-                situations = list(SITUATIONS) if self.trainer.movable else ["replay"]
+                self.snapshot_killed = faults.kill_snapshot in kinds
                 if len(kinds) == 2 and self.random.random() < 0.6:
-                    self.strike_during(self.random.choice(situations), kinds[0], site)
+                    self.strike_during(self.random.choice(self.situations), kinds[0], site)
                 else:
                     self.strike_together(kinds, site)
                 self.await_rounds()
                 if len(kinds) == 1:
                     self.seconds[name_of(kinds[0])].append(time.perf_counter() - start)
+                if self.snapshot_killed:  # it is missed only when it is needed, so wait for its successor
+                    self.await_rounds(self.trainer.snapshot_rounds)
 
     def choose(self, count):
         while True:  # three deaths in a row would end a call, as documented
@@ -156,8 +162,8 @@ class Part:
             self.interrupt_wanted = self.trainer.armed = False
             raise KeyboardInterrupt
 
-    def await_rounds(self):
-        goal, deadline = self.rounds + 3, time.monotonic() + 120
+    def await_rounds(self, count=3):
+        goal, deadline = self.rounds + count, time.monotonic() + 120
         while self.rounds < goal:
             assert not self.over.wait(0.002) and time.monotonic() < deadline, "the trainer has stopped"
 
@@ -183,7 +189,8 @@ def run(name, seed, count):
         # A lone farm is full, so that a rival must wait. In a fleet, either farm has room for all.
         flags = ["--workers", trainer.workers, *trainer.flags] + ["--recycle-resets", 200] * trainer.movable
         sites = []
-        for number in range(1 + (seed + seed // len(TRAINERS)) % 2):
+        # A snapshot stays on its box, so those who need theirs must have no other farm to fail over to.
+        for number in range(1 if trainer.snapshot_rounds else 1 + (seed + seed // len(TRAINERS)) % 2):
             sites.append(
                 stack.enter_context(contextlib.closing(faults.Site(Path(folder, str(number)), *flags)))
             )
@@ -202,6 +209,7 @@ def run(name, seed, count):
                 part.over.set()
             tormentor.result()
         wait_until(lambda: not any(site.box.status()["leases"] for site in sites), what="the leases to end")
+        part.counts.update(trainer.counts)
     assert not psutil.Process().children(), "processes are left"
     wait_until(lambda: descriptors() <= before, what="our descriptors to close")
     return {key: vars(part)[key] for key in ("faults", "transitions", "excused", "counts", "seconds")}

@@ -1,7 +1,10 @@
 """The ways to train. Each compares every transition with a local twin's, and yields after each round."""
 
 import contextlib
+import copy
 import itertools
+import re
+from collections import Counter
 from functools import partial
 
 import gymnasium
@@ -9,6 +12,7 @@ import numpy as np
 from gymnasium.error import NoAsyncCallError
 
 import farm_client
+from farm_client.core.options import JOURNAL_BYTES
 from harness import assert_same, sync
 from sims import Slides, Walk
 
@@ -30,6 +34,11 @@ class Trainer:
     workers, flags = 2, ()
     movable = True  # its envs keep nothing across episodes that a checkpoint lacks
     armed = False  # it is in a call that it can resume after Ctrl-C
+    restores = False
+    snapshot_rounds = 0  # if it depends on snapshots: after so many rounds it needs none that it has now
+
+    def __init__(self):
+        self.counts = Counter()  # for the summary
 
     def may_interrupt(self, file):
         return True
@@ -48,11 +57,13 @@ class Trainer:
 
 class Lockstep(Trainer):
     env, count, mode = CARTPOLE, 6, "NextStep"
+    journal_bytes = JOURNAL_BYTES
 
     def run(self, address, seed):
         twin = sync(self.env, self.count, self.mode)
         twin.action_space.seed(seed)
         options = {"envs_per_worker": self.count // self.workers, "autoreset_mode": self.mode, **OPTIONS}
+        options["journal_bytes"] = self.journal_bytes
         with farm_client.make_vec(self.env, self.count, address, **options) as envs:
             assert_same(envs.reset(seed=seed), twin.reset(seed=seed))
             while True:
@@ -69,6 +80,13 @@ class Stateful(Lockstep):
     """Its env counts its steps across episodes, so it is replayed from its construction."""
 
     env, count, mode, movable = partial(Walk), 4, "SameStep", False
+    flags = ("--max-snapshots", 0)
+
+
+class Rolling(Stateful):
+    """The same env. Its journal is short, so a replay starts from a snapshot that is often renewed."""
+
+    flags, journal_bytes, snapshot_rounds = (), 800_000, 300
 
 
 class Encrypted(Lockstep):
@@ -93,6 +111,47 @@ class Single(Trainer):
                 if step[2] or step[3]:
                     assert_same(env.reset(), twin.reset())
                 yield 1
+
+
+class Branching(Trainer):
+    """It takes a snapshot, plays on, plays a copy from there, and goes back. Ctrl-C lands in the restore."""
+
+    restores, snapshot_rounds = True, 20
+
+    def run(self, address, seed):
+        twin, random = gymnasium.make(CARTPOLE), np.random.default_rng(seed)
+        with farm_client.make(CARTPOLE, address, **OPTIONS) as env:
+            assert_same(env.reset(seed=seed), twin.reset(seed=seed))
+            while True:
+                yield from self.play(env, twin, random)
+                with self.unless_refused(), env.snapshot(keep=600) as snapshot:
+                    then = copy.deepcopy(twin)  # which is right for CartPole
+                    yield from self.play(env, twin, random)
+                    while not self.attempt(env.restore, snapshot):
+                        pass
+                    twin = then
+                    self.counts["(restores)"] += 1
+                with self.unless_refused(), copy.deepcopy(env) as fork:
+                    yield from self.play(fork, copy.deepcopy(twin), random)
+                    self.counts["(forks)"] += 1
+
+    def play(self, env, twin, random):
+        for action in random.integers(2, size=4):
+            step = env.step(action)
+            check(step[4], step, twin.step(action))
+            if step[2] or step[3]:
+                assert_same(env.reset(), twin.reset())
+            yield 1
+
+    @contextlib.contextmanager
+    def unless_refused(self):
+        """The documented refusals, after which the env must go on as it was."""
+        try:
+            yield
+        except (farm_client.CannotSnapshot, farm_client.FarmFull, farm_client.SnapshotLost) as error:
+            if not re.search("No space left|draining|its holder was gone", str(error)):
+                raise
+            self.counts["(snapshots and forks refused)"] += 1
 
 
 def whole_rounds(rows, count):
@@ -160,6 +219,7 @@ class StableBaselines(Trainer):
     def __init__(self):
         from stable_baselines3.common.env_util import make_vec_env
 
+        super().__init__()
         self.make_twin = make_vec_env
 
     def may_interrupt(self, file):
@@ -186,6 +246,7 @@ class Game(Trainer):
     def __init__(self):
         from pettingzoo.classic import rps_v2
 
+        super().__init__()
         self.module = rps_v2
 
     def run(self, address, seed):
@@ -209,4 +270,5 @@ class Game(Trainer):
 TRAINERS = {
     "lockstep": Lockstep, "first-ready": FirstReady, "collector": Collecting, "sb3": StableBaselines,
     "pettingzoo": Game, "tls": Encrypted, "stateful": Stateful, "single": Single,
+    "rolling": Rolling, "branching": Branching,
 }  # fmt: skip

@@ -56,7 +56,7 @@ def decode_reply(tree, blob):
     if tree.startswith(FLAT * 2):
         return _flat_batch(*decode(tree[2:]), io.BytesIO(blob))
     if tree.startswith(FLAT):
-        return [_flat_step(*decode(tree[1:]), io.BytesIO(blob))], {}
+        return _flat_step(*decode(tree[1:]), io.BytesIO(blob))
     results, notes = decode(tree, blob)
     return results, notes or {}
 
@@ -139,7 +139,8 @@ def _flat_step(dtype, shape, keys, codes, blob):
     kinds, letters = zip(*(_NUMBERS[code] for code in codes), strict=True)
     numbers = struct.unpack("<" + "".join(letters), blob.read())
     reward, terminated, truncated, *info = (kind(one) for kind, one in zip(kinds, numbers, strict=True))
-    return observation, reward, terminated, truncated, dict(zip(keys, info, strict=True))
+    notes = {"digests": [info.pop()]} if len(info) > len(keys) else {}
+    return [(observation, reward, terminated, truncated, dict(zip(keys, info, strict=True)))], notes
 
 
 def _flat_batch(keys, forms, blob):

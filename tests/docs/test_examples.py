@@ -58,3 +58,10 @@ def test_the_stock_proxy_example_balances_the_pole_with_or_without_an_address(ru
     output = run("stock_pyro5.py", "--episodes", 1)
     assert output == run("stock_pyro5.py", address, "--episodes", 1)
     assert int(re.fullmatch(r"episode 0: return (\d+)\n", output)[1]) > 100
+
+
+def test_the_planner_lands_an_env_that_deepcopy_breaks(run):
+    output = run("planner.py")
+    assert "local env is broken" in output and "farm's env is the same" in output
+    best_at_random = int(re.search(r"(-?\d+) at best", output)[1])
+    assert int(re.search(r"The planner: (-?\d+)", output)[1]) > max(200, best_at_random + 200)

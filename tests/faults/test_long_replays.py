@@ -10,7 +10,7 @@ import pytest
 
 import farm_client
 from forking_sims import DiesOfLeak, Global
-from harness import assert_same, play_alike, sync, wait_until
+from harness import Relay, assert_same, play_alike, sync, wait_until
 from sims import Walk
 
 pytestmark = pytest.mark.slow
@@ -77,6 +77,24 @@ def test_a_simulator_that_dies_of_its_leak_trains_on_with_no_truncation(box, pip
     with env, pytest.warns(UserWarning) as caught:
         play_alike(env, local, 3500 // (count or 1))
     assert sum(AFRESH in str(one.message) for one in caught) == 1 and box.status()["deaths"] >= 3
+
+
+def test_a_network_that_is_down_for_longer_than_the_grace_time_costs_no_bit(serve):
+    box = serve("--import", "sims", "--grace", 0.5)
+
+    def fault(step):
+        if step == 205:
+            env.snapshot()
+            relay.refuses = True
+            relay.cut()
+            wait_until(lambda: not box.status()["snapshots"], what="the farm to take the holder for gone")
+            relay.refuses = False
+
+    with (
+        Relay(box.address) as relay,
+        farm_client.make("Walk-v0", relay.address, on_crash="replay", journal_bytes=50_000) as env,
+    ):
+        play_alike(env, Walk(), 300, before_step=fault)
 
 
 def test_a_lost_snapshot_leaves_the_episodes_checkpoint(box):

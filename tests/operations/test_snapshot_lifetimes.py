@@ -2,17 +2,20 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
+import urllib.request
 
 import psutil
 import pytest
 
 import farm
 import farm_client
+from farm.daemon.snapshots import Snapshots
 from farm_client import SnapshotLost
-from harness import SUPPORT, assert_same, clean_environment, run_farm, wait_until
+from harness import SUPPORT, TOKEN, assert_same, clean_environment, run_farm, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +29,14 @@ def started(address, **kwargs):
 def elsewhere(snapshot):
     """As another process would have it."""
     return pickle.loads(pickle.dumps(snapshot))
+
+
+def gauges(box):
+    url = re.search(r"http://\S+", box.banner)[0] + "metrics"
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {TOKEN}"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        found = re.findall(r"^farm_(\w*snapshots) (\S+)", response.read().decode(), re.MULTILINE)
+    return {name: float(value) for name, value in found}
 
 
 def test_a_killed_trainer_resumes_across_a_restart_and_ends_with_the_same_weights(serve, tmp_path):
@@ -46,7 +57,7 @@ def test_a_killed_trainer_resumes_across_a_restart_and_ends_with_the_same_weight
 
 
 def test_snapshots_are_bounded_and_shown(serve):
-    box = serve("--max-snapshots", 3, "--http", 0)
+    box = serve("--max-snapshots", 3)
     with (
         started(box.address) as env,
         farm_client.make_vec("CartPole-v1", 2, box.address, envs_per_worker=1) as envs,
@@ -63,6 +74,25 @@ def test_snapshots_are_bounded_and_shown(serve):
         wait_until(lambda: len(box.processes("snapshots")) == 2)
     wait_until(lambda: not box.processes("snapshots"))
     assert box.status()["snapshots"] == 0
+
+
+def test_the_metrics_count_snapshots_of_both_kinds(serve):
+    box = serve("--max-snapshots", 7, "--http", 0)
+    with started(box.address, on_crash="replay") as env:
+        env.snapshot(keep=600)
+        env.restore(env.snapshot())  # from here on, a replay starts from a snapshot
+        assert gauges(box) == {"snapshots": 2, "max_snapshots": 7, "replay_snapshots": 1}
+    wait_until(lambda: gauges(box) == {"snapshots": 1, "max_snapshots": 7, "replay_snapshots": 0})
+
+
+def test_the_replay_snapshot_of_a_holder_that_stays_away_is_freed_in_the_end(serve):
+    box = serve()
+    with started(box.address, on_crash="replay") as env:
+        env.restore(env.snapshot())
+        snapshots = Snapshots(box.state / "snapshots")
+        for now, left in [(0, 1), (100, 1), (130, 0)]:
+            snapshots.sweep((), now)
+            assert snapshots.counts() == {"snapshots": 0, "replay_snapshots": left}
 
 
 def test_a_snapshot_that_is_gone_says_why_and_the_env_lives_on(serve):

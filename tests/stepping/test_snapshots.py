@@ -13,6 +13,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import NormalizeObservation
 
+import agent_sims
 import farm_client
 import forking_sims
 from harness import TOKEN, assert_same, sync
@@ -126,6 +127,34 @@ def test_a_vector_whose_envs_are_moving_to_a_new_worker_is_copied_whole(serve):
             assert_same(play(envs, actions_for(envs, 1, 80)), expected)
             assert len(box.held()) == 1
             envs.restore(snapshot)
+
+
+@slow
+def test_copies_have_tls_sessions_of_their_own(serve):
+    box, expected = serve("--tls", "--import", "sims"), futures(Walk, (1, 2))
+    with farm_client.make("Walk-v0", box.address) as env:
+        snapshot = pickle.loads(pickle.dumps(begun(env).snapshot()))
+        with copy.deepcopy(env) as twin, farm_client.resume(snapshot, token=TOKEN) as resumed:
+            for seed, one in [(1, env), (2, twin), (1, resumed)]:
+                assert_same(play(one, actions_for(env, seed)), expected[seed - 1])
+        env.restore(snapshot)
+        assert_same(play(env, actions_for(env, 2)), expected[1])
+
+
+@slow
+def test_an_async_env_is_copied_with_its_tasks_and_context_variables(address):
+    draws = random.Random(7)
+    first, second = draws.random(), draws.random()
+    with farm_client.make(agent_sims.Chat, address) as env:
+        env.reset(seed=7)
+        assert env.step("a")[0] == f"a: {first}"
+        snapshot = env.snapshot()
+        with copy.deepcopy(env) as twin, farm_client.resume(pickle.loads(pickle.dumps(snapshot))) as resumed:
+            for one in (twin, env, resumed):
+                assert one.step("b")[::4] == (f"b: {second}", {"topic": "topic 7"})
+            twin.restore(snapshot)
+            with twin.fork()[0] as of_a_copy:
+                assert of_a_copy.step("c")[0] == twin.step("c")[0] == f"c: {second}"
 
 
 def test_a_snapshot_is_small_and_holds_no_token(address):

@@ -55,6 +55,7 @@ OUTSIDE = {
     "another thread": lambda: threading.Thread(target=time.sleep, args=(300,), daemon=True).start(),
     "a compiled library": _native_thread,
     "a child process": lambda: subprocess.Popen(["sleep", "300"]),
+    "in the background": lambda: subprocess.run("sleep 300 &", shell=True, check=True),
     "an open socket": socket.socketpair,
     "an open pipe": os.pipe,
     "an open device": os.openpty,
@@ -87,6 +88,16 @@ class DiesOfLeak(Walk):
         if self.every and COUNTS["leaked"] > self.every:
             ctypes.string_at(0)
         return super().step(action)
+
+
+def rps_with_its_own_restore():
+    from pettingzoo.classic import rps_v2
+
+    class Restoring(rps_v2.raw_env):
+        def restore(self, what):
+            return f"the game's own {what}"
+
+    return Restoring()
 
 
 for kind in (Global, Reader, Outside, DiesOfLeak):

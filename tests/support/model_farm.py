@@ -3,16 +3,17 @@
 Its env is a running checksum of all that it was given, so a step that is lost or repeated shows for ever.
 """
 
+import copy
 import itertools
 import json
 import zlib
-from collections import deque
+from collections import Counter, deque
 
 import numpy as np
 from gymnasium import spaces
 
 from farm_client.core import effects
-from farm_client.protocol.errors import Failure, FarmUnavailable
+from farm_client.protocol.errors import Failure, FarmUnavailable, SnapshotLost
 from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import Crash, Description, Grant, Notes, Op, fields
 from farm_client.protocol.replies import decode_actions, encode_reply
@@ -22,25 +23,28 @@ SPACE = spaces.Discrete(1 << 32)
 
 
 class Env:
-    """It resets itself at the step after its episode's end, and keeps only `total` across episodes."""
+    """It resets itself at the step after its episode's end. Across episodes it keeps `total`, and if it
+    `remembers`, also `resets`, which no checkpoint holds."""
 
-    def __init__(self, total=0):
-        self.total, self.ended, self.lost = total, True, None
+    def __init__(self, total=0, remembers=False):
+        self.total, self.ended, self.lost, self.remembers, self.resets = total, True, None, remembers, 0
 
     def reset(self):
         self.total, self.ended = zlib.crc32(b"reset", self.total), False
+        self.resets += self.remembers
         return self.total, False
 
     def step(self, action):
-        self.total = zlib.crc32(bytes([action]), self.total)
+        self.total = zlib.crc32(bytes([action]), self.total + self.resets)
         self.ended = self.total % 4 == 0
         return self.total, self.ended
 
 
 class Worker:
-    def __init__(self, name):
-        self.name, self.alive, self.due, self.envs = name, True, False, {}
-        self.number, self.reply, self.connection, self.track = 0, None, None, False
+    def __init__(self, farm, snapshot=None):
+        self.farm, self.alive, self.due = farm, True, False
+        self.number, self.reply, self.connection = 0, None, None
+        self.envs, self.size, self.track, self.base = copy.deepcopy(snapshot) or ({}, 0, False, None)
 
     def answer(self, op, number, message):
         assert number >= self.number, "request numbers must rise"
@@ -56,13 +60,25 @@ class Worker:
 
     def _run(self, op, message):
         if op == Op.STEP_BATCH:
+            if self.farm.snapshots_every and self.number % self.farm.snapshots_every == 0:
+                self._snapshot_for_replay()
             return self._step(decode_actions(message)[0].tolist(), list(self.envs))
         match op, *decode(message):
             case Op.BUILD, build:
                 self.size, self.track = len(build["recipes"]), build["track"]
-                self.envs = {} if build["vacant"] else {index: Env(index) for index in range(self.size)}
+                self.envs = {} if build["vacant"] else dict(enumerate(self.farm.new_envs(self.size)))
                 self._checkpoint(self.envs)
-                return [fields(Description(SPACE, SPACE, {}, None, None, build["recipes"], True))]
+                return [self._describe()]
+            case (Op.DESCRIBE,):
+                return [self._describe()]
+            case Op.SNAPSHOT, _ if not self.farm.forks:
+                self.notes.failures.append(Failure("CannotSnapshot", "its process has a child process"))
+            case Op.SNAPSHOT, _:
+                return [(self._freeze(self.farm.new_name("s")), list(self.envs))]
+            case Op.RESUME, describe, snapshot:
+                if snapshot:
+                    self._snapshot_for_replay()
+                return [(self._describe(), None)] if describe else []
             case Op.RESTORE, states:
                 self.envs |= {index: _restored(state) for index, state in states.items()}
             case Op.REPLAY, starts, requests:
@@ -99,8 +115,25 @@ class Worker:
                 self.notes.suspended[index] = _saved(self.envs.pop(index))
             else:
                 rows[index] = env.reset()
-                self._checkpoint([index])
+                if self.farm.exact:
+                    self._checkpoint([index])
+                elif self.track:
+                    self.notes.episodes[index] = _saved(env)
         return self._batch(rows)
+
+    def _describe(self):
+        return fields(Description(SPACE, SPACE, {}, None, None, [b""] * self.size, self.farm.exact))
+
+    def _freeze(self, name):
+        self.farm.snapshots[name] = copy.deepcopy((self.envs, self.size, self.track, self.base))
+        return name
+
+    def _snapshot_for_replay(self):
+        """As a real worker does, it ends all the earlier ones but the last."""
+        if self.track and self.farm.forks and len(self.envs) == self.size:
+            self.farm.end_replay_snapshots(but=self.base)
+            self.base = self.farm.new_name("r")
+            self.notes.snapshot = self._freeze(self.base)
 
     def _checkpoint(self, indices):
         self.notes.checkpoints |= {index: _saved(self.envs[index]) for index in indices if self.track}
@@ -116,7 +149,7 @@ class Worker:
 
 
 def _saved(env):
-    return json.dumps(vars(env)).encode()
+    return json.dumps(vars(env) | {"resets": 0}).encode()
 
 
 def _restored(state):
@@ -157,18 +190,38 @@ class Connection:
 
 
 class ModelFarm:
-    """`fault(moment)` names what goes wrong at a "request" to a worker or a "control" call, if anything."""
+    """`fault(moment)` names what goes wrong at a "request" to a worker or a "control" call, if anything.
+
+    Its envs are known to be `exact`, or else get the checkpoints of episodes. Unless it `forks`, it refuses
+    snapshots. It takes one for a replay before each request whose number `snapshots_every` divides.
+    """
 
     name = "model"
 
-    def __init__(self, fault):
-        self.fault, self.now, self.held = fault, 1.0, {}
-        self._names = (f"w{number}" for number in itertools.count())
+    def __init__(self, fault, exact=True, remembers=False, forks=True, snapshots_every=None):
+        self.fault, self.now, self.held, self.snapshots = fault, 1.0, {}, {}
+        self.exact, self.remembers, self.forks, self.snapshots_every = (
+            exact,
+            remembers,
+            forks,
+            snapshots_every,
+        )
+        self.forked_for = Counter()  # by reason
+        self._numbers = itertools.count()
 
-    def grant(self):
-        name = next(self._names)
-        self.held[name] = Worker(name)
+    def new_name(self, letter):
+        return f"{letter}{next(self._numbers)}"
+
+    def new_envs(self, count):
+        return [Env(index, self.remembers) for index in range(count)]
+
+    def grant(self, snapshot=None):
+        name = self.new_name("w")
+        self.held[name] = Worker(self, snapshot and self.snapshots[snapshot])
         return self._ticket(name)
+
+    def end_replay_snapshots(self, but=None):
+        self.snapshots = {name: one for name, one in self.snapshots.items() if name[0] != "r" or name == but}
 
     def perform(self, effect):
         match effect:
@@ -193,6 +246,14 @@ class ModelFarm:
                 self._reach_daemon()
                 self.held.clear()
                 return self, self.grant()
+            case effects.Fork(_, _, snapshot, reason, _):
+                self._reach_daemon()
+                if snapshot not in self.snapshots:
+                    raise SnapshotLost("The snapshot is gone.")
+                if reason != "overlap":
+                    self.held.clear()
+                self.forked_for[reason] += 1
+                return self, self.grant(snapshot)
             case effects.AskSuccessor(_, grant, overlap):
                 if self.fault("control"):
                     return None
@@ -211,4 +272,4 @@ class ModelFarm:
 
     def _ticket(self, name):
         crash = None if self.held[name].alive else Crash(name, "Sum", "died", time=self.now)
-        return Grant("lease", "Sum", name, 10.0, name, crash, ["overlaps"])
+        return Grant("lease", "Sum", name, 10.0, name, crash, ["overlaps", "snapshots"])

@@ -1,14 +1,15 @@
 """A lease's state machine under random faults, against a model farm. No process is started."""
 
 import contextlib
+import copy
 import random
 import re
 
 import numpy as np
 import pytest
 
-from farm_client import EnvCrashed, FarmError, FarmUnavailable, LeaseLost
-from farm_client.core import recovery
+from farm_client import EnvCrashed, FarmError, FarmUnavailable, LeaseLost, SnapshotLost
+from farm_client.core import recovery, restoring
 from farm_client.core.lease import Call, Lease
 from farm_client.core.options import Options
 from farm_client.core.states import TRANSITIONS, Event, State
@@ -18,18 +19,20 @@ from farm_client.protocol.replies import encode_actions, encode_reply
 from farm_client.protocol.values import encode
 from harness import ROOT
 from interrupts import interrupt, run_with
-from model_farm import Env, ModelFarm
+from model_farm import ModelFarm
 
 CUTS = ["lose the request", "lose the reply", "stay silent"]
 DEATHS = ["die", "die before replying"]
+HARMLESS = [*CUTS[:2], "interrupt", "daemon down"]
+UNKNOWN = {"exact": False, "snapshots_every": 7}  # a user's own simulator
 
 
 class Run:
     """One lease, a driver for it in miniature, and the faults that it meets."""
 
-    def __init__(self, seed, on_crash, size=3, faults=(), deaths_per_call=0, **options):
+    def __init__(self, seed, on_crash, size=3, faults=(), deaths_per_call=0, farm=None, **options):
         self.random, self.faults, self.deaths_left = random.Random(seed), [], 0
-        self.farm, self.deaths_per_call = ModelFarm(self.fault), deaths_per_call
+        self.farm, self.deaths_per_call = ModelFarm(self.fault, **farm or {}), deaths_per_call
         build = Build([b""] * size, track=on_crash == "replay")
         self.lease = Lease(self.farm, self.farm.grant(), build, Options(on_crash=on_crash, **options), 0)
         self.run(recovery.start(self.lease))
@@ -54,11 +57,38 @@ class Run:
                     resume, outcome = procedure.throw, error
 
     def step(self, actions):
+        if "recycle" in self.faults and self.random.random() < 0.2:
+            self.farm.held[self.lease.grant.worker].due = True
+        if "lose snapshots" in self.faults and self.random.random() < 0.2:
+            self.farm.end_replay_snapshots()
+        return self.finish(
+            Call(self.lease, Op.STEP_BATCH, encode_actions(np.array(actions)), persistent=True)
+        )
+
+    def snapshot(self):
+        (saved,) = self.finish(Call(self.lease, Op.SNAPSHOT, encode((None,)), persistent=True)).results
+        return saved
+
+    def restore(self, saved):
+        """Its errors."""
+        return self.finish(Call(self.lease, Op.RESUME, encode(()), saved=saved)).errors
+
+    def resume(self, saved):
+        """Closes the lease, and goes on with a new one."""
+        faults, self.faults, old = self.faults, (), self.lease
+        self.run(recovery.close(old))
+        grant = self.farm.grant(saved.workers[0][0] if saved.workers else None)
+        self.lease, self.deaths_left = (
+            Lease(self.farm, grant, old.build, old.options, 0),
+            self.deaths_per_call,
+        )
+        self.faults = [fault for fault in faults if fault != "daemon down"]  # `resume` would just raise
+        self.run(restoring.resume(self.lease, saved))
+        self.faults = faults
+
+    def finish(self, call):
         """The finished call. The lease is driven as a driver must: `check` follows each interrupt."""
         lease, self.deaths_left = self.lease, self.deaths_per_call
-        call = Call(lease, Op.STEP_BATCH, encode_actions(np.array(actions)), persistent=True)
-        if "recycle" in self.faults and self.random.random() < 0.2:
-            self.farm.held[lease.grant.worker].due = True
         for _ in range(1000):
             if "interrupt" in self.faults and self.random.random() < 0.5:
                 run_with(interrupt, self.random.randrange(80), lambda: self.turn(call), "core/")
@@ -108,9 +138,11 @@ def rows_of(call, size):
     return [row[1:] for row in sorted(rows)]
 
 
-def play_alike(run, steps=60):
-    twins = [Env(index) for index in range(run.lease.size)]
+def play_alike(run, steps=60, going_back=False):
+    twins, earlier = run.farm.new_envs(run.lease.size), []
     for _ in range(steps):
+        if going_back and run.random.random() < 0.3:
+            twins = branch(run, twins, earlier)
         actions = [run.random.randrange(256) for _ in twins]
         pairs = zip(twins, actions, strict=True)
         expected = [(*(twin.reset() if twin.ended else twin.step(action)), False) for twin, action in pairs]
@@ -120,11 +152,29 @@ def play_alike(run, steps=60):
     assert run.lease.state is State.CLOSED and not run.farm.held
 
 
+def branch(run, twins, earlier):
+    """Takes a snapshot, or goes back to one. Returns twins in the state that the envs must then be in."""
+    if not earlier or run.random.random() < 0.3:
+        earlier.append((run.snapshot(), copy.deepcopy(twins)))
+        return twins
+    saved, then = run.random.choice(earlier)
+    if run.random.random() < 0.3:
+        run.resume(saved)
+        return copy.deepcopy(then)
+    gone = False
+    while errors := run.restore(saved):
+        assert isinstance(errors[0], FarmUnavailable)
+        gone |= "earlier state is gone" in str(errors[0])
+        if not gone and run.random.random() < 0.5:
+            return twins
+    return copy.deepcopy(then)
+
+
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("on_crash", ["raise", "truncate", "replay"])
 def test_cuts_moves_and_interrupts_change_nothing(on_crash, size):
     for seed in range(10):
-        play_alike(Run(seed, on_crash, size, [*CUTS[:2], "recycle", "interrupt", "daemon down"]))
+        play_alike(Run(seed, on_crash, size, [*HARMLESS, "recycle"]), going_back=seed % 2)
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -134,8 +184,46 @@ def test_replay_hides_crashes_too_and_every_transition_is_taken(size, monkeypatc
         Lease, "fire", lambda lease, event: taken.add((lease.state, event)) or fire(lease, event)
     )
     for seed in range(40):
-        play_alike(Run(seed, "replay", size, [*CUTS[:2], *DEATHS, "recycle", "interrupt", "daemon down"], 1))
+        play_alike(Run(seed, "replay", size, [*HARMLESS, *DEATHS, "recycle"], 1))
+    # Packed envs that move after a restore have no base for a replay until their next reset.
+    faults = [*HARMLESS, *DEATHS, *["recycle"] * (size == 1)]
+    for seed in range(20):
+        play_alike(Run(seed, "replay", size, faults, 1), going_back=True)
     assert taken >= {key for key, after in TRANSITIONS.items() if after is not State.CLOSED}
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_rolling_snapshots_keep_what_no_checkpoint_holds_and_bound_the_journal(size):
+    for seed in range(10):
+        run = Run(seed, "replay", size, [*HARMLESS, *DEATHS], 1, UNKNOWN | {"remembers": True})
+        play_alike(run, 150, going_back=seed % 2)
+        assert run.farm.forked_for["crash"] and len(run.lease.journal.entries) < 50 and not run.lease.warnings
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_checkpoints_of_episodes_stand_in_for_a_snapshot_that_is_lost_or_left_behind(size):
+    warned = 0
+    for seed in range(20):
+        run = Run(seed, "replay", size, [*HARMLESS, *DEATHS, "lose snapshots", "recycle"], 1, UNKNOWN)
+        play_alike(run)
+        warned += any("from the start of its episode" in text for text in run.lease.warnings)
+    assert warned
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_history_stands_in_for_a_snapshot_under_the_same_faults(size):
+    for seed in range(10):
+        run = Run(seed, "replay", size, [*HARMLESS, *DEATHS, "recycle"], 1, {"forks": False})
+        play_alike(run, going_back=True)
+
+
+def test_a_snapshot_that_is_gone_leaves_the_envs_as_they_were():
+    run, unharmed = Run(0, "raise"), Run(0, "raise")
+    saved = run.snapshot()
+    run.step([0] * 3), unharmed.step([0] * 3)
+    run.farm.snapshots.clear()
+    assert [type(error) for error in run.restore(saved)] == [SnapshotLost]
+    assert rows_of(run.step([1] * 3), 3) == rows_of(unharmed.step([1] * 3), 3)
 
 
 def test_a_silent_connection_is_replaced_at_its_deadline():

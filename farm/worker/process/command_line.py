@@ -31,3 +31,20 @@ def role_of(pid: int) -> str | None:
 def outlives_worker(pid: int) -> bool:
     """Snapshots, and the keepers that they start, descend from a worker and yet are not its env's."""
     return role_of(pid) in (SNAPSHOT, KEEPER)
+
+
+def children_of(pid: int) -> list[int]:
+    """For a process with one thread."""
+    try:
+        with open(f"/proc/{pid}/task/{pid}/children", "rb") as file:
+            return list(map(int, file.read().split()))
+    except FileNotFoundError:  # some kernels are built without it
+        return [int(name) for name in os.listdir("/proc") if name.isdigit() and _parent_of(name) == pid]
+
+
+def _parent_of(pid: str) -> int | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return int(file.read().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return None

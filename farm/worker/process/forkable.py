@@ -13,6 +13,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from farm.worker.process import command_line
+
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _libc_fork = ctypes.PyDLL(None, use_errno=True).fork
 _output: tuple[int, ...] = ()  # the inode and device of the log
@@ -61,6 +63,7 @@ def inspect(own_descriptors: Collection[int], state_dir: Path) -> Descriptors:
     """Raises `Unforkable`, unless all that lies outside the process is ours: these, and status blocks."""
     ours = os.path.realpath(state_dir / "workers") + os.sep
     _check_children()
+    _check_detached()
     _check_mappings(ours)
     found = Descriptors([], {})
     for fd in sorted(set(map(int, os.listdir("/proc/self/fd"))) - set(own_descriptors)):
@@ -75,6 +78,18 @@ def _check_children() -> None:
     with contextlib.suppress(ChildProcessError):
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         raise Unforkable("a child process")
+
+
+def _check_detached() -> None:
+    """A server that the env has put in the background is no longer its child, but its keeper's."""
+    if command_line.role_of(keeper := os.getppid()) != command_line.KEEPER:
+        return
+    for pid in command_line.children_of(keeper):
+        if pid != os.getpid() and not command_line.outlives_worker(pid):
+            with contextlib.suppress(OSError):
+                if line := Path(f"/proc/{pid}/cmdline").read_bytes():  # it is empty once a process has died
+                    program = os.fsdecode(line.partition(b"\0")[0])
+                    raise Unforkable(f"a process in the background ({program})")
 
 
 def _check_mappings(ours: str) -> None:

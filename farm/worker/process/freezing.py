@@ -15,6 +15,8 @@ from farm.worker.process import command_line, control_socket, files, fork_server
 from farm.worker.process.fork_server import Birth
 from farm.worker.process.forkable import Descriptors
 
+_READY = b"."
+
 
 class Copied(BaseException):
     """Raised from `freeze` in each worker that is forked from the snapshot, to lead it back to its loop."""
@@ -36,11 +38,11 @@ def freeze(
     with ours, theirs, control_socket.listen(str(folder), control_socket.FORK_SERVER_BACKLOG) as listener:
         if pid := forkable.fork():
             theirs.close()
-            ready = ours.recv(1)
+            answer = ours.recv(1024)
             with contextlib.suppress(ChildProcessError):  # the env ignores SIGCHLD
                 os.waitpid(pid, 0)
-            if not ready:
-                raise OSError("its process could not be set up")
+            if answer != _READY:
+                raise OSError(answer.decode(errors="replace") or "the fork died at once")
             return
         try:
             if forkable.fork_bare():  # so that the snapshot is not a child that the env could see
@@ -48,10 +50,14 @@ def freeze(
             _detach(folder, descriptors)
             life = _Life(folder, keep, orphan_timeout)
             record = snapshot_files.announce(folder, snapshot_id, monotonic(), life.expires)
-            theirs.sendall(b".")
+            theirs.sendall(_READY)
             ours.close()
             theirs.close()
             birth = fork_server.serve(listener, descriptors, None, life.nap)
+        except OSError as error:
+            with contextlib.suppress(OSError):  # the worker may have stopped listening
+                theirs.sendall((error.strerror or "").encode())
+            os._exit(1)
         except BaseException:
             os._exit(1)
     os.close(record)
