@@ -59,7 +59,7 @@ def test_a_snapshot_is_not_found_there_and_a_mixed_fleet_finds_it(old_farm, addr
             farm_client.resume(snapshot, old_farm.address)
         with pytest.raises(farm_client.SnapshotLost, match="of a release that has no snapshots"):
             begun(env).restore(snapshot)
-        with farm_client.resume(snapshot, [old_farm.address, address]) as resumed:
-            with copy.deepcopy(resumed) as twin:
-                assert_same([steps(env), steps(resumed), steps(twin)], [expected] * 3)
+        fleet = [old_farm.address, address]
+        with farm_client.resume(snapshot, fleet) as resumed, copy.deepcopy(resumed) as twin:
+            assert_same([steps(env), steps(resumed), steps(twin)], [expected] * 3)
     assert "may not have been closed" not in caplog.text
