@@ -22,7 +22,7 @@ from benchmarks import contestants
 from benchmarks.harness import Bench, Rates
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
-from harness import Box, wait_until
+from harness import Box
 
 LIGHT, CHEETAH = "Light-v0", "HalfCheetah-v5"
 SPAWN = "`--start-method spawn`"
@@ -74,7 +74,9 @@ def starts(bench: Bench) -> None:
 def copies(bench: Bench) -> None:
     cold_name = "a cold `make` under spawn"
     rates: Rates = {"fork": [], "restore": [], cold_name: []}
-    with serving() as box, serving("--start-method", "spawn") as spawning, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        box = stack.enter_context(serving())
+        spawning = stack.enter_context(serving("--start-method", "spawn", "--workers", 1))
         env = stack.enter_context(farm_client.make(CHEETAH, box.address))
         env.reset(seed=0)
         action, snapshot = env.action_space.sample(), env.snapshot()
@@ -88,20 +90,27 @@ def copies(bench: Bench) -> None:
             env.restore(snapshot)
             return env
 
-        def rate(start_env: Callable[[], Any]) -> float:
+        def rate(start_env: Callable[[], Any], *, close: bool = False) -> float:
             time.sleep(0.05)  # the last one's worker has gone by then
             start = time.perf_counter()
             (started := start_env()).step(action)
             seconds = time.perf_counter() - start
-            if started is not env:
+            if close:
                 started.close()
             return 1 / seconds
 
+        def kill_warm_worker() -> None:
+            """The farm may start another a moment before the `make`, which only counts against us."""
+            for pid in [worker["pid"] for worker in spawning.status()["workers"] if worker["pid"]]:
+                os.kill(pid, signal.SIGKILL)
+
+        cold().close()
         for _ in range(bench.rounds):
-            spawning.call("renew")  # or the worker of the last round would serve again
-            wait_until(lambda: not spawning.status()["workers"])
-            rates[cold_name].append(rate(cold))
-            rates["fork"].append(statistics.median(rate(lambda: env.fork(1)[0]) for _ in range(3)))
+            kill_warm_worker()
+            rates[cold_name].append(rate(cold, close=True))
+            rates["fork"].append(
+                statistics.median(rate(lambda: env.fork(1)[0], close=True) for _ in range(3))
+            )
             rates["restore"].append(statistics.median(rate(restored) for _ in range(3)))
     bench.ratio("`fork(1)` of HalfCheetah, up to its first step", rates, "fork", cold_name, 20)
     bench.ratio("`restore` of HalfCheetah, and one step", rates, "restore", cold_name, 50)
