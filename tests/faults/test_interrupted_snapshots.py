@@ -48,7 +48,8 @@ def test_an_interrupted_restore_happens_to_all_envs_or_none(farm_and_envs):
         before = first
     assert outcomes == {True, False}
     assert_same(envs.step(np.zeros(2, int)), expected)
-    assert len(box.held()) == 2 and not box.status()["crashes"]
+    wait_until(lambda: len(box.held()) == 2)
+    assert not box.status()["crashes"]
 
 
 def test_an_interrupted_snapshot_leaves_the_envs_as_they_were(farm_and_envs):

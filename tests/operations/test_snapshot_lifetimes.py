@@ -166,6 +166,7 @@ def test_with_no_daemon_a_snapshot_lasts_as_long_as_its_envs_worker(serve):
     env.restore(snapshot)
     with pytest.raises(SnapshotLost, match="were up"):
         env.restore(brief)
+    wait_until(lambda: len(box.held()) == 1)  # the worker that the restore replaced has gone
     pid = box.pid_of(env)
     box.kill()
     os.kill(pid, signal.SIGKILL)

@@ -16,7 +16,7 @@ from gymnasium.wrappers import NormalizeObservation
 import agent_sims
 import farm_client
 import forking_sims
-from harness import TOKEN, assert_same, sync
+from harness import TOKEN, assert_same, sync, wait_until
 from sims import Walk
 
 slow = pytest.mark.slow
@@ -221,6 +221,7 @@ def test_a_restore_mends_a_crash_and_a_later_crash_is_handled_as_usual(shared_bo
             play(env, actions_for(env, 2))
             os.kill(shared_box.pid_of(env), signal.SIGKILL)
             env.restore(snapshot)
+        wait_until(lambda: len(shared_box.held()) == 1)  # the replaced worker has gone
         os.kill(shared_box.pid_of(env), signal.SIGKILL)
         if on_crash == "raise":
             with pytest.raises(farm_client.EnvCrashed):
