@@ -125,7 +125,7 @@ def test_a_vector_whose_envs_are_moving_to_a_new_worker_is_copied_whole(serve):
             assert_same(play(twin, actions_for(envs, 1, 80)), expected)
         for _ in range(2):
             assert_same(play(envs, actions_for(envs, 1, 80)), expected)
-            assert len(box.held()) == 1
+            wait_until(lambda: len(box.held()) == 1)
             envs.restore(snapshot)
 
 
