@@ -29,6 +29,7 @@ from farm_client.protocol.text import printable
 if TYPE_CHECKING:
     from farm.daemon.daemon import Daemon
 
+_DESCRIPTORS_PER_WORKER = 3  # its keeper's FIFO, its status block, and its holder's call
 _COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -142,9 +143,9 @@ def serve(owner: int | None, log_format: str, **flags: Any) -> None:
 
     try:
         daemon = Daemon(_settings(**flags))
-        _raise_descriptor_limit()
         _handle_signals(daemon, log_format)
         events.hold()
+        _raise_descriptor_limit(daemon.settings.workers)
         daemon.start()
         try:
             _serve(daemon, owner, log_format)
@@ -241,9 +242,16 @@ def _listed_env(text: str) -> tuple[str, str | None]:
     return name, target or None
 
 
-def _raise_descriptor_limit() -> None:
+def _raise_descriptor_limit(workers: int) -> None:
     import resource  # Unix only, unlike the commands that a learner's machine may run
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = _DESCRIPTORS_PER_WORKER * workers + 64
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, max(needed, 65536))), hard))
+    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < needed:
+        events.warning(
+            "too few descriptors",
+            detail=f"--workers {workers} needs {needed} open files, and the limit is {limit}. "
+            f"Set `ulimit -n {needed}`, or LimitNOFILE={needed} under systemd",
+        )

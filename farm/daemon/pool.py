@@ -9,9 +9,10 @@ away loses its reservation after a while, but stays, with a crash, so that its h
 
 from __future__ import annotations
 
+import operator
 import secrets
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from farm.daemon import timeouts
@@ -35,6 +36,7 @@ from farm_client.protocol.messages import Crash
 
 _REMEMBERED_ENDS = 10_000
 _REMEMBERED_LOSSES = 64
+_is_reserved = operator.attrgetter("reserved")
 _GONE = Activity()
 _DRAINING = "This farm is draining and takes no new leases. Use another, or restart it."
 
@@ -52,7 +54,7 @@ class Pool:
 
     @property
     def reserved(self) -> int:
-        return sum(lease.reserved for lease in self.leases.values())
+        return sum(map(_is_reserved, self.leases.values()))
 
     @property
     def room(self) -> int:
@@ -258,13 +260,17 @@ class Pool:
         for name in self.workers:
             self.workers.retire(name, now)
 
-    def advance(self, activity: Mapping[str, Activity], now: float) -> None:
-        for name, lease_id in self.workers.closed_by_holders(activity):
+    def advance(
+        self, activity: Mapping[str, Activity], now: float, only: Collection[str] | None = None
+    ) -> None:
+        """With `only` it looks at those workers and at any that are clearing, and lets no time run out."""
+        for name, lease_id in self.workers.closed_by_holders(activity, only):
             lease = self.leases[lease_id]
             self.leave(lease, name, now, keep_lease=bool(lease.losses))  # its holder's own call will tell
-        self.workers.follow(activity, now)
-        self._expire(activity, now)
-        self._admit(activity, now)
+        self.workers.follow(activity, now, everyone=only is None)
+        if only is None:
+            self._expire(activity, now)
+        self._admit(activity, now, take_back=only is None)
         self._assign(now)
 
     def _call_off_move(self, lease: Lease, now: float) -> None:
@@ -319,7 +325,7 @@ class Pool:
             # Forgotten and not ended, so that even a holder who comes later recovers, under a new id.
             self._forget(lease, "Its holder did not come back.")
 
-    def _admit(self, activity: Mapping[str, Activity], now: float) -> None:
+    def _admit(self, activity: Mapping[str, Activity], now: float, *, take_back: bool) -> None:
         while self.queue:
             request = self.queue[0]
             missing = self.reserved + request.count - self.capacity
@@ -328,7 +334,9 @@ class Pool:
                 if missing > sum(one.reserved and not one.workers for one in self.leases.values()):
                     return
             elif missing > 0:
-                idle = timeouts.idle(self.leases.values(), activity, self.rules.idle_timeout, now)
+                idle = timeouts.idle(
+                    self.leases.values() if take_back else (), activity, self.rules.idle_timeout, now
+                )
                 if len(idle) < missing:
                     return
                 for lease in idle[:missing]:
@@ -344,7 +352,9 @@ class Pool:
                 request.leases.append(self.leases.setdefault(lease.id, lease))
 
     def _assign(self, now: float) -> None:
-        leaving = sum(len(lease.formers) for lease in self.leases.values())  # these are not counted
+        leaving = sum(
+            len(lease.formers) for lease in self.leases.values() if lease.former
+        )  # these are not counted
         # After `renew` has shrunk the pool, the leases that still have reservations keep their workers.
         limit = max(self.capacity, self.reserved) + leaving
         waiting = [lease for lease in self.leases.values() if lease.reserved and lease.wants_worker]

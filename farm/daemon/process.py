@@ -26,6 +26,7 @@ from farm.worker.process import command_line, control_socket, files, status_bloc
 from farm_client.protocol.messages import Crash
 
 BOOT = str(Path(__file__).parents[1] / "boot.py")
+_CRASH = "crash.json"
 _TAIL_BYTES = 6000
 
 
@@ -120,6 +121,19 @@ def read_crash(folder: Path, env: str) -> Crash:
         if (folder / f"{files.EXIT}.tmp").exists():  # the keeper outlived it, and began to write
             cause = "ended, and its keeper could not write down why: the farm's state directory is full"
     return Crash(folder.name, env, cause, why == "timeout", index, read_log(folder, _TAIL_BYTES), time.time())
+
+
+def keep_crash(folder: Path, crash: Crash) -> None:
+    """For the next daemon's status."""
+    with contextlib.suppress(OSError):
+        write_private(folder / _CRASH, msgspec.json.encode(crash))
+
+
+def kept_crash(folder: Path) -> Crash | None:
+    try:
+        return msgspec.json.decode((folder / _CRASH).read_bytes(), type=Crash)
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def _cause(code: int, why: str, allowed: float | None) -> str:

@@ -36,6 +36,7 @@ from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
 
 _TICK_SECONDS = 0.1
+_FEW_WORKERS, _LOOK_SECONDS = 64, 0.001  # each further worker puts off the next look at all by this much
 _REPORT_SECONDS = 10.0
 _FORK_ATTEMPTS = 6  # enough for a template to be found unfit, which ends the forking
 _KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
@@ -63,7 +64,7 @@ class Supervisor:
         self._attempts: Counter[str] = (
             Counter()
         )  # of each worker whose fork server has died before forking it
-        self._renewed = -math.inf
+        self._renewed = self._look_at_all = -math.inf
         self._unsaved: dict[str, Lease] = {}
         self._old_folders: dict[bool, deque[Path]] = {
             True: deque(),
@@ -189,10 +190,15 @@ class Supervisor:
     def _advance(self, dead: list[str] | None = None) -> None:
         if not self._stopping:
             now = clock.now()
-            activity = {name: worker.activity(now) for name, worker in self.processes.items()}
+            # A look at every worker for each call would make a large farm's work grow with its square.
+            only = None if now >= self._look_at_all else dead or ()
+            if only is None:
+                self._look_at_all = now + _LOOK_SECONDS * max(len(self.processes) - _FEW_WORKERS, 0)
+            names = self.processes if only is None else (*only, *self.pool.workers.clearing())
+            activity = {name: self.processes[name].activity(now) for name in names if name in self.processes}
             for name in dead or ():
                 activity[name] = dataclasses.replace(activity[name], busy=False, cleared=False)
-            self.pool.advance(activity, now)
+            self.pool.advance(activity, now, only)
             while effect := self.pool.next_effect():
                 self._perform(effect)
             while self._unsaved:  # once each, however often it has changed
@@ -280,6 +286,7 @@ class Supervisor:
         crashed = crash.timed_out or not (asked or finished)  # a close that was cut must not pass unseen
         if crashed:
             self._report(crash)
+            process.keep_crash(dead.folder, crash)
         else:
             events.event("worker stopped", worker=name, env=worker.env)
         self._keep_for_logs(dead.folder, crashed)
@@ -311,10 +318,14 @@ class Supervisor:
                 )
                 workers.append(Worker(folder.name, worker.assignment.slot, None, now, stale=stale))
                 continue
+            kept = process.kept_crash(folder)
             if lease := holders.get(folder.name):
                 crashes[folder.name] = process.read_crash(folder, lease.env)
                 self._report(crashes[folder.name])
-            self._keep_for_logs(folder, lease is not None)
+                process.keep_crash(folder, crashes[folder.name])
+            elif kept:
+                self.crashes.append(kept)
+            self._keep_for_logs(folder, bool(lease or kept))
         self.pool.adopt(workers, leases, crashes, now)
         self._advance()
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from farm.daemon.model import SHORT, Activity, Clear, Effect, Lease, MarkDue, Rules, Start, State, Stop
@@ -65,6 +65,9 @@ class Workers(Mapping[str, Worker]):
         """A worker that must be gone before the lease's next one starts: it may hold a port or a licence."""
         leaving = self._in(State.STOPPING, State.CLEARING)
         return next((one.name for one in leaving if one.lease == lease.id and not one.overlapped), None)
+
+    def clearing(self) -> list[str]:
+        return [worker.name for worker in self._in(State.CLEARING)]
 
     def leaving(self) -> int:
         return len(self._in(State.STOPPING, State.CLEARING))
@@ -129,16 +132,21 @@ class Workers(Mapping[str, Worker]):
             self._spares_wanted.append(worker.env)
         return worker
 
-    def closed_by_holders(self, activity: Mapping[str, Activity]) -> list[tuple[str, str]]:
+    def closed_by_holders(
+        self, activity: Mapping[str, Activity], only: Collection[str] | None
+    ) -> list[tuple[str, str]]:
         """Each held worker whose holder has closed it over the stream, with its lease's id."""
         return [
             (worker.name, worker.lease)
-            for worker in self._in(State.HELD)
-            if worker.lease and activity.get(worker.name, Activity()).ended == worker.lease[:SHORT]
+            for worker in (self._by_name.values() if only is None else map(self._by_name.__getitem__, only))
+            if worker.state is State.HELD
+            and worker.lease
+            and (seen := activity.get(worker.name))
+            and seen.ended == worker.lease[:SHORT]
         ]
 
-    def follow(self, activity: Mapping[str, Activity], now: float) -> None:
-        for worker in self._by_name.values():
+    def follow(self, activity: Mapping[str, Activity], now: float, *, everyone: bool) -> None:
+        for worker in self._by_name.values() if everyone else self._in(State.CLEARING):
             seen = activity.get(worker.name)
             if seen is None or worker.lease is None:
                 continue
@@ -156,6 +164,8 @@ class Workers(Mapping[str, Worker]):
 
     def shrink(self, limit: int, now: float) -> None:
         """Stops idle workers, the longest unused first, until at most `limit` will be left."""
+        if len(self) <= limit:
+            return
         excess = len(self) - len(self._in(State.STOPPING)) - limit
         for worker in sorted(self._in(State.IDLE), key=lambda worker: worker.since)[: max(excess, 0)]:
             self.stop(worker.name, now)

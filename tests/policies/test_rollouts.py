@@ -32,7 +32,9 @@ def coin(choices=2, **kwargs):
 
 def counting(choices=3):
     """Its state counts the steps of the episode."""
-    return Policy(lambda seen, n: (np.outer(np.sin(n), np.arange(choices)), n, n + 1), "categorical", state=0.0)
+    return Policy(
+        lambda seen, n: (np.outer(np.sin(n), np.arange(choices)), n, n + 1), "categorical", state=0.0
+    )
 
 
 class Reusing(Walk):
@@ -62,7 +64,9 @@ class Copying(gymnasium.Wrapper):
 
 
 def at(columns, step):
-    return {key: column[step] for key, column in columns.items()} if isinstance(columns, dict) else columns[step]
+    return (
+        {key: column[step] for key, column in columns.items()} if isinstance(columns, dict) else columns[step]
+    )
 
 
 def check(rollout, local, seen):
@@ -113,7 +117,9 @@ def test_a_recurrent_state_is_cleared_with_its_episode(make_vec, mode):
     envs = make_vec(partial(Walk, length=3), 2, autoreset_mode=mode)
     envs.reset(seed=0)
     counts = np.concatenate([envs.rollout(counting(), 4).extras["value"][:, 0] for _ in range(2)])
-    assert counts.tolist() == ([0, 1, 2, 3] * 2 if mode is AutoresetMode.NEXT_STEP else [0, 1, 2] * 2 + [0, 1])
+    assert counts.tolist() == (
+        [0, 1, 2, 3] * 2 if mode is AutoresetMode.NEXT_STEP else [0, 1, 2] * 2 + [0, 1]
+    )
 
 
 def test_each_env_may_have_its_own_policy(make_vec):
@@ -140,7 +146,10 @@ def test_a_policy_that_the_worker_has_is_not_sent_again(make_vec):
 @slow
 def test_the_next_rollout_runs_while_the_last_one_travels_and_the_learner_works(shared_box, tmp_path):
     marks, local = tmp_path / "marks", sync(Walk, 1)
-    with Relay(shared_box.address) as relay, farm_client.make_vec(Walk, 1, relay.address, pause=1e-3, marks=str(marks)) as envs:
+    with (
+        Relay(shared_box.address) as relay,
+        farm_client.make_vec(Walk, 1, relay.address, pause=1e-3, marks=str(marks)) as envs,
+    ):
         envs.reset(seed=0)
         relay.drop_replies = True
         pending = [envs.rollout_async(coin(3), 30) for _ in range(3)]
@@ -191,7 +200,12 @@ def test_faults_in_mid_rollout_change_nothing_under_replay(address, serve, env, 
                 pending = following
             assert_same(results, expected)
             status = boxes[0].status()
-    assert {"kill": status["deaths"], "cut": 1, "recycle": status["replacements"], "drain": not status["leases"]}[fault]
+    assert {
+        "kill": status["deaths"],
+        "cut": 1,
+        "recycle": status["replacements"],
+        "drain": not status["leases"],
+    }[fault]
 
 
 @slow
@@ -208,7 +222,10 @@ def test_an_env_that_cannot_outlive_one_rollout_is_handled_as_for_steps(address,
         if on_crash == "replay":
             check(rollout, local, local.reset(seed=0)[0])
         else:
-            assert rollout.lengths == [130] and rollout.truncated.sum() == sum("env_crashed" in i for i in rollout.infos) > 1
+            assert (
+                rollout.lengths == [130]
+                and rollout.truncated.sum() == sum("env_crashed" in i for i in rollout.infos) > 1
+            )
 
 
 @slow
@@ -223,13 +240,20 @@ def test_each_step_has_its_own_deadline(address):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(lambda: 1 / 0, "raised ZeroDivisionError"), (lambda: np.zeros((9, 3)), "shape"), (lambda: np.full((2, 3), np.nan), "NaN")],
+    [
+        (lambda: 1 / 0, "raised ZeroDivisionError"),
+        (lambda: np.zeros((9, 3)), "shape"),
+        (lambda: np.full((2, 3), np.nan), "NaN"),
+    ],
 )
 def test_a_policy_that_fails_is_named_and_the_finished_steps_are_kept(make_vec, fault, message):
     def fragile(seen):
         return fault() if seen[0, 1] == 6 else np.zeros((2, 3))
 
-    envs, local = make_vec(partial(Walk, length=99, leak=len(message)), 2, envs_per_worker=2), sync(partial(Walk, length=99), 2)
+    envs, local = (
+        make_vec(partial(Walk, length=99, leak=len(message)), 2, envs_per_worker=2),
+        sync(partial(Walk, length=99), 2),
+    )
     envs.reset(seed=0), local.reset(seed=0)
     with pytest.raises(farm_client.EnvError, match=f"'fragile'.*{message}") as caught:
         envs.rollout(Policy(fragile, "categorical"), 10)

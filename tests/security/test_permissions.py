@@ -1,9 +1,9 @@
 """What a token holder cannot do on a farm without --allow-code."""
 
-import cloudpickle
 import marshal
 from functools import partial
 
+import cloudpickle
 import gymnasium
 import Pyro5.api
 import pytest

@@ -214,7 +214,9 @@ class Box:
         return self.call("status")
 
     def held(self):
-        return [worker for worker in self.status()["workers"] if worker["lease"] and worker["state"] != "stopping"]
+        return [
+            worker for worker in self.status()["workers"] if worker["lease"] and worker["state"] != "stopping"
+        ]
 
     def pid_of(self, env):
         (worker,) = [worker for worker in self.held() if env.lease_id.startswith(worker["lease"])]

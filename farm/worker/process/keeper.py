@@ -217,29 +217,19 @@ def _kill_descendants() -> None:
         while True:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-            if not (doomed := [pid for pid in _children() if not command_line.outlives_worker(pid)]):
+            if not (
+                doomed := [
+                    pid
+                    for pid in command_line.children_of(os.getpid())
+                    if not command_line.outlives_worker(pid)
+                ]
+            ):
                 return
             for pid in doomed:
                 os.kill(pid, signal.SIGKILL)  # not reaped yet, so the pid is still theirs
             select.select([], [], [], 0.005)
     except (ChildProcessError, PermissionError):
         pass
-
-
-def _children() -> list[int]:
-    try:
-        with open(f"/proc/self/task/{os.getpid()}/children", "rb") as file:
-            return list(map(int, file.read().split()))
-    except FileNotFoundError:  # some kernels are built without it
-        return [int(name) for name in os.listdir("/proc") if name.isdigit() and _is_child(name)]
-
-
-def _is_child(pid: str) -> bool:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[1]) == os.getpid()
-    except (OSError, IndexError):
-        return False
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from farm.worker.process import forkable
 import contextlib
 import functools
 import importlib

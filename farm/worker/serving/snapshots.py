@@ -32,6 +32,13 @@ class Snapshots:
     def serve(self, lease: str) -> None:
         self._lease = lease
 
+    def are_possible(self) -> bool:
+        """With no env here. What a closed one has left behind, such as a thread, would hinder the next."""
+        try:
+            return not self._config.own_process or bool(self._inspect())
+        except forkable.Unforkable:
+            return False
+
     def take(self, host: Host, keep: float | None) -> str:
         """Returns its id."""
 
@@ -60,6 +67,9 @@ class Snapshots:
     def _root(self) -> Path:
         return self._state / "snapshots"
 
+    def _inspect(self) -> forkable.Descriptors:
+        return forkable.inspect(self._own_descriptors() | event_loop.descriptors(), self._state)
+
     def _take(self, host: Host, snapshot_id: str, keep: float | None, check_room: Callable[[], None]) -> str:
         config = self._config
         if not config.own_process:
@@ -67,7 +77,7 @@ class Snapshots:
         left = host.context.progress.renew(max(config.call_timeout, _REPLAY_SECONDS))
         folder, self.status_then = self._root / snapshot_files.name_of(snapshot_id), [*host.status]
         try:
-            descriptors = forkable.inspect(self._own_descriptors() | event_loop.descriptors(), self._state)
+            descriptors = self._inspect()
             folder.mkdir(0o700)
             check_room()
             freezing.freeze(folder, snapshot_id, keep, config.orphan_timeout, descriptors)
