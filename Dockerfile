@@ -1,4 +1,4 @@
-# A farm in a container; see docs/deploying.md. BASE is any Debian or Ubuntu with Python 3.10 or later.
+# A farm in a container; see docs/operating/deploying.md. BASE is any Debian or Ubuntu with Python 3.10 or later.
 ARG BASE=docker.io/library/python:3.12-slim
 FROM ${BASE}
 

@@ -1,4 +1,4 @@
-# A fleet on Kubernetes; see docs/deploying.md. Its address is the service's name: envfarm.
+# A fleet on Kubernetes; see docs/operating/deploying.md. Its address is the service's name: envfarm.
 apiVersion: v1
 kind: Secret
 metadata:

@@ -10,6 +10,7 @@ from types import ModuleType
 from farm_client import registration
 from farm_client.collector import Collector, collect
 from farm_client.env import RemoteEnv, attach, make
+from farm_client.evaluation import Evaluation, evaluate
 from farm_client.policy import Policy
 from farm_client.protocol.errors import (
     AuthError,
@@ -29,6 +30,7 @@ from farm_client.protocol.errors import (
 )
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Opaque
+from farm_client.rollout import PendingRollout, Rollout
 from farm_client.segments import Segment
 from farm_client.snapshot import Snapshot, resume
 from farm_client.vector import RemoteVectorEnv, make_vec
@@ -41,6 +43,7 @@ __all__ = [
     "EnvCrashed",
     "EnvError",
     "EnvTimeout",
+    "Evaluation",
     "FarmError",
     "FarmFull",
     "FarmUnavailable",
@@ -48,16 +51,19 @@ __all__ = [
     "LimitExceeded",
     "NotAllowed",
     "Opaque",
+    "PendingRollout",
     "Policy",
     "ProtocolError",
     "RemoteEnv",
     "RemoteVectorEnv",
+    "Rollout",
     "Segment",
     "Snapshot",
     "SnapshotLost",
     "UnknownEnv",
     "attach",
     "collect",
+    "evaluate",
     "make",
     "make_vec",
     "resume",

@@ -46,7 +46,7 @@ def collect(
     `policy(observations)` gets the first `envs.batch_size` envs that are ready. It returns their actions,
     or the actions and a dict of extras with a row for each env. Stepping waits while `max_queued`
     segments (by default two for each env) are unread. A `Policy` runs on the farm, in rollouts of
-    `n_steps`. docs/collector.md has the rest.
+    `n_steps`. docs/guide/collector.md has the rest.
     """
     if not isinstance(envs, RemoteVectorEnv):
         raise TypeError(

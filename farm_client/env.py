@@ -317,7 +317,7 @@ def make(
     `env` is an id, a factory (which needs `--allow-code`), or None if the farm serves just one env.
     `wrappers` run on the farm, and `py_modules` sends it your own packages.
     `kwargs` go to `gymnasium.make` there, and so do `env_kwargs`, which
-    is for names that clash with ours. docs/client.md has the rest.
+    is for names that clash with ours. docs/guide/client.md has the rest.
     """
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
     fleet, options = setting_up.reach(address, token, options, py_modules)

@@ -83,7 +83,7 @@ class _RemoteGame(Copyable):
         """Acquires a game on a farm. Agents act at once under `parallel_env`, and in turns under `aec_env`.
 
         `env` is an id such as "butterfly/pistonball-v6", a game's module or its name, or a factory.
-        The other arguments are as for `farm_client.make`; docs/trainers.md has the rest.
+        The other arguments are as for `farm_client.make`; docs/guide/trainers.md has the rest.
         """
         api = "aec" if issubclass(cls, AECEnv) else "parallel"
         remote = make(

@@ -19,7 +19,7 @@ from farm_client.support.pickling import PYTHON
 
 
 class Policy:
-    """A policy that runs on the farm, next to the envs. docs/policies.md has the conventions.
+    """A policy that runs on the farm, next to the envs. docs/guide/policies.md has the conventions.
 
     `function(observations)` takes a batch, and needs a farm started with --allow-code. `distribution` says
     what a policy returns first: actions (None), logits ("categorical"), or a mean and the log of a standard

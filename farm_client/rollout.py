@@ -25,7 +25,7 @@ Place = tuple[Array, Array]  # the steps and the envs of some rows
 
 
 class Rollout:
-    """Made by `RemoteVectorEnv.rollout`. docs/rollouts.md has the details.
+    """Made by `RemoteVectorEnv.rollout`. docs/guide/rollouts.md has the details.
 
     `observations`, `actions`, `rewards`, `terminated`, `truncated` and each of `extras` have the shape
     [steps, num_envs, ...]. `observations[t]` is what the policy saw before step t, and `next_observations`

@@ -212,7 +212,7 @@ def make_vec_env(
 
     Each env is `wrapper_class(Monitor(wrappers(env)))`. `vec_env_cls` and `vec_env_kwargs` only say where
     envs run, so they are ignored. The arguments from `envs_per_worker` on are those of
-    `farm_client.make_vec`; docs/trainers.md has the rest.
+    `farm_client.make_vec`; docs/guide/trainers.md has the rest.
     """
     if isinstance(address, numbers.Integral):
         raise ValueError(f"The third argument is the farm's address. For a seed, write seed={address}.")

@@ -104,7 +104,7 @@ def _as_data(saved: Saved) -> dict[str, Any]:
 def resume(snapshot: Snapshot, address: Addresses = None, *, token: str | None = None) -> Any:
     """A new env, vector or adapter in the snapshot's state, with the same settings.
 
-    Any process may call it. The default address is the original's. docs/snapshots.md has the rest.
+    Any process may call it. The default address is the original's. docs/guide/snapshots.md has the rest.
     """
     _check(snapshot)
     if address is None and token is None:

@@ -200,7 +200,7 @@ def make_vec_env(
 ) -> RemoteVecEnv:
     """Takes the place of Tianshou's `SubprocVectorEnv`, whose `wait_num` and `timeout` these are.
 
-    The other arguments are those of `farm_client.make_vec`; docs/trainers.md has the rest.
+    The other arguments are those of `farm_client.make_vec`; docs/guide/trainers.md has the rest.
     """
     for name, reason in _REFUSED.items():
         if name in kwargs:

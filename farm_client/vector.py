@@ -147,7 +147,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def rollout(self, policy: Policy | Sequence[Policy], steps: int) -> Rollout:
         """Has the farm run `policy` for so many steps of every env, in one round trip.
 
-        A list gives each env its own policy. docs/rollouts.md has the rest.
+        A list gives each env its own policy. docs/guide/rollouts.md has the rest.
         """
         return self._start_rollout(*self._plan_rollout(policy, steps)).result()
 
@@ -377,7 +377,7 @@ def make_vec(
     """Acquires `num_envs` envs, all or none, as one vector env.
 
     `env`, `env_kwargs` and `wrappers` may each be a list with an item for every env (for `wrappers`,
-    a list of lists). The other arguments are as for `make`; docs/vector.md has the rest.
+    a list of lists). The other arguments are as for `make`; docs/guide/vector.md has the rest.
     """
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
     mode = AutoresetMode(autoreset_mode)

@@ -1,4 +1,4 @@
-"""Writes docs/cli.md from the commands themselves."""
+"""Writes docs/reference/cli.md from the commands themselves."""
 
 import inspect
 import textwrap
@@ -9,7 +9,7 @@ import click
 
 from farm.cli import main
 
-PAGE = Path(__file__).parents[1] / "docs" / "cli.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/cli.md"
 
 
 def commands(context: click.Context | None = None) -> Iterator[click.Context]:

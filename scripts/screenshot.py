@@ -1,4 +1,4 @@
-"""Takes docs/monitoring.png of a farm at work. Needs playwright, and Debian's chromium and fonts-inter."""
+"""Takes docs/operating/monitoring.png. Needs playwright, and Debian's chromium and fonts-inter."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ import farm_client
 from farm_client.farms.address import parse
 from farm_client.farms.connection import Connection
 
-PICTURE = Path(__file__).parents[1] / "docs" / "monitoring.png"
+PICTURE = Path(__file__).parents[1] / "docs/operating/monitoring.png"
 WORK = {"ALE/Breakout-v5": 4, "CartPole-v1": 64, "MiniGrid-DoorKey-8x8-v0": 8, "Taxi-v4": 16}
 
 

@@ -1,4 +1,4 @@
-"""`farm status`. docs/monitoring.md describes its JSON."""
+"""`farm status`. docs/operating/monitoring.md describes its JSON."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`Farm`: the object that Pyro5 exposes. docs/protocol.md describes each method."""
+"""`Farm`: the object that Pyro5 exposes. docs/internals/protocol.md describes each method."""
 
 from __future__ import annotations
 
@@ -116,6 +116,11 @@ class Farm:
             return "pong"
 
     @remote
+    def why_unready(self) -> str | None:
+        """The farm's own fault that would keep it from granting a worker, if it has one."""
+        return self._supervisor.why_unready()
+
+    @remote
     def status(self) -> dict[str, Any]:
         return status.snapshot(self._supervisor, self._started)
 
@@ -223,13 +228,13 @@ class Farm:
     ) -> Grant | None:
         """A new worker in place of `worker`, under the same id. None if we know nothing of that id."""
         seconds, name = _seconds(timeout), None if snapshot is None else self._snapshot_name(snapshot)
+        # A worker that is only due can go on, so it is not given up while no successor could start.
+        problem = None if _text(reason) in URGENT else self._supervisor.why_no_successor()
         with self._supervisor.changing() as pool:
             if (lease := pool.find(_text(id))) is None:
                 return None
-            # A worker that is only due can go on, so it is not given up while no successor could start.
-            only_due = _text(reason) not in URGENT and lease.worker == worker
-            if only_due and (problem := self._supervisor.state.lack_of_room()):
-                raise FarmFull(f"No worker can start: {problem}. Make room there.")
+            if problem and lease.worker == worker:
+                raise FarmFull(f"No worker can start: {problem}")
             request = pool.replace(lease, _text(worker), _text(reason), clock.now(), name)
         (grant,) = self._await(request, seconds)
         if grant.worker == worker and not grant.crash:

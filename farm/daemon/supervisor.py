@@ -329,6 +329,13 @@ class Supervisor:
         self.pool.adopt(workers, leases, crashes, now)
         self._advance()
 
+    def why_unready(self) -> str | None:
+        problem = self.state.lack_of_room()
+        return problem and f"{problem}. Make room there."
+
+    def why_no_successor(self) -> str | None:
+        return self.why_unready()
+
     def _adopt_one(self, folder: Path) -> Process | None:
         orders = process.open_orders(folder)
         if orders is None:

@@ -109,7 +109,7 @@ def launch(
 
     Nodes are chosen by a custom `resource` and by `labels`. Each farm reserves `cpus`, or all that its
     node has. A fleet with a `name` outlives this process. `settings` are the flags of `farm serve`, as
-    for `farm.local`, and `flags` are the same as on a command line. docs/deploying.md has the rest.
+    for `farm.local`, and `flags` are the same as on a command line. docs/operating/deploying.md has the rest.
     """
     token = token or os.environ.get("FARM_TOKEN", "").strip() or secrets.token_hex(24)
     cpus = None if cpus is None else positive("cpus", cpus)

@@ -1,4 +1,4 @@
-"""The states of a lease, and the events that lead from one to another. docs/architecture.md draws them."""
+"""The states of a lease, and the events between them. docs/internals/architecture.md draws them."""
 
 from enum import Enum
 

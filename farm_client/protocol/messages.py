@@ -92,7 +92,7 @@ class Hello(Struct, frozen=True):
 class Welcome(Struct, frozen=True):
     """A worker's answer to a hello."""
 
-    features: list[str] = []  # see docs/protocol.md
+    features: list[str] = []  # see docs/internals/protocol.md
 
 
 class Surroundings(Struct, frozen=True):
@@ -224,7 +224,7 @@ class Grant(Struct, frozen=True):
     call_timeout: Seconds
     ticket: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{2})*$")] = ""
     crash: Crash | None = None
-    features: list[str] = []  # what the daemon can do beyond the first release; see docs/protocol.md
+    features: list[str] = []  # what it can do beyond the first release; see docs/internals/protocol.md
 
     def __repr__(self) -> str:
         return f"Grant({self.lease[:8]!r}..., {self.env!r}, {self.worker!r})"

@@ -58,7 +58,7 @@ class Wire:
                 return True
             data = [memoryview(data)[sent:]]
         self.unsent += data if isinstance(data, list) else [data]
-        self._flush()
+        self.flush()
         return not self.unsent
 
     def receive(self, deadline: float) -> Frame | None:
@@ -77,7 +77,7 @@ class Wire:
     def read(self) -> Frame | None:
         """The next frame, if all of it has come. Never waits."""
         if self.unsent:
-            self._flush()
+            self.flush()
         reader = self._reader
         if reader.held and (frame := reader.feed(b"")):
             return frame
@@ -93,7 +93,7 @@ class Wire:
     def close(self) -> None:
         self.socket.close()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         buffers, self.unsent = self.unsent, []  # an interrupt may now cut a frame short, but repeats no byte
         sock = self.socket
         try:

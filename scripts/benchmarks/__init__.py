@@ -1,1 +1,1 @@
-"""Each module with a `run(bench)` is a suite. docs/performance.md gives the method."""
+"""Each module with a `run(bench)` is a suite. docs/reference/performance.md gives the method."""

@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {', '.join(suites)}")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=0.2, help="of each contestant in each round")
-    parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="put the results in the manual")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(suites):
         parser.error(f"there is no suite {', '.join(sorted(unknown))}; choose from {', '.join(suites)}")

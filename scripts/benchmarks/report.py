@@ -1,11 +1,11 @@
-"""Keeps the table and the plot of docs/performance.md current."""
+"""Keeps the table and the plot of docs/reference/performance.md current."""
 
 from pathlib import Path
 
 from benchmarks import floor
 from benchmarks.harness import Row
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/reference"
 HEADER = "| Work | Rate | Against | Theirs | Ratio | Target |\n|---|--:|---|--:|--:|---|\n"
 
 

@@ -63,7 +63,7 @@ class Part:
                             if self.over.wait(0.003):
                                 break
             except (Truncated, EnvCrashed, SnapshotLost) as error:
-                # docs/failures.md allows the first two only after two deaths, of workers or snapshots.
+                # docs/guide/failures.md allows the first two only after two deaths, of workers or snapshots.
                 if not (self.snapshot_killed if isinstance(error, SnapshotLost) else self.deaths >= 2):
                     raise
                 log.warning("Excused: %s", traceback.format_exc(0))

@@ -1,4 +1,4 @@
-"""Streams as docs/protocol.md describes them. Nothing here comes from the product."""
+"""Streams as docs/internals/protocol.md describes them. Nothing here comes from the product."""
 
 import contextlib
 import enum

@@ -1,4 +1,4 @@
-"""Values, each with a tree for it that is written out from the table of tags in docs/protocol.md."""
+"""Values, each with a tree for it written out from the table of tags in docs/internals/protocol.md."""
 
 from collections import OrderedDict, deque, namedtuple
 

@@ -1,4 +1,4 @@
-"""Values as docs/protocol.md describes them. Nothing here comes from the product."""
+"""Values as docs/internals/protocol.md describes them. Nothing here comes from the product."""
 
 import io
 import math

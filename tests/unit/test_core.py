@@ -290,7 +290,7 @@ def test_a_reply_that_the_client_cannot_use_names_the_cause():
 
 
 def test_the_diagram_on_the_architecture_page_is_the_table():
-    drawn = re.findall(r"(\w+) --> (\w+): (\w+)", (ROOT / "docs" / "architecture.md").read_text())
+    drawn = re.findall(r"(\w+) --> (\w+): (\w+)", (ROOT / "docs/internals/architecture.md").read_text())
     moves = {(State(before), Event(event)): State(after) for before, after, event in drawn}
     assert moves.items() <= TRANSITIONS.items()
     assert moves.keys() >= {key for key, after in TRANSITIONS.items() if after is not State.CLOSED}

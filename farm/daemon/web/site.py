@@ -24,6 +24,7 @@ from farm.daemon.web.pictures import Pictures, Refusal
 from farm.daemon.web.rates import Rates
 
 _HISTORY_SECONDS = 600
+_PATHS = "/, /healthz, /readyz, /metrics, /status and /frames/WORKER/N"
 _FRAME = re.compile(r"/frames/(\w+)/([^/]*)")
 _ENV_NUMBER = re.compile("[0-9]{1,9}")
 # They share one scope, and the last starts the page.
@@ -71,6 +72,9 @@ class Site:
             if path == "/healthz":
                 self._farm.ping()
                 return say(HTTPStatus.OK, "ok")
+            if path == "/readyz":
+                problem = self._farm.why_unready()
+                return say(HTTPStatus.SERVICE_UNAVAILABLE, problem) if problem else say(HTTPStatus.OK, "ok")
             if path == "/":
                 # The page holds no data. A browser shows it in spite of the 401, and it asks for the token.
                 code = HTTPStatus.OK if allowed else HTTPStatus.UNAUTHORIZED
@@ -90,7 +94,10 @@ class Site:
             return say(refusal.status, str(refusal))
         except ConnectionError:
             return say(HTTPStatus.SERVICE_UNAVAILABLE, "The daemon is stopping.")
-        return say(HTTPStatus.NOT_FOUND, "There is only /, /healthz, /metrics, /status and /frames/WORKER/N.")
+        return say(
+            HTTPStatus.NOT_FOUND,
+            f"There is only {_PATHS}.",
+        )
 
     def _allows(self, authorization: str) -> bool:
         if self._token is None:

@@ -142,5 +142,5 @@ def _checked(value: Any, kind: type[T]) -> T:
     except Exception as error:  # msgspec takes an array or a range for a mapping, and lets its errors through
         raise ProtocolError(
             f"A request's arguments are malformed ({kind.__name__}): {printable(str(error))}. "
-            "docs/protocol.md has each request's form."
+            "docs/internals/protocol.md has each request's form."
         ) from None

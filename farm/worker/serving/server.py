@@ -245,7 +245,7 @@ class Server:
     def _flush(self) -> None:
         if self._wire and self._wire.unsent:
             with contextlib.suppress(OSError):
-                self._wire._flush()
+                self._wire.flush()
 
     def _say(self, op: int, number: int, message: Message) -> None:
         if self._wire:
