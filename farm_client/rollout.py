@@ -13,7 +13,6 @@ from gymnasium import spaces
 
 from farm_client.core.lease import Call
 from farm_client.protocol import batches, infos
-from farm_client.protocol.batch import columns_of
 from farm_client.protocol.errors import MALFORMED, malformed
 from farm_client.protocol.infos import Array, Table
 from farm_client.protocol.rollouts import Choices, Outcomes
@@ -47,14 +46,14 @@ class Rollout:
         for shard, results in shares.items():
             for played in (as_played(result, len(shard.ids)) for result in results):
                 for choices in played.choices:
-                    place = _advance(chosen, shard, choices)
+                    place = self._advance(chosen, shard, choices)
                     _fill(self._space, self.observations, place, choices.observations)
                     _fill(built.action_space, self.actions, place, choices.actions)
                     self._add_extras(place, choices.extras)
                 for outcomes in played.outcomes:
-                    self._add_outcomes(_advance(self.lengths, shard, outcomes), outcomes)
+                    self._add_outcomes(self._advance(self.lengths, shard, outcomes), outcomes)
                 for batch in played.last:
-                    _fill(self._space, self.next_observations, shard.ids_in(batch), columns_of(batch)[0])
+                    _fill(self._space, self.next_observations, shard.ids_in(batch), batch[0])
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -62,6 +61,12 @@ class Rollout:
     @functools.cached_property
     def infos(self) -> list[dict[Any, Any]]:
         """For each step, the info that `envs.step` would have given. They are put together on first use."""
+        try:
+            return self._merge_infos()
+        except MALFORMED as error:
+            raise malformed("The farm", error) from error
+
+    def _merge_infos(self) -> list[dict[Any, Any]]:
         by_step: list[list[Table]] = [[] for _ in range(len(self))]
         for (steps, envs), tables in self._tables:
             for rows, columns in tables:
@@ -71,19 +76,33 @@ class Rollout:
                     by_step[steps[rows[own[0]]]].append((envs[rows[own]], infos.pick(columns, own)))
         return [infos.merge(sorted(own, key=lambda table: table[0][0]), self._shape[1]) for own in by_step]
 
+    def _advance(self, counts: Array, shard: Shard, block: Choices | Outcomes) -> Place:
+        """Where the block's rows go, given how many each env has so far."""
+        if block.steps > len(self) or len(block.indices) > len(shard.ids):
+            raise ValueError("it has more steps than were asked for")
+        envs = shard.ids[block.indices]
+        steps = np.add.outer(np.arange(block.steps), counts[envs])
+        counts[envs] += block.steps
+        return steps.ravel(), np.tile(envs, block.steps)
+
     def _add_extras(self, place: Place, extras: dict[str, Array]) -> None:
         for key, column in extras.items():
             if key not in self.extras:
-                self.extras[key] = np.zeros((*self._shape, *column.shape[1:]), column.dtype)
+                self.extras[key] = self._zeros_for(column, column.dtype)
             self.extras[key][place] = column
 
     def _add_outcomes(self, place: Place, outcomes: Outcomes) -> None:
         rewards = outcomes.rewards
         if rewards.ndim + 1 > self.rewards.ndim:  # each reward is an array, and until now all were fillers
-            self.rewards = np.zeros((*self._shape, *rewards.shape[1:]))
+            self.rewards = self._zeros_for(rewards, np.float64)
         self.rewards[place] = rewards.reshape(rewards.shape + (1,) * (self.rewards.ndim - 1 - rewards.ndim))
         self.terminated[place], self.truncated[place] = outcomes.flags
         self._tables.append((place, outcomes.infos))
+
+    def _zeros_for(self, column: Array, dtype: Any) -> Array:
+        if not len(column):  # whose shape could be vast and cost its sender nothing
+            raise ValueError("a column has no rows")
+        return np.zeros((*self._shape, *column.shape[1:]), dtype)
 
 
 class PendingRollout:
@@ -118,14 +137,6 @@ class PendingRollout:
             raise malformed("The farm", error) from error
 
 
-def _advance(counts: Array, shard: Shard, block: Choices | Outcomes) -> Place:
-    """Where the block's rows go, given how many each env has so far."""
-    envs = shard.ids[block.indices]
-    steps = np.add.outer(np.arange(block.steps), counts[envs])
-    counts[envs] += block.steps
-    return steps.ravel(), np.tile(envs, block.steps)
-
-
 def _empty(space: spaces.Space[Any], shape: tuple[int, ...]) -> Any:
     if form := batches.form(space):
         return np.zeros((*shape, *form[1]), form[0])
@@ -140,5 +151,7 @@ def _fill(space: spaces.Space[Any], target: Any, place: Any, rows: Any) -> None:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, member in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             _fill(member, target[key], place, rows[key])
+    elif target.dtype == object:
+        target[place] = np.fromiter(rows, object, len(target[place]))
     else:
-        target[place] = np.fromiter(rows, object, len(rows)) if target.dtype == object else rows
+        target[place] = rows.astype(target.dtype, copy=False)

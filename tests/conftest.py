@@ -23,6 +23,14 @@ import farm_client  # noqa: E402
 from harness import Box  # noqa: E402
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Or the archives of py_modules would go into the developer's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_box(tmp_path_factory):
     """For tests that only use envs. It keeps its workers, since starting one takes half a second."""

@@ -3,12 +3,13 @@
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from farm_client.protocol.policies import Digest, PolicyRecipe
 
 KEPT_REQUESTS = 4  # a worker keeps the parts of the policies that its last so many rollouts have used
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 class RolloutRequest(Struct, frozen=True):
@@ -29,7 +30,7 @@ class Choices(Struct, frozen=True):
     steps: _Count
     observations: Any  # what the policy saw
     actions: Any
-    extras: dict[str, Any]
+    extras: dict[str, np.ndarray]
 
 
 class Outcomes(Struct, frozen=True):
@@ -37,13 +38,14 @@ class Outcomes(Struct, frozen=True):
 
     indices: list[_Count]
     steps: _Count
-    rewards: Any
-    flags: Any
-    infos: list[Any]  # tables
+    rewards: np.ndarray
+    flags: np.ndarray
+    infos: list[tuple[np.ndarray | None, dict[Any, Any]]]  # tables
 
 
 class Played(Struct, frozen=True):
     choices: list[Choices] = []
     outcomes: list[Outcomes] = []
-    last: list[Any] = []  # at most one batch, with each env's latest transition
+    # At most one batch, with each env's latest transition.
+    last: list[tuple[Any, np.ndarray | None, Any, Any, Any]] = []
     lacks_parts: bool = False  # so nothing was run

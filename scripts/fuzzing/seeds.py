@@ -24,12 +24,15 @@ from farm_client.protocol.messages import (
     WrapperRecipe,
     fields,
 )
+from farm_client.protocol.policies import PolicyRecipe
 from farm_client.protocol.replies import encode_action, encode_reply
+from farm_client.protocol.rollouts import Choices, Outcomes, Played, RolloutRequest
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Message, Opaque, encode
 
 _BOX = spaces.Box(-1, np.inf, (2, 2))
 _SNAPSHOT = "r" + "0" * 48
+_DIGEST = "0" * 64
 _GENERATORS = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
 
 SPACES = [
@@ -70,6 +73,10 @@ VALUES = [
     fields(Welcome(["snapshots"])),
     (7200.0,),  # SNAPSHOT
     (True, False),  # RESUME
+    (_DIGEST, {"directory": "/", "path": ["a"], "environment": {"A": "b"}}),  # SET_UP
+    (b"pickle", "3.12", [None, b"pickle"], [0]),  # APPLY
+    ([b"record"],),  # PLAY
+    fields(RolloutRequest(1, [3, 0], [0, 0], [PolicyRecipe("A", "onnx", _DIGEST, _DIGEST)], {_DIGEST: b"a"})),
     fields(Description(_BOX, spaces.Discrete(2), {}, None, {"id": "A-v0"}, [b"recipe"], True)),
 ]
 ADDRESSES = [
@@ -100,6 +107,20 @@ def replies() -> list[Message]:
         encode_steps([(1, 1.0, False, True, {"lives": 3})], np.dtype(np.int64), ()),
         encode_action(np.ones(2)),
     ]
+
+
+def rollouts() -> list[dict[str, object]]:
+    """Replies for two CartPoles and three steps: whole, with one env a step behind, and empty."""
+
+    def played(indices: list[int], steps: int) -> Played:
+        rows = len(indices) * steps
+        seen, flags = np.ones((rows, 4), np.float32), np.zeros((2, rows), bool)
+        tables = [(None, {"a": np.ones(rows)}), (np.array([1]), {"final_info": {"b": ["text"]}})]
+        last = seen[:2], np.array([0, 1]), np.ones(2), flags[:, :2], []
+        choices = Choices(indices, steps, seen, np.ones(rows, int), {"log_prob": np.ones(rows, np.float32)})
+        return Played([choices], [Outcomes(indices, steps, np.ones(rows), flags, tables)], [last])
+
+    return [fields(one) for one in (played([0, 1], 3), played([1], 2), Played(lacks_parts=True))]
 
 
 def streams() -> list[bytes]:

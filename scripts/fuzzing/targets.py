@@ -5,8 +5,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Discrete, Space
 
 from farm.daemon import gate
 from farm.worker.serving import arguments
@@ -16,8 +17,14 @@ from farm_client.protocol.errors import FarmError
 from farm_client.protocol.frames import FrameReader
 from farm_client.protocol.messages import Build, Description, Grant, Hello, Offer, Recipe, Welcome, parse
 from farm_client.protocol.replies import decode_action, decode_reply
+from farm_client.protocol.rollouts import RolloutRequest
 from farm_client.protocol.spaces import custom_spaces
+from farm_client.rollout import PendingRollout
+from farm_client.shards.shard import Shard
 from fuzzing import seeds, trees
+
+_REQUESTS = (arguments.TakeSnapshot, arguments.Resume, arguments.SetUp, arguments.Apply, arguments.Play)
+_CARTPOLE = SimpleNamespace(observation_space=Box(-1, 1, (4,)), action_space=Discrete(2))
 
 
 @contextlib.contextmanager
@@ -58,7 +65,7 @@ def value(data: bytes) -> None:
         for record in (Hello, Welcome, Build, Recipe, Description):
             with typed_errors():
                 parse(decoded, record)
-        for request in (arguments.TakeSnapshot, arguments.Resume):
+        for request in (*_REQUESTS, RolloutRequest):
             with typed_errors():
                 arguments.reader(request)(trees.split(data))
 
@@ -76,6 +83,15 @@ def reply(data: bytes) -> None:
         for failure in notes.failures if notes else ():
             error = failure.to_error("Env")
             assert isinstance(error, FarmError) and str(error).replace("\n", "").isprintable()
+
+
+def rollout(data: bytes) -> None:
+    """As the client puts a worker's reply together."""
+    with typed_errors():
+        shard = Shard(SimpleNamespace(first=0, as_built=_CARTPOLE), 2)
+        call = SimpleNamespace(earlier=(), results=[values.loads(data)], errors=())
+        result = PendingRollout(SimpleNamespace(wait=len), {shard: call}, 2, 3).result()
+        assert result.observations.shape == (3, 2, 4) and len(result.infos) == 3
 
 
 def envelope(data: bytes) -> None:
@@ -123,6 +139,7 @@ TARGETS = {
     "frame": Target(frame, seeds.streams),
     "value": Target(value, lambda: [values.dumps(one) for one in seeds.VALUES], is_tree=True),
     "reply": Target(reply, lambda: [trees.join(*one) for one in seeds.replies()], is_tree=True),
+    "rollout": Target(rollout, lambda: [values.dumps(one) for one in seeds.rollouts()], is_tree=True),
     "space": Target(space, lambda: [values.dumps(one) for one in seeds.SPACES], is_tree=True),
     "envelope": Target(envelope, seeds.pyro_messages),
     "address": Target(addresses, lambda: [one.encode() for one in seeds.ADDRESSES]),

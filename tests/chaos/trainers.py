@@ -14,6 +14,7 @@ from gymnasium.error import NoAsyncCallError
 import farm_client
 from farm_client.core.options import JOURNAL_BYTES
 from harness import assert_same, sync
+from policy_tools import actor_of, seeded
 from sims import Slides, Walk
 
 CARTPOLE = "CartPole-v1"
@@ -93,6 +94,40 @@ class Encrypted(Lockstep):
     """Each reply is compressed against the last, under TLS."""
 
     env, count, flags = partial(Slides), 4, ("--tls",)
+
+
+class OnFarm(Lockstep):
+    """Two rollouts are in flight. A twin of the policy checks the draws, as the envs' twins do the steps."""
+
+    count, steps = 4, 12
+
+    def run(self, address, seed):
+        twin = sync(self.env, self.count, self.mode)
+        weights = np.arange(twin.single_action_space.n)
+        policy = farm_client.Policy(lambda seen: np.outer(seen[:, 0].clip(-1, 1), weights), "categorical")
+        actor = actor_of(policy, twin.single_observation_space, twin.single_action_space)
+        memories = seeded(range(seed, seed + self.count))
+        options = {"envs_per_worker": 2, "autoreset_mode": self.mode, "journal_bytes": self.journal_bytes}
+        with farm_client.make_vec(self.env, self.count, address, **options, **OPTIONS) as envs:
+            assert_same(envs.reset(seed=seed), (first := twin.reset(seed=seed)))
+            seen, pending = first[0], envs.rollout_async(policy, self.steps)
+            while True:
+                following = envs.rollout_async(policy, self.steps)
+                (rollout,), pending = self.attempt(pending.result) or [pending.result()], following
+                columns = rollout.observations, rollout.actions, rollout.rewards, rollout.terminated
+                for *step, info in zip(*columns, rollout.truncated, rollout.infos, strict=True):
+                    actions = actor.act(seen, memories)[0]
+                    expected = seen, actions, *(stepped := twin.step(actions))[1:]
+                    check(info, (*step, info), expected)
+                    seen = stepped[0]
+                yield self.count * self.steps
+
+
+class OnFarmRolling(OnFarm):
+    """Rollouts of an env that is replayed from snapshots."""
+
+    env, mode, movable = partial(Walk), "SameStep", False
+    journal_bytes, snapshot_rounds = 800_000, 300
 
 
 class Single(Trainer):
@@ -270,5 +305,5 @@ class Game(Trainer):
 TRAINERS = {
     "lockstep": Lockstep, "first-ready": FirstReady, "collector": Collecting, "sb3": StableBaselines,
     "pettingzoo": Game, "tls": Encrypted, "stateful": Stateful, "single": Single,
-    "rolling": Rolling, "branching": Branching,
+    "rolling": Rolling, "branching": Branching, "rollouts": OnFarm, "rolling-rollouts": OnFarmRolling,
 }  # fmt: skip

@@ -1,8 +1,9 @@
 """A rollout equals stepping local envs with the actions that it returns, whatever happens meanwhile."""
 
+import copy
 import os
 import signal
-import threading
+import time
 from functools import partial
 
 import gymnasium
@@ -12,8 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 import farm_client
-from farm_client import Policy
-from farm_client.evaluation import evaluate
+from farm_client import Policy, evaluate
 from forking_sims import DiesOfLeak
 from harness import Relay, assert_same, sync, wait_until
 from sims import Walk
@@ -60,7 +60,7 @@ class Copying(gymnasium.Wrapper):
     """SyncVectorEnv itself keeps a final observation that the reset then overwrites."""
 
     def step(self, action):
-        return __import__("copy").deepcopy(self.env.step(action))
+        return copy.deepcopy(self.env.step(action))
 
 
 def at(columns, step):
@@ -139,7 +139,7 @@ def test_a_policy_that_the_worker_has_is_not_sent_again(make_vec):
             pending.result()
         return round((envs.bytes_moved - before) / 800_000)
 
-    a, b, c = (Policy(lambda seen, w=noise.random(100_000): (seen[:, 0] > w[0]) * 1) for _ in range(3))
+    a, b, c = (Policy(lambda seen, w=w: (seen[:, 0] > w[0]) * 1) for w in noise.random((3, 100_000)))
     assert [cost(a), cost(a), cost(b), cost(a), cost(c, queued=2)] == [1, 0, 1, 0, 1]
 
 
@@ -175,10 +175,11 @@ def undisturbed(address, env, policy, mode, **kwargs):
 @pytest.mark.parametrize("env", ["CartPole-v1", "sims:Walk-v0"])
 def test_faults_in_mid_rollout_change_nothing_under_replay(address, serve, env, fault, mode):
     boxes = [serve("--allow-code", *["--recycle-resets", 2] * (fault == "recycle"))]
-    slowly = [partial(gymnasium.wrappers.TransformReward, func=lambda r: __import__("time").sleep(1e-3) or r)]
-    known, policy = env == "CartPole-v1", counting(2)
+    slowly = [partial(gymnasium.wrappers.TransformReward, func=lambda r: time.sleep(1e-3) or r)]
+    known = env == "CartPole-v1"
+    policy = counting(2 if known else 3)
     kwargs = {} if known else {"remember": fault in ("kill", "cut"), "journal_bytes": 20_000}
-    expected, timers = undisturbed(address, env, policy, mode, **kwargs), []
+    expected = undisturbed(address, env, policy, mode, **kwargs)
     with Relay(boxes[0].address) as relay:
         boxes += [serve("--allow-code")] if fault == "drain" else []
         fleet = [relay.address, *(box.address for box in boxes[1:])]
@@ -194,18 +195,14 @@ def test_faults_in_mid_rollout_change_nothing_under_replay(address, serve, env, 
                     "drain": partial(boxes[0].call, "drain"),
                 }.get(fault)
                 if strike and number in (1, 3):
-                    timers.append(threading.Timer(0.02 * (not known), strike))
-                    timers[-1].start(), timers[-1].join()
+                    time.sleep(0 if known else 0.02)  # into the rollout; any other moment must do too
+                    strike()
                 results.append(whole(pending.result()))
                 pending = following
             assert_same(results, expected)
             status = boxes[0].status()
-    assert {
-        "kill": status["deaths"],
-        "cut": 1,
-        "recycle": status["replacements"],
-        "drain": not status["leases"],
-    }[fault]
+    signs = {"kill": status["deaths"], "recycle": status["replacements"], "drain": not status["leases"]}
+    assert fault == "cut" or signs[fault]
 
 
 @slow
@@ -283,7 +280,7 @@ def test_what_cannot_work_is_refused_before_it_starts(make_vec):
 
 
 def lean(seen):
-    return (seen[:, 2] + 0.3 * seen[:, 3] > 0.02) * 1, {"angle": seen[:, 2]}
+    return (seen[:, 2] + 0.02 * seen[:, 3] > 0.02) * 1, {"angle": seen[:, 2]}
 
 
 @pytest.mark.parametrize("mode", MODES)

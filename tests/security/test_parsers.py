@@ -91,6 +91,23 @@ def test_no_constructor_gets_a_field_of_the_wrong_type(case):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"last": [(np.zeros((2, 4)), range(1 << 40), None, None, [])]},
+        {"last": [(range(1 << 40), None, None, None, [])]},
+        {"choices": [{"indices": [0], "steps": 1 << 30, "observations": 0, "actions": 0, "extras": {}}]},
+    ],
+)
+def test_a_small_reply_to_a_rollout_cannot_take_much_memory(reply):
+    tracemalloc.start()
+    try:
+        TARGETS["rollout"].run(values.dumps(reply))
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("case", IMPLYING)
 def test_a_few_bytes_cannot_imply_a_vast_value(case):
     with pytest.raises(LimitExceeded, match="implies"):
