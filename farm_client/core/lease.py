@@ -21,7 +21,7 @@ from farm_client.core.history import Journal, LastSeen
 from farm_client.core.options import Options
 from farm_client.core.saved import Saved
 from farm_client.core.states import LIVE, TRANSITIONS, Event, State
-from farm_client.core.stream import Stream
+from farm_client.core.stream import Stream, merged_reply
 from farm_client.protocol.errors import MALFORMED, FarmError, LeaseLost, malformed
 from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import (
@@ -153,12 +153,8 @@ class Lease:
 
     def ahead(self, call: Call) -> Stream | None:
         """The stream, if `call` may be announced to the worker while the one before it is in flight."""
-        if (
-            self.state is not LIVE
-            or len(self.streams) > 1
-            or len(self.calls) != 2
-            or self.calls[1] is not call
-        ):
+        is_next = len(self.calls) == 2 and self.calls[1] is call
+        if self.state is not LIVE or len(self.streams) > 1 or not is_next:
             return None
         before, stream = self.calls[0], self.streams[0]
         in_flight = stream.connected and stream.waiting and stream.sent is before.request
@@ -207,7 +203,7 @@ class Lease:
             for stream in self.streams:
                 if (reply := stream.reply) is None or stream.request is not call.request:
                     return False
-            results, notes = reply if len(self.streams) == 1 else _merged(self.streams)  # type: ignore[misc]
+            results, notes = reply if len(self.streams) == 1 else merged_reply(self.streams)  # type: ignore[misc]
             if notes or self.last_seen or call.op in _REMEMBERED:
                 self._apply(call, call.request, results, notes)
             else:  # there is nothing to remember
@@ -231,14 +227,8 @@ class Lease:
         except (*MALFORMED, FarmError) as error:
             self.fail(call, malformed(self.where(), error))
             return False
-        call.earlier, call.results, call.request, call.message, call.crashes, call.blamed = (
-            results,
-            None,
-            None,
-            message,
-            0,
-            0,
-        )
+        afresh = results, None, None, message, 0, 0
+        call.earlier, call.results, call.request, call.message, call.crashes, call.blamed = afresh
         return True
 
     def _apply(self, call: Call, request: Any, results: list[Any], notes: Notes | None) -> None:
@@ -248,12 +238,9 @@ class Lease:
                 errors, suspended = [*errors, *self.note(notes, request.number)], notes.suspended
             if self.last_seen:
                 self.last_seen.add(call.op, results)
-            if request.op == Op.ROLLOUT:
-                request = Frame(
-                    Op.PLAY if notes and notes.played else 0,
-                    request.number,
-                    encode((notes and notes.played,)),
-                )
+            if request.op == Op.ROLLOUT:  # the journal gets its steps, so that a replay runs no policy
+                played = notes.played if notes else []
+                request = Frame(Op.PLAY if played else 0, request.number, encode((played,)))
             if request.op in JOURNALLED and (oldest := self.journal.record(request, self.streams[0].seconds)):
                 self._overflow(oldest)
             if call.op == Op.SET:
@@ -427,21 +414,4 @@ def differing(modules: dict[str, int], others: dict[str, int]) -> str:
     """The names of those that both have, in different versions."""
     return printable(
         ", ".join(name for name, version in modules.items() if others.get(name, version) != version), 200
-    )
-
-
-def _merged(streams: list[Stream]) -> Reply:
-    """While envs move, each worker answers for those that it holds."""
-    replies: list[Any] = [stream.reply for stream in streams]
-    each = [notes for _, notes in replies if notes]
-    digests = zip(*(notes.digests for notes in each if notes.digests), strict=False)
-    return [result for results, _ in replies for result in results], Notes(
-        failures=[failure for notes in each for failure in notes.failures],
-        warnings=[text for notes in each for text in notes.warnings],
-        digests=[next((digest for digest in own if digest is not None), None) for own in digests],
-        checkpoints={index: state for notes in each for index, state in notes.checkpoints.items()},
-        played=[record for notes in each for record in notes.played],
-        env_warnings=[warning for notes in each for warning in notes.env_warnings],
-        episodes={index: state for notes in each for index, state in notes.episodes.items()},
-        suspended={index: state for notes in each for index, state in notes.suspended.items()},
     )

@@ -10,7 +10,7 @@ from typing import Any
 from farm_client.core.options import Options
 from farm_client.protocol.errors import LeaseLost, ProtocolError
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import Grant, Hello, Op, Welcome, fields, parse
+from farm_client.protocol.messages import Grant, Hello, Notes, Op, Welcome, fields, parse
 from farm_client.protocol.replies import Reply, decode_reply
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import decode, encode
@@ -116,3 +116,20 @@ class Stream:
 
     def give_up(self) -> None:
         self._give_up = 0.0
+
+
+def merged_reply(streams: list[Stream]) -> Reply:
+    """While envs move, each worker answers for those that it holds."""
+    replies: list[Any] = [stream.reply for stream in streams]
+    each = [notes for _, notes in replies if notes]
+    digests = zip(*(notes.digests for notes in each if notes.digests), strict=False)
+    return [result for results, _ in replies for result in results], Notes(
+        failures=[failure for notes in each for failure in notes.failures],
+        warnings=[text for notes in each for text in notes.warnings],
+        digests=[next((digest for digest in own if digest is not None), None) for own in digests],
+        checkpoints={index: state for notes in each for index, state in notes.checkpoints.items()},
+        played=[record for notes in each for record in notes.played],
+        env_warnings=[warning for notes in each for warning in notes.env_warnings],
+        episodes={index: state for notes in each for index, state in notes.episodes.items()},
+        suspended={index: state for notes in each for index, state in notes.suspended.items()},
+    )
