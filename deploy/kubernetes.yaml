@@ -74,10 +74,10 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 10
             failureThreshold: 120
-          readinessProbe:
+          readinessProbe: # a pod that can start no worker leaves the service's name, and keeps its episodes
             exec:
-              command: [farm-service, ping]
-            timeoutSeconds: 10
+              command: [farm-service, ping, --ready]
+            timeoutSeconds: 15
             periodSeconds: 15
             failureThreshold: 2
           livenessProbe: # patient, since a new container has none of the old one's workers

@@ -76,6 +76,8 @@ def local(
         raise TypeError(f"A local farm chooses its own {min(ours)}. Use `farm serve` to set it.")
     flags = ["--host=127.0.0.1", *as_flags({"port": 0, "allow_code": True, "workers": workers, **settings})]
     parsed = _parse(flags)
+    if isolation == "thread" and parsed["worker_memory"]:
+        raise ValueError("worker_memory needs isolation='process': a thread has no memory of its own.")
     token = secrets.token_hex(24)
     with contextlib.ExitStack() as parts:
         folder = Path(tempfile.mkdtemp(prefix="envfarm-"))

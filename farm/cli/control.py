@@ -11,7 +11,7 @@ import click
 from farm.cli import farms
 from farm.daemon.model import SHORT
 from farm_client.farms.connection import Connection, attempts
-from farm_client.protocol.errors import FarmError, FarmUnavailable
+from farm_client.protocol.errors import FarmError, FarmUnavailable, ProtocolError
 from farm_client.protocol.text import printable
 
 _PING_SECONDS = 5.0
@@ -22,11 +22,14 @@ _THIS_BOX = "localhost"  # and not FARM_ADDRESS, which may name a whole fleet
 
 @click.command()
 @click.argument("addresses", nargs=-1, metavar="[ADDRESS]...")
-def ping(addresses: tuple[str, ...]) -> None:
+@click.option("--ready", is_flag=True, help="Also fail if a farm could not start a worker, and say why.")
+def ping(addresses: tuple[str, ...], ready: bool) -> None:
     """Check that farms answer and accept the token.
 
     The default is FARM_ADDRESS, then localhost. Exits with 0 if every farm answered within 5 s, of which
-    looking up its name may take 3; with 1 if one did not; and with 2 for a usage error.
+    looking up its name may take 3; with 1 if one did not; and with 2 for a usage error. With --ready
+    it also exits with 1 if a farm's state directory is gone or full, or no worker starts. A farm whose
+    workers are all held is ready.
 
     \b
     Example:
@@ -42,7 +45,10 @@ def ping(addresses: tuple[str, ...]) -> None:
             )
         start = time.monotonic()
         farm.call("ping", max(deadline - start, 0.001))
-        return f"answered in {1e3 * (time.monotonic() - start):.1f} ms."
+        answered = f"answered in {1e3 * (time.monotonic() - start):.1f} ms"
+        if ready:
+            _check_ready(farm)
+        return f"{answered}{', and is ready' * ready}."
 
     farms.tell(farms.find(addresses, _LOOK_UP_SECONDS), timed)
 
@@ -167,6 +173,19 @@ def stop(address: str, keep_workers: bool) -> None:
         return "has stopped" + (", and its workers live on." if keep_workers else ".")
 
     farms.tell(farms.find(address), order)
+
+
+def _check_ready(farm: Connection) -> None:
+    try:
+        problem = farm.call("why_unready")
+    except ProtocolError as error:
+        if "why_unready" not in str(error):  # Pyro5 names the method that it lacks
+            raise
+        raise ProtocolError(
+            f"Farm {farm.name} answers, but its release is too old for --ready. Upgrade it, or drop --ready."
+        ) from None
+    if problem is not None:
+        raise FarmUnavailable(f"Farm {farm.name} is not ready: {printable(str(problem))}")
 
 
 def describe_stuck(workers: list[str]) -> str:

@@ -49,9 +49,16 @@ def timeout(text: Any) -> float:
 
 def size(text: Any) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(text).strip().lower())
-    if not match or not float(match[1]):
+    count = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ") if match else 0
+    if not 1 <= count < math.inf:
         raise click.BadParameter(f"{text!r} is not a size such as 500MB or 2GiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    return int(count)
+
+
+def memory_limit(text: Any) -> int:
+    if size(text) < 1 << 20:
+        raise click.BadParameter(f"No worker fits in {size(text)} bytes. Give a unit, as in 500MB or 2GiB.")
+    return size(text)
 
 
 def http_address(text: Any) -> tuple[str, int]:
@@ -112,6 +119,12 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
 @_flag("--recycle-resets", **_COUNT, help="Replace a worker after this many resets of an env.")
 @_flag("--recycle-steps", **_COUNT, help="Replace a worker after this many steps for each env.")
 @_flag("--recycle-memory", type=size, help="Replace a worker that has grown this much, such as 2GiB.")
+@_flag(
+    "--worker-memory",
+    type=memory_limit,
+    metavar="SIZE",
+    help="Kill a worker whose processes use more than this, such as 4GiB.",
+)
 @_flag(
     "--max-snapshots",
     type=click.IntRange(min=0),

@@ -22,7 +22,8 @@ from farm.daemon.model import Activity
 from farm.daemon.settings import Settings
 from farm.daemon.state import write_private
 from farm.worker.config import SECRET_VARIABLES, THREAD_VARIABLES, Assignment
-from farm.worker.process import command_line, control_socket, files, status_block
+from farm.worker.process import command_line, control_socket, files, oom_score, status_block
+from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
 
 BOOT = str(Path(__file__).parents[1] / "boot.py")
@@ -108,9 +109,7 @@ def read_crash(folder: Path, env: str) -> Crash:
     try:
         status = status_block.open_block(str(folder))
         code, why = (folder / files.EXIT).read_text().split()
-        cause = _cause(
-            int(code), why, status[status_block.ALLOWED_SECONDS] if status[status_block.DEADLINE] else None
-        )
+        cause = _cause(int(code), why, status)
         index = (
             int(status[status_block.INDEX])
             if status[status_block.DEADLINE] and status[status_block.INDEX] >= 0
@@ -136,8 +135,13 @@ def kept_crash(folder: Path) -> Crash | None:
         return None
 
 
-def _cause(code: int, why: str, allowed: float | None) -> str:
+def _cause(code: int, why: str, status: memoryview[float]) -> str:
+    if why == "memory":
+        figures = status[status_block.MEMORY_USED], status[status_block.MEMORY_LIMIT]
+        used, limit = (f"{figure / 2**20:.1f}".removesuffix(".0") for figure in figures)
+        return f"was killed for using {used} MiB, over the farm's --worker-memory of {limit} MiB"
     if why == "timeout":
+        allowed = status[status_block.ALLOWED_SECONDS] if status[status_block.DEADLINE] else None
         return f"was killed at its deadline of {allowed:g} s" if allowed else "was killed for not answering"
     if code == 128 + signal.SIGTERM:
         return "was stopped by SIGTERM"
@@ -176,10 +180,26 @@ class Process:
             ours = os.open(folder / files.ORDERS, os.O_WRONLY | os.O_NONBLOCK)
             on_error.callback(os.close, ours)
             process = cls(folder, ours, assignment)
+            process.status[status_block.MEMORY_LIMIT] = assignment.config.worker_memory or 0
+            process.status[status_block.OOM_SCORE] = oom_score.read()
             control = lent.enter_context(control_socket.listen(str(folder)))
             process._child = launch(settings, folder, assignment.slot, theirs, control)
             on_error.pop_all()
         return process
+
+    @classmethod
+    def adopt(cls, folder: Path) -> Process | None:
+        """None if it is dead. One that we cannot serve is stopped."""
+        orders = open_orders(folder)
+        if orders is None:
+            return None
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            assignment = msgspec.json.decode((folder / files.CONFIG).read_bytes(), type=Assignment)
+            if assignment.protocol == VERSION and not assignment.trial:
+                return cls(folder, orders, assignment)
+        order(orders, files.STOP)  # every version's keeper obeys this
+        os.close(orders)
+        return None
 
     def activity(self, now: float) -> Activity:
         status = self.status

@@ -20,6 +20,7 @@ from farm.worker.config import Assignment
 from farm.worker.process import control_socket, snapshot_files, status_block
 from farm.worker.process.control_socket import Command
 
+FORK_ATTEMPTS = 6  # enough for a template to be found unfit, which ends the forking
 _STALL_SECONDS = 10.0  # a fork server that starts no worker for this long is killed
 
 

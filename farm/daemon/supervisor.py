@@ -23,10 +23,12 @@ from farm.daemon.enforcer import Enforcer
 from farm.daemon.model import Clear, Effect, Forget, Lease, Log, MarkDue, Rules, Save, Start, State, Stop
 from farm.daemon.pool import Pool
 from farm.daemon.process import Launcher, Process
+from farm.daemon.readiness import Readiness
 from farm.daemon.settings import Settings
 from farm.daemon.snapshots import Snapshots
-from farm.daemon.starter import Starter
+from farm.daemon.starter import FORK_ATTEMPTS, Starter
 from farm.daemon.state import StateDir
+from farm.daemon.trial import Trials
 from farm.daemon.uploads import Uploads
 from farm.daemon.workers import Worker
 from farm.worker.config import Assignment
@@ -38,7 +40,6 @@ from farm_client.protocol.messages import Crash
 _TICK_SECONDS = 0.1
 _FEW_WORKERS, _LOOK_SECONDS = 64, 0.001  # each further worker puts off the next look at all by this much
 _REPORT_SECONDS = 10.0
-_FORK_ATTEMPTS = 6  # enough for a template to be found unfit, which ends the forking
 _KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
 
 
@@ -60,16 +61,13 @@ class Supervisor:
         self.totals: Counter[str] = Counter()  # of events, and of what workers that are gone had done
         self.start_failure: str | None = None  # if the last try at starting a worker failed, how
         self.lock = threading.RLock()
+        trials = Trials(settings, state, self.starter, self.lock, self.pool)
+        self._readiness = Readiness(state, trials if config.own_process else None)
         self._on_lease_end: Callable[[Lease], None] = lambda lease: None
-        self._attempts: Counter[str] = (
-            Counter()
-        )  # of each worker whose fork server has died before forking it
+        self._attempts: Counter[str] = Counter()  # of each worker whose fork server died before forking it
         self._renewed = self._look_at_all = -math.inf
         self._unsaved: dict[str, Lease] = {}
-        self._old_folders: dict[bool, deque[Path]] = {
-            True: deque(),
-            False: deque(),
-        }  # by whether it crashed
+        self._old_folders: dict[bool, deque[Path]] = {True: deque(), False: deque()}  # by whether it crashed
         self._waiters: dict[threading.Event, Callable[[], bool]] = {}
         self._bell = os.open(state.bell, os.O_RDWR | os.O_NONBLOCK)
         self._stopping = False
@@ -90,6 +88,7 @@ class Supervisor:
 
     def stop(self, *, keep_workers: bool) -> list[str]:
         """Returns the workers that should have ended and could not be made to."""
+        self._readiness.close()
         with self.lock:
             self._stopping = True
             self.starter.close(keep_workers=keep_workers)
@@ -119,6 +118,7 @@ class Supervisor:
     def renew(self, *, idle_only: bool) -> None:
         """Workers from now on import their code anew. Copies of earlier snapshots cannot, so they are due."""
         self.starter.renew()
+        self._readiness.doubt()
         self._renewed = self._renewed if idle_only else time.monotonic()
 
     @contextlib.contextmanager
@@ -245,6 +245,7 @@ class Supervisor:
             if crash.cause != self.start_failure:  # a replacement is tried again and again
                 self._report(crash)
             self.start_failure = crash.cause
+            self._readiness.doubt()
             self.pool.never_started(worker.name, crash, clock.now())
         else:
             self.start_failure = None
@@ -269,7 +270,7 @@ class Supervisor:
         if (
             wanted
             and not snapshot
-            and (status[status_block.OUTDATED] or (never_forked and attempts < _FORK_ATTEMPTS))
+            and (status[status_block.OUTDATED] or (never_forked and attempts < FORK_ATTEMPTS))
         ):
             shutil.rmtree(dead.folder, ignore_errors=True)
             self.enforcer.forget(name)
@@ -291,6 +292,8 @@ class Supervisor:
             events.event("worker stopped", worker=name, env=worker.env)
         self._keep_for_logs(dead.folder, crashed)
         failed_to_start = status[status_block.PHASE] in (status_block.STARTING, status_block.BUILDING)
+        if crashed and status[status_block.PHASE] == status_block.STARTING:
+            self._readiness.doubt()
         return self.pool.exited(name, crash, failed_to_start and not snapshot, clock.now())
 
     def _report(self, crash: Crash) -> None:
@@ -311,7 +314,7 @@ class Supervisor:
         workers, crashes = [], {}
         now = clock.now()
         for folder in sorted(self.state.worker_folders(), key=lambda folder: folder.stat().st_mtime):
-            if worker := self._adopt_one(folder):
+            if worker := Process.adopt(folder):
                 self.processes[folder.name] = worker
                 stale = worker.assignment.config != self.settings.worker or bool(
                     worker.status[status_block.DUE]
@@ -330,23 +333,12 @@ class Supervisor:
         self._advance()
 
     def why_unready(self) -> str | None:
-        problem = self.state.lack_of_room()
-        return problem and f"{problem}. Make room there."
+        with self.lock:
+            full = len(self.processes) >= self.pool.capacity <= self.pool.reserved
+        return self._readiness.why_unready(full=full)
 
     def why_no_successor(self) -> str | None:
-        return self.why_unready()
-
-    def _adopt_one(self, folder: Path) -> Process | None:
-        orders = process.open_orders(folder)
-        if orders is None:
-            return None
-        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-            assignment = msgspec.json.decode((folder / files.CONFIG).read_bytes(), type=Assignment)
-            if assignment.protocol == VERSION:
-                return Process(folder, orders, assignment)
-        process.order(orders, files.STOP)  # every version's keeper obeys this
-        os.close(orders)
-        return None
+        return None if self.pool.draining else self._readiness.why_no_successor()  # the pool will refuse
 
     def _ring(self) -> None:
         with contextlib.suppress(BlockingIOError):

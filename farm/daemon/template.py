@@ -47,6 +47,8 @@ class Template:
         self._replaced = [old for old in self._replaced if old.poll() is None]
         if self._process and (code := self._process.poll()) is not None:
             self._note_exit(code)
+        elif not os.path.exists(self.folder / files.CONTROL_SOCKET):  # nobody could ask it for a worker
+            self.let_go()
         if not (self._process or self.unfit):
             self._start()
         elif clock.now() < self._importing_until and self.ready:

@@ -40,6 +40,7 @@ class Config(Struct, frozen=True):
     preload: tuple[str, ...] = ()  # those of `imports` that the template imports
     max_snapshots: int = 256
     orphan_timeout: float = 60.0
+    worker_memory: int | None = None
 
     def served(self, env: str | None) -> str:
         """The id that a request for `env` stands for."""
@@ -65,6 +66,7 @@ class Assignment(Struct, frozen=True):
     started: float
     protocol: int
     snapshot: str | None = None  # the name of the one that it is a copy of
+    trial: bool = False  # it only shows that a worker can start, and exits after its imports
 
 
 def close_matches(name: str, names: Iterable[str]) -> str:

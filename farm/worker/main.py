@@ -16,7 +16,7 @@ import msgspec
 
 from farm.worker.config import Assignment, Config
 from farm.worker.envs import env_warnings, user_modules
-from farm.worker.process import console, files
+from farm.worker.process import console, files, status_block
 from farm.worker.serving.server import Server
 
 _THREAD_SECONDS = 10.0
@@ -50,7 +50,10 @@ def _assignment(folder: str) -> Assignment:
 def run(folder: str, control: socket.socket) -> None:
     faulthandler.enable()
     faulthandler.register(files.STACK_SIGNAL)
-    server = Server(folder, control, _assignment(folder))
+    assignment = _assignment(folder)
+    server = Server(folder, control, assignment)
+    if assignment.trial:
+        _end_after_imports(server, folder)
 
     def stop(*_: object) -> None:
         if not server.closing:
@@ -77,6 +80,22 @@ def run(folder: str, control: socket.socket) -> None:
     server.close()
     server.allow_exit(2 * _THREAD_SECONDS)
     _exit(code)
+
+
+def _end_after_imports(server: Server, folder: str) -> None:
+    """The phase in which it exits tells the daemon how far it got."""
+    try:
+        if user_modules.changed():  # a worker for a lease would come from a new template
+            status_block.open_block(folder)[status_block.OUTDATED] = status_block.OUTDATED_WITH_TEMPLATE
+        else:
+            server.stop()
+            server.run()
+            server.close()
+            atexit._run_exitfuncs()  # a module may give back a licence there
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
 
 
 def _exit(code: int) -> None:

@@ -70,7 +70,7 @@ def test_the_units_commands_keep_workers_through_crash_and_reload_but_not_a_stop
         action(daemon)
         assert url in service.stdout.readline()
         assert not is_alive(daemon.pid)
-        wait_until(lambda: start("/opt/envfarm/bin/farm-service ping").wait() == 0)
+        wait_until(lambda: start("/opt/envfarm/bin/farm-service ping --ready").wait() == 0)
 
     def reload(daemon):
         assert start(unit["ExecReload"]).wait() == 0
@@ -122,6 +122,8 @@ def test_the_manifest_fits_the_kubernetes_schema_and_its_parts_fit_each_other():
     assert service["spec"]["clusterIP"] == "None"
     assert service["spec"]["selector"] == pod["metadata"]["labels"]
     assert container["env"][0]["valueFrom"]["secretKeyRef"]["name"] == secret["metadata"]["name"]
+    assert container["readinessProbe"]["exec"]["command"] == ["farm-service", "ping", "--ready"]
+    assert container["livenessProbe"]["exec"]["command"] == ["farm-service", "ping"]
 
     container["livenessProbes"] = container.pop("livenessProbe")
     with pytest.raises(validate.ValidationError):

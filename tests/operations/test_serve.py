@@ -18,6 +18,7 @@ from watched import MARKUP
 
 FLAGS = {flag.opts[0]: flag for flag in command.params if not flag.hidden}
 VALUES = {"--start-method": "spawn", "--log-format": "json", "--http": "[::1]:7", "--recycle-memory": "7MiB"}
+VALUES["--worker-memory"] = "7GiB"
 SLOW = pytest.mark.slow
 
 
@@ -58,6 +59,7 @@ def test_variables_configure_a_real_farm_and_flags_win(serve):
     ("flags", "code", "words"),
     [
         ("--wrokers 2", 2, "--workers"),
+        ("--worker-memory 500", 2, "Give a unit"),
         ("--port TAKEN", 1, "Address already in use. Choose another --port"),
         pytest.param("--workers 0", 2, "--workers", marks=SLOW),
         pytest.param("--grace soon", 2, "not a number of seconds", marks=SLOW),

@@ -1,4 +1,4 @@
-"""A worker's parent: it enforces deadlines, keeps the log, and leaves no descendant behind.
+"""A worker's parent: it enforces deadlines and --worker-memory, keeps the log, and leaves no descendant.
 
 It is forked from the template or a snapshot, or else runs under `python -S -I`. So it uses the standard
 library alone. It outlives the daemon.
@@ -11,7 +11,7 @@ import signal
 import sys
 from time import monotonic
 
-from farm.worker.process import command_line, files, status_block
+from farm.worker.process import command_line, files, memory, oom_score, status_block
 
 LOG_BYTES = 1 << 20  # each of two files
 _STOP_SECONDS = 2.0
@@ -49,12 +49,14 @@ class Keeper:
         self._orphan_timeout = orphan_timeout
         self._status = status_block.open_block(folder)
         self._log = Log(folder, self._status)
+        self._memory = memory.Watch(pid, self._status) if self._status[status_block.MEMORY_LIMIT] else None
         self._why = "died"
         self._code: int | None = None
         self._kill_at: float | None = None
         self._daemon_listens = True
         self._wanted_at = monotonic()  # when there last was a daemon or a holder
 
+        oom_score.write(int(self._status[status_block.OOM_SCORE]))  # a snapshot has passed on a worker's
         os.set_blocking(output, False)
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -89,6 +91,8 @@ class Keeper:
         seconds = self._status[status_block.SHORTEST_SECONDS] or _LONGEST_NAP
         if deadline := self._status[status_block.DEADLINE]:
             seconds = min(seconds, deadline - monotonic())
+        if self._memory:
+            seconds = min(seconds, self._memory.next_look - monotonic())
         return max(0.01, min(seconds, _LONGEST_NAP if self._daemon_listens else 1.0))
 
     def _wait(self, seconds: float) -> None:
@@ -149,7 +153,9 @@ class Keeper:
         deadline = self._status[status_block.DEADLINE]
         if self._daemon_listens or self._status[status_block.ATTACHED]:
             self._wanted_at = now
-        if deadline and now > deadline:
+        if self._memory and self._memory.is_exceeded(now):
+            self._kill("memory")
+        elif deadline and now > deadline:
             self._expire(deadline)
         elif (
             self._kill_at
@@ -171,11 +177,14 @@ class Keeper:
         os.kill(self._pid, files.STACK_SIGNAL)
         select.select([], [], [], _STACK_SECONDS)
         if deadline in (None, self._status[status_block.DEADLINE]):
-            self._why = "timeout"
-            os.kill(self._pid, signal.SIGKILL)
-            self._code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            self._kill("timeout")
             if self._status[status_block.DEADLINE] > monotonic():  # the daemon would name it as the cause
                 self._status[status_block.DEADLINE] = 0
+
+    def _kill(self, why: str) -> None:
+        self._why = why
+        os.kill(self._pid, signal.SIGKILL)
+        self._code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
 
 
 def _private(path: str, flags: int) -> int:
@@ -203,6 +212,7 @@ def fork_worker(folder: str, orders: int, control: int, orphan_timeout: float, o
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != keeper:
         os._exit(1)
+    oom_score.write(oom_score.FIRST)
     os.setpgid(0, 0)  # an env that signals its own group must not hit the keeper
     for fd in outputs:
         os.dup2(into, fd, os.get_inheritable(fd))

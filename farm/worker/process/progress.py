@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from farm.worker.process import status_block
+from farm.worker.process import memory, status_block
 
 _QUIET_SECONDS = 0.25  # well within the slack that a holder adds to each deadline
 
@@ -19,6 +19,7 @@ class Progress:
     ) -> None:
         self._status, self._report, self._flush = status, report, flush
         self._report_at = math.inf
+        self._measured_at = 0.0, 0.0  # the phase, and the number of replayed steps
 
     @property
     def allowed(self) -> float:
@@ -31,6 +32,8 @@ class Progress:
 
     def begin(self, seconds: float, reporting: bool) -> float:
         """Starts a request whose parts may each take `seconds`. Returns the time."""
+        if self._status[status_block.MEMORY_LIMIT]:
+            self._check_memory()
         now = monotonic()
         self._status[status_block.ALLOWED_SECONDS] = seconds
         self._status[status_block.DEADLINE] = now + seconds
@@ -48,3 +51,13 @@ class Progress:
             self._report_at = now + _QUIET_SECONDS
             self._report()
         return left
+
+    def _check_memory(self) -> None:
+        """A build or a replay that has passed --worker-memory must fail before the next request is answered.
+
+        Else the holder would get a few steps until the keeper's next look, and rebuild again without end.
+        """
+        stage = self._status[status_block.PHASE], self._status[status_block.REPLAYED_STEPS]
+        if stage != self._measured_at:
+            self._measured_at = stage
+            memory.await_look(self._status)

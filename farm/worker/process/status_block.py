@@ -1,8 +1,8 @@
 """A worker's status block: a few floats in a mapped file, so writing one costs no system call.
 
-Times are `time.monotonic()`, which all processes of a box share. The daemon writes DUE, the keeper
-LOG_START and FLUSHES, and the worker the rest. The keeper imports this file, so it uses the standard
-library alone.
+Times are `time.monotonic()`, which all processes of a box share. The daemon writes DUE, MEMORY_LIMIT and
+OOM_SCORE, the keeper LOG_START, FLUSHES and MEMORY_USED, and the worker the rest. The keeper imports this
+file, so it uses the standard library alone.
 """
 
 import ctypes
@@ -30,6 +30,10 @@ OUTDATED = 15  # it exits to be started again, with the code that is on disk now
 LOG_START = 16  # how much it had printed when its present log file began
 FLUSHES = 17
 REPLAYED_STEPS = 18  # they are no work for the trainer, and so not in STEPS
+MEMORY_LIMIT = 19  # --worker-memory in bytes, or 0
+MEMORY_USED = 20  # what the keeper found when it killed the worker for that
+MEMORY_QUESTION = 21  # the worker waits until the keeper has looked, and has set this to 0 again
+OOM_SCORE = 22  # the daemon's oom_score_adj, which the keeper takes too
 
 STARTING, IDLE, BUILDING, SERVING, CLEARING = range(5)
 OUTDATED_ITSELF, OUTDATED_WITH_TEMPLATE = 1, 2

@@ -1,0 +1,144 @@
+"""--worker-memory: a keeper's measure of its worker and of all that the worker has started.
+
+The measure is PSS, which counts a shared page in equal parts for its sharers. Reading it makes the kernel
+walk a process's page tables, so it is read only when cheap counters say that the limit may be passed.
+The keeper imports this file, so it uses the standard library alone.
+"""
+
+import mmap
+import os
+from time import monotonic, process_time, sleep
+
+from farm.worker.process import command_line, status_block
+
+_STEADY_SECONDS, _GROWING_SECONDS = 1.0, 0.1  # between two looks
+_GROWTH = 0.01  # of the limit, from one look to the next
+_MOST_CPU = 0.02  # of a core, however large the worker is
+_PSS_SECONDS = 30.0  # no counter shows that another process has stopped sharing our pages
+_CONFIRM_SECONDS = 0.02
+_ANSWER_SECONDS = 2.0
+_MOST_NEW_PIDS = 2000  # with more, listing /proc is quicker than trying each
+# Fields of /proc/PID/stat, counted from the one after the name.
+_PARENT, _MINOR_FAULTS, _MAJOR_FAULTS, _RSS, _EXIT_SIGNAL = 1, 7, 9, 21, 35
+
+
+class Watch:
+    def __init__(self, worker: int, status: "memoryview[float]") -> None:
+        self.next_look = monotonic() + _GROWING_SECONDS
+        self._status, self._limit = status, status[status_block.MEMORY_LIMIT]
+        self._family = _Family(worker)
+        self._counters: dict[int, tuple[int, int]] = {}
+        self._at_most = 0  # what the PSS can be by now
+        self._pss_expires = 0.0
+
+    def is_exceeded(self, now: float) -> bool:
+        """Looks if it is time, or if the worker has asked. The figure goes to the status block."""
+        status = self._status
+        if now < self.next_look and not status[status_block.MEMORY_QUESTION]:
+            return False
+        asked, began, before = status[status_block.MEMORY_QUESTION], process_time(), self._at_most
+        try:
+            # Twice: a page counts double while a child starts by vfork, or if one exits as we read.
+            if self._measure(now) > self._limit:
+                sleep(_CONFIRM_SECONDS)
+                if (used := self._measure(now)) > self._limit:
+                    status[status_block.MEMORY_USED] = used
+                    return True
+        except OSError:
+            pass  # the box is out of descriptors or memory, which must not end a healthy worker
+        pause = _GROWING_SECONDS if self._at_most - before > _GROWTH * self._limit else _STEADY_SECONDS
+        self.next_look = now + max(pause, (process_time() - began) / _MOST_CPU)
+        if asked:
+            status[status_block.MEMORY_QUESTION] = 0
+        return False
+
+    def _measure(self, now: float) -> int:
+        """The PSS if it is above the limit, and otherwise some bound on it that is not."""
+        counters, before = self._family.counters(), self._counters
+        for pid, (rss, faults) in counters.items():
+            old_rss, old_faults = before.get(pid, (0, 0))
+            # A write to a shared page raises the PSS and not the RSS, but it is a page fault.
+            self._at_most += max(rss - old_rss, 0) + max(faults - old_faults, 0) * mmap.PAGESIZE
+        self._counters = counters
+        if (resident := sum(rss for rss, _ in counters.values())) <= self._limit:
+            self._at_most = resident
+        elif self._at_most > self._limit or now > self._pss_expires:
+            self._at_most, self._pss_expires = sum(map(_pss, counters)), now + _PSS_SECONDS
+        return self._at_most
+
+
+def await_look(status: "memoryview[float]") -> None:
+    """For a worker. It does not return if the keeper finds the limit passed."""
+    status[status_block.MEMORY_QUESTION], give_up = 1, monotonic() + _ANSWER_SECONDS
+    status_block.wake_keeper(status)
+    while status[status_block.MEMORY_QUESTION] and monotonic() < give_up:
+        sleep(0.0005)
+
+
+class _Family:
+    """The keeper's descendants, without snapshots and their copies."""
+
+    def __init__(self, worker: int) -> None:
+        self._members = [worker]
+        self._kernel_lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+        self._last_pid = worker
+        self._unborn: list[int] = []
+
+    def counters(self) -> dict[int, tuple[int, int]]:
+        """Each one's RSS in bytes, and its page faults."""
+        children: dict[int, list[int]] = {}
+        stats = {} if self._kernel_lists_children else self._candidates()
+        for pid, stat in stats.items():
+            children.setdefault(int(stat[_PARENT]), []).append(pid)
+        found, parents = {}, [os.getpid()]
+        for parent in parents:
+            for pid in _listed_children(parent) if self._kernel_lists_children else children.get(parent, ()):
+                if pid in found or not (stat := stats.get(pid) or _stat(pid)):
+                    continue
+                # The worker itself is first, and reads like its keeper until it has renamed itself.
+                if pid == self._members[0] or not command_line.outlives_worker(pid):
+                    faults = int(stat[_MINOR_FAULTS]) + int(stat[_MAJOR_FAULTS])
+                    found[pid] = int(stat[_RSS]) * mmap.PAGESIZE, faults
+                    parents.append(pid)
+        self._members[1:] = found.keys() - self._members[:1]
+        return found
+
+    def _candidates(self) -> dict[int, list[bytes]]:
+        """The members so far, and the box's processes that have started since the last look."""
+        last = int(_read("/proc/loadavg").split()[-1])
+        if 0 <= last - self._last_pid <= _MOST_NEW_PIDS:
+            new = list(range(self._last_pid + 1, last + 1))
+        else:
+            new = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        stats = {pid: _stat(pid) for pid in (*self._members, *self._unborn, *new)}
+        # A pid is given out a moment before its process shows, so a missing one is tried once more.
+        self._last_pid, self._unborn = last, [pid for pid in new if not stats[pid]]
+        return {pid: stat for pid, stat in stats.items() if stat and stat[_EXIT_SIGNAL] != b"-1"}  # a thread
+
+
+def _listed_children(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+    return [int(child) for one in threads for child in _read(f"/proc/{pid}/task/{one}/children").split()]
+
+
+def _stat(pid: int) -> list[bytes]:
+    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def _pss(pid: int) -> int:
+    """The RSS stands in for a process that hides its mappings."""
+    if kilobytes := _read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split(None, 1):
+        return int(kilobytes[0]) << 10
+    return int(stat[_RSS]) * mmap.PAGESIZE if (stat := _stat(pid)) else 0
+
+
+def _read(path: str) -> bytes:
+    """Empty if the process has gone, or is not ours to see."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
