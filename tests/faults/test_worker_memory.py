@@ -110,11 +110,12 @@ def test_a_fresh_interpreter_is_killed_with_no_daemon_and_the_next_daemon_says_w
     box = serve(*FLAGS, "--start-method", "spawn")
     with make(box) as env:
         worker = psutil.Process(env.call("pid"))
-        assert (score(worker.pid), score(worker.ppid())) == (1000, score(box.daemon.pid))
+        keeper = worker.ppid()
+        assert (score(worker.pid), score(keeper)) == (1000, score(box.daemon.pid))
         env.reset()
         box.kill()
         helper = env.call("take_in_a_detached_grandchild", 200)
-        wait_until(lambda: not is_alive(worker.pid) and not is_alive(helper) and not box.processes())
+        wait_until(lambda: not any(map(is_alive, (worker.pid, helper, keeper))))
         box.start()
         with pytest.raises(EnvCrashed, match=CAUSE):
             env.step(0)
@@ -123,6 +124,9 @@ def test_a_fresh_interpreter_is_killed_with_no_daemon_and_the_next_daemon_says_w
 def test_a_local_farm_takes_the_limit_unless_its_workers_are_threads():
     with pytest.raises(ValueError, match="isolation='process'"):
         farm.local(isolation="thread", worker_memory="1GiB")
-    with farm.local(worker_memory="150MiB") as local, farm_client.make(Hungry, local.address) as env:
-        with pytest.raises(EnvCrashed, match=CAUSE):
-            env.call("take", 200, 30)
+    with (
+        farm.local(worker_memory="150MiB") as local,
+        farm_client.make(Hungry, local.address) as env,
+        pytest.raises(EnvCrashed, match=CAUSE),
+    ):
+        env.call("take", 200, 30)
