@@ -15,13 +15,14 @@ from namespaces import isolated
 
 @pytest.mark.slow
 def test_the_workers_of_a_fleet_hash_alike_unless_the_operator_chooses(serve):
-    def hashes(seed):
-        box = serve("--import", "daemon_sims", environment={"PYTHONHASHSEED": seed})
+    def hashes(seed, *flags):
+        box = serve("--import", "daemon_sims", *flags, environment={"PYTHONHASHSEED": seed})
         with farm_client.make_vec("Hashing-v0", 2, box.address, envs_per_worker=1) as envs:
             return set(envs.call("word_hash"))
 
-    assert len(hashes("") | hashes("0")) == 1
-    assert len(hashes("random")) == 2
+    assert len((usual := hashes("")) | hashes("0")) == 1
+    assert not hashes("random") & usual
+    assert len(hashes("random", "--start-method", "spawn")) == 2  # forks share their template's seed
 
 
 @pytest.mark.parametrize(
