@@ -17,10 +17,15 @@ from gymnasium.vector.utils import batch_space
 
 import farm_client
 from farm.cli import trial
+from farm.cli.random_policies import random_policies
 from farm_client import FarmError, FarmFull, RemoteEnv, RemoteVectorEnv
+from farm_client.protocol import values
 from farm_client.protocol.text import printable
 
 _ROW = "{:<52}{:>12}{:>10}{:>10}{:>10}{:>12}"
+_ROLLOUT_STEPS, _ROLLOUT_SECONDS, _ROLLOUT_BYTES = 128, 5.0, 32 << 20  # a rollout stays within all three
+
+Stepper = tuple[Callable[[], object], int]  # one call, and how many env steps it makes
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,9 @@ class _Result:
 def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, seconds: float) -> None:
     """Measure an env here and on a farm, and name the best settings.
 
+    It tries steps in lockstep and first-ready, the env's own vector implementation, and rollouts.
+    All play random actions, so the time that your policy takes is not in the figures.
+
     Without ADDRESS it starts an embedded farm. Exits with 0 once measured, 1 if the env cannot be
     played, and 2 for a usage error.
 
@@ -66,12 +74,11 @@ def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, se
         _show("farm, one env", one)
         plain: dict[str, _Result] = {}
         native: dict[str, _Result] = {}
+        lockstep: dict[str, Callable[[], Any]] = {}
         for settings in _candidates(envs):
             text = ", ".join(f"{name}={value!r}" for name, value in {"num_envs": envs, **settings}.items())
+            make = functools.partial(farm_client.make_vec, env, envs, address, acquire_timeout=0, **settings)
             try:
-                make = functools.partial(
-                    farm_client.make_vec, env, envs, address, acquire_timeout=0, **settings
-                )
                 result = _measure(make, seconds)
             except FarmError as error:
                 why = "no room" if isinstance(error, FarmFull) else "not for this env"
@@ -79,16 +86,45 @@ def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, se
                 continue
             _show(f"farm, {text}", result)
             (native if "native" in settings else plain)[text] = result
-    _name_best(env, plain, native)
+            if not settings.keys() & {"native", "batch_size"}:
+                lockstep[text] = make
+        rollouts = _try_rollouts(lockstep, plain, seconds)
+    _name_best(env, plain, native, rollouts)
 
 
-def _name_best(env: str, plain: dict[str, _Result], native: dict[str, _Result]) -> None:
-    """Apart, since an env's own vector implementation need not give the same results."""
+def _try_rollouts(
+    makers: dict[str, Callable[[], Any]], stepped: dict[str, _Result], seconds: float
+) -> dict[str, _Result]:
+    results = {}
+    for text, make in makers.items():
+        try:
+            results[text] = _measure(make, seconds, functools.partial(_rollouts, stepped=stepped[text]))
+        except FarmFull:
+            click.echo(f"{'rollout, ' + text:<52}{'no room':>12}")
+        except (FarmError, ValueError) as error:  # no other setting would mend that
+            click.echo(printable(f"Rollouts were not measured. {error}"))
+            break
+        else:
+            _show(f"rollout, {text}", results[text])
+    return results
+
+
+def _name_best(
+    env: str, plain: dict[str, _Result], native: dict[str, _Result], rollouts: dict[str, _Result]
+) -> None:
+    """Apart, since a rollout needs a `Policy`, and an env's own vector need not give the same results."""
     click.echo()
     if plain:
         best, result = _fastest(plain)
         click.echo(f"Best with exact results: make_vec({env!r}, {best})")
-        if "envs_per_worker" in best:
+        packs = "envs_per_worker" in best
+        if rollouts:
+            best, rolled = _fastest(rollouts)
+            click.echo(
+                f"Best with the policy on the farm, at {rolled.rate / result.rate:.2f}x that speed: "
+                f"make_vec({env!r}, {best}).rollout(policy, steps)"
+            )
+        if packs or "envs_per_worker" in best:
             click.echo("Pack envs into one worker only if they share no global state.")
     if native:
         best, own = _fastest(native)
@@ -112,9 +148,11 @@ def _candidates(envs: int) -> Iterator[dict[str, Any]]:
         yield {"native": True, **settings}
 
 
-def _measure(make: Callable[[], Any], seconds: float) -> _Result:
+def _measure(
+    make: Callable[[], Any], seconds: float, stepper: Callable[[Any], Stepper] | None = None
+) -> _Result:
     with contextlib.closing(make()) as env:
-        step, steps = _stepper(env)
+        step, steps = (stepper or _stepper)(env)
         _time(step, seconds / 5)
         before = _traffic(env)
         durations = _time(step, seconds)
@@ -124,8 +162,7 @@ def _measure(make: Callable[[], Any], seconds: float) -> _Result:
     return _Result(steps * len(durations) / sum(durations), percentiles, sent or None, space)
 
 
-def _stepper(env: Any) -> tuple[Callable[[], object], int]:
-    """One call, and how many env steps it makes."""
+def _stepper(env: Any) -> Stepper:
     single = isinstance(env, gymnasium.Env)
     count = 1 if single else getattr(env, "batch_size", env.num_envs)
     space = env.action_space if single else batch_space(env.single_action_space, count)
@@ -137,6 +174,21 @@ def _stepper(env: Any) -> tuple[Callable[[], object], int]:
     if single:
         return lambda: any(env.step(next(actions))[2:4]) and env.reset(), count
     return lambda: env.step(next(actions)), count
+
+
+def _rollouts(envs: RemoteVectorEnv, stepped: _Result) -> Stepper:
+    """`stepped` is how the same vector did in lockstep."""
+    observations, _ = envs.reset(seed=0)
+    in_time = _ROLLOUT_SECONDS * stepped.rate / envs.num_envs
+    steps = max(1, int(min(_ROLLOUT_STEPS, in_time, _ROLLOUT_BYTES / len(values.dumps(observations)))))
+    for policy in random_policies(envs.single_action_space):
+        try:
+            envs.rollout(policy, 1)
+        except (FarmError, ValueError) as error:
+            refusal = error
+        else:
+            return functools.partial(envs.rollout, policy, steps), steps * envs.num_envs
+    raise refusal
 
 
 def _time(step: Callable[[], object], seconds: float) -> list[float]:
