@@ -1,31 +1,37 @@
 import argparse
 import importlib
+import os
 import pkgutil
+import time
 
 import benchmarks
 from benchmarks import report
 from benchmarks.harness import Bench
 
-SHARED = {"__main__", "harness", "contestants", "floor", "light_env", "report"}
+SHARED = {"__main__", "harness", "contestants", "floor", "light_env", "policy_contestants", "report"}
+PRINTED_ONLY = {"release"}  # it compares two versions, and the manual describes one
+SUITES = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if module.name not in SHARED]
 
 
 def main() -> None:
-    suites = [
-        module.name for module in pkgutil.iter_modules(benchmarks.__path__) if module.name not in SHARED
-    ]
     parser = argparse.ArgumentParser("scripts/bench")
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {', '.join(suites)}")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {', '.join(SUITES)}")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=0.2, help="of each contestant in each round")
     parser.add_argument("--write", action="store_true", help="put the results in the manual")
     args = parser.parse_args()
-    if unknown := set(args.suites) - set(suites):
-        parser.error(f"there is no suite {', '.join(sorted(unknown))}; choose from {', '.join(suites)}")
-    for suite in args.suites or suites:
-        bench = Bench(args.rounds, args.seconds)
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"there is no suite {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to its maker unless this is set
+    for suite in args.suites or SUITES:
+        print(f"== {suite}", flush=True)
+        bench, start = Bench(args.rounds, args.seconds), time.perf_counter()
         importlib.import_module(f"benchmarks.{suite}").run(bench)
-        if args.write:
+        print(f"== {suite} took {time.perf_counter() - start:.0f} s\n", flush=True)
+        if args.write and suite not in PRINTED_ONLY:
             report.write(suite, bench.rows)
+            if bench.curves:
+                report.plot(bench.curves)
 
 
 if __name__ == "__main__":

@@ -13,19 +13,17 @@ ISOLATED = bool(os.environ.get("BENCH_ISOLATED"))  # in a network namespace with
 Runner = Callable[[float], float]  # runs for about so many seconds, and returns its steps a second
 Contestant = AbstractContextManager[Runner]
 Rates = dict[str, list[float]]
+Curves = dict[str, dict[float, float]]  # for each way of stepping: its rate by milliseconds of round trip
 
 
 @dataclass(frozen=True)
 class Row:
     work: str
     ours: str
-    against: str = ""
+    against: str = ""  # this and the next two are empty for a lone figure
     theirs: str = ""
     ratio: str = ""
-    target: str = ""
-
-    def __str__(self) -> str:
-        return "| " + " | ".join(vars(self).values()) + " |"
+    leads: bool = False  # it belongs in the table at the top of the page
 
 
 def timed(step: Callable[[], object], steps: int = 1) -> Runner:
@@ -46,6 +44,7 @@ class Bench:
         self.rounds = rounds
         self.seconds = seconds
         self.rows: list[Row] = []
+        self.curves: Curves = {}
 
     def race(self, contestants: Mapping[str, Contestant], seconds: float | None = None) -> Rates:
         """Each contestant's rate in each round. Every other round runs them in reverse."""
@@ -60,22 +59,55 @@ class Bench:
                     rates[name].append(runners[name](seconds or self.seconds))
         return rates
 
-    def ratio(self, work: str, rates: Rates, ours: str, against: str, at_least: float | None = None) -> None:
-        ratio = statistics.median(a / b for a, b in zip(rates[ours], rates[against], strict=True))
-        target = "" if at_least is None else f"{at_least:g}x" + _verdict(ratio >= at_least)
-        mine, theirs = (f"{statistics.median(rates[name]):,.0f}/s" for name in (ours, against))
-        self._add(
-            Row(work, mine, against, theirs, f"{ratio:.3g}x" if ratio < 0.1 else f"{ratio:.2f}x", target)
-        )
+    def ratio(
+        self,
+        work: str,
+        rates: Rates,
+        ours: str,
+        against: str,
+        at_least: float | None = None,
+        *,
+        leads: bool = False,
+        steps: int | None = None,
+    ) -> None:
+        """Higher is better. With `steps`, the row gives the time for that many in place of each rate."""
+        ratio = _median_ratio(rates, ours, against)
+        medians = (statistics.median(rates[name]) for name in (ours, against))
+        mine, theirs = (_amount(steps / rate, "s") if steps else f"{rate:,.0f}/s" for rate in medians)
+        row = Row(work, mine, against, theirs, _times(ratio), leads)
+        self._add(row, "" if at_least is None else _verdict(f"at least {at_least:g}x", ratio >= at_least))
+
+    def cost(
+        self, work: str, costs: Rates, ours: str, against: str, unit: str, at_most: float | None = None
+    ) -> None:
+        """Like `ratio`, but lower is better."""
+        ratio = _median_ratio(costs, ours, against)
+        mine, theirs = (_amount(statistics.median(costs[name]), unit) for name in (ours, against))
+        row = Row(work, mine, against, theirs, f"{_times(ratio)} the cost")
+        self._add(row, "" if at_most is None else _verdict(f"at most {at_most:g}x", ratio <= at_most))
 
     def figure(self, work: str, value: float, unit: str, under: float | None = None) -> None:
-        target = "" if under is None else f"under {under:g} {unit}" + _verdict(value < under)
-        self._add(Row(work, f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}", target=target))
+        verdict = "" if under is None else _verdict(f"under {under:g} {unit}", value < under)
+        self._add(Row(work, _amount(value, unit)), verdict)
 
-    def _add(self, row: Row) -> None:
+    def _add(self, row: Row, verdict: str) -> None:
+        """Targets are for whoever runs the benchmarks, so they are printed and not kept."""
         self.rows.append(row)
-        print(row, flush=True)
+        comparison = f", against {row.against}: {row.theirs}, {row.ratio}" if row.against else ""
+        print(f"{row.work}: {row.ours}{comparison}{verdict}", flush=True)
 
 
-def _verdict(met: bool) -> str:
-    return "" if met else " **missed**"
+def _median_ratio(values: Rates, ours: str, against: str) -> float:
+    return statistics.median(a / b for a, b in zip(values[ours], values[against], strict=True))
+
+
+def _amount(value: float, unit: str) -> str:
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.3g}x" if ratio < 0.1 else f"{ratio:.2f}x"
+
+
+def _verdict(target: str, met: bool) -> str:
+    return f"  [target {target}: {'met' if met else 'MISSED'}]"

@@ -1,42 +1,88 @@
-"""Keeps the table and the plot of docs/reference/performance.md current."""
+"""Keeps the tables and the plot of docs/reference/performance.md current.
 
+The page has a place for each suite's tables, between `<!-- SUITE -->` and `<!-- end -->`. All else on it is
+written by hand. A row that leads stands only in the place `headline`, with a comment that names its suite.
+"""
+
+import re
 from pathlib import Path
 
-from benchmarks import floor
-from benchmarks.harness import Row
+from benchmarks.harness import Curves, Row
 
-DOCS = Path(__file__).parents[2] / "docs/reference"
-HEADER = "| Work | Rate | Against | Theirs | Ratio | Target |\n|---|--:|---|--:|--:|---|\n"
+PAGE = Path(__file__).parents[2] / "docs/reference/performance.md"
+HEADLINE, HEADLINE_ROWS = "headline", 10
+COMPARISONS = ["| Work | Result | Compared with | Its result | Ratio |", "|---|--:|---|--:|--:|"]
+FIGURES = ["| Measurement | Result |", "|---|--:|"]
 
 
-def write(suite: str, rows: list[Row]) -> None:
-    """Replaces the suite's rows. Each begins with a comment that names its suite."""
-    page = DOCS / "performance.md"
-    before, _, rest = page.read_text().partition(HEADER)
-    table, _, after = rest.partition("\n\n")
+def write(suite: str, rows: list[Row], page: Path = PAGE) -> None:
+    text = page.read_text()
+    own = [row for row in rows if not row.leads]
+    tables = (
+        _table(COMPARISONS, _comparisons([row for row in own if row.against])),
+        _table(FIGURES, [_line(row.work, row.ours) for row in own if not row.against]),
+    )
+    text = _filled(text, suite, "".join(tables))
+
     mark = f"| <!--{suite}-->"
-    lines = table.splitlines()
+    lines = [line for line in _place(text, HEADLINE)[1].splitlines() if line.startswith("| <!--")]
     at = next((number for number, line in enumerate(lines) if line.startswith(mark)), len(lines))
     lines = [line for line in lines if not line.startswith(mark)]
-    lines[at:at] = [mark + str(row)[2:] for row in rows]
-    page.write_text(before + HEADER + "\n".join(lines) + "\n\n" + after)
-    if suite == "lockstep":
-        plot(rows)
+    lines[at:at] = [mark + line[2:] for line in _comparisons([row for row in rows if row.leads])]
+    if len(lines) > HEADLINE_ROWS:
+        raise SystemExit(f"With {suite}, {len(lines)} rows would lead the page. Keep to {HEADLINE_ROWS}.")
+    page.write_text(_filled(text, HEADLINE, _table(COMPARISONS, lines)))
 
 
-def plot(rows: list[Row]) -> None:
+def _place(text: str, name: str) -> re.Match[str]:
+    if place := re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, re.DOTALL):
+        return place
+    raise SystemExit(f"{PAGE.name} has no place for {name}. Add the lines <!-- {name} --> and <!-- end -->.")
+
+
+def _filled(text: str, name: str, tables: str) -> str:
+    start, end = _place(text, name).span(1)
+    return f"{text[:start]}\n{tables}{text[end:]}"
+
+
+def _comparisons(rows: list[Row]) -> list[str]:
+    """A result that is compared with several others stands once, in the first of their lines."""
+    lines, last = [], None
+    for row in rows:
+        subject = row.work, row.ours
+        lines.append(_line(*(("", "") if subject == last else subject), row.against, row.theirs, row.ratio))
+        last = subject
+    return lines
+
+
+def _line(*cells: str) -> str:
+    return "| " + " | ".join(cells) + " |"
+
+
+def _table(header: list[str], lines: list[str]) -> str:
+    return "\n".join(header + lines) + "\n\n" if lines else ""
+
+
+def plot(curves: Curves, page: Path = PAGE) -> None:
+    """A curve of one point uses no network, and is drawn as a level line."""
     from matplotlib.figure import Figure
 
-    works = list(dict.fromkeys(row.work for row in rows if floor.NAME not in row.work))
-    figure = Figure(figsize=(11, 2.6), layout="constrained")
-    for axes, work in zip(figure.subplots(1, len(works), sharey=True), works, strict=True):
-        # From the ratios, since the rates of different rows were taken at different moments.
-        own = [row for row in rows if row.work == work and row.against != floor.WITH_FRAMES]
-        leads = {"envfarm": 1.0} | {row.against.replace("`", ""): float(row.ratio[:-1]) for row in own}
-        values = [leads["AsyncVectorEnv"] / lead for lead in leads.values()]
-        bars = axes.barh(list(leads), values, color=["#1f6feb"] + ["#9aa4b2"] * len(own))
-        axes.bar_label(bars, [f"{value:.1f}x" for value in values], padding=3, fontsize=9)
-        axes.set(title=work, xlabel="speed, against AsyncVectorEnv", xticks=[], xlim=(0, 1.25 * max(values)))
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.axes[0].invert_yaxis()
-    figure.savefig(DOCS / "performance.png", dpi=110)
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    axes = figure.subplots()
+    colours, dashes = iter(("#1f6feb", "#1a9c6b", "#d9730d")), iter(("-", "--", ":"))
+    for name, curve in curves.items():
+        if len(curve) == 1:
+            axes.axhline(*curve.values(), color="#7d8794", linestyle=next(dashes), linewidth=1.2, label=name)
+        else:
+            axes.plot(list(curve), list(curve.values()), "o-", color=next(colours), zorder=3, label=name)
+    axes.set(
+        title="16 HalfCheetahs under a 64x64 MLP",
+        xlabel="network round trip added to loopback, ms",
+        ylabel="env steps a second",
+        xticks=list(max(curves.values(), key=len)),
+        ylim=(0, 1.08 * max(max(curve.values()) for curve in curves.values())),
+    )
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(page.with_suffix(".png"), dpi=110)

@@ -14,7 +14,7 @@ from typing import Any
 import farm
 import farm_client
 from benchmarks import contestants
-from benchmarks.harness import Bench, Runner
+from benchmarks.harness import Bench, Contestant, Runner
 from farm_client.farms.address import parse
 
 ADDED_MS = (1, 20)
@@ -65,13 +65,19 @@ def relay(address: str) -> Iterator[tuple[str, Any]]:
             process.join()
 
 
-def _race(bench: Bench, runner: Runner, delay: Any) -> dict[str, list[float]]:
-    def with_added(milliseconds: int, seconds: float) -> float:
+def delayed(runner: Runner, delay: Any, milliseconds: float) -> Contestant:
+    """For a runner whose farm is behind the relay."""
+
+    def run(seconds: float) -> float:
         delay.value = milliseconds / 2000
         return runner(seconds)
 
+    return contextlib.nullcontext(run)
+
+
+def _race(bench: Bench, runner: Runner, delay: Any) -> dict[str, list[float]]:
     added = {BASE: 0} | {f"{ms} ms": ms for ms in ADDED_MS}
-    racers = {name: contextlib.nullcontext(partial(with_added, ms)) for name, ms in added.items()}
+    racers = {name: delayed(runner, delay, ms) for name, ms in added.items()}
     return bench.race(racers, 0.6 * bench.seconds)
 
 
