@@ -21,10 +21,10 @@ _POLL_SECONDS = 0.005
 
 
 def exclusive(name: str, timeout: float | None = None) -> AbstractContextManager[None]:
-    """While it is entered, no other thread or process of this user on this box is inside one of that name.
+    """Returns a lock, for a `with` block, that all threads and processes of this user on this box share.
 
-    It is re-entrant, and freed when its holder's process dies. Entering raises TimeoutError after
-    `timeout` seconds.
+    Locks with the same `name` exclude each other. The holding thread may enter again, and the lock is freed
+    if its process dies. Entering raises `TimeoutError` after `timeout` seconds. See docs/guide/exclusive.md.
     """
     if not isinstance(name, str) or not name:
         raise ValueError(f"name must be a string that is not empty, not {name!r}.")

@@ -41,12 +41,14 @@ def collect(
     options: dict[str, Any] | None = None,
     max_queued: int | None = None,
 ) -> Collector:
-    """Resets `envs`, steps them in the background, and yields each env's segments in order.
+    """Resets `envs`, steps them in a background thread, and returns a `Collector` of their steps.
 
-    `policy(observations)` gets the first `envs.batch_size` envs that are ready. It returns their actions,
-    or the actions and a dict of extras with a row for each env. Stepping waits while `max_queued`
-    segments (by default two for each env) are unread. A `Policy` runs on the farm, in rollouts of
-    `n_steps`. docs/guide/collector.md has the rest.
+    A plain function as `policy` runs in that thread, on the observations of the first `envs.batch_size` envs
+    that are ready. It returns their actions, or the actions and a dict of arrays with a row for each env. A
+    `Policy` runs on the farm instead, in rollouts of `n_steps` steps.
+
+    A segment has at most `n_steps` steps. `seed` and `options` are for the reset. Stepping waits while
+    `max_queued` segments are unread, by default two for each env. See docs/guide/collector.md.
     """
     if not isinstance(envs, RemoteVectorEnv):
         raise TypeError(
@@ -67,7 +69,7 @@ def collect(
 
 
 class Collector:
-    """Made by `collect`: an iterator of segments and a context manager. Any thread may call its methods."""
+    """An iterator of `Segment`s, and a context manager. `collect` returns it, and any thread may use it."""
 
     def __init__(self, envs: RemoteVectorEnv, policy: PolicyLike, n_steps: int, max_queued: int) -> None:
         same_step = envs.autoreset_mode is AutoresetMode.SAME_STEP
@@ -89,15 +91,18 @@ class Collector:
 
     @property
     def version(self) -> int:
-        """Of the current policy: 0 at first, and one more with each `set_policy`."""
+        """The number of the current policy: 0 at first, and one more with each `set_policy`."""
         return self._version
 
     def get(self, timeout: float | None = None) -> Segment | None:
-        """The next segment, or None after `timeout` seconds or once closed."""
+        """Returns the next segment. Returns None after `timeout` seconds, or if the collector is closed."""
         return self._take(timeout, iterating=False)  # type: ignore[no-any-return]
 
     def set_policy(self, policy: PolicyLike) -> int:
-        """Takes effect with the next batch. Returns the version that its steps will record."""
+        """Uses `policy` from the next batch or rollout on, and returns its version.
+
+        A `Policy` can be replaced only by a `Policy`, and a plain function only by a plain function.
+        """
         _check_policy(policy)
         with self._lock:
             if isinstance(policy, Policy) != isinstance(self._policy, Policy):
@@ -106,19 +111,20 @@ class Collector:
             return self._version
 
     def pause(self) -> None:
-        """Returns once neither the policy nor the envs are being called. They are not until `resume`."""
+        """Stops collecting until `resume`. Returns once neither the policy nor the envs are being called."""
         with self._lock:
             self._paused = True
             if threading.current_thread() is not self._thread:
                 self._changed.wait_for(lambda: not self._working or not self._paused or self._closed)
 
     def resume(self) -> None:
+        """Goes on collecting after `pause`."""
         with self._lock:
             self._paused = False
             self._changed.notify_all()
 
     def close(self) -> None:
-        """Drops the unread segments and waits for no env. The envs stay open, and need a reset."""
+        """Stops collecting and drops the unread segments. The envs stay open, and need a reset."""
         with self._lock:
             if self._closed:
                 return

@@ -26,7 +26,12 @@ Stretch = tuple[int, Array, bool, bool]  # an env, its rewards, and whether its 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Each has an item for every seed, in their order."""
+    """The result of `evaluate`.
+
+    Attributes:
+        returns: The sum of each episode's rewards, in the order of the seeds.
+        lengths: The number of steps in each episode, in the same order.
+    """
 
     returns: Array
     lengths: Array
@@ -35,10 +40,11 @@ class Evaluation:
 def evaluate(
     envs: RemoteVectorEnv, policy: Policy | Callable[[Any], Any], seeds: Iterable[int] = range(100)
 ) -> Evaluation:
-    """Resets an env with each seed, and plays that episode to its end. The envs need a reset afterwards.
+    """Plays exactly one episode for each seed, spread over `envs`, and returns an `Evaluation`.
 
-    A `Policy` runs on the farm. A plain function runs here, on a batch of the envs that are playing.
-    An episode that a crash has truncated is played again.
+    A `Policy` runs on the farm. A plain function runs in this process, on a batch with the observations of
+    the envs that are playing. An episode that a crash has truncated is played again. Reset the envs before
+    you step them afterwards.
     """
     if not isinstance(envs, RemoteVectorEnv):
         raise TypeError(

@@ -80,10 +80,10 @@ class _RemoteGame(Copyable):
         env_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> G:
-        """Acquires a game on a farm. Agents act at once under `parallel_env`, and in turns under `aec_env`.
+        """Makes a game on a farm. Agents act at once under `parallel_env`, and in turns under `aec_env`.
 
-        `env` is an id such as "butterfly/pistonball-v6", a game's module or its name, or a factory.
-        The other arguments are as for `farm_client.make`; docs/guide/trainers.md has the rest.
+        `env` is an id such as "butterfly/pistonball-v6", a game's module or its name, or a function that
+        builds the game. The other arguments are as for `farm_client.make`. See docs/guide/trainers.md.
         """
         api = "aec" if issubclass(cls, AECEnv) else "parallel"
         remote = make(
@@ -100,30 +100,37 @@ class _RemoteGame(Copyable):
 
     @property
     def lease_id(self) -> str:
+        """The id under which the farm knows this game, as `farm release` takes it."""
         return self._env.lease_id
 
     def observation_space(self, agent: Any) -> Space[Any]:
+        """Returns the agent's observation space."""
         return self._space("observation", agent)
 
     def action_space(self, agent: Any) -> Space[Any]:
+        """Returns the agent's action space."""
         return self._space("action", agent)
 
     def state(self) -> Any:
+        """Returns the game's global state, if the game has one."""
         return self._env.call("state")
 
     def render(self) -> Any:
+        """Returns the game's frame. With `render_mode="human"` it returns None, and a window shows it."""
         return self._env.render()
 
     @_UnlessTheGames
     def apply(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        """Runs `function(game, *args)` on the farm."""
+        """Runs `function(game, *args)` on the farm, and returns a copy of its result."""
         return self._env.apply(function, *args)
 
     @_UnlessTheGames
     def logs(self) -> str:
+        """Returns what the game has printed."""
         return self._env.logs()
 
     def close(self) -> None:
+        """Closes the game and frees its worker."""
         self._env.close()
 
     def __enter__(self: G) -> G:
@@ -203,13 +210,22 @@ G = TypeVar("G", bound=_RemoteGame)
 
 
 class RemoteParallelEnv(_RemoteGame, ParallelEnv[Any, Any, Any]):  # type: ignore[misc]
-    """Made by `parallel_env`."""
+    """A PettingZoo `ParallelEnv` whose game runs on a farm. `parallel_env` returns it.
+
+    Attributes:
+        agents: The agents that are still in the episode.
+        possible_agents: All agents that the game can have, if it says so.
+        metadata: The game's metadata.
+        render_mode: The game's render mode.
+    """
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        """Starts an episode, and returns `(observations, infos)`, each a dict by agent."""
         (self.agents, observations), infos = self._reset(seed, options)
         return observations, infos
 
     def step(self, actions: dict[Any, Any]) -> tuple[Any, Any, Any, Any, Any]:
+        """Takes each agent's action. Returns `(observations, rewards, terminations, truncations, infos)`."""
         view, _, _, crashed, info = self._env.step(actions)
         if not crashed:
             self.agents, observations, rewards, terminations, truncations = view
@@ -226,16 +242,30 @@ class RemoteParallelEnv(_RemoteGame, ParallelEnv[Any, Any, Any]):  # type: ignor
 
 
 class RemoteAECEnv(_RemoteGame, AECEnv[Any, Any, Any]):  # type: ignore[misc]
-    """Made by `aec_env`."""
+    """A PettingZoo `AECEnv` whose game runs on a farm. `aec_env` returns it.
+
+    Attributes:
+        agents: The agents that are still in the episode.
+        possible_agents: All agents that the game can have, if it says so.
+        agent_selection: The agent whose turn it is.
+        rewards: Each agent's reward from the last step.
+        terminations: For each agent, whether its episode has terminated.
+        truncations: For each agent, whether its episode has been truncated.
+        infos: Each agent's latest info.
+        metadata: The game's metadata.
+        render_mode: The game's render mode.
+    """
 
     _crashed = False  # the episode has died with its worker, so the agents' last turns are played here
     _observed: dict[Any, Any]  # what each agent last saw in this episode
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        """Starts an episode."""
         self._show(*self._reset(seed, options))
         self._crashed, self._observed = False, {}
 
     def step(self, action: Any) -> None:
+        """Plays `action` for the agent whose turn it is."""
         if not self._crashed:
             view, _, _, crashed, info = self._env.step(("step", action))
             if not crashed:
@@ -251,6 +281,7 @@ class RemoteAECEnv(_RemoteGame, AECEnv[Any, Any, Any]):  # type: ignore[misc]
             self._was_dead_step(action)
 
     def observe(self, agent: Any) -> Any:
+        """Returns what the agent sees now. It takes a round trip to the farm."""
         if not self._crashed:
             observation, _, _, crashed, info = self._env.step(("observe", agent))
             if not crashed:

@@ -19,12 +19,18 @@ from farm_client.support.pickling import PYTHON
 
 
 class Policy:
-    """A policy that runs on the farm, next to the envs. docs/guide/policies.md has the conventions.
+    """A policy that runs on the farm, next to the envs. Pass it to `rollout`, `evaluate` or `collect`.
 
-    `function(observations)` takes a batch, and needs a farm started with --allow-code. `distribution` says
-    what a policy returns first: actions (None), logits ("categorical"), or a mean and the log of a standard
-    deviation ("normal"). A recurrent policy gives one env's initial `state`, an array or a tuple of arrays.
-    It then takes the batch's state as a second argument, and returns the next state last.
+    `function(observations)` takes a batch, and needs a farm started with `--allow-code`. `distribution` says
+    what the policy returns first: actions (None), logits ("categorical"), or a mean and the log of a standard
+    deviation ("normal").
+
+    For a recurrent policy, `state` is one env's initial state: an array or a tuple of arrays. The policy then
+    takes the batch's state as a second argument, and returns the next state last. See docs/guide/policies.md.
+
+    Attributes:
+        distribution: None, "categorical" or "normal", as given.
+        name: What errors call the policy. By default it is the name of the function, class or file.
     """
 
     def __init__(
@@ -49,7 +55,11 @@ class Policy:
         state: Any = None,
         name: str | None = None,
     ) -> Policy:
-        """Exports `module` once, on `example`, a batch of observations. Each use reads its weights anew."""
+        """Makes a policy from a torch module. `example` is a batch of observations.
+
+        The module is exported to ONNX once. Each use of the policy takes the weights that the module has
+        then. Both machines need the `onnx` extra.
+        """
         with needed("onnx"):
             from farm_client.launch import torch_export
 
@@ -65,7 +75,10 @@ class Policy:
         *,
         name: str | None = None,
     ) -> Policy:
-        """Reads the model now. Given a path, it also reads the data files that the model names."""
+        """Makes a policy from an ONNX model, given as bytes or a path.
+
+        The model, and any data files that it names, are read now. Both machines need the `onnx` extra.
+        """
         with needed("onnx"):
             from farm_client.launch import onnx_graphs
 
@@ -75,7 +88,7 @@ class Policy:
         return cls._of(onnx_graphs.read(model, name), _checked(distribution), name)
 
     def with_weights(self, weights: Mapping[str, Any] | Any, *, name: str | None = None) -> Policy:
-        """The same model with a copy of other weights, at no cost of an export.
+        """Returns a policy with the same model and a copy of other weights, without exporting it again.
 
         `weights` maps some or all names to arrays, as a `state_dict()` does, or is one flat vector in the
         order of `module.parameters()`. Whatever it leaves out is fixed at its present value.
@@ -85,7 +98,7 @@ class Policy:
         return self._of(model.with_weights(weights), self.distribution, name or self.name)
 
     def pack(self) -> tuple[PolicyRecipe, dict[str, bytes]]:
-        """The policy as it is now: its recipe, and the parts that the recipe names."""
+        """Internal. The policy as it is now: its recipe, and the parts that the recipe names."""
         if isinstance(model := self._source, Model):
             weights = dumps(self._current_weights(model))
             recipe = PolicyRecipe(self.name, "onnx", model.digest, key := digest(weights), self.distribution)

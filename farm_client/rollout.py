@@ -25,12 +25,20 @@ Place = tuple[Array, Array]  # the steps and the envs of some rows
 
 
 class Rollout:
-    """Made by `RemoteVectorEnv.rollout`. docs/guide/rollouts.md has the details.
+    """The steps that a policy has taken on the farm. `RemoteVectorEnv.rollout` returns it.
 
-    `observations`, `actions`, `rewards`, `terminated`, `truncated` and each of `extras` have the shape
-    [steps, num_envs, ...]. `observations[t]` is what the policy saw before step t, and `next_observations`
-    what each env shows after its last step. `lengths` counts each env's steps, which differ only in the
-    `rollout` of an error.
+    Arrays have the shape `[steps, num_envs, ...]` unless noted, and `len(rollout)` is `steps`. See
+    docs/guide/rollouts.md.
+
+    Attributes:
+        observations: What the policy saw before each step.
+        actions: The action of each step.
+        rewards: The reward of each step, as float64.
+        terminated: Whether each step terminated its episode.
+        truncated: Whether each step truncated its episode.
+        extras: The policy's further outputs by name, such as `"log_prob"` and `"value"`.
+        next_observations: Each env's observation after its last step, in the shape `[num_envs, ...]`.
+        lengths: How many steps each env took. They differ only in the `rollout` attribute of an error.
     """
 
     def __init__(self, shares: Mapping[Shard, list[Any]], count: int, steps: int) -> None:
@@ -61,7 +69,7 @@ class Rollout:
 
     @functools.cached_property
     def infos(self) -> list[dict[Any, Any]]:
-        """For each step, the info that `envs.step` would have given. They are put together on first use."""
+        """A list with, for each step, the infos that `envs.step` would have returned. Built on first use."""
         by_step: list[list[Table]] = [[] for _ in range(len(self))]
         for (steps, envs), tables in self._tables:
             for rows, columns in tables:
@@ -87,20 +95,23 @@ class Rollout:
 
 
 class PendingRollout:
-    """Made by `rollout_async`. After Ctrl-C, `result` can be called again."""
+    """A rollout that has been started. `RemoteVectorEnv.rollout_async` returns it."""
 
     def __init__(self, driver: Driver, calls: Mapping[Shard, Call], count: int, steps: int) -> None:
         self._driver, self._calls, self._shape = driver, calls, (count, steps)
 
     def wait(self, timeout: float = 0) -> bool:
-        """Waits up to `timeout` seconds for `result` to be there, and says whether it is."""
+        """Waits up to `timeout` seconds for the rollout to finish, and returns whether it has."""
         deadline = time.monotonic() + timeout
         while not (done := all(call.done for call in self._calls.values())) and time.monotonic() < deadline:
             self._driver.poll(deadline)
         return done
 
     def result(self) -> Rollout:
-        """If an env or the policy has failed, the error's `rollout` has the steps that were finished."""
+        """Waits for the `Rollout` and returns it. After Ctrl-C, call it again.
+
+        If an env or the policy has failed, the error's `rollout` attribute has the steps that were finished.
+        """
         for call in self._calls.values():
             self._driver.wait([call])
         rollout = self._rollout

@@ -44,7 +44,12 @@ _MONITOR_KWARGS = ("info_keywords", "allow_early_resets", "override_existing")
 
 
 class RemoteVecEnv(Copyable, VecEnv):
-    """Made by `make_vec_env`."""
+    """A Stable-Baselines3 `VecEnv` whose envs run on a farm. `make_vec_env` returns it.
+
+    Attributes:
+        metadata: The first env's metadata.
+        reset_infos: The info of each env's latest reset.
+    """
 
     def __init__(self, envs: RemoteVectorEnv, *, human: bool = False) -> None:
         self._envs = envs
@@ -56,6 +61,7 @@ class RemoteVecEnv(Copyable, VecEnv):
         self._screen = Screen(self._tiled, self.metadata) if human else None
 
     def reset(self) -> VecEnvObs:
+        """Resets all envs, with any seeds and options set since the last reset. Returns the observations."""
         seeds = [None if seed is None else int(seed) for seed in self._seeds]
         options = [own or None for own in self._options]
         observations, self.reset_infos = self._envs.reset(seed=seeds, options=options, list_infos=True)
@@ -64,11 +70,13 @@ class RemoteVecEnv(Copyable, VecEnv):
         return self._present(observations)
 
     def step_async(self, actions: Any) -> None:
+        """Starts a step of every env. `step_wait` returns the result."""
         if self._nested_actions:  # a VecEnv takes one action for each env, and not columns
             actions = batches.stack(self.action_space, actions)
         self._envs.step_async(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
+        """Returns `(observations, rewards, dones, infos)`. Envs that are done have been reset."""
         try:
             observations, rewards, terminated, truncated, each = self._envs.step_wait(list_infos=True)
         except NoAsyncCallError as error:
@@ -82,6 +90,7 @@ class RemoteVecEnv(Copyable, VecEnv):
         return self._present(observations), rewards.astype(np.float32), dones, each
 
     def close(self) -> None:
+        """Closes the envs and the monitor files, and frees the workers."""
         self._envs.close()
         for writer in self._writers:
             writer.close()
@@ -90,38 +99,43 @@ class RemoteVecEnv(Copyable, VecEnv):
             screen.close()
 
     def get_images(self) -> Sequence[Any]:
+        """Returns each env's frame. The render mode must be "rgb_array"."""
         if self.render_mode != "rgb_array":
             warnings.warn(f"Images need render_mode='rgb_array', not {self.render_mode!r}.", stacklevel=2)
             return [None] * self.num_envs
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
+        """Returns whether every env has the attribute, itself or in one of its wrappers."""
         return all(self._envs.select().has_attr(attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        """Copies of the attributes; for a method, a function that calls it."""
+        """Returns a copy of each env's attribute. For a method, that is a function that calls it."""
         return self._select(indices).get_attr(attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        """Sets it on the wrapper or env that has it, where `DummyVecEnv` stops at the outermost."""
+        """Sets the attribute on the wrapper or env that has it. `DummyVecEnv` sets it on the outermost."""
         chosen = self._select(indices)
         chosen.set_attr(attr_name, [value] * len(chosen.indices))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
+        """Calls a method of each env on the farm, and returns a list of the results."""
         return self._select(indices).call(method_name, *method_args, **method_kwargs)
 
     def apply(
         self, function: Callable[..., Any], /, *args: Any, each: Any = None, indices: VecEnvIndices = None
     ) -> list[Any]:
-        """Each env's `function(env, *args)`, run on the farm."""
+        """Runs `function(env, *args)` on the farm for each env. `each` adds one argument for each env."""
         return self._select(indices).apply(function, *args, each=each)
 
     def logs(self) -> str:
+        """Returns what the envs have printed, with the env's index before each line."""
         return self._envs.logs()
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        """Returns for each env whether it has a wrapper of that class, compared by module and name."""
         wanted = {names.of_class(wrapper_class), *([names.MONITOR] if wrapper_class is Monitor else [])}
         return [bool(wanted & classes) for classes in self.get_attr(names.WRAPPER_CLASSES, indices)]
 
@@ -208,11 +222,11 @@ def make_vec_env(
     forward_output: bool = False,
     **kwargs: Any,
 ) -> RemoteVecEnv:
-    """Stable-Baselines3's `make_vec_env`, with the envs on a farm.
+    """Takes the place of Stable-Baselines3's `make_vec_env`, and returns a `RemoteVecEnv`.
 
     Each env is `wrapper_class(Monitor(wrappers(env)))`. `vec_env_cls` and `vec_env_kwargs` only say where
     envs run, so they are ignored. The arguments from `envs_per_worker` on are those of
-    `farm_client.make_vec`; docs/guide/trainers.md has the rest.
+    `farm_client.make_vec`. See docs/guide/trainers.md.
     """
     if isinstance(address, numbers.Integral):
         raise ValueError(f"The third argument is the farm's address. For a seed, write seed={address}.")

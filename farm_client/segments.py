@@ -19,7 +19,21 @@ from farm_client.rollout import Rollout
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Segment:
-    """Consecutive steps of one episode of one env. The fields named in the plural have a row for each."""
+    """Consecutive steps of one episode of one env, from a `Collector`. `len(segment)` counts them.
+
+    Attributes:
+        env_id: The env's index in the vector.
+        observations: What the policy saw, with a row for each step.
+        actions: What the policy chose, with a row for each step.
+        rewards: A float64 for each step.
+        extras: The policy's further outputs by name, each with a row for each step.
+        versions: For each step, the version of the policy that chose its action.
+        infos: A list of each step's info.
+        next_observation: The observation after the last step. At the end of an episode it is the final one,
+            never the first of the next episode.
+        terminated: Whether the last step terminated the episode.
+        truncated: Whether the last step truncated the episode.
+    """
 
     env_id: int
     observations: Any  # what the policy saw

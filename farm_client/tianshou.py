@@ -37,7 +37,17 @@ _REFUSED = {
 
 
 class RemoteVecEnv(BaseVectorEnv):
-    """Made by `make_vec_env`."""
+    """A Tianshou `BaseVectorEnv` whose envs run on a farm. `make_vec_env` returns it.
+
+    Attributes:
+        env_num: How many envs it has.
+        wait_num: In async mode, how many envs `step` waits for.
+        timeout: In async mode, the seconds after which `step` waits for one env only, or None.
+        is_async: Whether `step` may return before all envs have finished.
+        is_closed: Whether `close` has been called.
+        waiting_id: The indices of the envs that have a step under way.
+        ready_id: The indices of the other envs.
+    """
 
     def __init__(self, envs: RemoteVectorEnv, timeout: float | None = None) -> None:
         # The base's constructor is for one `EnvWorker` an env, and so one message an env at each step.
@@ -53,14 +63,20 @@ class RemoteVecEnv(BaseVectorEnv):
         self._set_waiting(set())
 
     def reset(self, env_id: Ids = None, **kwargs: Any) -> tuple[Array, Array]:
-        """Each of the envs gets the same `seed` and `options`. A step that one has under way is dropped."""
+        """Resets the envs in `env_id`, or all, and returns `(observations, infos)`.
+
+        Each gets the same `seed` and `options`. If one has a step under way, its result is dropped.
+        """
         if unknown := kwargs.keys() - {"seed", "options"}:
             raise TypeError(f"reset takes seed and options, but not {min(unknown)}. Put it in options.")
         ids = self._checked(env_id)
         return self._reset(ids, [kwargs.get("seed")] * len(ids), kwargs.get("options"))
 
     def step(self, action: Any, id: Ids = None) -> Steps:
-        """In async mode the rows are those of the envs that have finished, and `action` may be None."""
+        """Steps the envs in `id`, or all. Returns `(observations, rewards, terminated, truncated, infos)`.
+
+        In async mode the rows are those of the envs that have finished, and `action` may be None.
+        """
         if self.is_async:
             if action is not None:
                 self._send(action, self._checked(id))
@@ -90,14 +106,14 @@ class RemoteVecEnv(BaseVectorEnv):
         return [[one] for one in seeds]
 
     def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
-        """Copies of the attribute; for a method, a function that calls it."""
+        """Returns a copy of each env's attribute. For a method, that is a function that calls it."""
         ids = self._checked(id)
         if key in self._own_spaces:
             return [self._own_spaces[key][index] for index in ids]
         return self._envs.select(ids).get_attr(key)
 
     def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
-        """Sets it on the wrapper or env that has it, and a new one on the env under the wrappers."""
+        """Sets the attribute on the wrapper or env that has it. A new one goes on the unwrapped env."""
         ids = self._checked(id)
         chosen = self._envs.select(ids)
         chosen.set_attr(key if all(chosen.has_attr(key)) else f"unwrapped.{key}", [value] * len(ids))
@@ -106,18 +122,21 @@ class RemoteVecEnv(BaseVectorEnv):
                 self._own_spaces[key][index] = value
 
     def render(self, **kwargs: Any) -> list[Any]:
+        """Returns a list with each env's frame."""
         return self._envs.select().call("render", **kwargs)
 
     def apply(
         self, function: Callable[..., Any], /, *args: Any, each: Any = None, id: Ids = None
     ) -> list[Any]:
-        """Each env's `function(env, *args)`, run on the farm."""
+        """Runs `function(env, *args)` on the farm for each env. `each` adds one argument for each env."""
         return self._envs.select(self._checked(id)).apply(function, *args, each=each)
 
     def logs(self) -> str:
+        """Returns what the envs have printed, with the env's index before each line."""
         return self._envs.logs()
 
     def close(self) -> None:
+        """Closes the envs and frees their workers."""
         self._envs.close()
         self.is_closed = True
 
@@ -198,9 +217,10 @@ def make_vec_env(
     timeout: float | None = None,
     **kwargs: Any,
 ) -> RemoteVecEnv:
-    """Takes the place of Tianshou's `SubprocVectorEnv`, whose `wait_num` and `timeout` these are.
+    """Takes the place of Tianshou's `SubprocVectorEnv`, and returns a `RemoteVecEnv`.
 
-    The other arguments are those of `farm_client.make_vec`; docs/guide/trainers.md has the rest.
+    `wait_num` and `timeout` turn on Tianshou's async mode. The other arguments are those of
+    `farm_client.make_vec`. See docs/guide/trainers.md.
     """
     for name, reason in _REFUSED.items():
         if name in kwargs:

@@ -40,7 +40,23 @@ ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
 
 class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
-    """Made by `make_vec`. Step it in lockstep with `step`, or first-ready with `send` and `recv`."""
+    """A `gymnasium.vector.VectorEnv` whose envs run on a farm. `make_vec` returns it.
+
+    `step` waits for all envs. `send` and `recv` give the results of those that finish first, and `rollout`
+    has the farm choose the actions. It is also a context manager.
+
+    Attributes:
+        num_envs: How many envs it has.
+        batch_size: How many results `recv` returns by default.
+        autoreset_mode: When an env whose episode has ended is reset, as a `gymnasium.vector.AutoresetMode`.
+        single_observation_space: The observation space of one env.
+        single_action_space: The action space of one env.
+        observation_space: The space of a batch of `num_envs` observations.
+        action_space: The space of a batch of `num_envs` actions.
+        metadata: The first env's metadata, with `"autoreset_mode"` added.
+        render_mode: The first env's render mode.
+        spec_id: The registered id of the first env, or None.
+    """
 
     def __init__(
         self, driver: FleetDriver, shards: list[Shard], mode: AutoresetMode, batch_size: int
@@ -71,11 +87,12 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
 
     @property
     def bytes_moved(self) -> int:
-        """Both ways, on the streams that are open now."""
+        """The bytes sent and received on the connections to workers that are open now."""
         return self._driver.bytes_moved
 
     @property
     def spec(self) -> EnvSpec | None:
+        """The spec that `gymnasium.make_vec` has set, without the token, or None."""
         return self._spec
 
     @spec.setter
@@ -84,10 +101,12 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
 
     @property
     def np_random_seed(self) -> Any:
+        """A tuple with each env's seed."""
         return self.get_attr("np_random_seed")
 
     @property  # type: ignore[misc]
     def np_random(self) -> Any:
+        """A tuple with a copy of each env's random generator."""
         return self.get_attr("np_random")
 
     def reset(
@@ -98,9 +117,11 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         mask: Array | None = None,
         list_infos: bool = False,
     ) -> tuple[Any, Any]:
-        """With `list_infos` the infos come as a list, each as its env gave it.
+        """Resets the envs, and returns `(observations, infos)` with a row for every env.
 
-        `mask` does what `options["reset_mask"]` does, and leaves `options` free to be None or a list.
+        An integer `seed` gives env i the seed `seed + i`. `seed` and `options` may also be lists with an item
+        for each env. `mask`, an array of bools, resets only some envs, as `options["reset_mask"]` does. With
+        `list_infos` the infos come as a list of each env's own dict.
         """
         mask = None if mask is None else _checked_mask(mask, self.num_envs)
         if isinstance(options, dict) and "reset_mask" in options:
@@ -113,13 +134,15 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         return observations, infos
 
     def step(self, actions: Any) -> Steps:
+        """Steps every env, and returns `(observations, rewards, terminated, truncated, infos)`."""
         return self._finish_step(self._start_step(actions), False)
 
     def step_async(self, actions: Any) -> None:
+        """Starts a step of every env without waiting for it. `step_wait` returns the result."""
         self._start_step(actions)
 
     def step_wait(self, *, list_infos: bool = False) -> Steps:
-        """The result of `step_async`, or of a `step` that Ctrl-C or a farm's error has cut short."""
+        """Returns the result of `step_async`, or of a `step` that Ctrl-C or a farm's error interrupted."""
         if not (calls := self._stepping):
             raise NoAsyncCallError("No step is under way. Call step_async before step_wait.", "step")
         if not calls[-1].queued:  # Ctrl-C came first
@@ -127,64 +150,76 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         return self._finish_step(calls, list_infos)
 
     def async_reset(self, *, seed: Seed = None, options: ResetOptions = None) -> None:
-        """Starts a reset of all envs, and forgets the steps that are under way."""
+        """Starts a reset of all envs, whose results `recv` returns. Uncollected steps are dropped."""
         if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("async_reset resets every env. Use reset for a reset_mask.")
         self._restart(self._reset_calls(seed, options, None))
 
     def send(self, actions: Any, env_id: Any = None) -> None:
-        """Starts a step of the envs in `env_id`, or of all."""
+        """Starts a step of the envs whose indices are in `env_id`, or of all. `recv` returns the results."""
         self._first_ready.send(actions, self._ids if env_id is None else np.asarray(env_id))
 
     def poll(self, timeout: float = 0, count: int | None = None) -> bool:
-        """Waits up to `timeout` seconds for `recv` to have a batch or an error, and says whether it has."""
+        """Waits up to `timeout` seconds, and returns whether `recv(count)` would return or raise at once."""
         return self._first_ready.wait(self._rows(count), time.monotonic() + timeout)
 
     def recv(self, count: int | None = None, *, list_infos: bool = False) -> Steps:
-        """The first `count` results to come, or `batch_size`. `info["env_id"]` says whose they are."""
+        """Returns the results of the first `count` envs to finish, in the form that `step` does.
+
+        `count` is `batch_size` by default. `infos["env_id"]` has each row's env index.
+        """
         return self._first_ready.recv(self._rows(count), list_infos)
 
     def rollout(self, policy: Policy | Sequence[Policy], steps: int) -> Rollout:
-        """Has the farm run `policy` for so many steps of every env, in one round trip.
+        """Has the farm run `policy` for `steps` steps of every env, and returns a `Rollout`.
 
-        A list gives each env its own policy. docs/guide/rollouts.md has the rest.
+        A list gives each env its own policy. See docs/guide/rollouts.md.
         """
         return self._start_rollout(*self._plan_rollout(policy, steps)).result()
 
     def rollout_async(self, policy: Policy | Sequence[Policy], steps: int) -> PendingRollout:
-        """Starts a rollout with the policy's present weights. Rollouts and other calls run in their order."""
+        """Starts a rollout with the policy's present weights, and returns a `PendingRollout`.
+
+        Rollouts and other calls run in the order in which they were made.
+        """
         return self._start_rollout(*self._plan_rollout(policy, steps), background=True)
 
     def render(self) -> tuple[Any, ...]:
+        """Returns a tuple with each env's frame."""
         frames = self.call("render")
         return tuple(itertools.chain(*frames)) if isinstance(self._shards[0], NativeShard) else frames
 
     def select(self, indices: Sequence[int] | None = None) -> Selection:
-        """The envs at `indices`, or all, for calls and attributes."""
+        """Returns a `Selection`, for the methods and attributes of the envs at `indices`, or of all."""
         return self._everyone if indices is None else Selection(self._driver, indices)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's result of the method `name`, or its value if that is no method."""
+        """Calls the method `name` of each env, and returns a tuple. Any other attribute gives its value."""
         return tuple(self._everyone.call(name, *args, **kwargs))
 
     def apply(
         self, function: Callable[..., Any], /, *args: Any, each: Sequence[Any] | None = None
     ) -> tuple[Any, ...]:
-        """Each env's `function(env, *args)`, run on the farm. `each` has one more argument for every env."""
+        """Runs `function(env, *args)` on the farm for each env, and returns a tuple of the results.
+
+        `each` lists one further argument for each env. The farm needs `--allow-code`.
+        """
         return tuple(self._everyone.apply(function, *args, each=each))
 
     def logs(self) -> str:
-        """What the envs have printed, with its env's index before each line."""
+        """Returns what the envs have printed, with the env's index before each line."""
         return output.logs(self._driver.leases)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Returns a tuple with a copy of each env's attribute. A method is called, as in Gymnasium."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or a tuple gives each env its own value."""
+        """Sets an attribute of every env. A list or a tuple gives each env its own value."""
         self._everyone.set_attr(name, packing.per_env("values", values, len(self._everyone.indices)))
 
     def close_extras(self, **kwargs: Any) -> None:
+        """Closes the envs and frees their workers. Call `close`, which Gymnasium passes on to this."""
         self._driver.close()
 
     def __del__(self) -> None:
@@ -374,10 +409,13 @@ def make_vec(
     env_kwargs: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
     **kwargs: Any,
 ) -> RemoteVectorEnv:
-    """Acquires `num_envs` envs, all or none, as one vector env.
+    """Makes `num_envs` envs on a farm or a fleet, and returns them as one `RemoteVectorEnv`.
 
-    `env`, `env_kwargs` and `wrappers` may each be a list with an item for every env (for `wrappers`,
-    a list of lists). The other arguments are as for `make`; docs/guide/vector.md has the rest.
+    `env`, `env_kwargs` and `wrappers` may each be a list with an item for every env (for `wrappers`, a list
+    of lists). `envs_per_worker` is how many envs share a process, and `batch_size` is how many results `recv`
+    returns. With `native=True` each worker runs the env's own vector implementation.
+
+    The other arguments are as for `make`. See docs/guide/vector.md.
     """
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
     mode = AutoresetMode(autoreset_mode)

@@ -15,19 +15,27 @@ from farm_client.protocol.text import printable, quoted
 
 
 class FarmError(Exception):
-    """The base of every error that envfarm raises."""
+    """The base of every error that envfarm raises.
+
+    Attributes:
+        args: As for any exception, a tuple that holds the message.
+        steps: If `step_many` raised this, the results of the steps that it had finished.
+        rollout: If a rollout raised this, a `Rollout` of the steps that it had finished.
+    """
 
     steps: Sequence[Any] = ()  # that a `step_many` had finished
     rollout: Any = None  # with the steps that a rollout had finished
 
     def keep_steps(self, steps: Sequence[Any]) -> None:
+        """Internal. Sets `steps`."""
         self.steps = steps
 
     def keep_rollout(self, rollout: Any) -> None:
+        """Internal. Sets `rollout`."""
         self.rollout = rollout
 
     def add_remark(self, text: str) -> None:
-        """As `add_note`, but it shows in `str(error)`, and on Python 3.10."""
+        """Internal. As `add_note`, but it shows in `str(error)`, and on Python 3.10."""
         self.args = (f"{self}\n{text}",)
 
 
@@ -40,11 +48,11 @@ class AuthError(FarmError):
 
 
 class NotAllowed(FarmError):
-    """The farm's operator has not allowed this."""
+    """The farm does not allow the request. For example, it sends code, and `--allow-code` is off."""
 
 
 class FarmFull(FarmError):
-    """No room came free in time, or the request can never fit."""
+    """Too few workers came free in time, the request can never fit, or the farm is draining."""
 
 
 class UnknownEnv(FarmError):
@@ -52,7 +60,7 @@ class UnknownEnv(FarmError):
 
 
 class LeaseLost(FarmError):
-    """The lease was released, taken back or taken over."""
+    """The env is no longer yours: it was closed, the farm took it back, or another client attached to it."""
 
 
 class Closed(LeaseLost, gymnasium.error.ClosedEnvironmentError):
@@ -69,7 +77,7 @@ class SnapshotLost(FarmError):
 
 
 class LimitExceeded(FarmError):
-    """A message or a request is past one of the documented limits."""
+    """A message or a request is past one of the limits in docs/operating/security.md."""
 
 
 class OutOfDescriptors(LimitExceeded):
@@ -77,7 +85,7 @@ class OutOfDescriptors(LimitExceeded):
 
 
 class ProtocolError(FarmError):
-    """The peer sent something that the protocol does not allow."""
+    """The other end is not a farm, or sent something that the protocol does not allow."""
 
 
 class Untravelable(FarmError, TypeError):
@@ -85,7 +93,15 @@ class Untravelable(FarmError, TypeError):
 
 
 class EnvError(FarmError):
-    """The env raised. Also an instance of the original class, if that is a builtin or Gymnasium's."""
+    """The env raised an exception, and is still alive.
+
+    If the exception's class is a builtin or one of Gymnasium's, this error is an instance of that class too.
+
+    Attributes:
+        type_name: The name of the original exception's class.
+        remote_traceback: Its traceback on the farm, as text.
+        index: The env's index in its vector env, or None.
+    """
 
     type_name = ""
     remote_traceback = ""
@@ -103,7 +119,7 @@ class EnvError(FarmError):
 
 
 class EnvCrashed(FarmError):
-    """The env's process died."""
+    """The env's process died. The message has the signal or exit code, and the end of its output."""
 
 
 class EnvTimeout(EnvCrashed):

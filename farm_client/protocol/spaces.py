@@ -25,10 +25,15 @@ _STANDARD = (
 
 
 class CustomSpace(Space[Any]):
-    """Stands in for a space whose class exists on the farm alone.
+    """Stands in for a space whose class exists only on the farm.
 
-    While its env is open, the real space answers `sample` and `contains`. After that, or once
-    pickled, it goes by a few samples that came with it.
+    While its env is open, the real space answers `sample` and `contains`. After that, or once this object has
+    been pickled, they rely on `examples`.
+
+    Attributes:
+        type_name: The name of the real space's class.
+        examples: A few samples of the real space.
+        ask: Internal. See `bind`.
     """
 
     def __init__(self, type_name: str, shape: Any, dtype: str | None, examples: list[Any]) -> None:
@@ -38,14 +43,16 @@ class CustomSpace(Space[Any]):
         self.ask: Callable[..., Any] | None = None
 
     def bind(self, ask: Callable[..., Any]) -> None:
-        """`ask(method, *args)` is to call the real space."""
+        """Internal. `ask(method, *args)` is to call the real space."""
         self.ask = ask
 
     @property
     def is_np_flattenable(self) -> bool:
+        """Always False."""
         return False
 
     def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        """Returns a sample of the real space, or one of `examples` if the env is closed."""
         if self.ask is not None:
             given = {k: v for k, v in (("mask", mask), ("probability", probability)) if v is not None}
             with contextlib.suppress(LeaseLost):
@@ -56,6 +63,7 @@ class CustomSpace(Space[Any]):
         return copy.deepcopy(self.examples[self.np_random.integers(len(self.examples))])
 
     def contains(self, x: Any) -> bool:
+        """Asks the real space. If it cannot, returns whether `x` has the type of one of `examples`."""
         if self.ask is not None:
             with contextlib.suppress(LeaseLost, Untravelable):
                 return bool(self.ask("contains", x))

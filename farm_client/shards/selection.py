@@ -15,7 +15,13 @@ from farm_client.transport.driver import Driver
 
 
 class Selection:
-    """Made by `RemoteVectorEnv.select`. Results are lists, in the order in which the envs were chosen."""
+    """Some envs of a vector env. `RemoteVectorEnv.select` returns it.
+
+    Its methods take and return lists in the order of `indices`.
+
+    Attributes:
+        indices: The indices of the chosen envs in the vector.
+    """
 
     def __init__(self, driver: Driver, indices: Sequence[int] | None) -> None:
         self._driver = driver
@@ -31,13 +37,13 @@ class Selection:
             self._shares.setdefault(number, (starts[number], []))[1].append(index - starts[number])
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Each env's result of the method `name`, or its value if that is no method."""
+        """Calls the method `name` of each env. Any other attribute gives its value."""
         return [value for (value,) in self._ask(Op.CALL, lambda _: (name, args, kwargs))]
 
     def apply(
         self, function: Callable[..., Any], /, *args: Any, each: Sequence[Any] | None = None
     ) -> list[Any]:
-        """Each env's `function(env, *args)`, run on the farm. `each` has one more argument for each."""
+        """Runs `function(env, *args)` on the farm for each env. `each` adds one argument for each env."""
         application, own = pickling.application(function, args), {}
         if each is not None:
             if len(each := list(each)) != (count := len(self.indices)):
@@ -49,10 +55,11 @@ class Selection:
         return [value for (value,) in self._ask(Op.APPLY, lambda held: (*application, [*map(own.get, held)]))]
 
     def has_attr(self, name: str) -> list[bool]:
+        """Returns for each env whether it, or one of its wrappers, has the attribute."""
         return [found for (found,) in self._ask(Op.HAS, lambda _: (name,))]
 
     def get_attr(self, name: str) -> list[Any]:
-        """Copies of the attribute. A method is not called: it comes as a function that calls it."""
+        """Returns a copy of each env's attribute. For a method, that is a function that calls it."""
         answers = zip(self.indices, self._ask(Op.GET, lambda _: (name,)), strict=True)
         return [
             functools.partial(self._call_one, index, name) if is_method else value
@@ -60,7 +67,7 @@ class Selection:
         ]
 
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        """Takes a value for each chosen env."""
+        """Sets an attribute. `values` has an item for each chosen env."""
         if len(values) != len(self.indices):
             raise ValueError(f"{len(values)} values for {len(self.indices)} envs. Give one for each env.")
         encode(values, "values")  # so that an error names the value that cannot travel
