@@ -8,6 +8,7 @@ import fcntl
 import os
 import stat
 import threading
+import time
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from farm.worker.process import command_line
 
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_THREAD_EXIT_SECONDS = 0.05  # /proc still lists a thread for a moment after it has been joined
 _libc_fork = ctypes.PyDLL(None, use_errno=True).fork
 _output: tuple[int, ...] = ()  # the inode and device of the log
 
@@ -109,8 +111,11 @@ def _check_threads() -> None:
         if not (pid := fork_bare()):
             os._exit(0)
         os.waitpid(pid, 0)
-        if len(os.listdir("/proc/self/task")) > 1:
-            raise Unforkable("another thread, which a compiled library has started")
+        give_up = time.monotonic() + _THREAD_EXIT_SECONDS
+        while len(os.listdir("/proc/self/task")) > 1:
+            if time.monotonic() > give_up:
+                raise Unforkable("another thread, which a compiled library has started")
+            time.sleep(0.001)
 
 
 def _sort_descriptor(fd: int, path: str, found: Descriptors) -> None:

@@ -104,6 +104,7 @@ class ReplaySchedule:
         self._most_bytes = journal_bytes / 4
         self._seconds, self._bytes = 0.0, 0
         self._not_before = -math.inf
+        host.context.take_checkpointed()  # those from the envs' construction shorten no replay
 
     def count(self, seconds: float, size: int, timeout: float, now: float) -> None:
         self._seconds += seconds
