@@ -23,6 +23,7 @@ _HOMES = {
     "renew": "control",
     "drain": "control",
     "stop": "control",
+    "token": "token",
     "ray": "ray",
 }
 

@@ -7,7 +7,7 @@ import socket
 import threading
 
 from farm.daemon import certificate, events, listener
-from farm.daemon.farm import Farm
+from farm.daemon.farms import Farms
 from farm.daemon.gate import Gate
 from farm.daemon.process import Launcher
 from farm.daemon.settings import CannotServe, Settings
@@ -54,10 +54,10 @@ class Daemon:
                 host, port, self.token, tls is not None, certificate.pin(tls) if tls else None
             )
             self.supervisor = Supervisor(settings, self.state, self._launch)
-            self.farm = Farm(self.supervisor, str(self.address), self.request_stop)
-            gate = Gate(self.farm, self.token)
+            self.farms = Farms(self.supervisor, str(self.address), self.token, self.request_stop)
+            gate = Gate(self.farms)
             port_parts.callback(gate.close)
-            entrance = listener.Listener(sock, gate, self.farm.tickets, tls)
+            entrance = listener.Listener(sock, gate, self.farms.tickets, tls)
             self.adopted = self.supervisor.start()
             parts.callback(self._stop_supervisor)
             if self.state.full_at_start and not self.adopted:
@@ -65,9 +65,7 @@ class Daemon:
             entrance.start()
             port_parts.callback(entrance.stop)
             if http:
-                self.page_url = http.start(
-                    Site(self.farm, self.supervisor, str(self.address), self.token), tls
-                )
+                self.page_url = http.start(Site(self.farms, self.supervisor, str(self.address)), tls)
                 parts.callback(http.stop)
             self._parts = parts.pop_all()
 
@@ -96,7 +94,7 @@ class Daemon:
         config = self.settings.worker
         for env in config.envs or ["CartPole-v1"] * bool(config.imports):
             try:
-                self.farm.stock.try_out(env)
+                self.farms.stock.try_out(env)
             except FarmFull:
                 return  # adopted leases hold every worker
             except FarmError as error:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import hmac
 import io
 import json
 import socket
@@ -21,6 +19,7 @@ from Pyro5.serializers import serializers_by_id
 
 from farm.daemon import clock
 from farm.daemon.farm import Farm
+from farm.daemon.farms import Farms
 from farm_client.farms.connection import read_exactly
 from farm_client.protocol import errors, limits, pyro
 from farm_client.protocol.errors import AuthError, FarmError, NotAllowed, ProtocolError
@@ -66,8 +65,9 @@ class Vetted(NamedTuple):
 class _Connection:
     """For Pyro5: it yields one vetted message, and takes the reply."""
 
-    def __init__(self, sock: socket.socket, vetted: Vetted) -> None:
+    def __init__(self, sock: socket.socket, vetted: Vetted, farm: Farm) -> None:
         self.sock = sock
+        self.pyroInstances = {Farm: farm}  # where Pyro5 looks for a connection's instance of a class
         self.recv = io.BytesIO(vetted.message).read
 
     def send(self, reply: bytes) -> None:
@@ -81,17 +81,17 @@ def refuse(sock: socket.socket, error: FarmError) -> None:
 
 
 class Gate:
-    def __init__(self, farm: Farm, token: str | None) -> None:
-        self._token = None if token is None else _digest(token)
+    def __init__(self, farms: Farms) -> None:
+        self._farms = farms
         # Given a connected socket, a Pyro5 daemon opens no port and only dispatches.
         self._unused = socket.socketpair()
         self._daemon = Pyro5.api.Daemon(connected_socket=self._unused[0], interface=Metadata)
-        self._daemon.register(farm, "farm")
+        self._daemon.register(Farm, "farm", force=True)  # a process may run several farms
         # Serpent is read by Python's compiler, whose warnings would let a stranger write to our log.
         warnings.filterwarnings("ignore", module="<unknown>")
 
-    def check_token(self, sock: socket.socket, start: bytes, deadline: float | None) -> Vetted:
-        """The peer's handshake, of which `start` has been read."""
+    def check_token(self, sock: socket.socket, start: bytes, deadline: float | None) -> tuple[Vetted, Farm]:
+        """The peer's handshake, of which `start` has been read, and the farm as its token sees it."""
         header = start + read_exactly(sock, pyro.HEADER.size - len(start), deadline)
         envelope = pyro.unpack(header)
         pyro.check(envelope, limits.HANDSHAKE_BYTES)
@@ -99,16 +99,16 @@ class Gate:
         if envelope.kind != pyro.CONNECT or not isinstance(hello.data, dict):
             raise ProtocolError("A connection must start with a handshake.")
         offered = hello.data.get("handshake")
-        if self._token and not (type(offered) is str and hmac.compare_digest(_digest(offered), self._token)):
+        if (farm := self._farms.for_secret(offered if type(offered) is str else "")) is None:
             raise AuthError(
-                "The token is missing or wrong. Use the URL that `farm serve` printed, or set FARM_TOKEN "
-                "(for a Pyro5 proxy, _pyroHandshake) to the token."
+                "The token is missing or wrong, or has been removed. Use the URL that `farm serve` printed, "
+                "or set FARM_TOKEN (for a Pyro5 proxy, _pyroHandshake) to the token."
             )
-        return hello
+        return hello, farm
 
-    def serve(self, sock: socket.socket, handshake: Vetted) -> None:
+    def serve(self, sock: socket.socket, handshake: Vetted, farm: Farm) -> None:
         """Answers calls until the peer leaves."""
-        if not self._daemon._handshake(_Connection(sock, handshake)):
+        if not self._daemon._handshake(_Connection(sock, handshake, farm)):
             return
         while True:
             sock.settimeout(None)
@@ -116,7 +116,7 @@ class Gate:
             try:
                 pyro.check(envelope, limits.CALL_BYTES)
                 payload = _read_payload(sock, envelope.size)
-                self._daemon.handleRequest(_Connection(sock, vet(envelope, payload)))
+                self._daemon.handleRequest(_Connection(sock, vet(envelope, payload), farm))
             except Pyro5.errors.PyroError:
                 return
             except FarmError as error:
@@ -133,11 +133,6 @@ class Gate:
     def close(self) -> None:
         for sock in self._unused:
             sock.close()
-
-
-def _digest(token: str) -> bytes:
-    """Comparing digests takes the same time whatever the lengths."""
-    return hashlib.sha256(token.encode(errors="surrogatepass")).digest()
 
 
 def vet(envelope: pyro.Envelope, payload: bytes) -> Vetted:

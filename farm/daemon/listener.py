@@ -15,6 +15,7 @@ from farm.daemon import clock, events, gate
 from farm.daemon.gate import Gate
 from farm.daemon.settings import CannotServe
 from farm.daemon.tickets import Tickets
+from farm.daemon.view import View
 from farm.worker.process.tls import TlsFiles
 from farm_client.farms.connection import read_exactly
 from farm_client.protocol import limits
@@ -56,7 +57,7 @@ class Listener:
         self._context = tls and tls.context()
         self._lock = threading.Lock()
         self._strangers: dict[socket.socket, _Stranger] = {}  # oldest first
-        self._trusted: set[socket.socket] = set()
+        self._trusted: dict[socket.socket, View] = {}
         self._quiet_until: dict[str, float] = {}
         self._running = True
         self._thread = threading.Thread(target=self._accept, name="farm-listener", daemon=True)
@@ -155,24 +156,32 @@ class Listener:
                 return
             if self._tls and sock is raw:
                 raise NotAllowed("This farm speaks only TLS, and refuses plaintext. Use its farms:// URL.")
-            handshake = self._gate.check_token(sock, start, None)
+            handshake, farm = self._gate.check_token(sock, start, None)
             with self._lock:
+                if len(self._trusted) >= limits.CONNECTIONS:
+                    self._close_removed()
                 limits.check(
                     "The number of connections", len(self._trusted) + 1, limits.CONNECTIONS, "Close some."
                 )
                 self._strangers.pop(raw, None)
-                self._trusted.add(raw)
+                self._trusted[raw] = farm.view
         except FarmError as error:
             if isinstance(error, AuthError):
                 self._note("wrong token", peer=stranger.ip)
             gate.refuse(sock, error)
         else:
-            self._gate.serve(sock, handshake)
+            self._gate.serve(sock, handshake, farm)
+
+    def _close_removed(self) -> None:
+        """The connections of a removed token stay until their room is needed, so that its calls hear why."""
+        for sock in [sock for sock, view in self._trusted.items() if not view.in_force]:
+            del self._trusted[sock]
+            _shut(sock, socket.SHUT_RDWR)
 
     def _forget(self, sock: socket.socket) -> None:
         with self._lock:
             self._strangers.pop(sock, None)
-            self._trusted.discard(sock)
+            self._trusted.pop(sock, None)
             sock.close()
 
     def _note(self, event: str, **fields: str) -> None:

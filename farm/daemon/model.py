@@ -17,6 +17,16 @@ URGENT = ("crash", "restore")  # reasons for a new worker with which the old one
 START_UP_CHECK = "start-up check"  # the holder of the leases with which a daemon tries its flags
 
 
+def token_name(owner: str) -> str:
+    """An *owner* is the id of a token. That of the farm's own is empty, and so is its name."""
+    return owner.partition(".")[0]
+
+
+def reaches(caller: str, owner: str | None) -> bool:
+    """The farm's own token reaches everything, and a named one only what is its own."""
+    return caller in ("", owner)
+
+
 class State(enum.Enum):
     IDLE = "idle"
     HELD = "held"
@@ -54,6 +64,7 @@ class Lease(msgspec.Struct):
     wants_worker: bool = True
     since: float = 0.0  # when we last heard of its holder
     lost_at: float = 0.0  # when we last saw one of its workers die
+    owner: str = ""
 
     @property
     def short(self) -> str:
@@ -84,6 +95,8 @@ class Request:
     error: FarmError | None = None
     callers: int = 0  # the calls that wait for it: a retry may overlap the first try
     snapshots: Sequence[str] = ()  # by name: one for each new lease to be forked from, or none
+    owner: str = ""
+    uncounted: frozenset[str] = frozenset()  # those of `snapshots` that its token's quota overlooks for it
 
     @property
     def settled(self) -> bool:
@@ -143,6 +156,7 @@ class Forget:
 class Log:
     event: str
     fields: dict[str, Any]
+    owner: str
 
 
 Effect = Start | Stop | Clear | MarkDue | Save | Forget | Log

@@ -1,7 +1,7 @@
 """Who holds which worker: a state machine with no I/O. Time comes in, and effects go out.
 
-A request waits in the queue until its leases get *reservations*, of which there are `capacity`. Then each
-lease is assigned a worker (workers.py). A lease keeps its reservation while its worker is replaced.
+A request waits in the queue (queue.py) until its leases get *reservations*, of which there are `capacity`.
+Then each lease is assigned a worker (workers.py). It keeps its reservation while its worker is replaced.
 
 Only its holder, the operator or --idle-timeout ends a lease. One whose worker dies or whose stream stays
 away loses its reservation after a while, but stays, with a crash, so that its holder can still recover.
@@ -9,63 +9,41 @@ away loses its reservation after a while, but stays, with a crash, so that its h
 
 from __future__ import annotations
 
-import operator
-import secrets
-from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 from farm.daemon import timeouts
-from farm.daemon.model import (
-    SHORT,
-    START_UP_CHECK,
-    URGENT,
-    Activity,
-    Effect,
-    Forget,
-    Lease,
-    Log,
-    Request,
-    Rules,
-    Save,
-)
+from farm.daemon.leases import Leases, set_formers
+from farm.daemon.model import URGENT, Activity, Effect, Lease, Log, Request, Rules, Save
+from farm.daemon.queue import Queue, is_start_up_check
 from farm.daemon.workers import Worker, Workers
-from farm_client.protocol import limits
-from farm_client.protocol.errors import FarmFull, LeaseLost
+from farm_client.protocol.errors import AuthError, FarmFull, LeaseLost
 from farm_client.protocol.messages import Crash
 
-_REMEMBERED_ENDS = 10_000
-_REMEMBERED_LOSSES = 64
-_is_reserved = operator.attrgetter("reserved")
 _GONE = Activity()
 _DRAINING = "This farm is draining and takes no new leases. Use another, or restart it."
+REMOVED = "The farm's operator has removed this token."
 
 
 class Pool:
     def __init__(self, capacity: int, rules: Rules) -> None:
-        self.capacity = capacity
         self.rules = rules
         self.draining = False
-        self.leases: dict[str, Lease] = {}
-        self.queue: deque[Request] = deque()
         self._effects: list[Effect] = []
+        self.leases = Leases(self._effects)
+        self.queue = Queue(capacity, self.leases)
         self.workers = Workers(rules, self._effects)
-        self._ends: OrderedDict[str, str] = OrderedDict()
+
+    @property
+    def capacity(self) -> int:
+        return self.queue.capacity
 
     @property
     def reserved(self) -> int:
-        return sum(map(_is_reserved, self.leases.values()))
+        return self.leases.reserved
 
-    @property
-    def room(self) -> int:
-        wanted = sum(request.count for request in self.queue)
-        return 0 if self.draining else max(0, self.capacity - self.reserved - wanted)
-
-    def find(self, lease_id: str) -> Lease | None:
-        """None for an id that we know nothing of."""
-        if lease_id in self._ends:
-            raise LeaseLost(f"{self._ends[lease_id]} Acquire a new env.")
-        return self.leases.get(lease_id)
+    def room(self, owner: str) -> tuple[int, str]:
+        """How many more workers the token could have now, and why that leaves out free ones, if it does."""
+        return (0, "it is draining, and takes no new leases") if self.draining else self.queue.room(owner)
 
     def next_effect(self) -> Effect | None:
         return self._effects.pop(0) if self._effects else None
@@ -80,12 +58,12 @@ class Pool:
             lease.since, lease.lost_at, lease.wants_worker = now, now, False
             for name in lease.workers:
                 if name not in alive:
-                    self._lose(lease, name, crashes.get(name, lease.crash), now)
+                    self.leases.lose(lease, name, crashes.get(name, lease.crash), now)
             lease.reserved = lease.reserved or bool(lease.workers)
         # Too many if --workers is lower now, or if an earlier release stored reservations that had run out.
         for lease in sorted(self.leases.values(), key=lambda lease: lease.crash.time if lease.crash else 0):
             if lease.reserved and not lease.workers and self.reserved > self.capacity:
-                self._unreserve(lease)
+                self.leases.unreserve(lease)
         self.workers.adopt(alive.values(), self.leases.values(), now)
 
     def hear_from(self, lease: Lease, now: float) -> None:
@@ -102,11 +80,23 @@ class Pool:
         lease.stock, lease.recipe, lease.call_timeout = True, recipe, call_timeout
         self._effects.append(Save(lease))
 
+    def set_tokens(self, quotas: Mapping[str, int | None], now: float) -> None:
+        """`quotas` has each owner that is in force. What others hold or wait for ends."""
+        self.queue.quotas = {owner: quota for owner, quota in quotas.items() if quota is not None}
+        for request in [request for request in self.queue if request.owner not in quotas]:
+            self.queue.refuse(request, AuthError(REMOVED))
+        for lease in [lease for lease in self.leases.values() if lease.owner not in quotas]:
+            self.end(lease, REMOVED, now)
+        for worker in self.workers.values():
+            if worker.owner is not None and worker.owner not in quotas:
+                self.workers.retire(worker.name, now)
+
     def request(self, request: Request, now: float) -> Request:
-        """Queues the request. A retry gets what the first try got."""
-        if queued := next((other for other in self.queue if other.key == request.key), None):
+        """Queues the request. A retry with the same token gets what the first try got."""
+        key, owner = request.key, request.owner
+        if queued := next((one for one in self.queue.of(owner) if one.key == key and not one.leases), None):
             return queued
-        earlier = [lease for lease in self.leases.values() if lease.key == request.key]
+        earlier = [lease for lease in self.leases.values() if lease.key == key and lease.owner == owner]
         if len(earlier) == request.count and all(lease.worker or lease.wants_worker for lease in earlier):
             request.leases, request.admitted = earlier, True
             return request
@@ -114,10 +104,7 @@ class Pool:
             self.end(lease, "This lease was never used.", now)
         if self.draining:
             raise FarmFull(_DRAINING)
-        if error := self._never_fits(request):
-            raise error
-        limits.check("The number of waiting acquires", len(self.queue) + 1, limits.WAITING_ACQUIRES, "Wait.")
-        self.queue.append(request)
+        self.queue.add(request)
         return request
 
     def add_caller(self, request: Request) -> None:
@@ -130,29 +117,17 @@ class Pool:
             self.withdraw(request, now)
 
     def withdraw(self, request: Request, now: float) -> None:
-        if request in self.queue:
-            self.queue.remove(request)
+        self.queue.discard(request)
         for lease in request.leases:
             if lease.key == request.key and lease.id in self.leases:
                 self.end(lease, "This lease was never used.", now)
             elif lease.wants_worker and lease.former:  # its holder goes on where its envs are
                 self._call_off_move(lease, now)
 
-    def why_withheld(self) -> str:
-        """Why `room` leaves out workers that no lease holds. Empty if it does not."""
-        if self.draining:
-            return "it is draining, and takes no new leases"
-        kept = self.capacity - self.reserved - self.room
-        return f"it keeps {kept} more for its queue, led by {_asker(self.queue[0])}" if kept > 0 else ""
-
     def why_waiting(self, request: Request) -> str | None:
-        """What holds up a request, other than a full farm."""
-        if (
-            request in self.queue
-            and (first := self.queue[0]) is not request
-            and self.reserved < self.capacity
-        ):
-            return f"it waits behind {_asker(first)}"
+        """What holds up a request, other than a full farm or its token's quota."""
+        if reason := self.queue.why_behind(request):
+            return reason
         for lease in request.leases:
             if name := self.workers.predecessor(lease):
                 return f"the lease's last worker, {name}, is still closing"
@@ -165,7 +140,9 @@ class Pool:
     ) -> Request:
         """Gives the lease a worker in place of `old`. Its others stop too, unless the reason is "overlap"."""
         queued = self._queued(lease)
-        request = queued or Request("", lease.env, 1, lease.holder, [lease], admitted=lease.reserved)
+        request = queued or Request(
+            "", lease.env, 1, lease.holder, [lease], lease.reserved, owner=lease.owner
+        )
         is_retry = lease.snapshot == snapshot and self._has_replaced(lease, old, reason)
         if queued or is_retry:
             lease.snapshot = snapshot
@@ -173,18 +150,19 @@ class Pool:
         if self.draining and reason not in URGENT and not snapshot:
             raise FarmFull(_DRAINING)
         if reason == "overlap":
-            _set_formers(lease, lease.workers)
+            self.queue.check_overlap(lease.owner)
+            set_formers(lease, lease.workers)
         else:
             for name in lease.workers:
                 (self.workers.discard if snapshot else self.workers.stop)(name, now)
-            _set_formers(lease, [])
+            set_formers(lease, [])
             lease.losses = []
         if not lease.wants_worker:
             lease.restarts += 1
-            self._log("replacing", lease, worker=old, reason=reason if reason in URGENT else "due")
+            self.leases.log("replacing", lease, worker=old, reason=reason if reason in URGENT else "due")
         lease.worker, lease.wants_worker, lease.since, lease.snapshot = None, True, now, snapshot
-        if not lease.reserved:  # it has waited its turn once, so only others like it go first
-            self.queue.insert(sum(bool(other.leases) for other in self.queue), request)
+        if not lease.reserved:
+            self.queue.add_recovery(request)
         self._effects.append(Save(lease))
         return request
 
@@ -200,14 +178,14 @@ class Pool:
         """
         lease.losses = [crash for crash in lease.losses if crash.worker != worker]
         if worker in lease.formers and len(lease.workers) > 1:
-            _set_formers(lease, [name for name in lease.formers if name != worker])
+            set_formers(lease, [name for name in lease.formers if name != worker])
             self.workers.clear(worker, "Its envs have moved.", now, overlapped=True)
             self._effects.append(Save(lease))
         elif lease.former and worker != lease.former and lease.worker in (None, worker):
             self._call_off_move(lease, now)
         elif keep_lease and worker in lease.workers:
             self.workers.clear(worker, "Its holder has left it.", now)
-            self._lose(lease, worker, lease.crash, now)
+            self.leases.lose(lease, worker, lease.crash, now)
         elif lease.worker in (None, worker) and not keep_lease:
             self.end(lease, "This lease was released.", now)
 
@@ -215,17 +193,13 @@ class Pool:
         for name in lease.workers:
             self.workers.clear(name, reason, now)
         if request := self._queued(lease):
-            self.queue.remove(request)
-            request.error = LeaseLost(reason)
-        self._forget(lease, reason)
-        self._ends[lease.id] = reason
-        if len(self._ends) > _REMEMBERED_ENDS:
-            self._ends.popitem(last=False)
+            self.queue.refuse(request, LeaseLost(reason))
+        self.leases.end(lease, reason)
 
     def exited(self, name: str, crash: Crash, failed_to_start: bool, now: float) -> None:
         lease = self.leases.get(self.workers.remove(name, failed_to_start, now).lease or "")
         if lease and name in lease.workers:
-            self._lose(lease, name, crash, now)
+            self.leases.lose(lease, name, crash, now)
 
     def never_started(self, name: str, crash: Crash, now: float) -> None:
         """The box had no room for a process or its files. That may pass, so a replacement goes on waiting."""
@@ -236,15 +210,11 @@ class Pool:
         if lease and lease.worker == name and lease.restarts:
             lease.worker, lease.wants_worker = None, True
         elif lease and lease.worker == name:
-            self._lose(lease, name, crash, now)
+            self.leases.lose(lease, name, crash, now)
 
     def renew(self, capacity: int | None, now: float, *, idle_only: bool = False) -> None:
         """Replaces idle workers now, and held ones at their next reset or else when their leases end."""
-        self.capacity = capacity or self.capacity
-        for request in list(self.queue):
-            if error := self._never_fits(request):
-                self.queue.remove(request)
-                request.error = error
+        self.queue.resize(capacity or self.capacity)
         self.workers.renew(now, idle_only=idle_only)
 
     def recycle(self, lease: Lease, now: float) -> None:
@@ -255,8 +225,7 @@ class Pool:
     def drain(self, now: float) -> None:
         self.draining = True
         for request in [request for request in self.queue if not request.leases]:
-            self.queue.remove(request)
-            request.error = FarmFull(_DRAINING)
+            self.queue.refuse(request, FarmFull(_DRAINING))
         for name in self.workers:
             self.workers.retire(name, now)
 
@@ -277,19 +246,7 @@ class Pool:
         if lease.worker:
             self.workers.clear(lease.worker, "The move was called off.", now, overlapped=True)
         lease.worker, lease.wants_worker = lease.former, False
-        _set_formers(lease, lease.earlier)
-        self._effects.append(Save(lease))
-
-    def _lose(self, lease: Lease, name: str, crash: Crash | None, now: float) -> None:
-        lease.worker = None if name == lease.worker else lease.worker
-        _set_formers(lease, [former for former in lease.formers if former != name])
-        lease.crash, lease.since, lease.lost_at = crash, now, now
-        if crash and lease.workers:
-            lease.losses = [*lease.losses, crash][-_REMEMBERED_LOSSES:]
-        self._effects.append(Save(lease))
-
-    def _unreserve(self, lease: Lease) -> None:
-        lease.reserved = False
+        set_formers(lease, lease.earlier)
         self._effects.append(Save(lease))
 
     def _lapse(self, lease: Lease, now: float) -> None:
@@ -297,16 +254,9 @@ class Pool:
         cause = f"was freed after {self.rules.grace:g} s without a stream (--grace)"
         for name in lease.workers:
             self.workers.clear(name, f"This lease {cause}.", now)
-            self._lose(lease, name, Crash(name, lease.env, cause), now)
-        self._unreserve(lease)
-        self._log("lapsed", lease, reason=f"Its worker {cause}.")
-
-    def _forget(self, lease: Lease, reason: str) -> None:
-        lease.worker, lease.wants_worker = None, False
-        _set_formers(lease, [])
-        del self.leases[lease.id]
-        self._effects.append(Forget(lease))
-        self._log("released", lease, reason=reason)
+            self.leases.lose(lease, name, Crash(name, lease.env, cause), now)
+        self.leases.unreserve(lease)
+        self.leases.log("lapsed", lease, reason=f"Its worker {cause}.")
 
     def _expire(self, activity: Mapping[str, Activity], now: float) -> None:
         grace = self.rules.grace
@@ -318,38 +268,43 @@ class Pool:
             if timeouts.lacks_stream(lease, activity, grace, now):
                 self._lapse(lease, now)
             elif timeouts.loses_reservation(lease, grace, now):
-                self._unreserve(lease)
+                self.leases.unreserve(lease)
         recovering = {lease.id for request in self.queue for lease in request.leases}
         unreserved = [one for one in self.leases.values() if not one.reserved and one.id not in recovering]
         for lease in timeouts.abandoned(unreserved, now):
             # Forgotten and not ended, so that even a holder who comes later recovers, under a new id.
-            self._forget(lease, "Its holder did not come back.")
+            self.leases.forget(lease, "Its holder did not come back.")
 
     def _admit(self, activity: Mapping[str, Activity], now: float, *, take_back: bool) -> None:
-        while self.queue:
-            request = self.queue[0]
-            missing = self.reserved + request.count - self.capacity
-            if request.holder == START_UP_CHECK:
+        if not self.queue:
+            return
+        for owner, excess in self.queue.held_up_by_own_use() if take_back else ():
+            self._take_back(self.leases.of(owner), excess, activity, now)
+        held = self.leases.held()
+        while request := self.queue.first(held):
+            missing = held.total() + request.count - self.capacity
+            if is_start_up_check(request):
                 # It takes no lease back, but may borrow a dead worker's room.
                 if missing > sum(one.reserved and not one.workers for one in self.leases.values()):
                     return
             elif missing > 0:
-                idle = timeouts.idle(
-                    self.leases.values() if take_back else (), activity, self.rules.idle_timeout, now
-                )
-                if len(idle) < missing:
+                if not (take_back and self._take_back(self.leases.values(), missing, activity, now)):
                     return
-                for lease in idle[:missing]:
-                    why = f"unused for {self.rules.idle_timeout:g} s (--idle-timeout) while others waited"
-                    self.end(lease, f"This lease was taken back: it was {why}.", now)
-            self.queue.popleft()
-            request.admitted = True
-            for lease in request.leases:
-                lease.reserved = True
-            while len(request.leases) < request.count:
-                lease = Lease(self._new_id(), request.key, request.env, request.holder, since=now)
-                lease.snapshot = request.snapshots[len(request.leases)] if request.snapshots else None
-                request.leases.append(self.leases.setdefault(lease.id, lease))
+                held = self.leases.held()
+            self.queue.admit(request, held)
+            self.leases.reserve(request, now)
+            held[request.owner] += request.count
+
+    def _take_back(
+        self, leases: Iterable[Lease], count: int, activity: Mapping[str, Activity], now: float
+    ) -> bool:
+        """Ends `count` idle ones of these leases, or none."""
+        if len(idle := timeouts.idle(leases, activity, self.rules.idle_timeout, now)) < count:
+            return False
+        why = f"unused for {self.rules.idle_timeout:g} s (--idle-timeout) while others waited"
+        for lease in idle[:count]:
+            self.end(lease, f"This lease was taken back: it was {why}.", now)
+        return True
 
     def _assign(self, now: float) -> None:
         leaving = sum(
@@ -369,36 +324,11 @@ class Pool:
             self._effects.append(Save(lease))
             if self.draining:
                 self.workers.retire(name, now)
-            self._log("acquired", lease, worker=name)
+            self.leases.log("acquired", lease, worker=name)
         self.workers.shrink(limit - short, now)
         if not self.draining and not any(lease.wants_worker for lease in waiting):
             self.workers.start_spares(self.capacity + leaving, now)
 
-    def _never_fits(self, request: Request) -> FarmFull | None:
-        if request.count <= self.capacity:
-            return None
-        return FarmFull(
-            f"{request.count} workers can never fit: this farm runs at most {self.capacity}. "
-            "Pack envs with envs_per_worker, or start the farm with more --workers."
-        )
-
-    def _new_id(self) -> str:
-        shown = {lease.short for lease in self.leases.values()}
-        return next(one for one in iter(lambda: secrets.token_hex(20), None) if one[:SHORT] not in shown)
-
     def _queued(self, lease: Lease) -> Request | None:
-        return next((request for request in self.queue if any(own is lease for own in request.leases)), None)
-
-    def _log(self, event: str, lease: Lease, **fields: Any) -> None:
-        self._effects.append(
-            Log(event, {"lease": lease.short, "env": lease.env, "holder": lease.holder} | fields)
-        )
-
-
-def _asker(first: Request) -> str:
-    wish = "to recover a lease" if first.leases else f"for {first.count} workers"
-    return f"{first.holder}, who asked first {wish}"
-
-
-def _set_formers(lease: Lease, names: list[str]) -> None:
-    lease.earlier, lease.former = names[:-1], names[-1] if names else None
+        waiting = self.queue.of(lease.owner)
+        return next((request for request in waiting if any(own is lease for own in request.leases)), None)

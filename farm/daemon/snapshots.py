@@ -7,7 +7,8 @@ import hmac
 from collections.abc import Collection
 from pathlib import Path
 
-from farm.worker.process import snapshot_files
+from farm.daemon.model import reaches
+from farm.worker.process import snapshot_files, token_files
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER, Record
 from farm_client.protocol.errors import SnapshotLost
 
@@ -27,13 +28,15 @@ class Snapshots:
         self._records: dict[str, Record] = {}
         self._unrecorded: dict[str, float] = {}  # since when
         self._unheld: dict[str, float] = {}  # since when
+        self._owners: dict[str, str] = {}
         self._sweep_at = 0.0
 
-    def find(self, snapshot_id: object) -> Record:
+    def find(self, snapshot_id: object, caller: str) -> Record:
+        """To `caller`, which is a token's id, one that it does not reach is unknown."""
         if type(snapshot_id) is not str or not snapshot_files.ID.fullmatch(snapshot_id):
             raise SnapshotLost("This is not a snapshot's id.")
         folder = self._root / snapshot_files.name_of(snapshot_id)
-        record = snapshot_files.read(folder)
+        record = snapshot_files.read(folder) if reaches(caller, token_files.read_owner(folder)) else None
         if record and hmac.compare_digest(record.id, snapshot_id) and self._check(folder.name, record):
             return record
         raise SnapshotLost(f"The snapshot is gone: {self.why_gone(folder.name)}. Take another.")
@@ -41,16 +44,16 @@ class Snapshots:
     def why_gone(self, name: str) -> str:
         return snapshot_files.why_ended(self._root / name) or _UNKNOWN
 
-    def close(self, snapshot_id: object) -> None:
+    def close(self, snapshot_id: object, caller: str) -> None:
         with contextlib.suppress(SnapshotLost):
-            self._end(snapshot_files.name_of(self.find(snapshot_id).id), "it was closed")
+            self._end(snapshot_files.name_of(self.find(snapshot_id, caller).id), "it was closed")
 
-    def counts(self) -> dict[str, int]:
-        names = snapshot_files.names(self._root)
-        return {
-            "snapshots": sum(name.startswith(FOR_USER) for name in names),
-            "replay_snapshots": sum(name.startswith(FOR_REPLAY) for name in names),
-        }
+    def by_owner(self, kind: str) -> dict[str, set[str]]:
+        """The names of those that exist now, with any that are being taken."""
+        found: dict[str, set[str]] = {}
+        for name in snapshot_files.names(self._root, kind):
+            found.setdefault(self._owner(name), set()).add(name)
+        return found
 
     def end_with_lease(self, short: str) -> None:
         for kind in (FOR_USER, FOR_REPLAY):
@@ -58,12 +61,16 @@ class Snapshots:
                 if (record := snapshot_files.read(self._root / name)) and record.expires is None:
                     self._end(name, "its env was closed. To outlive its env, a snapshot needs keep=SECONDS")
 
-    def sweep(self, held: Collection[str], now: float) -> None:
-        """Ends those that have died, or whose leases are not among `held`, by short id."""
+    def sweep(self, held: Collection[str], owners: Collection[str], now: float) -> None:
+        """Ends those that have died, or whose leases (by short id) or tokens are not among these."""
         self._sweep_at = now + _SWEEP_SECONDS
         names = snapshot_files.names(self._root)
         read = ((name, self._records.get(name) or snapshot_files.read(self._root / name)) for name in names)
         self._records = {name: record for name, record in read if record}
+        self._owners = {name: self._owner(name) for name in self._records}
+        for name in [name for name, owner in self._owners.items() if owner not in owners]:
+            self._end(name, "its token was removed")
+            del self._records[name]
         self._unrecorded = {
             name: self._unrecorded.get(name, now) for name in names if name not in self._records
         }
@@ -88,6 +95,9 @@ class Snapshots:
     def end_all(self) -> None:
         for name in snapshot_files.names(self._root):
             self._end(name, "its farm was stopped")
+
+    def _owner(self, name: str) -> str:
+        return self._owners[name] if name in self._owners else token_files.read_owner(self._root / name)
 
     def _check(self, name: str, record: Record) -> bool:
         """Whether it lives."""

@@ -44,7 +44,6 @@ class StateDir:
         self.path = path.expanduser().absolute()
         self.workers = self.path / "workers"
         self.snapshots = self.path / "snapshots"
-        self.uploads = self.path / "uploads"
         self.bell = self.path / "bell"
         self.token_file = self.path / "token"
         self._leases = self.path / "leases"
@@ -86,6 +85,17 @@ class StateDir:
 
     def close(self) -> None:
         self._lock.release()
+
+    def wake_daemon(self) -> bool:
+        """For another process. False if no daemon runs here."""
+        try:
+            bell = os.open(self.bell, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            return False
+        with contextlib.suppress(OSError):  # it has plenty to wake it
+            os.write(bell, b".")
+        os.close(bell)
+        return True
 
     def token(self) -> str:
         with contextlib.suppress(FileNotFoundError):

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import Counter
 from typing import Any
 
 import msgspec
 import psutil
 
-from farm.daemon.model import State
+from farm.daemon.model import State, token_name
 from farm.daemon.supervisor import Supervisor
+from farm.daemon.view import View
 from farm.daemon.workers import Worker
 from farm.worker.process import status_block
+from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
 from farm_client.protocol import VERSION
 
 # Each count's name here, and in the supervisor's totals.
 _TOTALS = {
+    "steps": "steps",
+    "resets": "resets",
     "acquires": "acquired",
     "replacements": "replacing",
     "starts": "worker started",
@@ -25,35 +30,57 @@ _TOTALS = {
 }
 
 
-def total(supervisor: Supervisor, what: str) -> int:
-    """Of "steps" or "resets", since this daemon started."""
+def totals(supervisor: Supervisor) -> dict[str, Counter[str]]:
+    """Since this daemon started: for each token in force, the sum of all that it reaches."""
     with supervisor.lock:
-        return supervisor.totals[what] + sum(one.counts()[what] for one in supervisor.processes.values())
+        sums = {owner: Counter(supervisor.totals[owner]) for owner in supervisor.sharing.tokens.by_id}
+        for name, process in supervisor.processes.items():
+            counts = process.counts()
+            for owner in {"", supervisor.pool.workers[name].owner or ""} & sums.keys():
+                sums[owner]["steps"] += counts["steps"]
+                sums[owner]["resets"] += counts["resets"]
+    return sums
 
 
-def snapshot(supervisor: Supervisor, started: float) -> dict[str, Any]:
-    with supervisor.changing() as pool:
-        workers = [_worker(supervisor, pool.workers[name]) for name in supervisor.processes]
+def snapshot(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]:
+    """For a named token, every list and count has only what is its own."""
+    with view.changing() as pool:
+        alive = (pool.workers[name] for name in supervisor.processes)
+        workers = [_worker(supervisor, worker) for worker in alive if view.reaches(worker.owner)]
+        held, counts = pool.leases.held(), totals(supervisor).get(view.owner, Counter())
+        snapshots, replays = map(supervisor.snapshots.by_owner, (FOR_USER, FOR_REPLAY))
+        tokens: list[dict[str, Any]] = [
+            {
+                "name": token.name,
+                "workers": held[owner],
+                "snapshots": len(snapshots.get(owner, ())),
+                "waiting": len(pool.queue.of(owner)),
+                "max_workers": token.max_workers,
+            }
+            for owner, token in sorted(supervisor.sharing.tokens.by_id.items())
+            if view.reaches(owner)
+        ]
         status = {
             "protocol": VERSION,
             "started": started,
             "uptime": time.time() - started,
             "cores": supervisor.settings.cores,
             "capacity": pool.capacity,
-            "room": pool.room,
-            "leases": pool.reserved,
-            "waiting": len(pool.queue),
+            "room": view.room()[0],
+            "leases": sum(token["workers"] for token in tokens),
+            "waiting": sum(token["waiting"] for token in tokens),
             "draining": pool.draining,
             "start_method": supervisor.starter.method,
-            **supervisor.snapshots.counts(),
+            "snapshots": sum(token["snapshots"] for token in tokens),
+            "replay_snapshots": sum(len(names) for owner, names in replays.items() if view.reaches(owner)),
             "max_snapshots": supervisor.settings.worker.max_snapshots,
             "envs": list(supervisor.settings.worker.envs),
-            "steps": total(supervisor, "steps"),
-            "resets": total(supervisor, "resets"),
-            **{field: supervisor.totals[name] for field, name in _TOTALS.items()},
+            **{field: counts[name] for field, name in _TOTALS.items()},
+            "tokens": tokens,
             "workers": sorted(workers, key=lambda worker: worker["slot"]),
-            "crashes": msgspec.to_builtins(list(supervisor.crashes)[-10:]),
         }
+        crashes = list(supervisor.crashes)
+    status["crashes"] = msgspec.to_builtins([one for one in crashes if view.has_worker(one.worker)][-10:])
     for worker in workers:  # outside the lock: it reads a file for each
         with contextlib.suppress(psutil.Error):
             worker["memory"] = worker["pid"] and psutil.Process(worker["pid"]).memory_info().rss
@@ -83,6 +110,7 @@ def _worker(supervisor: Supervisor, worker: Worker) -> dict[str, Any]:
         "envs": int(status[status_block.ENVS]) if lease else 0,
         "lease": lease and lease.short,
         "holder": lease and lease.holder,
+        "token": lease and token_name(lease.owner),
         "restarts": lease.restarts if lease else 0,
         "steps": int(status[status_block.STEPS]),
         "resets": int(status[status_block.RESETS]),

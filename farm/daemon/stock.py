@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import socket
 import threading
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from farm.daemon import model, plain
 from farm.daemon.supervisor import Supervisor
@@ -26,18 +27,12 @@ from farm_client.transport.driver import Driver
 from farm_client.transport.wire import Wire
 
 
-class _Farm(Protocol):
-    """Beside this, we call its Pyro5 methods by name."""
-
-    tickets: Tickets
-
-
 class _InProcessConnection(Connection):
     """The farm as its own daemon reaches it: by method calls and socket pairs."""
 
-    def __init__(self, farm: _Farm, name: str, holder: str) -> None:
+    def __init__(self, farm: object, tickets: Tickets, name: str, holder: str) -> None:
         super().__init__(Address("localhost"))
-        self.name, self._farm, self._holder = name, farm, holder
+        self.name, self._farm, self._tickets, self._holder = name, farm, tickets, holder
 
     def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
         if method == "connect":
@@ -52,7 +47,7 @@ class _InProcessConnection(Connection):
     def open_wire(self, ticket: str, deadline: float) -> Wire:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._farm.tickets.redeem(ticket, theirs, None)
+            self._tickets.redeem(ticket, theirs, None)
         return Wire(ours)
 
 
@@ -66,8 +61,12 @@ class _SingleFarm(Fleet):
 
 
 class Stock:
-    def __init__(self, farm: _Farm, supervisor: Supervisor, name: str) -> None:
-        self._farm = farm
+    """It acts for a lease with that lease's token. Whether the caller reaches the lease is `Farm`'s check."""
+
+    def __init__(
+        self, farm_of: Callable[[str], object], tickets: Tickets, supervisor: Supervisor, name: str
+    ) -> None:
+        self._farm_of, self._tickets = farm_of, tickets
         self._supervisor = supervisor
         self._name = name
         self._held: dict[str, Driver] = {}
@@ -76,6 +75,7 @@ class Stock:
 
     def acquire(
         self,
+        owner: str,
         env: str | None,
         wrappers: Any,
         kwargs: dict[str, Any],
@@ -88,7 +88,7 @@ class Stock:
             written = recipes.write(env, recipes.as_list(wrappers), kwargs)
         except (ValueError, TypeError) as error:
             raise ProtocolError(str(error)) from None
-        driver = opening.open_leases(self._fleet(holder), env, [Build([written])], options)
+        driver = opening.open_leases(self._fleet(owner, holder), env, [Build([written])], options)
         lease_id = driver.leases[0].grant.lease
         with self._supervisor.changing() as pool:
             if record := pool.leases.get(lease_id):
@@ -113,7 +113,7 @@ class Stock:
 
     def try_out(self, env: str) -> None:
         """Raises what would keep a worker from starting, or from building a listed env."""
-        opening.is_known(self._fleet(model.START_UP_CHECK), env, Options(acquire_timeout=0))
+        opening.is_known(self._fleet("", model.START_UP_CHECK), env, Options(acquire_timeout=0))
 
     def _describe(self, lease_id: str) -> Description:
         driver = self._hold(lease_id)
@@ -138,16 +138,16 @@ class Stock:
         with self._taking_over:
             if held := self._held.get(lease_id):
                 return held
-            fleet = self._fleet("pyro")
-            (farm,) = fleet.farms()
             with self._supervisor.lock:
-                record = self._supervisor.pool.leases.get(lease_id)
-                worker = self._supervisor.processes.get((record and record.worker) or "")
+                record = self._supervisor.pool.leases.demand(lease_id, "")
+                fleet = self._fleet(record.owner, "pyro")
+                (farm,) = fleet.farms()
+                worker = self._supervisor.processes.get(record.worker or "")
                 if worker and worker.status[status_block.ENVS] > 1:
                     raise errors.NotAllowed("This lease holds part of a vector env. Acquire one of your own.")
-                options = Options(record.call_timeout if record else None, compress=False)
+                options = Options(record.call_timeout, compress=False)
                 grant = parse(farm.call("connect", id=lease_id), Grant)
-                lease = Lease(farm, grant, Build([(record and record.recipe) or b""]), options)
+                lease = Lease(farm, grant, Build([record.recipe or b""]), options)
                 lease.fire(Event.BUILT)  # by its earlier holder. If the worker has died, the first call tells
                 held = self._held[lease_id] = opening.FleetDriver(fleet, [lease])
             return held
@@ -155,5 +155,5 @@ class Stock:
     def _forget(self, lease: model.Lease) -> None:
         self._held.pop(lease.id, None)
 
-    def _fleet(self, holder: str) -> Fleet:
-        return _SingleFarm(_InProcessConnection(self._farm, self._name, holder))
+    def _fleet(self, owner: str, holder: str) -> Fleet:
+        return _SingleFarm(_InProcessConnection(self._farm_of(owner), self._tickets, self._name, holder))

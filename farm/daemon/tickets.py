@@ -47,6 +47,7 @@ class Tickets:
             expiry, lease_id, name = self._issued.pop(ticket, (0.0, "", ""))
             lease = self._supervisor.pool.leases.get(lease_id)
             worker = self._supervisor.processes.get(name)
-            if lease and worker and name in lease.workers and clock.now() < expiry:
+            token = self._supervisor.sharing.tokens.by_id.get(lease.owner) if lease else None
+            if lease and token and worker and name in lease.workers and clock.now() < expiry:
                 self._supervisor.pool.hear_from(lease, clock.now())
-                worker.send(Command("stream", lease_id, tls=tls), sock)
+                worker.send(Command("stream", lease_id, tls=tls, token=token), sock)

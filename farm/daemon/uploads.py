@@ -1,4 +1,4 @@
-"""`STATE/uploads`: clients' code, each archive unpacked in a folder that is named by its digest.
+"""One token's uploads of code, each archive unpacked in a folder that is named by its digest.
 
 A worker that uses one holds a shared lock on its folder, and so do the snapshots of that worker.
 """
@@ -83,7 +83,7 @@ class Uploads:
         with self._lock:
             if key in self._partial:
                 return self._partial.pop(key)
-        self._root.mkdir(0o700, exist_ok=True)
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
         return _Partial(tempfile.TemporaryFile(dir=self._root), size, clock.now())
 
     def _put_back(self, key: str, partial: _Partial) -> None:

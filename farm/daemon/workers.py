@@ -28,6 +28,7 @@ class Worker:
     last_lease: str | None = None  # it refuses that one's streams, so that lease cannot come back
     overlapped: bool = False  # its lease has had another worker beside it
     stale: bool = False  # it runs old code or old settings, so it serves no further lease
+    owner: str | None = None  # of its first lease. It serves no other token: its state and its log would leak
 
 
 class Workers(Mapping[str, Worker]):
@@ -55,6 +56,7 @@ class Workers(Mapping[str, Worker]):
             self._by_name[worker.name] = worker
             if lease := holders.get(worker.name):
                 worker.state, worker.lease, worker.env = State.HELD, lease.id, lease.env
+                worker.owner = lease.owner
             else:  # we cannot tell what its last holder left in it
                 self.stop(worker.name, now)
 
@@ -77,7 +79,8 @@ class Workers(Mapping[str, Worker]):
         for worker in self._in(State.IDLE):
             if worker.last_lease == lease.id:  # or one would pile up for each move that is called off
                 self.stop(worker.name, now)
-        fitting = [worker for worker in self._in(State.IDLE) if worker.env in (lease.env, None)]
+        idle = [worker for worker in self._in(State.IDLE) if worker.owner in (lease.owner, None)]
+        fitting = [worker for worker in idle if worker.env in (lease.env, None)]
         if fitting and not lease.snapshot:
             worker = max(fitting, key=lambda worker: (worker.env is not None, worker.since))
         elif len(self) < limit:
@@ -85,6 +88,7 @@ class Workers(Mapping[str, Worker]):
         else:
             return None
         worker.state, worker.lease, worker.env, worker.since = State.HELD, lease.id, lease.env, now
+        worker.owner = lease.owner
         return worker.name
 
     def clear(self, name: str, reason: str, now: float, *, overlapped: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""What a client may name on a farm that does not run its code."""
+"""What a client may name where the farm or its token does not allow its code."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
+from msgspec.structs import asdict, replace
 
 from farm.worker.config import Config
+from farm.worker.process.token_files import Token
 from farm_client.protocol.errors import MISSING_MODULE, NotAllowed
 
 # These take a name as their argument, which would get past the check.
@@ -18,18 +20,37 @@ _BY_NAME = (
 )  # fmt: skip
 
 
+class _TokenWithoutCode(Config, frozen=True):
+    """Of a farm that allows code, for a token that does not. A refusal then names the token."""
+
+    token: str = ""
+
+
+def for_token(config: Config, token: Token) -> Config:
+    """Code runs only if both allow it."""
+    if token.allow_code or not config.allow_code:
+        return config
+    return replace(_TokenWithoutCode(**asdict(config), token=token.name), allow_code=False)
+
+
 def check_attribute(config: Config, name: object) -> None:
     if type(name) is not str:
         raise NotAllowed("An attribute's name must be a string.")
     if config.allow_code:
         return
+    needed = "a token added" if isinstance(config, _TokenWithoutCode) else "a farm started"
     if name.startswith("_") or "." in name:
-        raise NotAllowed(f"{name!r} is private or dotted, which needs a farm started with --allow-code.")
+        raise NotAllowed(f"{name!r} is private or dotted, which needs {needed} with --allow-code.")
     if name in _BY_NAME:
-        raise NotAllowed(f"{name!r} reaches any attribute, which needs a farm started with --allow-code.")
+        raise NotAllowed(f"{name!r} reaches any attribute, which needs {needed} with --allow-code.")
 
 
 def check_code(config: Config, what: str) -> None:
+    if isinstance(config, _TokenWithoutCode):
+        raise NotAllowed(
+            f"The token {config.token} may not run code, so this farm refuses {what}. Ask its operator for a "
+            "token with --allow-code, or to name the code with --import MODULE or --env NAME=module:callable."
+        )
     if not config.allow_code:
         raise NotAllowed(
             f"This farm runs no client's code, so it refuses {what}. Start it with --allow-code, "

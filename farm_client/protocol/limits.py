@@ -13,13 +13,13 @@ NESTING = 64
 IMPLIED_ITEMS = 1 << 24  # that one message describes without carrying them
 ENVS = 1 << 20  # in one vector env
 ENVS_PER_WORKER = 1 << 14  # built one by one; a native vector env counts as one
-WAITING_ACQUIRES = 1024
+WAITING_ACQUIRES = 1024  # for each token
 CONNECTIONS = 4096  # past the token check, each with at most one call in flight
 STRANGERS = 256  # connections that have not shown a token yet
 GREETINGS = 8  # streams that have not shown a worker their lease's id yet
 UPLOAD_BYTES = 512 << 20  # the files of one py_modules
 UPLOAD_FILES = 50_000
-CACHED_UPLOADS = 100  # that a farm keeps when nobody uses them
+CACHED_UPLOADS = 100  # that a farm keeps for each token when nobody uses them
 CACHED_UPLOAD_BYTES = 4 << 30
 QUEUED_CALLS = 1 << 16  # uncollected calls on one lease
 

@@ -29,6 +29,12 @@ _COUNTERS = {
     "farm_replacements": ("replacements", "Times that a lease asked for a new worker."),
     "farm_worker_starts": ("starts", "Workers started."),
 }
+_BY_TOKEN = {
+    "farm_token_workers": ("workers", "Workers that this token holds."),
+    "farm_token_snapshots": ("snapshots", "Snapshots that it holds."),
+    "farm_token_waiting_acquires": ("waiting", "Its acquires that wait."),
+    "farm_token_max_workers": ("max_workers", "Its quota, if it has one."),
+}
 _BY_SLOT = {
     "farm_worker_steps": (CounterMetricFamily, "steps", "Env steps of the worker in this slot."),
     "farm_worker_step_seconds": (CounterMetricFamily, "step_seconds", "Time that it has spent stepping."),
@@ -59,6 +65,13 @@ class _Farm(Collector):
             workers.add_metric([state], counts[state])
         yield workers
 
+        for name, (field, text) in _BY_TOKEN.items():
+            gauge = GaugeMetricFamily(name, text, labels=["token"])
+            for token in status["tokens"]:
+                if token[field] is not None:
+                    gauge.add_metric([token["name"]], token[field])
+            yield gauge
+
         for name, (kind, field, text) in _BY_SLOT.items():
             family = kind(name, text, labels=["slot"])
             for worker in status["workers"]:
@@ -66,8 +79,9 @@ class _Farm(Collector):
             yield family
 
 
-def registry(look: Callable[[], dict[str, Any]]) -> CollectorRegistry:
+def registry(look: Callable[[], dict[str, Any]], *, with_daemon: bool) -> CollectorRegistry:
     own = CollectorRegistry()
     own.register(_Farm(look))
-    ProcessCollector(registry=own)
+    if with_daemon:
+        ProcessCollector(registry=own)
     return own

@@ -9,6 +9,7 @@ import threading
 from http import HTTPStatus
 
 from farm.daemon.supervisor import Supervisor
+from farm.daemon.view import View
 from farm.worker.process.control_socket import Command
 from farm.worker.serving import picture
 
@@ -33,8 +34,8 @@ class Pictures:
         self._drawing: set[str] = set()
         self._unanswered: dict[str, socket.socket] = {}
 
-    def take(self, worker: str, index: int) -> bytes:
-        sock = self._ask(worker, index)
+    def take(self, view: View, worker: str, index: int) -> bytes:
+        sock = self._ask(view, worker, index)
         try:
             sock.settimeout(_BUSY_SECONDS)
             try:
@@ -55,11 +56,11 @@ class Pictures:
             while self._unanswered:
                 self._unanswered.popitem()[1].close()
 
-    def _ask(self, worker: str, index: int) -> socket.socket:
+    def _ask(self, view: View, worker: str, index: int) -> socket.socket:
         with self._lock, self._supervisor.lock:
             for name in [name for name, sock in self._unanswered.items() if _has_hung_up(sock)]:
                 self._unanswered.pop(name).close()
-            if (process := self._supervisor.processes.get(worker)) is None:
+            if (process := self._supervisor.processes.get(worker)) is None or not view.has_worker(worker):
                 raise Refusal(HTTPStatus.NOT_FOUND, "There is no such worker now.")
             if worker in self._unanswered:
                 raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, _BUSY)

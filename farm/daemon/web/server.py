@@ -23,6 +23,7 @@ from farm_client.protocol import limits
 _CONNECTIONS = 64  # the oldest makes way, so silent peers cannot lock a health check out
 _HEAD_BYTES = 32 << 10
 _TLS_RECORD = b"\x16"
+_PROBES = ("/healthz", "/readyz")  # they need no token, so plaintext gives none away
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -119,7 +120,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, header = self.path.partition("?")[0], self.headers.get
-        if self.server.demands_tls and type(self.request) is socket.socket and path != "/healthz":
+        if self.server.demands_tls and type(self.request) is socket.socket and path not in _PROBES:
             self._send(say(HTTPStatus.FORBIDDEN, "This farm speaks TLS. Use https."))
         else:
             self._send(self.server.site.answer(path, header("Authorization", ""), header("Accept", "")))

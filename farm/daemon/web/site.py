@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import hmac
 import json
+import math
 import re
 import time
 from collections import deque
@@ -18,13 +18,15 @@ from prometheus_client.exposition import choose_encoder
 
 from farm.daemon import status
 from farm.daemon.farm import Farm
+from farm.daemon.farms import Farms
 from farm.daemon.supervisor import Supervisor
 from farm.daemon.web import metrics
 from farm.daemon.web.pictures import Pictures, Refusal
-from farm.daemon.web.rates import Rates
+from farm.daemon.web.rates import Meter, Rates
 
 _HISTORY_SECONDS = 600
 _PATHS = "/, /healthz, /readyz, /metrics, /status and /frames/WORKER/N"
+_NO_TOKEN = "Send the farm's token as `Authorization: Bearer TOKEN`."
 _FRAME = re.compile(r"/frames/(\w+)/([^/]*)")
 _ENV_NUMBER = re.compile("[0-9]{1,9}")
 # They share one scope, and the last starts the page.
@@ -42,56 +44,73 @@ def say(code: HTTPStatus, text: str) -> Response:
     return Response(code, f"{text}\n".encode(errors="replace"))
 
 
+class _Pace:
+    """The steps a second of all that one token reaches, now and for the last minutes."""
+
+    def __init__(self, now: float, total: int) -> None:
+        self._meter = Meter(now, total)
+        self.history = deque([(now, 0.0)], maxlen=_HISTORY_SECONDS)  # time and rate
+
+    def read(self, now: float, total: int) -> None:
+        self._meter.read(now, total)
+        self.history.append((now, self._meter.rate))
+
+
 class Site:
-    def __init__(self, farm: Farm, supervisor: Supervisor, name: str, token: str | None) -> None:
+    def __init__(self, farms: Farms, supervisor: Supervisor, name: str) -> None:
         self.pictures = Pictures(supervisor)
-        self._farm = farm
+        self._farms = farms
         self._supervisor = supervisor
         self._name = name
-        self._token = token
-        self._metrics = metrics.registry(farm.status)
         self._rates = Rates()
-        self._history: deque[tuple[float, float]] = deque(maxlen=_HISTORY_SECONDS)  # time and rate
+        self._paces: dict[str, _Pace] = {}  # by owner
+        self._sampled = -math.inf
         self._page, self.policy = _assemble_page()
         self.sample()  # or the first second's steps would be in no rate
 
     def sample(self) -> None:
         """Keeps the rates and their history, so that the page has both as soon as it opens."""
-        now = time.monotonic()
-        if self._history and now - self._history[-1][0] < 0.9:
+        if (now := time.monotonic()) - self._sampled < 0.9:
             return
         with self._supervisor.lock:
-            total = status.total(self._supervisor, "steps")
+            totals = {owner: sums["steps"] for owner, sums in status.totals(self._supervisor).items()}
             workers = {name: one.counts()["steps"] for name, one in self._supervisor.processes.items()}
-        self._rates.read(now, total, workers)
-        self._history.append((now, self._rates.of()))
+        self._rates.read(now, totals[""], workers)
+        for owner in totals.keys() & self._paces.keys():
+            self._paces[owner].read(now, totals[owner])
+        self._paces = {owner: self._paces.get(owner) or _Pace(now, total) for owner, total in totals.items()}
+        self._sampled = now
 
     def answer(self, path: str, authorization: str, accept: str) -> Response:
-        allowed = self._allows(authorization)
+        farm = self._farms.for_secret(_bearer(authorization))
         try:
             if path == "/healthz":
-                self._farm.ping()
+                self._farms.of("").ping()
                 return say(HTTPStatus.OK, "ok")
             if path == "/readyz":
-                problem = self._farm.why_unready()
+                problem = self._farms.of("").why_unready()
                 return say(HTTPStatus.SERVICE_UNAVAILABLE, problem) if problem else say(HTTPStatus.OK, "ok")
             if path == "/":
                 # The page holds no data. A browser shows it in spite of the 401, and it asks for the token.
-                code = HTTPStatus.OK if allowed else HTTPStatus.UNAUTHORIZED
+                code = HTTPStatus.OK if farm else HTTPStatus.UNAUTHORIZED
                 return Response(code, self._page, "text/html; charset=utf-8")
-            if not allowed:
-                return say(HTTPStatus.UNAUTHORIZED, "Send the farm's token as `Authorization: Bearer TOKEN`.")
+            if farm is None:
+                return say(HTTPStatus.UNAUTHORIZED, _NO_TOKEN)
             if path == "/metrics":
                 encode, kind = choose_encoder(accept)
-                return Response(HTTPStatus.OK, encode(self._metrics), kind)
+                registry = metrics.registry(farm.status, with_daemon=not farm.view.owner)
+                return Response(HTTPStatus.OK, encode(registry), kind)
             if path == "/status":
-                return Response(HTTPStatus.OK, json.dumps(self._status()).encode(), "application/json")
+                return Response(HTTPStatus.OK, json.dumps(self._status(farm)).encode(), "application/json")
             if match := _FRAME.fullmatch(path):
                 if not _ENV_NUMBER.fullmatch(match[2]):
                     return say(HTTPStatus.NOT_FOUND, "There is no such env. A worker's are numbered from 0.")
-                return Response(HTTPStatus.OK, self.pictures.take(match[1], int(match[2])), "image/png")
+                picture = self.pictures.take(farm.view, match[1], int(match[2]))
+                return Response(HTTPStatus.OK, picture, "image/png")
         except Refusal as refusal:
             return say(refusal.status, str(refusal))
+        except PermissionError:  # the token was removed a moment ago
+            return say(HTTPStatus.UNAUTHORIZED, _NO_TOKEN)
         except ConnectionError:
             return say(HTTPStatus.SERVICE_UNAVAILABLE, "The daemon is stopping.")
         return say(
@@ -99,20 +118,18 @@ class Site:
             f"There is only {_PATHS}.",
         )
 
-    def _allows(self, authorization: str) -> bool:
-        if self._token is None:
-            return True
-        scheme, _, offered = authorization.partition(" ")
-        # A header's bytes arrive as Latin-1.
-        tokens = offered.strip().encode("latin-1", "replace"), self._token.encode(errors="surrogateescape")
-        theirs, ours = (hashlib.sha256(token).digest() for token in tokens)
-        return hmac.compare_digest(theirs, ours) and scheme.lower() == "bearer"
+    def _status(self, farm: Farm) -> dict[str, Any]:
+        fields, pace, now = farm.status(), self._paces.get(farm.view.owner), time.monotonic()
+        workers = [one | {"steps_per_second": self._rates.of(one["name"])} for one in fields["workers"]]
+        readings = pace.history.copy() if pace else [(now, 0.0)]  # the token has just been added
+        history = [(round(now - then, 1), round(rate, 4)) for then, rate in readings]
+        return {"address": self._name, **fields, "workers": workers, "history": history}
 
-    def _status(self) -> dict[str, Any]:
-        farm, now = self._farm.status(), time.monotonic()
-        workers = [one | {"steps_per_second": self._rates.of(one["name"])} for one in farm["workers"]]
-        history = [(round(now - then, 1), round(rate, 4)) for then, rate in self._history.copy()]
-        return {"address": self._name, **farm, "workers": workers, "history": history}
+
+def _bearer(authorization: str) -> str:
+    scheme, _, offered = authorization.partition(" ")
+    sent = offered.strip().encode("latin-1", "replace")  # a header's bytes arrive as Latin-1
+    return sent.decode(errors="surrogateescape") if scheme.lower() == "bearer" else ""
 
 
 def _assemble_page() -> tuple[bytes, str]:

@@ -11,6 +11,7 @@ import msgspec
 
 from farm.worker.process import files
 from farm.worker.process.tls import TlsFiles
+from farm.worker.process.token_files import OWN, Token
 
 FORK_SERVER_BACKLOG = 4096  # it may be asked for all of a farm's workers at once
 
@@ -20,6 +21,7 @@ class Command(msgspec.Struct, frozen=True):
     lease: str
     reason: str = ""
     tls: TlsFiles | None = None
+    token: Token = OWN  # that the lease of a stream belongs to
     index: int = msgspec.field(default=0, name="place")  # of the env to draw
     reply_fd: int | None = None  # where the picture goes, which `receive` fills in
     # Of the worker to start. Its keeper's FIFO and its own control socket come along.

@@ -20,7 +20,7 @@ from farm.worker.envs import building, env_warnings, event_loop, known, setting_
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Env, Simulator
 from farm.worker.envs.stand_ins import with_stand_ins
-from farm.worker.process import console, files, status_block, turns
+from farm.worker.process import console, files, status_block, token_files, turns
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm.worker.serving.host import Host
@@ -57,11 +57,16 @@ class BuiltEnvs:
         self._is_copy = self._is_set_up = False
         self._rollouts: Rollouts | None = None
         self._code: str | None = None
+        self._owner = token_files.OWN.id
 
     @property
     def unbuilt(self) -> int | None:
         """The index of the env whose constructor has failed, if one has."""
         return len(self._simulators) if len(self._simulators) < len(self._recipes) else None
+
+    def serve(self, token: token_files.Token) -> None:
+        """Before a stream's first request. A process that has lost the right to run code never regains it."""
+        self._config, self._owner = permissions.for_token(self._config, token), token.id
 
     def import_modules(self) -> None:
         config = self._config
@@ -87,7 +92,8 @@ class BuiltEnvs:
         changed = bool(surroundings and config.own_process and setting_up.adopt(surroundings))
         if changed or code:
             self._close_kept()
-        if code and not setting_up.use_code(config, Path(self._folder).parents[1] / "uploads" / code):
+        uploads = token_files.uploads(Path(self._folder).parents[1], self._owner)
+        if code and not setting_up.use_code(config, uploads / code):
             return False
         self._is_set_up, self._code = True, code
         return True

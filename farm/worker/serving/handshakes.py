@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from farm.worker.process import control_socket
 from farm.worker.process.control_socket import Command
+from farm.worker.process.token_files import Token
 from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmError, ProtocolError
 from farm_client.protocol.messages import Hello, Op, parse
@@ -30,10 +31,12 @@ class Greeted(NamedTuple):
 
     wire: Wire
     hello: Hello
+    token: Token
 
 
 class _Pending(NamedTuple):
     lease: str
+    token: Token
     deadline: float
 
 
@@ -96,7 +99,7 @@ class Handshakes:
         if len(self._pending) >= limits.GREETINGS:
             self._drop(next(iter(self._pending)))
         wire = Wire(sock, limits.HANDSHAKE_BYTES)
-        self._pending[wire] = _Pending(command.lease, monotonic() + limits.HANDSHAKE_SECONDS)
+        self._pending[wire] = _Pending(command.lease, command.token, monotonic() + limits.HANDSHAKE_SECONDS)
         self._selector.register(wire.fd, selectors.EVENT_READ, wire)
         return None
 
@@ -121,7 +124,8 @@ class Handshakes:
             while (oldest := next(iter(self._pending))) is not wire:
                 self._drop(oldest)
             wire.admit(hello.compress)
-            return Greeted(self._remove(wire), hello)
+            token = self._pending[wire].token
+            return Greeted(self._remove(wire), hello, token)
         refuse(self._remove(wire), refusal)
         return None
 

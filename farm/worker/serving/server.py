@@ -15,6 +15,7 @@ from farm.worker.process import files, forkable, status_block
 from farm.worker.process.control_socket import Command
 from farm.worker.process.freezing import Copied
 from farm.worker.process.progress import Progress
+from farm.worker.process.token_files import Token
 from farm.worker.serving import arguments, picture, requests
 from farm.worker.serving.built_envs import BuiltEnvs
 from farm.worker.serving.handshakes import SILENCE_SECONDS, WRONG_ID, Greeted, Handshakes, refuse
@@ -157,8 +158,8 @@ class Server:
 
     def _serve_control_socket(self) -> None:
         match self._handshakes.poll(wait=self._wire is None):
-            case Greeted(wire, hello):
-                self._admit(wire, hello)
+            case Greeted(wire, hello, token):
+                self._admit(wire, hello, token)
             case Command("clear", lease, reason) if lease != self._ended:
                 self._say(Op.GOODBYE, 0, encode(reason))
                 self._end_lease(lease)
@@ -166,7 +167,7 @@ class Server:
             case Command("picture", index=index, reply_fd=int(fd)):
                 picture.send(self._built.host, index, socket.socket(fileno=fd))
 
-    def _admit(self, wire: Wire, hello: Hello) -> None:
+    def _admit(self, wire: Wire, hello: Hello, token: Token) -> None:
         """A new stream replaces the old one, whose unread requests never run."""
         same_holder = self._hello is not None and self._hello.holder == hello.holder
         if hello.lease == self._ended or (hello.resume and not same_holder):
@@ -184,7 +185,8 @@ class Server:
         self._status[status_block.ATTACHED] = 1
         self._status[status_block.SHORTEST_SECONDS] = hello.timeout
         status_block.wake_keeper(self._status)
-        self._snapshots.serve(hello.lease)
+        self._built.serve(token)
+        self._snapshots.serve(hello.lease, token)
         self._say(Op.HELLO, 0, _WELCOME)
 
     def _leave_if_outdated(self, hello: Hello) -> bool:

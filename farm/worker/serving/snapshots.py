@@ -9,7 +9,7 @@ from time import monotonic
 
 from farm.worker.config import Config
 from farm.worker.envs import event_loop
-from farm.worker.process import forkable, freezing, snapshot_files
+from farm.worker.process import forkable, freezing, snapshot_files, token_files
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
 from farm.worker.serving.host import Host
 from farm_client.protocol import limits
@@ -26,11 +26,11 @@ class Snapshots:
         self._state = Path(folder).parents[1]
         self._config, self._own_descriptors = config, own_descriptors
         self.status_then: list[float] = []  # the status block at the last snapshot, for its copies
-        self._lease = ""
+        self._lease, self._token = "", token_files.OWN
         self._base = ""  # the snapshot from which the holder would now replay
 
-    def serve(self, lease: str) -> None:
-        self._lease = lease
+    def serve(self, lease: str, token: token_files.Token) -> None:
+        self._lease, self._token = lease, token
 
     def are_possible(self) -> bool:
         """With no env here. What a closed one has left behind, such as a thread, would hinder the next."""
@@ -43,14 +43,18 @@ class Snapshots:
         """Returns its id."""
 
         def check_room() -> None:  # it counts itself, so two workers cannot both take the last place
-            count, most = len(snapshot_files.names(self._root, FOR_USER)), self._config.max_snapshots
+            names, most = snapshot_files.names(self._root, FOR_USER), self._config.max_snapshots
+            self._check_quota(names)
             remedy = "Close some, or start the farm with a higher --max-snapshots."
-            limits.check("The number of snapshots on this farm", count, most, remedy)
+            limits.check("The number of snapshots on this farm", len(names), most, remedy)
 
         return self._take(host, snapshot_files.new_id(FOR_USER, self._lease), keep, check_room)
 
     def take_for_replay(self, host: Host) -> None:
-        """The last one stays too, since the reply that names the new one may never arrive."""
+        """The last one stays too, since the reply that names the new one may never arrive.
+
+        So a lease has two at most, and they count towards no quota: replay must work at a full one.
+        """
         if not self._config.max_snapshots or len(host.present()) < len(host.envs):
             return
         for name in snapshot_files.names(self._root, FOR_REPLAY + self._lease[:8]):
@@ -67,6 +71,16 @@ class Snapshots:
     def _root(self) -> Path:
         return self._state / "snapshots"
 
+    def _check_quota(self, names: list[str]) -> None:
+        if (token := self._token).max_workers is not None:
+            snapshots = sum(token_files.read_owner(self._root / name) == token.id for name in names)
+            limits.check(
+                f"With this snapshot, the number of workers and snapshots of the token {token.name}",
+                token_files.read_held(self._state, token.id) + snapshots,
+                token.max_workers,
+                "Close some, or ask the farm's operator for a larger quota.",
+            )
+
     def _inspect(self) -> forkable.Descriptors:
         return forkable.inspect(self._own_descriptors() | event_loop.descriptors(), self._state)
 
@@ -79,6 +93,7 @@ class Snapshots:
         try:
             descriptors = self._inspect()
             folder.mkdir(0o700)
+            token_files.write_owner(folder, self._token.id)
             check_room()
             freezing.freeze(folder, snapshot_id, keep, config.orphan_timeout, descriptors)
         except Exception as error:

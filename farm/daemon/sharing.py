@@ -1,0 +1,87 @@
+"""Keeps the pool and the state directory in step with the named tokens."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from farm.daemon.pool import Pool
+from farm.daemon.snapshots import Snapshots
+from farm.daemon.state import write_private
+from farm.daemon.tokens import Tokens
+from farm.daemon.uploads import Uploads
+from farm.worker.process import token_files
+from farm.worker.process.snapshot_files import FOR_USER
+
+
+class Sharing:
+    """A part of `Supervisor`. But for `tokens` and `uploads`, it is used under that one's lock."""
+
+    def __init__(self, state: Path, pool: Pool, snapshots: Snapshots) -> None:
+        self.tokens = Tokens(state)
+        self._state, self._pool, self._snapshots = state, pool, snapshots
+        self._applied: object = None  # the tokens that the pool knows
+        self._published: dict[str, int] = {}
+        self._uploads: dict[str, Uploads] = {}
+        self._uploads_lock = threading.Lock()
+        self._deleting: set[str] = set()
+        for owner in self.tokens.by_id:
+            self.uploads(owner)  # which clears away what the last daemon had half unpacked
+
+    def uploads(self, owner: str) -> Uploads:
+        with self._uploads_lock:
+            if owner not in self._uploads:
+                self._uploads[owner] = Uploads(token_files.uploads(self._state, owner))
+            return self._uploads[owner]
+
+    @contextlib.contextmanager
+    def advancing(self, now: float) -> Iterator[None]:
+        """Around `Pool.advance`. Workers take snapshots with no daemon, so each reads the other's count."""
+        if (tokens := self.tokens.by_id) is not self._applied:
+            self._pool.set_tokens({owner: token.max_workers for owner, token in tokens.items()}, now)
+            self._applied = tokens
+        if any(map(self._pool.queue.of, self._pool.queue.quotas)):
+            self.count_snapshots()
+        yield
+        self._publish_held()
+
+    def count_snapshots(self) -> None:
+        self._pool.queue.snapshots = self._snapshots.by_owner(FOR_USER)
+
+    def sweep(self, now: float) -> None:
+        """Clears away what has run out, or has lost its lease or its token."""
+        owners = self.tokens.by_id
+        self._snapshots.sweep({one.short for one in self._pool.leases.values() if one.reserved}, owners, now)
+        with self._uploads_lock:
+            for uploads in self._uploads.values():
+                uploads.expire(now)
+        with contextlib.suppress(OSError):
+            removed = set(os.listdir(self._state / token_files.ROOT)) - owners.keys()
+            self._deleting &= removed
+            for owner in removed - self._deleting:
+                if all(worker.owner != owner for worker in self._pool.workers.values()):  # `close` may import
+                    self._delete(owner)
+
+    def _delete(self, owner: str) -> None:
+        self._deleting.add(owner)
+        self._published.pop(owner, None)
+        folder = self._state / token_files.ROOT / owner
+        threading.Thread(
+            target=shutil.rmtree, args=(folder, True), daemon=True
+        ).start()  # it may be gigabytes
+
+    def _publish_held(self) -> None:
+        if not (quotas := self._pool.queue.quotas):
+            return
+        held = self._pool.leases.held()
+        for owner in [owner for owner in quotas if self._published.get(owner) != held[owner]]:
+            with contextlib.suppress(OSError):  # on a full disk no snapshot can be taken either
+                path = token_files.held_file(self._state, owner)
+                path.parent.parent.mkdir(0o700, exist_ok=True)
+                path.parent.mkdir(0o700, exist_ok=True)
+                write_private(path, b"%d" % held[owner])
+                self._published[owner] = held[owner]
