@@ -12,7 +12,7 @@ import shutil
 import threading
 import time
 import traceback
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -24,13 +24,13 @@ from farm.daemon.model import Clear, Effect, Forget, Lease, Log, MarkDue, Rules,
 from farm.daemon.pool import Pool
 from farm.daemon.process import Launcher, Process
 from farm.daemon.settings import Settings
+from farm.daemon.sharing import Sharing
 from farm.daemon.snapshots import Snapshots
 from farm.daemon.starter import Starter
 from farm.daemon.state import StateDir
-from farm.daemon.uploads import Uploads
 from farm.daemon.workers import Worker
 from farm.worker.config import Assignment
-from farm.worker.process import files, snapshot_files, status_block
+from farm.worker.process import files, snapshot_files, status_block, token_files
 from farm.worker.process.control_socket import Command
 from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
@@ -54,10 +54,11 @@ class Supervisor:
         self.processes: dict[str, Process] = {}
         self.starter = Starter(settings, state, launch)
         self.snapshots = Snapshots(state.snapshots)
-        self.uploads = Uploads(state.uploads)
+        self.sharing = Sharing(state.path, self.pool, self.snapshots)
         self.enforcer = Enforcer(self.processes)
         self.crashes: deque[Crash] = deque(maxlen=_KEPT_FOLDERS)
-        self.totals: Counter[str] = Counter()  # of events, and of what workers that are gone had done
+        # Of events, and of what workers that are gone had done. By owner, and the farm's own has them all.
+        self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.start_failure: str | None = None  # if the last try at starting a worker failed, how
         self.lock = threading.RLock()
         self._on_lease_end: Callable[[Lease], None] = lambda lease: None
@@ -173,6 +174,7 @@ class Supervisor:
         with self.lock:
             if self._bell in ready:
                 os.read(self._bell, 1 << 16)
+            self.sharing.tokens.refresh()
             if gone := [names[fd] for fd in ready if fd in names]:
                 self._advance(dead=gone)  # first, in case their leases had ended in good order
                 for name in gone:
@@ -180,11 +182,8 @@ class Supervisor:
             self.enforcer.enforce(now := clock.now())
             self._advance()
             self.starter.attend(now)
-            self.uploads.expire(now)
             if self.snapshots.is_sweep_due(now):
-                self.snapshots.sweep(
-                    {lease.short for lease in self.pool.leases.values() if lease.reserved}, now
-                )
+                self.sharing.sweep(now)
             self.state.catch_up()
 
     def _advance(self, dead: list[str] | None = None) -> None:
@@ -198,7 +197,8 @@ class Supervisor:
             activity = {name: self.processes[name].activity(now) for name in names if name in self.processes}
             for name in dead or ():
                 activity[name] = dataclasses.replace(activity[name], busy=False, cleared=False)
-            self.pool.advance(activity, now, only)
+            with self.sharing.advancing(now):
+                self.pool.advance(activity, now, only)
             while effect := self.pool.next_effect():
                 self._perform(effect)
             while self._unsaved:  # once each, however often it has changed
@@ -225,8 +225,8 @@ class Supervisor:
                 self.state.forget(lease)
                 self.snapshots.end_with_lease(lease.short)
                 self._on_lease_end(lease)
-            case Log(event, fields):
-                self.totals[event] += 1
+            case Log(event, fields, owner):
+                self._count(owner, {event: 1})
                 events.event(event, **fields)
 
     def _start(self, worker: Worker, warm: str | None, snapshot: str | None) -> None:
@@ -243,7 +243,7 @@ class Supervisor:
                 time=time.time(),
             )
             if crash.cause != self.start_failure:  # a replacement is tried again and again
-                self._report(crash)
+                self._report(crash, worker.owner)
             self.start_failure = crash.cause
             self.pool.never_started(worker.name, crash, clock.now())
         else:
@@ -252,7 +252,7 @@ class Supervisor:
                 record := snapshot and snapshot_files.read(self.state.snapshots / snapshot)
             ) and record.taken < self._renewed:
                 self.pool.workers.retire(worker.name, clock.now())
-            self.totals["worker started"] += 1
+            self._count(worker.owner, {"worker started": 1})
             events.event("worker started", worker=worker.name, slot=worker.slot, env=worker.env)
             self._ring()  # so that the loop watches it
 
@@ -260,7 +260,7 @@ class Supervisor:
         dead, worker = self.processes.pop(name), self.pool.workers[name]
         dead.close(exited=True)
         status, snapshot = dead.status, dead.assignment.snapshot
-        self.totals.update(dead.counts())
+        self._count(worker.owner, dead.counts())
         crash = process.read_crash(dead.folder, worker.env or "")
         attempts, never_forked = self._attempts.pop(name, 0) + 1, self.starter.was_never_forked(name)
         wanted = not self._stopping and worker.state in (State.IDLE, State.HELD)
@@ -285,20 +285,26 @@ class Supervisor:
         finished = worker.state is State.CLEARING and crash.cause == "exited with code 0"
         crashed = crash.timed_out or not (asked or finished)  # a close that was cut must not pass unseen
         if crashed:
-            self._report(crash)
+            self._report(crash, worker.owner)
             process.keep_crash(dead.folder, crash)
         else:
             events.event("worker stopped", worker=name, env=worker.env)
-        self._keep_for_logs(dead.folder, crashed)
+        self._keep_for_logs(dead.folder, crashed, worker.owner)
         failed_to_start = status[status_block.PHASE] in (status_block.STARTING, status_block.BUILDING)
         return self.pool.exited(name, crash, failed_to_start and not snapshot, clock.now())
 
-    def _report(self, crash: Crash) -> None:
+    def _count(self, owner: str | None, counts: dict[str, int]) -> None:
+        for one in {"", owner or ""}:
+            self.totals[one].update(counts)
+
+    def _report(self, crash: Crash, owner: str | None) -> None:
         self.crashes.append(crash)
-        self.totals["timeouts" if crash.timed_out else "deaths"] += 1
+        self._count(owner, {"timeouts" if crash.timed_out else "deaths": 1})
         events.warning("worker crashed", worker=crash.worker, env=crash.env or None, cause=crash.cause)
 
-    def _keep_for_logs(self, folder: Path, crashed: bool) -> None:
+    def _keep_for_logs(self, folder: Path, crashed: bool, owner: str | None) -> None:
+        with contextlib.suppress(OSError):  # then only the farm's own token can read them
+            token_files.write_owner(folder, owner or "")
         folders = self._old_folders[crashed]
         folders.append(folder)
         if len(folders) > _KEPT_FOLDERS:
@@ -321,11 +327,11 @@ class Supervisor:
             kept = process.kept_crash(folder)
             if lease := holders.get(folder.name):
                 crashes[folder.name] = process.read_crash(folder, lease.env)
-                self._report(crashes[folder.name])
+                self._report(crashes[folder.name], lease.owner)
                 process.keep_crash(folder, crashes[folder.name])
             elif kept:
                 self.crashes.append(kept)
-            self._keep_for_logs(folder, bool(lease or kept))
+            self._keep_for_logs(folder, bool(lease or kept), lease.owner if lease else None)
         self.pool.adopt(workers, leases, crashes, now)
         self._advance()
 
