@@ -40,7 +40,7 @@ def test_help_gives_the_exit_codes_and_an_example_that_parses(path):
 
 def test_every_event_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "farm" / "daemon").rglob("*.py"))
-    assert not undocumented(re.findall(r'(?:events\.(?:event|warning)|\._log|\._note)\(\s*"([^"]+)"', source))
+    assert not undocumented(re.findall(r'(?:events\.(?:event|warning)|\.log|\._note)\(\s*"([^"]+)"', source))
 
 
 @pytest.mark.slow

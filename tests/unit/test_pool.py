@@ -16,6 +16,7 @@ from farm_client import FarmFull, LeaseLost
 from farm_client.protocol.messages import Crash
 
 RULES = Rules(grace=10, idle_timeout=100, spares=2, warm=("a",))
+QUOTAS = {"": None, "ci.1": 2, "vision.1": None}
 some = st.integers(0, 20)
 
 
@@ -34,6 +35,8 @@ class Machine(RuleBasedStateMachine):
         self.dirty = {}  # worker: the lease whose env is in it
         self.requests, self.ended = [], set()
         self.most = 3
+        self.quotas, self.served = dict(QUOTAS), {}  # worker: the owner of its first lease
+        self.pool.set_tokens(self.quotas, self.now)
 
     def advance(self):
         pool = self.pool
@@ -60,6 +63,7 @@ class Machine(RuleBasedStateMachine):
         for lease in pool.leases.values():
             if lease.worker:
                 assert self.dirty.setdefault(lease.worker, lease.id) == lease.id, "an env was inherited"
+                assert self.served.setdefault(lease.worker, lease.owner) == lease.owner, "it changed hands"
                 assert lease.worker not in self.to_stop
                 assert self.activity[lease.worker].ended != lease.short, "it has ended on that worker"
 
@@ -72,12 +76,21 @@ class Machine(RuleBasedStateMachine):
         self.to_stop.discard(name)
         self.pool.exited(name, Crash(name, "", "died"), failed_to_start, self.now)
 
-    @rule(env=st.sampled_from("ab"), count=st.integers(1, 4))
-    def acquire(self, env, count):
+    @rule(env=st.sampled_from("ab"), count=st.integers(1, 4), number=some)
+    def acquire(self, env, count, number):
+        request = Request(str(next(self.keys)), env, count, owner=pick(self.quotas, number))
         try:
-            self.requests.append(self.pool.request(Request(str(next(self.keys)), env, count), self.now))
+            self.requests.append(self.pool.request(request, self.now))
         except FarmFull:
-            assert count > self.pool.capacity or self.pool.draining
+            assert count > min(self.pool.capacity, self.quotas[request.owner] or 5) or self.pool.draining
+
+    @precondition(lambda self: len(self.ended) > 1)
+    @rule(number=some)
+    def remove_a_token_and_add_it_again(self, number):
+        old = pick(filter(None, self.quotas), number)
+        self.quotas[f"{old}1"] = self.quotas.pop(old)
+        self.pool.set_tokens(self.quotas, self.now)
+        self.requests = [request for request in self.requests if request.owner != old]
 
     @precondition(lambda self: any(not request.settled for request in self.requests))
     @rule(number=some, give_up=st.booleans())
@@ -87,7 +100,8 @@ class Machine(RuleBasedStateMachine):
             self.pool.withdraw(request, self.now)
             self.requests.remove(request)
         elif not request.admitted:
-            assert self.pool.request(Request(request.key, request.env, request.count), self.now) is request
+            retry = Request(request.key, request.env, request.count, owner=request.owner)
+            assert self.pool.request(retry, self.now) is request
 
     @precondition(lambda self: self.pool.leases)
     @rule(number=some)
@@ -169,6 +183,7 @@ class Machine(RuleBasedStateMachine):
         self.pool, self.requests = Pool(self.pool.capacity, RULES), []
         workers = [Worker(name, slot, None, self.now) for name, slot in self.slots.items()]
         self.pool.adopt(workers, [lease.__copy__() for lease in self.saved.values()], {}, self.now)
+        self.pool.set_tokens(self.quotas, self.now)
         assert {lease.id: lease.worker for lease in self.pool.leases.values() if lease.worker} == held
 
     @invariant()
@@ -185,8 +200,13 @@ class Machine(RuleBasedStateMachine):
         assert len({id(own) for request in pool.queue for own in request.leases}) == sum(
             len(request.leases) for request in pool.queue
         ), "a lease waits twice"
-        waiting = [not request.admitted for request in self.requests if not request.error]
-        assert waiting == sorted(waiting), "someone jumped the queue"
+        assert {one.owner for one in (*pool.leases.values(), *pool.queue)} <= self.quotas.keys()
+        for owner, quota in self.quotas.items():
+            waiting = [not one.admitted for one in self.requests if not one.error and one.owner == owner]
+            assert waiting == sorted(waiting), "someone jumped the queue"
+            leases = pool.leases.of(owner)
+            assert quota is None or sum(lease.reserved for lease in leases) <= quota
+            assert quota is None or sum(len(lease.formers) for lease in leases) <= quota
         assert all(len(request.leases) == request.count * request.admitted for request in self.requests)
 
     def teardown(self):
@@ -197,7 +217,7 @@ class Machine(RuleBasedStateMachine):
             self.pool.end(lease, "released", self.now)
             self.advance()
             with contextlib.suppress(LeaseLost):
-                self.pool.find(lease.id)
+                self.pool.leases.find(lease.id, "")
                 raise AssertionError("an ended lease was found")
         assert not self.pool.queue
         if not self.pool.draining:
@@ -264,7 +284,7 @@ def test_leases_whose_holders_never_come_back_are_bounded_and_forgotten_rather_t
     leases = [lapsed(pool, str(number), 20 * number) for number in range(10)]
     assert list(pool.leases.values()) == leases[-3:]
     pool.advance({}, 100_000)
-    assert [pool.find(lease.id) for lease in leases] == [None] * 10
+    assert [pool.leases.find(lease.id, "") for lease in leases] == [None] * 10
     assert sum(isinstance(effect, Forget) for effect in iter(pool.next_effect, None)) == 10
 
 
