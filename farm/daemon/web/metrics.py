@@ -65,9 +65,10 @@ class _Farm(Collector):
             workers.add_metric([state], counts[state])
         yield workers
 
+        tokens = status["tokens"] if any(token["name"] for token in status["tokens"]) else []
         for name, (field, text) in _BY_TOKEN.items():
             gauge = GaugeMetricFamily(name, text, labels=["token"])
-            for token in status["tokens"]:
+            for token in tokens:
                 if token[field] is not None:
                     gauge.add_metric([token["name"]], token[field])
             yield gauge
