@@ -55,7 +55,8 @@ class Sharing:
     def sweep(self, now: float) -> None:
         """Clears away what has run out, or has lost its lease or its token."""
         owners = self.tokens.by_id
-        self._snapshots.sweep({one.short for one in self._pool.leases.values() if one.reserved}, owners, now)
+        self._snapshots.sweep({one.short for one in self._pool.leases.values() if one.reserved}, now)
+        self._snapshots.end_of_removed_tokens(owners)
         with self._uploads_lock:
             for uploads in self._uploads.values():
                 uploads.expire(now)

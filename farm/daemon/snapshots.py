@@ -61,16 +61,13 @@ class Snapshots:
                 if (record := snapshot_files.read(self._root / name)) and record.expires is None:
                     self._end(name, "its env was closed. To outlive its env, a snapshot needs keep=SECONDS")
 
-    def sweep(self, held: Collection[str], owners: Collection[str], now: float) -> None:
-        """Ends those that have died, or whose leases (by short id) or tokens are not among these."""
+    def sweep(self, held: Collection[str], now: float) -> None:
+        """Ends those that have died, or whose leases are not among `held`, by short id."""
         self._sweep_at = now + _SWEEP_SECONDS
         names = snapshot_files.names(self._root)
         read = ((name, self._records.get(name) or snapshot_files.read(self._root / name)) for name in names)
         self._records = {name: record for name, record in read if record}
         self._owners = {name: self._owner(name) for name in self._records}
-        for name in [name for name, owner in self._owners.items() if owner not in owners]:
-            self._end(name, "its token was removed")
-            del self._records[name]
         self._unrecorded = {
             name: self._unrecorded.get(name, now) for name in names if name not in self._records
         }
@@ -88,6 +85,11 @@ class Snapshots:
             if now > since + _SETTING_UP_SECONDS:
                 self._end(name, None)
         self._forget_old_ends()
+
+    def end_of_removed_tokens(self, owners: Collection[str]) -> None:
+        """Of those that the last sweep has seen. `owners` are the tokens in force."""
+        for name in [name for name, owner in self._owners.items() if owner not in owners]:
+            self._end(name, "its token was removed")
 
     def is_sweep_due(self, now: float) -> bool:
         return now >= self._sweep_at

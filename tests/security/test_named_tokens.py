@@ -89,6 +89,9 @@ def test_every_method_answers_for_anothers_things_as_for_unknown_ones(box, team)
         tried, theirs = answers(env.lease_id, held["name"], id_of(snapshot))
         assert theirs == answers("f" * 40, "weeeeeeee", "s" + "f" * 48)[1]
 
+        with pytest.raises(SnapshotLost):  # not even the farm's own token can hand its state to another
+            box.call("replace", id=own["lease"], worker=own["worker"], timeout=1, snapshot=id_of(snapshot))
+
         proxy._pyroBind()
         name_nothing = {"ping", "why_unready", "offer", "status", "acquire", "lease", "upload"}
         assert proxy._pyroMethods == tried | name_nothing | OWN_TOKEN_ONLY, "try the new method here"
