@@ -47,7 +47,9 @@ class Metadata:
     """In place of Pyro5's own `Pyro.Daemon` object, which shows more than a proxy needs."""
 
     def __init__(self, daemon: Any) -> None:
-        self._methods = sorted(name for name, member in vars(Farm).items() if hasattr(member, "_pyroExposed"))
+        # Among the private ones is Pyro5's weak reference to a daemon that may be gone.
+        public = {name: member for name, member in vars(Farm).items() if not name.startswith("_")}
+        self._methods = sorted(name for name, member in public.items() if hasattr(member, "_pyroExposed"))
 
     def get_metadata(self, name: str) -> dict[str, list[str]]:
         if name != "farm":

@@ -92,7 +92,7 @@ def test_the_replay_snapshot_of_a_holder_that_stays_away_is_freed_in_the_end(ser
         snapshots = Snapshots(box.state / "snapshots")
         for now, left in [(0, 1), (100, 1), (130, 0)]:
             snapshots.sweep((), now)
-            assert snapshots.counts() == {"snapshots": 0, "replay_snapshots": left}
+            assert [len(snapshots.by_owner(kind).get("", ())) for kind in "sr"] == [0, left]
 
 
 def test_a_snapshot_that_is_gone_says_why_and_the_env_lives_on(serve):

@@ -1,6 +1,7 @@
 """What a peer can do before it has shown the token."""
 
 import contextlib
+import hmac
 import json
 import marshal
 import pickle
@@ -9,6 +10,7 @@ import resource
 import socket
 import time
 import zlib
+from types import SimpleNamespace
 
 import gymnasium
 import psutil
@@ -20,7 +22,9 @@ from Pyro5.serializers import serializers
 import farm_client
 from farm.daemon import gate
 from farm.daemon.daemon import Daemon
+from farm.daemon.farms import Farms
 from farm.daemon.settings import CannotServe, Settings
+from farm.daemon.tokens import Tokens
 from farm.worker.config import Config
 from farm_client.protocol import limits, pyro
 from farm_client.protocol.frames import STREAM_PREFIX, TICKET_BYTES
@@ -61,20 +65,19 @@ def test_both_kinds_of_client_are_told_that_the_token_is_wrong(box):
         proxy.ping()
 
 
-def test_tokens_are_compared_in_constant_time_whatever_their_lengths(monkeypatch):
+def test_tokens_are_compared_in_constant_time_whatever_their_lengths(monkeypatch, tmp_path):
     compared = []
-    monkeypatch.setattr(gate.hmac, "compare_digest", lambda a, b: compared.append((len(a), len(b))) or a == b)
+    monkeypatch.setattr(hmac, "compare_digest", lambda a, b: compared.append((len(a), len(b))) or a == b)
     ours, theirs = socket.socketpair()
-    with (
-        ours,
-        theirs,
-        contextlib.closing(gate.Gate(Pyro5.api.expose(type("Idle", (), {}))(), TOKEN)) as entry,
-    ):
+    supervisor = SimpleNamespace(
+        sharing=SimpleNamespace(tokens=Tokens(tmp_path)), on_lease_end=lambda _: None
+    )
+    with ours, theirs, contextlib.closing(gate.Gate(Farms(supervisor, "box", TOKEN, None))) as entry:
         for token in ("", "x" * 1000):
             theirs.sendall(hello(token))
             with pytest.raises(farm_client.AuthError):
                 entry.check_token(ours, b"", time.monotonic() + 30)
-    assert compared == [(32, 32)] * 2
+    assert compared == [(64, 64)] * 2  # digests, in hex
 
 
 def test_a_call_in_place_of_the_handshake_is_not_run(box):
