@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from farm.daemon.process import Process
+from farm.daemon.process import LEASE_END, Process
 from farm.daemon.state import WORKER_NAME
 from farm.worker.process import files, status_block
 from farm_client.protocol.messages import Output
 
-Cursor = tuple[
-    str, str, int
-]  # a worker, a lease's short id, and an offset in all that the worker has printed
+# A worker, a lease's short id, and an offset in all that the worker has printed.
+Cursor = tuple[str, str, int]
 
-_LEASE_END = re.compile(files.lease_end("*").replace(b"*", b"[0-9a-f]{8}"))
 _REPLY_BYTES = 2 << 20  # of all the workers together. As JSON, a byte may become six
 _FLUSH_SECONDS, _POLL_SECONDS = 1.0, 0.05
 
@@ -65,7 +62,7 @@ def _read(root: Path, process: Process | None, cursor: Cursor, most: int, *, who
         if start == status[status_block.LOG_START]:  # or else the keeper has begun a new file meanwhile
             break
     data, ended, _ = data.partition(files.lease_end(lease))
-    data = _LEASE_END.split(data)[-1]
+    data = LEASE_END.split(data)[-1]
     if whole_lines and process and not ended and len(data) < most:
         unfinished = len(data) - data.rfind(b"\n") - 1
         data, end = data[: len(data) - unfinished], end - unfinished

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -25,6 +26,8 @@ from farm.worker.config import SECRET_VARIABLES, THREAD_VARIABLES, Assignment
 from farm.worker.process import command_line, control_socket, files, oom_score, status_block
 from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
+
+LEASE_END = re.compile(files.lease_end("*").replace(b"*", b"[0-9a-f]{8}"))
 
 BOOT = str(Path(__file__).parents[1] / "boot.py")
 _CRASH = "crash.json"
@@ -101,7 +104,7 @@ def read_log(folder: Path, size: int) -> str:
             data = file.read(size - len(data)) + data
     if len(data) == size:
         data = data.partition(b"\n")[2] or data
-    return data.decode(errors="replace")
+    return LEASE_END.sub(b"", data).decode(errors="replace")
 
 
 def read_crash(folder: Path, env: str) -> Crash:

@@ -133,9 +133,7 @@ class Build(Struct, frozen=True):
     autoreset: Autoreset = "Disabled"
     track: bool = False  # report checkpoints and digests
     vacant: bool = False  # the envs wait for a RESTORE, LOSE or CONTINUE
-    journal_bytes: int = (
-        0  # the size of the holder's journal, if it can use `snapshot` and `episodes` in notes
-    )
+    journal_bytes: int = 0  # of the holder's journal, if it can use `snapshot` and `episodes` in notes
 
 
 class Description(Struct, frozen=True):

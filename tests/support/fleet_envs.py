@@ -18,7 +18,7 @@ def picky():
 def fatal():
     """Where DOOMED is set, the whole box dies while the env is being built."""
     if os.environ.get("DOOMED"):
-        psutil.Process().parent().parent().kill()
+        next(one for one in psutil.Process().parents() if "farm.cli" in one.cmdline()).kill()
         os.kill(os.getpid(), signal.SIGKILL)
     return CartPoleEnv()
 

@@ -73,7 +73,8 @@ class PolicyStore:
             )
         except NotAllowed as error:  # its remedies are for envs
             cause = str(error).partition(". ")[0]
-            remedy = "Use the same version" if self._config.allow_code else "Start it with --allow-code"
+            allowing = "Start it with --allow-code (a named token needs that flag too)"
+            remedy = "Use the same version" if self._config.allow_code else allowing
             raise NotAllowed(f"{cause}. {remedy}, or use Policy.from_torch or Policy.from_onnx.") from None
         return FunctionRunner(function, state, recipe.distribution, actions)
 

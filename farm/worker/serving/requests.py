@@ -17,11 +17,8 @@ from farm_client.protocol.replies import decode_action, encode_reply
 from farm_client.protocol.rollouts import Played, RolloutRequest
 from farm_client.protocol.values import Message
 
-FEATURES = [
-    "snapshots",
-    "py_modules",
-    "rollouts",
-]  # what a worker can do beyond the first release, which it says in its hello
+# What a worker can do beyond the first release, which it says in its hello.
+FEATURES = ["snapshots", "py_modules", "rollouts"]
 
 
 class Request(NamedTuple):
