@@ -307,9 +307,7 @@ class Pool:
         return True
 
     def _assign(self, now: float) -> None:
-        leaving = sum(
-            len(lease.formers) for lease in self.leases.values() if lease.former
-        )  # these are not counted
+        leaving = sum(len(one.formers) for one in self.leases.values() if one.former)  # beyond the limit
         # After `renew` has shrunk the pool, the leases that still have reservations keep their workers.
         limit = max(self.capacity, self.reserved) + leaving
         waiting = [lease for lease in self.leases.values() if lease.reserved and lease.wants_worker]

@@ -169,9 +169,7 @@ def _replay(lease: Lease, starts: dict[int, int], seconds: float) -> Procedure[s
         request = lease.request(Op.REPLAY, starts, [(f.number, f.op, *f.message) for f in frames])
         _, notes = yield from connecting.exchange(stream, request, combined(allowed))
         before, now, done = now, (yield NOW), done + len(frames)
-        quickest = min(
-            quickest, now - before
-        )  # at least the round trip, which a smaller chunk would not save
+        quickest = min(quickest, now - before)  # the round trip, which a smaller chunk would not save
         size = (
             min(2 * size, _CHUNK_REQUESTS) if now - before < quickest + _CHUNK_SECONDS else max(size // 2, 1)
         )

@@ -9,9 +9,7 @@ class History(Struct, frozen=True):
     """A whole journal."""
 
     checkpoints: dict[int, tuple[int, bytes]]
-    requests: list[
-        tuple[int, int, bytes, bytes, float]
-    ]  # number, op, tree, blob, and the seconds it was given
+    requests: list[tuple[int, int, bytes, bytes, float]]  # number, op, tree, blob, and allowed seconds
     digests: list[int | None]
 
 

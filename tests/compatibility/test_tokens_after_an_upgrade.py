@@ -22,7 +22,6 @@ def test_a_releases_leases_and_workers_stay_with_the_farms_own_token(
     env.play(4)
 
     assert farm.call("release", worker["lease"]) is True
-    assert (
-        until_the_end(old_trainer.new(Single, ci.address)).play(8) == 1
-    )  # a release's client needs no change
+    # A release's client needs no change.
+    assert until_the_end(old_trainer.new(Single, ci.address)).play(8) == 1
     assert farm.versions_held() == {CHECKOUT}  # a release's worker would not keep to the token's rights

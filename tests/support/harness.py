@@ -123,10 +123,8 @@ def interrupt_at_random(step, count):
 
 def clean_environment(**extra):
     kept = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}
-    folders = [
-        *sorted(ROOT.glob("tests/[a-z]*/")),
-        ROOT,
-    ]  # a factory may be pickled by its test module's name
+    # A factory may be pickled by its test module's name.
+    folders = [*sorted(ROOT.glob("tests/[a-z]*/")), ROOT]
     return kept | {"PYTHONPATH": os.pathsep.join(str(one) for one in folders if one.is_dir())} | extra
 
 
