@@ -73,6 +73,6 @@ registration.register()
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("sb3", "pettingzoo", "tianshou"):  # they import their libraries, so only on first use
+    if name in ("aio", "sb3", "pettingzoo", "tianshou"):  # they import their libraries, so only on first use
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,17 +14,18 @@ from farm_client.core.lease import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.farms.address import Addresses, without_tokens
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import opening, output, recipes, setting_up
+from farm_client.launch import opening, output, recipes
 from farm_client.launch.opening import FleetDriver
 from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import EnvError, FarmError, LeaseLost, NotAllowed, ProtocolError
-from farm_client.protocol.messages import SPACES, Build, Description, Op
+from farm_client.protocol.messages import Op
 from farm_client.protocol.replies import encode_action
-from farm_client.protocol.spaces import share_generators
-from farm_client.protocol.values import Message, dumps, encode, travels
-from farm_client.snapshot import Copyable, generators_of, set_generators
+from farm_client.protocol.values import Message, encode
+from farm_client.single import SingleEnv, plain_seed, plan_env
+from farm_client.single import updated_space as updated_space
+from farm_client.snapshot import Copyable, set_generators
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
 from farm_client.support import pickling
 from farm_client.support.screen import Screen
@@ -47,7 +48,7 @@ class Pending(Generic[T]):
         self.result = collect
 
 
-class RemoteEnv(Copyable, gymnasium.Env[Any, Any]):
+class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
     """Made by `make` or `attach`. Any thread may use it."""
 
     def __init__(
@@ -58,26 +59,16 @@ class RemoteEnv(Copyable, gymnasium.Env[Any, Any]):
         human: bool = False,
         names: list[str] | None = None,
     ) -> None:
-        self._driver, self._lease = driver, driver.leases[0]
-        self._arguments = arguments
-        self._description = description = self._lease.description
-        self.observation_space = description.observation_space
-        self.action_space = description.action_space
-        self.metadata = description.metadata
-        self.render_mode = "human" if human else description.render_mode
+        self._driver = driver
+        super().__init__(driver.leases[0], arguments, human=human)
+        description = self._description
         self._spec: EnvSpec | None = remote_spec(description.spec, arguments) if description.spec else None
         self._screen = Screen(self._frame, self.metadata) if human else None
-        self._last_frame: tuple[str, Any] | None = None  # of this episode, with the worker that drew it
         self._unreported: FarmError | None = None  # what a probe ran into, for the next call to raise
         found = names or self._probe(
             "*"
         )  # for when the farm can no longer be asked. An older one gives a bool
         self._remote_names = found if isinstance(found, list) else []
-
-    @property
-    def lease_id(self) -> str:
-        """Whoever has this and the token can `attach` to the env."""
-        return self._lease.grant.lease
 
     @property
     def bytes_moved(self) -> int:
@@ -107,10 +98,8 @@ class RemoteEnv(Copyable, gymnasium.Env[Any, Any]):
     def reset_async(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> Pending[Reset]:
-        seed = int(seed) if isinstance(seed, np.integer) else seed
-        super().reset(seed=seed)  # Gymnasium's checker looks at our own generator
-        self._last_frame = None
-        call = self._start(Op.RESET, encode({"seed": seed, "options": options}, "reset"))
+        super().reset(seed=plain_seed(seed))  # Gymnasium's checker looks at our own generator
+        call = self._start(Op.RESET, self._begin_episode(seed, options))
         return Pending(functools.partial(self._collect, call))
 
     def step_async(self, action: Any) -> Pending[Step]:
@@ -211,27 +200,14 @@ class RemoteEnv(Copyable, gymnasium.Env[Any, Any]):
     def _inner(self) -> FleetDriver:
         return self._driver
 
-    def _form(self) -> str:
-        return f"one {self._lease.grant.env} with render_mode={self.render_mode!r}"
-
     def _client_state(self) -> dict[str, Any]:
-        return {
-            "arguments": {name: value for name, value in self._arguments.items() if travels(value)},
-            "human": self._screen is not None,
-            "names": self._remote_names,
-            "generator": (self._np_random, self._np_random_seed),
-            "generators": generators_of(self.observation_space, self.action_space),
-        }
+        own = {"names": self._remote_names, "generator": (self._np_random, self._np_random_seed)}
+        return super()._client_state() | own
 
     def _rewind(self, state: dict[str, Any]) -> None:
-        """The spaces keep their generators, or a planner would sample the same actions after each restore."""
-        self._unreported = self._last_frame = None
+        super()._rewind(state)
+        self._unreported = None
         self._np_random, self._np_random_seed = state["generator"]
-        description = self._lease.description
-        for name in SPACES if description is not self._description else ():
-            if (space := getattr(description, name)) != getattr(self._description, name):
-                setattr(self, name, space)
-        self._description = description
         opening.bind_spaces(self._driver)
 
     @classmethod
@@ -252,48 +228,27 @@ class RemoteEnv(Copyable, gymnasium.Env[Any, Any]):
         return self._only(self._start(op, encode(args, "arguments")))
 
     def _only(self, call: Call) -> Any:
-        results = self._results(call)
-        if len(results) != 1 or type(results[0]) is not tuple or len(results[0]) < 2:
-            raise ProtocolError(f"{self._lease.where()} sent a malformed reply.")
-        return results[0]
+        return self._sole(self._results(call))
 
     def _results(self, call: Call) -> list[Any]:
         try:
             return self._driver.results(call)
         finally:
             if self._description is not self._lease.description:
-                self._follow_spaces(self._lease.description)
-
-    def _follow_spaces(self, description: Description) -> None:
-        for name in SPACES:
-            if (new := getattr(description, name)) is not getattr(self._description, name):
-                setattr(self, name, updated_space(getattr(self, name), new))
-        opening.bind_spaces(self._driver)
-        self._description = description
+                self._follow_spaces()
+                opening.bind_spaces(self._driver)
 
     def _frame(self) -> Any:
-        """A crash leaves no episode to draw, so the last frame stands, as the last observation does."""
         try:
-            frame = self.call("render")
-        except EnvError:
-            last = self._last_frame
-            if last is None or last[0] == self._lease.grant.worker:
-                raise
-            return last[1]
-        self._last_frame = self._lease.grant.worker, frame
-        return frame
+            return self._drawn(self.call("render"))
+        except EnvError as error:
+            return self._frame_after(error)
 
     def _collect(self, call: Call) -> Any:
         result = self._only(call)
         if self._screen:
             self._screen.show()
         return result
-
-
-def updated_space(old: gymnasium.Space[Any], new: gymnasium.Space[Any]) -> gymnasium.Space[Any]:
-    """If the env only seeded the space, the old object is kept, since the user may hold on to it."""
-    share_generators(old, new)
-    return old if dumps(old) == dumps(new) else new
 
 
 def make(
@@ -320,23 +275,9 @@ def make(
     is for names that clash with ours. docs/guide/client.md has the rest.
     """
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
-    fleet, options = setting_up.reach(address, token, options, py_modules)
-    wrappers = recipes.as_list(wrappers)
-    remote_kwargs = (env_kwargs or {}) | kwargs
-    human = remote_kwargs.get("render_mode") == "human"
-    if human:
-        remote_kwargs["render_mode"] = "rgb_array"
-    build = Build([recipes.write(env, wrappers, remote_kwargs)], track=on_crash == "replay")
-    arguments = {
-        "env": env,
-        "address": without_tokens(address),
-        "wrappers": [recipes.by_name(wrapper) for wrapper in wrappers],
-        "env_kwargs": env_kwargs,
-        **options.as_arguments(),
-        **kwargs,
-    }
-    driver = opening.open_leases(fleet, recipes.label(env), [build], options)
-    return RemoteEnv(driver, arguments, human=human)
+    plan = plan_env(env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)
+    driver = opening.open_leases(plan.fleet, recipes.label(env), [plan.build], plan.options)
+    return RemoteEnv(driver, plan.arguments, human=plan.human)
 
 
 def attach(

@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from gymnasium.spaces import Space
 
+from farm_client.core.lease import Lease
 from farm_client.core.options import Options, positive
 from farm_client.core.saved import Saved
 from farm_client.farms import snapshots
@@ -26,7 +28,7 @@ from farm_client.spec import with_known_tokens
 C = TypeVar("C", bound="Copyable")
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     """The client's own state of one object: an env, a vector, or an adapter around either."""
 
     kind: type[Copyable]
@@ -37,7 +39,7 @@ class _Layer(NamedTuple):
 class Snapshot:
     """Made by `snapshot`. It names a state that stays on the farm, so it is small. It holds no token."""
 
-    def __init__(self, parts: list[Saved], options: Options, layers: list[_Layer], fleet: Fleet) -> None:
+    def __init__(self, parts: list[Saved], options: Options, layers: list[Layer], fleet: Fleet) -> None:
         self._parts, self._options, self._layers = parts, options, layers
         self._fleet: Fleet | None = fleet
         self._address = fleet.without_tokens()
@@ -70,20 +72,41 @@ class Snapshot:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._parts, self._options = parse(loads(state["parts"]), list[Saved]), Options(**state["options"])
-        self._layers = [_Layer(*layer) for layer in state["layers"]]
+        self._layers = [Layer(*layer) for layer in state["layers"]]
         self._fleet, self._address, self._closed = None, state["address"], state["closed"]
 
-    def _reach(self) -> Fleet:
-        return self._fleet or Fleet(with_known_tokens(self._address))
+    def _reach(self, address: Addresses = None, token: str | None = None) -> Fleet:
+        if address is None and token is None:
+            return self._fleet or Fleet(with_known_tokens(self._address))
+        code = self._fleet.code if self._fleet else None
+        return Fleet(self._address if address is None else address, token, code)
+
+    def _note_home(self, fleet: Fleet) -> None:
+        """One that was unpickled can now be closed, with the token that has resumed it."""
+        self._fleet = self._fleet or fleet
 
     def _open_parts(self) -> list[Saved]:
         if self._closed:
             raise SnapshotLost("The snapshot is gone: it was closed. Take another.")
         return self._parts
 
+    def _parts_for(self, forms: list[tuple[type, str]], leases: Sequence[Lease]) -> list[Saved]:
+        """Raises unless objects of these kinds and forms, around these leases, can be restored from it."""
+        layers, parts, options = self._layers, self._open_parts(), leases[0].options
+        ours = [layer[:2] for layer in layers], [saved.build["track"] for saved in parts]
+        if ours != (forms, [lease.build.track for lease in leases]):
+            raise ValueError(
+                f"The snapshot is of {layers[-1].form} with on_crash={self._options.on_crash!r}, "
+                f"and this is {forms[-1][1]} with on_crash={options.on_crash!r}. "
+                "Use farm_client.resume, which makes a new env."
+            )
+        if self._options.code != options.code:
+            raise ValueError("The snapshot is of another version of py_modules. Use farm_client.resume.")
+        return parts
+
     def _copies(self, fleet: Fleet, count: int) -> list[Any]:
         drivers = copies.start(fleet, self._open_parts(), setting_up.surrounded(fleet, self._options), count)
-        self._fleet = self._fleet or fleet
+        self._note_home(fleet)
         made: list[Any] = drivers
         try:
             for kind, _, state in self._layers:
@@ -106,11 +129,7 @@ def resume(snapshot: Snapshot, address: Addresses = None, *, token: str | None =
 
     Any process may call it. The default address is the original's. docs/guide/snapshots.md has the rest.
     """
-    _check(snapshot)
-    if address is None and token is None:
-        return snapshot._copies(snapshot._reach(), 1)[0]
-    code = snapshot._fleet.code if snapshot._fleet else None
-    return snapshot._copies(Fleet(snapshot._address if address is None else address, token, code), 1)[0]
+    return checked(snapshot)._copies(snapshot._reach(address, token), 1)[0]
 
 
 class Copyable:
@@ -122,33 +141,20 @@ class Copyable:
         It lives until it or this env is closed. With `keep` it lives for that many seconds, even if the env
         is closed or its process killed.
         """
-        if keep is not None and (
-            isinstance(keep, bool) or not isinstance(keep, numbers.Real) or not 0 < keep < math.inf
-        ):
-            raise ValueError(f"keep must be a number of seconds above 0, or None, not {keep!r}.")
+        keep = checked_keep(keep)
         driver, objects = self._unwrap()
         for one in objects:
             one._check_at_rest()
-        parts = copies.save(driver, None if keep is None else float(keep))
-        layers = [_Layer(type(one), one._form(), copy.deepcopy(one._client_state())) for one in objects]
+        parts = copies.save(driver, keep)
+        layers = [Layer(type(one), one._form(), copy.deepcopy(one._client_state())) for one in objects]
         return Snapshot(parts, driver.leases[0].options, layers, driver.fleet)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Goes back to the snapshot's state, any number of times. It may be of any env made alike."""
-        _check(snapshot)
         driver, objects = self._unwrap()
-        layers, parts = snapshot._layers, snapshot._open_parts()
-        ours = [(type(one), one._form()) for one in objects], [lease.build.track for lease in driver.leases]
-        if ours != ([layer[:2] for layer in layers], [saved.build["track"] for saved in parts]):
-            raise ValueError(
-                f"The snapshot is of {layers[-1].form} with on_crash={snapshot._options.on_crash!r}, "
-                f"and this is {self._form()} with on_crash={driver.leases[0].options.on_crash!r}. "
-                "Use farm_client.resume, which makes a new env."
-            )
-        if snapshot._options.code != driver.leases[0].options.code:
-            raise ValueError("The snapshot is of another version of py_modules. Use farm_client.resume.")
-        copies.restore(driver, parts)
-        for one, layer in zip(objects, layers, strict=True):
+        forms = [(type(one), one._form()) for one in objects]
+        copies.restore(driver, checked(snapshot)._parts_for(forms, driver.leases))
+        for one, layer in zip(objects, snapshot._layers, strict=True):
             one._rewind(copy.deepcopy(layer.state))
 
     def fork(self: C, count: int = 1) -> list[C]:
@@ -204,8 +210,17 @@ def set_generators(generators: dict[int, Any], *spaces: Space[Any]) -> None:
         vars(space)["_np_random"] = generators.get(at)
 
 
-def _check(snapshot: object) -> None:
+def checked_keep(keep: object) -> float | None:
+    if keep is None:
+        return None
+    if isinstance(keep, bool) or not isinstance(keep, numbers.Real) or not 0 < float(keep) < math.inf:
+        raise ValueError(f"keep must be a number of seconds above 0, or None, not {keep!r}.")
+    return float(keep)
+
+
+def checked(snapshot: object) -> Snapshot:
     if not isinstance(snapshot, Snapshot):
         raise TypeError(
             f"A Snapshot, as `env.snapshot()` returns it, was expected, not a {type(snapshot).__name__}."
         )
+    return snapshot

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from farm_client.farms import tls, tokens
+from farm_client.farms import tls, tokens, withdrawal
 from farm_client.farms.address import Address
 from farm_client.protocol import errors, limits, pyro
 from farm_client.protocol.errors import AuthError, FarmUnavailable, LimitExceeded, NotAllowed, ProtocolError
@@ -29,7 +29,7 @@ def attempts(deadline: float) -> Iterator[None]:
     """Yields at once, then after ever longer pauses with jitter, until the deadline."""
     pause = 0.005
     yield
-    while (left := deadline - time.monotonic()) > 0:
+    while (left := deadline - time.monotonic()) > 0 and not withdrawal.is_made():
         time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))  # spares the trainer's seed
         pause = min(2 * pause, 0.25)
         yield
@@ -78,19 +78,31 @@ class Connection:
 
     def open_wire(self, ticket: str, deadline: float) -> Wire:
         """To the ticket's worker, which must have finished its TLS handshake by the deadline."""
-        sock = self._dial(CALL_SECONDS)
+        sock = self.dial_worker(ticket)
         try:
-            sock.sendall(STREAM_PREFIX + bytes.fromhex(ticket))
-            self.wires.add(wire := Wire(self.secure(sock, deadline)))
+            if isinstance(sock, ssl.SSLSocket):
+                sock.settimeout(_time_left(deadline))
+                tls.shake_hands(sock, self.address)
+            self.wires.add(wire := Wire(sock))
         except BaseException:
             sock.close()
             raise
         return wire
 
+    def dial_worker(self, ticket: str) -> socket.socket:
+        """Does not wait for the worker, so the TLS handshake is still to be done."""
+        sock = self._dial(CALL_SECONDS)
+        try:
+            sock.sendall(STREAM_PREFIX + bytes.fromhex(ticket))
+            return tls.wrap(sock, self.address, self._context) if self.address.tls else sock
+        except BaseException:
+            sock.close()
+            raise
+
     def secure(self, sock: socket.socket, deadline: float) -> socket.socket:
         if not self.address.tls:
             return sock
-        sock.settimeout(min(max(deadline - time.monotonic(), 0.001), _LONGEST_TIMEOUT))
+        sock.settimeout(_time_left(deadline))
         return tls.secure(sock, self.address, self._context)
 
     @functools.cached_property
@@ -113,7 +125,8 @@ class Connection:
         # Not a Pyro5 proxy: that one obeys process-wide settings and rebuilds objects from replies.
         sock.sendall(pyro.pack(kind, json.dumps(request).encode()))
         try:
-            header = read_exactly(sock, 4, deadline)
+            with withdrawal.watching(sock, waits="timeout" in request.get("kwargs", ())):
+                header = read_exactly(sock, 4, deadline)
             if header == b"PYRO":
                 header += read_exactly(sock, pyro.HEADER.size - 4, deadline)
             envelope = pyro.unpack(header)
@@ -142,6 +155,10 @@ class Connection:
             f"No farm answers at {self.name} ({error.strerror or error}). "
             "Check the address, and that `farm serve` runs there."
         )
+
+
+def _time_left(deadline: float) -> float:
+    return min(max(deadline - time.monotonic(), 0.001), _LONGEST_TIMEOUT)
 
 
 def read_exactly(sock: socket.socket, size: int, deadline: float | None) -> bytes:

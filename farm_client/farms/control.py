@@ -21,7 +21,8 @@ from farm_client.protocol.errors import (
 from farm_client.protocol.messages import Grant, parse
 
 _MOVE_SECONDS = 20.0  # a worker with one env must be gone before its successor starts
-_REPLACE_SECONDS = 5.0  # the least wait for a new worker, even with acquire_timeout=0
+REPLACE_SECONDS = 5.0  # the least wait for a new worker, even with acquire_timeout=0
+_SNAPSHOT_LOST = "The snapshot is gone, or its farm is out of reach."
 
 
 def perform(fleet: Fleet, effect: effects.Effect) -> Any:
@@ -48,6 +49,24 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
         case effects.HasOthers(farm):
             return fleet.alone() is not farm
     return None
+
+
+def leave_once(effect: effects.Leave) -> None:
+    """A single attempt, for a driver that does its own waiting."""
+    effect.farm.call("leave", **_naming(effect.grant, keep_lease=effect.keep_lease))
+
+
+def replace_once(effect: effects.Replace | effects.Fork) -> Granted | None:
+    """As `leave_once`. Only the lease's own farm is asked, and it does not wait for room."""
+    farm, how = effect.farm, _naming(effect.grant) | {"reason": effect.reason}
+    if isinstance(effect, effects.Fork):
+        if "snapshots" not in effect.grant.features:
+            raise SnapshotLost(_SNAPSHOT_LOST)
+        how["snapshot"] = effect.snapshot
+    elif effect.released:
+        return None
+    answer = farm.call("replace", timeout=0, **how)
+    return answer and (farm, parse(answer, Grant))
 
 
 def _archive(fleet: Fleet, code: str) -> Archive:
@@ -79,7 +98,7 @@ def _ask_ticket(fleet: Fleet, farm: Connection, grant: Grant, seconds: float, ki
 
 def _replace(fleet: Fleet, farm: Connection, grant: Grant, seconds: float, **how: str) -> Granted | None:
     """A new worker under the same id, unless the farm is gone or has forgotten the lease."""
-    until = fleet.patience(farm, max(seconds, _REPLACE_SECONDS))
+    until = fleet.patience(farm, max(seconds, REPLACE_SECONDS))
     try:
         answer = farm.insist("replace", until, waits=True, **_naming(grant), **how)
     except (FarmUnavailable, FarmFull, AuthError):
@@ -93,7 +112,7 @@ def _fork(
     fleet: Fleet, farm: Connection, grant: Grant, snapshot: str, reason: str, seconds: float
 ) -> Granted:
     """A snapshot stays on its box, so the lease goes there if it has moved since."""
-    failure = SnapshotLost("The snapshot is gone, or its farm is out of reach.")
+    failure = SnapshotLost(_SNAPSHOT_LOST)
     try:
         if "snapshots" in grant.features and (
             same := _replace(fleet, farm, grant, seconds, reason=reason, snapshot=snapshot)

@@ -26,7 +26,7 @@ class Farm(Connection):
         self.dispensable = False  # there are other farms to turn to
         self.identity: str | None = None  # of the daemon that last made an offer
         self.failure: FarmError | None = None
-        self._rest_until = 0.0
+        self._rest_until = self._down_at = 0.0
 
     def update(self, address: Address, *, dispensable: bool) -> None:
         """The farm file may have changed its limit, or the farms beside it."""
@@ -50,6 +50,7 @@ class Farm(Connection):
             result = super().call(method, seconds, **kwargs)
         except FarmUnavailable as error:
             self.back_off(error)
+            self._down_at = time.monotonic()
             if (cost := time.monotonic() - start) > _SLOW_FAILURE_SECONDS:
                 rest = 5 * min(cost, CALL_SECONDS)
                 self._rest_until = _silent_until[self.location] = time.monotonic() + rest
@@ -57,6 +58,11 @@ class Farm(Connection):
         self.failure, self._rest_until = None, 0.0
         _silent_until.pop(self.location, None)
         return result
+
+    def check_up_since(self, start: float) -> None:
+        """Raises if another call has found it down since then, so that a queue need not try one by one."""
+        if self.down_since and self._down_at > start and (failure := self.failure):
+            raise FarmUnavailable(*failure.args)
 
     def offer(self) -> Offer:
         """What the farm has to give, within what the farm file lets this process take."""

@@ -51,6 +51,26 @@ class Fleet:
         self._lacking: dict[str | None, Exception] = {}  # by daemon, so that a restarted one is tried anew
         self._warned: set[object] = set()
 
+    @property
+    def key(self) -> tuple[tuple[str, ...], str | None]:
+        """The same for fleets that were named alike."""
+        return tuple(self._entries), self._token
+
+    @property
+    def has_one_queue(self) -> bool:
+        """Whether it was a single farm at the last look."""
+        return self._only(self._listed) is not None
+
+    def sibling(self, code: Archive | None) -> "Fleet":
+        """For another env. Both have the same farms, and so each knows when the other has found one down."""
+        fleet = Fleet(self._entries, self._token, code)
+        fleet._known, fleet._warned = self._known, self._warned
+        fleet._listed = list(self._known.values())
+        return fleet
+
+    def carry(self, code: Archive | None) -> None:
+        self.code = code
+
     def farms(self) -> Sequence[Connection]:
         """Those that are listed now."""
         try:

@@ -29,17 +29,31 @@ def client_context(address: Address) -> ssl.SSLContext:
 
 
 def secure(sock: socket.socket, address: Address, context: ssl.SSLContext) -> ssl.SSLSocket:
+    wrapped = wrap(sock, address, context)
     try:
-        wrapped = context.wrap_socket(sock, server_hostname=address.host)
+        shake_hands(wrapped, address)
+    except BaseException:
+        wrapped.close()
+        raise
+    return wrapped
+
+
+def wrap(sock: socket.socket, address: Address, context: ssl.SSLContext) -> ssl.SSLSocket:
+    """Nothing may be sent on it until `shake_hands` has returned."""
+    return context.wrap_socket(sock, server_hostname=address.host, do_handshake_on_connect=False)
+
+
+def shake_hands(sock: ssl.SSLSocket, address: Address) -> None:
+    """On a socket that does not block, call it again whenever it has asked to read or write."""
+    try:
+        sock.do_handshake()
     except ssl.SSLCertVerificationError as error:
         raise AuthError(
             f"The certificate of farm {address} is not trusted ({error.verify_message}). "
             "Use the URL that `farm serve` printed, which pins it, or add ?ca=FILE."
         ) from None
-    if address.pin and hashlib.sha256(wrapped.getpeercert(True) or b"").hexdigest() != address.pin:
-        wrapped.close()
+    if address.pin and hashlib.sha256(sock.getpeercert(True) or b"").hexdigest() != address.pin:
         raise AuthError(
             f"Farm {address} shows another certificate than the URL pins. "
             "If it was replaced on purpose, copy the new URL from `farm serve`."
         )
-    return wrapped

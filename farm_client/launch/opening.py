@@ -23,6 +23,8 @@ from farm_client.support.parallel import in_parallel
 from farm_client.transport import watchdog
 from farm_client.transport.driver import Driver
 
+START_FAILURES = (Crashed, *LACKING)
+
 
 class FleetDriver(Driver):
     def __init__(self, fleet: Fleet, leases: Sequence[Lease]) -> None:
@@ -108,6 +110,16 @@ def _ask_space(driver: Driver, number: int, method: str, *args: Any) -> Any:
     return driver.results(driver.start(Op.SPACE, encode((number, method, args), "arguments")))[0]
 
 
+def failure_to_start(fleet: Fleet, lease: Lease, error: Exception, deadline: float) -> Exception | None:
+    """What to raise for one of `START_FAILURES`, or None if another farm is to be tried."""
+    farm = lease.streams[0].farm
+    if not isinstance(error, Crashed):
+        return None if fleet.pass_over(farm, error) else error
+    if farm.down_since and fleet.alone() is not farm and time.monotonic() < deadline:
+        return None
+    return error.to_error(lease.where())
+
+
 class _TryElsewhere(Exception):
     """One farm is at fault, and the fleet has others."""
 
@@ -122,17 +134,12 @@ def _with_workers(
     deadline = time.monotonic() + options.acquire_timeout
 
     def run(driver: Driver, lease: Lease) -> Any:
-        farm = lease.streams[0].farm
         try:
             return driver.runners[lease].run(procedure(lease))
-        except Crashed as crashed:
-            if farm.down_since and fleet.alone() is not farm and time.monotonic() < deadline:
-                raise _TryElsewhere from None
-            raise crashed.to_error(lease.where()) from None
-        except LACKING as error:
-            if fleet.pass_over(farm, error):
-                raise _TryElsewhere from None
-            raise
+        except START_FAILURES as error:
+            if failure := failure_to_start(fleet, lease, error, deadline):
+                raise failure from failure.__cause__
+            raise _TryElsewhere from None
 
     while True:
         driver = FleetDriver(fleet, leases := acquire(max(deadline - time.monotonic(), 0)))

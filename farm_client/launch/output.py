@@ -26,14 +26,16 @@ _followed: weakref.WeakKeyDictionary[Lease, dict[str, int | None]] = weakref.Wea
 _lock, _running = threading.RLock(), False
 
 
-def logs(leases: Sequence[Lease]) -> str:
+def logs(leases: Sequence[Lease], seconds: float | None = None) -> str:
+    """`seconds` is how long to wait for a daemon, if not for `acquire_timeout`."""
     for lease in leases:
         if "output" not in lease.grant.features:
             raise ProtocolError(
                 f"{lease.where()}: its farm's release has no logs(). Upgrade it, or use `farm logs`."
             )
     cursors = [(lease, *worker, 0) for lease in leases for worker in list(lease.workers)]
-    each = [(cursor[0], output) for cursor, output in _read(cursors, 0, insist=True)]
+    deadline = time.monotonic() + (leases[0].options.acquire_timeout if seconds is None else seconds)
+    each = [(cursor[0], output) for cursor, output in _read(cursors, 0, deadline)]
     return "".join(_lines(lease, output.text, labelled=lease.first is not None) for lease, output in each)
 
 
@@ -79,7 +81,7 @@ def _print_new(leases: Iterable[Lease], wait: float) -> None:
             if "output" in lease.grant.features
             and (offset := _followed.get(lease, {}).get(worker, 0)) is not None
         ]
-    for (lease, _, worker, _, offset), output in _read(cursors, wait, insist=False):
+    for (lease, _, worker, _, offset), output in _read(cursors, wait):
         with _lock:
             if (offsets := _followed.get(lease)) is None or offsets.get(worker, 0) != offset:
                 continue  # another thread has printed this
@@ -91,16 +93,16 @@ def _print_new(leases: Iterable[Lease], wait: float) -> None:
                     print(_lines(lease, output.text, labelled=True), end="", flush=True)
 
 
-def _read(cursors: list[Cursor], wait: float, *, insist: bool) -> list[tuple[Cursor, Output]]:
-    """One call to each farm. Only `insist` raises, and only for the farm that a lease is on now."""
+def _read(cursors: list[Cursor], wait: float, deadline: float | None = None) -> list[tuple[Cursor, Output]]:
+    """One call to each farm. It raises only with a `deadline`, and only for a lease's present farm."""
     by_farm: dict[Any, list[Cursor]] = {}
     for cursor in cursors:
         by_farm.setdefault(cursor[1].address, []).append(cursor)
 
     def ask(own: list[Cursor]) -> list[tuple[Cursor, Output]]:
         (lease, farm, *_), arguments = own[-1], {"cursors": [cursor[2:] for cursor in own], "wait": wait}
-        if insist and farm is lease.streams[0].farm:
-            answer = farm.insist("output", time.monotonic() + lease.options.acquire_timeout, **arguments)
+        if deadline is not None and farm is lease.streams[0].farm:
+            answer = farm.insist("output", deadline, **arguments)
         else:
             try:
                 answer = farm.call("output", wait + 3, **arguments)
@@ -108,7 +110,7 @@ def _read(cursors: list[Cursor], wait: float, *, insist: bool) -> list[tuple[Cur
                 return []
         return list(zip(own, parse(answer, list[Output]), strict=False))
 
-    shares: list[Any] = in_parallel(ask, list(by_farm.values()), fail_fast=insist)
+    shares: list[Any] = in_parallel(ask, list(by_farm.values()), fail_fast=deadline is not None)
     order = {id(cursor): at for at, cursor in enumerate(cursors)}
     pairs = [pair for share in shares if not isinstance(share, Exception) for pair in share]
     return sorted(pairs, key=lambda pair: order[id(pair[0])])

@@ -9,7 +9,6 @@ import contextlib
 import math
 import os
 import threading
-import warnings
 from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import Any
@@ -29,7 +28,6 @@ from farm_client.transport.procedures import Control, Recovery, Runner
 _REVIEW_SECONDS = 0.1
 _RECOVERY_SECONDS = 0.001  # how often we look whether a recovery has finished
 _FRESH_SECONDS = 0.5  # an older failure of a recovery is not raised, since the farm may be back
-_MOST_WARNINGS = 1000
 _FORKED = "This env belongs to the process that made it. Make another one after forking."
 _pid = os.getpid()  # kept here, since asking for it at each step would be a system call
 
@@ -239,12 +237,8 @@ class Driver:
 
     def _warn(self) -> None:
         for lease in self.leases:
-            while lease.warnings:
-                if isinstance(warning := lease.warnings.popleft(), str):
-                    warnings.warn(warning, stacklevel=2)
-                elif warning not in self._warned and len(self._warned) < _MOST_WARNINGS:
-                    self._warned.add(warning)
-                    env_warnings.issue(warning)
+            if lease.warnings:
+                env_warnings.issue_new(lease.warnings, self._warned)
 
 
 def _has_crashed(call: Call) -> bool:

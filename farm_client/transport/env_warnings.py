@@ -4,9 +4,22 @@ import builtins
 import functools
 import sys
 import warnings
+from collections import deque
 
 from farm_client.protocol.messages import EnvWarning
 from farm_client.protocol.text import plain_lines, printable
+
+_MOST_WARNINGS = 1000
+
+
+def issue_new(pending: deque[str | EnvWarning], issued: set[EnvWarning]) -> None:
+    """Empties a lease's warnings. Ours are text; each of the env's is issued once."""
+    while pending:
+        if isinstance(warning := pending.popleft(), str):
+            warnings.warn(warning, stacklevel=3)
+        elif warning not in issued and len(issued) < _MOST_WARNINGS:
+            issued.add(warning)
+            issue(warning)
 
 
 def issue(warning: EnvWarning) -> None:

@@ -1,0 +1,200 @@
+"""One env on a farm, with coroutines for methods."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from farm_client import env as blocking
+from farm_client import snapshot as snapshots
+from farm_client.aio import opening
+from farm_client.aio.control import Control
+from farm_client.aio.driver import Driver
+from farm_client.aio.snapshot import Snapshot, free
+from farm_client.aio.waiting import detached
+from farm_client.core.lease import Call
+from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
+from farm_client.core.saved import Saved
+from farm_client.farms.address import Addresses
+from farm_client.farms.fleet import Fleet
+from farm_client.launch import copies, output, recipes, setting_up
+from farm_client.launch.py_modules import PyModules
+from farm_client.launch.recipes import EnvLike, WrapperLike
+from farm_client.protocol.compression import Compress
+from farm_client.protocol.errors import EnvError
+from farm_client.protocol.messages import Op
+from farm_client.protocol.replies import encode_action
+from farm_client.protocol.values import Message, encode
+from farm_client.single import SingleEnv, plan_env
+from farm_client.spec import remote_spec
+from farm_client.support import pickling
+
+_NO_WINDOW = "A window would block the event loop. Use render_mode='rgb_array', and `await env.render()`."
+
+
+class RemoteEnv(SingleEnv):
+    """Made by `make`, `resume` or `fork`. Any task of that loop may use it, and calls run in turn."""
+
+    def __init__(self, driver: Driver, arguments: dict[str, Any]) -> None:
+        self._driver = driver
+        super().__init__(driver.lease, arguments)
+        self.spec = remote_spec(self._description.spec, arguments) if self._description.spec else None
+
+    async def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> blocking.Reset:
+        reset: blocking.Reset = await self._request(Op.RESET, self._begin_episode(seed, options))
+        return reset
+
+    async def step(self, action: Any) -> blocking.Step:
+        step: blocking.Step = await self._request(Op.STEP, encode_action(action))
+        return step
+
+    async def render(self) -> Any:
+        try:
+            return self._drawn(await self.call("render"))
+        except EnvError as error:
+            return self._frame_after(error)
+
+    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method of the remote env or of one of its wrappers."""
+        return (await self._ask(Op.CALL, name, args, kwargs))[1]
+
+    async def apply(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Runs `function(env, *args)` on the farm, with the real env, and returns a copy of its result."""
+        return (await self._ask(Op.APPLY, *pickling.application(function, args), [None]))[1]
+
+    async def has_wrapper_attr(self, name: str) -> bool:
+        return bool((await self._ask(Op.HAS, name))[1])
+
+    async def get_wrapper_attr(self, name: str) -> Any:
+        """A copy of the remote attribute; for a method, a coroutine function that calls it."""
+        *_, is_method, value = await self._ask(Op.GET, name)
+        return functools.partial(self.call, name) if is_method else value
+
+    async def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        return bool((await self._ask(Op.SET, name, [value], force))[1])
+
+    async def logs(self) -> str:
+        """What the env has printed, also on the workers that it had before a crash or a recycle."""
+        self._driver.check_loop()
+        lease, control = self._lease, self._driver.control
+        farm, seconds = lease.streams[0].farm, lease.options.acquire_timeout
+        return await control.insist(output.logs, farm, seconds, lambda: output.logs([lease], 0))
+
+    async def snapshot(self, keep: float | None = None) -> Snapshot:
+        """The present state. It lives until it or this env is closed, or for `keep` seconds regardless."""
+        call = Call(self._lease, Op.SNAPSHOT, encode((snapshots.checked_keep(keep),)))
+        try:
+            await self._driver.complete(call)
+        except (Exception, asyncio.CancelledError):
+            if call.queued:
+                detached(self._discard_snapshot(call))
+            raise
+        if error := copies._refusal(call):
+            raise error
+        layer = snapshots.Layer(blocking.RemoteEnv, self._form(), copy.deepcopy(self._client_state()))
+        return Snapshot(call.results, self._lease.options, [layer], self._driver.control.fleet)
+
+    async def restore(self, snapshot: snapshots.Snapshot) -> None:
+        """Goes back to the snapshot's state, any number of times. It may be of any env made alike."""
+        (saved,) = snapshots.checked(snapshot)._parts_for([(blocking.RemoteEnv, self._form())], [self._lease])
+        await self._driver.complete(call := Call(self._lease, Op.RESUME, encode(()), saved=saved))
+        if call.errors:
+            raise call.errors[0]
+        self._rewind(snapshot._layers[0].state)
+
+    async def fork(self, count: int = 1) -> list[RemoteEnv]:
+        """New envs in the present state, all or none. Each goes its own way, and must be closed."""
+        count, drivers = positive("count", count), list[Driver]()
+        async with opening.closed_on_error(drivers), await self.snapshot() as snapshot:
+            twins = await _copies(snapshot, self._driver.control, count)
+            drivers += [twin._driver for twin in twins]
+        return twins
+
+    async def close(self) -> None:
+        """Releases the lease, in mid-step too. It never fails, and a second call does nothing."""
+        await self._driver.close()
+
+    async def __aenter__(self) -> RemoteEnv:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(RuntimeError):  # its loop has been closed, and has let go of the sockets
+            self._driver.loop.call_soon_threadsafe(self._driver.begin_closing)
+
+    def __getstate__(self) -> None:
+        raise TypeError("A remote env cannot be pickled or copied. Use `fork`, or pass on a snapshot.")
+
+    async def _ask(self, op: int, *args: Any) -> Any:
+        return await self._request(op, encode(args, "arguments"))
+
+    async def _request(self, op: int, message: Message) -> Any:
+        await self._driver.complete(call := Call(self._lease, op, message))
+        if self._description is not self._lease.description:
+            self._follow_spaces()
+        if call.errors:
+            raise call.errors[0]
+        return self._sole(call.results)
+
+    async def _discard_snapshot(self, call: Call) -> None:
+        """Nobody waits for it any more, but the worker may still take it."""
+        await self._driver.outlast(call)
+        taken: list[Saved] = call.results or []
+        await free(self._driver.control, copies.ids(taken))
+
+
+async def make(
+    env: EnvLike = None,
+    address: Addresses = None,
+    *,
+    token: str | None = None,
+    wrappers: Iterable[WrapperLike] = (),
+    call_timeout: float | None = None,
+    acquire_timeout: float = 60,
+    on_crash: OnCrash = "raise",
+    compress: Compress = "auto",
+    journal_bytes: int = JOURNAL_BYTES,
+    py_modules: PyModules = None,
+    forward_output: bool = False,
+    env_kwargs: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> RemoteEnv:
+    """As `farm_client.make`. Tasks get room in turn, and `acquire_timeout` starts anew whenever one has."""
+    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
+    if ((env_kwargs or {}) | kwargs).get("render_mode") == "human":
+        raise ValueError(_NO_WINDOW)
+    plan = functools.partial(plan_env, env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)
+    driver, planned = await opening.open_env(Fleet(address, token), recipes.label(env), plan, acquire_timeout)
+    return RemoteEnv(driver, planned.arguments)
+
+
+async def resume(
+    snapshot: snapshots.Snapshot, address: Addresses = None, *, token: str | None = None
+) -> RemoteEnv:
+    """As `farm_client.resume`, for a snapshot that either client took of a single env."""
+    layers = snapshots.checked(snapshot)._layers
+    if [layer.kind for layer in layers] != [blocking.RemoteEnv]:
+        raise ValueError(f"The snapshot is of {layers[-1].form}, not of one env. Use farm_client.resume.")
+    if layers[0].state["human"]:
+        raise ValueError(_NO_WINDOW)
+    return (await _copies(snapshot, Control(snapshot._reach(address, token)), 1))[0]
+
+
+async def _copies(snapshot: snapshots.Snapshot, control: Control, count: int) -> list[RemoteEnv]:
+    (saved,), state = snapshot._open_parts(), snapshot._layers[0].state
+    options = setting_up.surrounded(control.fleet, snapshot._options)
+    drivers = await opening.open_copies(control, saved, options, count)
+    snapshot._note_home(control.fleet)
+    twins = [RemoteEnv(driver, {"env": saved.env} | state["arguments"]) for driver in drivers]
+    for twin in twins:
+        generators = copy.deepcopy(state["generators"])
+        snapshots.set_generators(generators, twin.observation_space, twin.action_space)
+    return twins

@@ -1,0 +1,44 @@
+"""A snapshot that can be closed without blocking the loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from time import monotonic
+
+from farm_client import snapshot
+from farm_client.aio.control import Control
+from farm_client.aio.waiting import detached
+from farm_client.farms import snapshots
+from farm_client.farms.farm import Farm
+from farm_client.launch import copies
+from farm_client.protocol.errors import FarmUnavailable
+
+
+class Snapshot(snapshot.Snapshot):
+    """On a loop, use `async with` or `aclose`, since `close` blocks. Either client can resume it."""
+
+    async def aclose(self) -> None:
+        """Frees it on the farm. It never raises, and goes on if its caller is cancelled."""
+        if not self._closed:
+            self._closed = True
+            await asyncio.wait([detached(free(Control(self._reach()), copies.ids(self._parts)))])
+
+    async def __aenter__(self) -> Snapshot:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+
+async def free(control: Control, ids: list[str]) -> None:
+    queued = monotonic()
+
+    def close() -> None:
+        with contextlib.suppress(FarmUnavailable, ValueError):  # they end with their env or their time
+            if isinstance(farm := control.fleet.alone(), Farm):
+                farm.check_up_since(queued)
+            snapshots.close(control.fleet, ids)
+
+    if ids:
+        await control.run(free, close)
