@@ -1,0 +1,156 @@
+"""Tasks of `farm_client.aio` that wait for room. `FULL_SIZE=1` serves all of the ten thousand."""
+
+import asyncio
+import random
+import threading
+import time
+
+import pytest
+
+import farm_client
+from aio_sims import Gate
+from aio_tools import FULL_SIZE, cancel, connections_to, on_a_loop, play_alike, stuck_in_a_step, until
+from farm_client import aio
+from harness import Box
+from sims import Gated, Walk
+
+pytestmark = pytest.mark.slow
+ASKING = 4  # tasks at the head of a queue, which ask the farm
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    """No lease runs out here, so one that leaks stays to be seen."""
+    flags = "--allow-code", "--preload", "sims", "--workers", 2, "--grace", 600
+    box = Box(tmp_path_factory.mktemp("queue"), *flags)
+    yield box
+    box.stop()
+
+
+def room(box):
+    return box.call("offer")["room"]
+
+
+def start_making(box, **options):
+    return asyncio.ensure_future(aio.make("Walk-v0", box.address, **options))
+
+
+@pytest.mark.timeout(600)
+@on_a_loop
+async def test_ten_thousand_tasks_share_room_for_a_hundred(serve):
+    box, wanted = serve("--preload", "sims", "--reuse", "--workers", 100), 10_000 if FULL_SIZE else 600
+    threads, order, go = threading.active_count(), [], asyncio.Event()
+
+    async def episode(number):
+        async with await aio.make("Walk-v0", box.address, remember=False) as env:
+            order.append(number)
+            await go.wait()
+            await play_alike(env, Walk(remember=False), 1, seed=number)
+
+    tasks = [asyncio.ensure_future(episode(number)) for number in range(10_000)]
+    await until(lambda: len(order) == 100 and box.status()["waiting"] == ASKING, 60)
+    assert max(order) < 100 + ASKING
+    assert connections_to(box) == 100 + ASKING
+    assert threading.active_count() <= threads + ASKING
+    go.set()
+    await asyncio.gather(*tasks[:wanted])
+    for task in tasks:
+        task.cancel()
+    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    assert not [one for one in outcomes if isinstance(one, Exception)]
+    # Those that hold room at one time may finish building in any order.
+    assert max(number - place for place, number in enumerate(order)) < 100 + ASKING
+    await until(lambda: room(box) == 100, 5)
+
+
+@on_a_loop
+async def test_tasks_are_served_in_turn_and_none_times_out_while_the_queue_moves(box):
+    order, start = [], time.monotonic()
+
+    async def episode(number):
+        async with await aio.make("Walk-v0", box.address, acquire_timeout=1.5):
+            order.append(number)
+            await asyncio.sleep(0.2)
+
+    await asyncio.gather(*map(episode, range(30)))
+    assert time.monotonic() - start > 2 * 1.5
+    assert max(abs(number - place) for place, number in enumerate(order)) <= ASKING, order
+
+
+@on_a_loop
+async def test_all_tasks_time_out_when_the_queue_stands_still(box):
+    async with await start_making(box), await start_making(box):
+        waiting = [start_making(box, acquire_timeout=0.3) for _ in range(50)]
+        errors = await asyncio.gather(*waiting, return_exceptions=True)
+    assert all(isinstance(one, farm_client.FarmFull) and "acquire_timeout" in str(one) for one in errors)
+
+
+@on_a_loop
+async def test_a_fork_goes_before_the_new_envs_that_wait(box):
+    async with await start_making(box) as env, await start_making(box) as other:
+        waiting = [start_making(box) for _ in range(10)]
+        await until(lambda: box.status()["waiting"] == ASKING)
+        forking = asyncio.ensure_future(env.fork())
+        await until(lambda: box.status()["waiting"] == 1)
+        await other.close()
+        async with (await forking)[0]:
+            await cancel(*waiting)
+    await until(lambda: room(box) == 2, 5)
+
+
+@on_a_loop
+async def test_a_make_that_is_cancelled_in_the_queue_or_in_the_constructor_leaks_no_lease(box, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    async with await start_making(box):
+        building = asyncio.ensure_future(aio.make(Gated, box.address, gate=str(gate)))
+        await until(gate.read_text)
+        waiting = [start_making(box) for _ in range(10)]
+        await until(lambda: box.status()["waiting"] == ASKING)
+        await cancel(*waiting)
+        await until(lambda: not box.status()["waiting"], 5)
+        await cancel(building)
+    assert (room(box), connections_to(box)) == (2, 0)
+
+
+@pytest.mark.parametrize("what", ["make", "fork", "restore"])
+@on_a_loop
+async def test_cancelling_at_random_moments_leaks_no_lease_and_no_snapshot(box, what):
+    chance, cancelled, made = random.Random(0), 0, []  # kept, since dropping an env would free it too
+    async with await start_making(box) as env:
+        await env.reset(seed=0)
+        async with await env.snapshot() as snapshot:
+            work = {
+                "make": lambda: start_making(box),
+                "fork": env.fork,
+                "restore": lambda: env.restore(snapshot),
+            }
+            for _ in range(30):
+                task = asyncio.ensure_future(work[what]())
+                await asyncio.wait([task], timeout=10 ** chance.uniform(-3.5, -1.2))
+                task.cancel()
+                await asyncio.wait([task])
+                cancelled += task.cancelled()
+                if not task.cancelled() and (result := task.result()):
+                    made.append(result[0] if what == "fork" else result)
+                    await made[-1].close()
+            await env.step(0)
+        await until(lambda: room(box) == 1 and not box.status()["snapshots"], 5)
+    assert cancelled and room(box) == 2
+
+
+@on_a_loop
+async def test_leaving_in_mid_step_frees_the_worker_for_the_next_task(box, tmp_path):
+    gate, entered = tmp_path / "gate", asyncio.get_running_loop().create_future()
+
+    async def episode():
+        async with await aio.make(Gate, box.address, gate=str(gate)) as env:
+            await env.reset()
+            entered.set_result(step := await stuck_in_a_step(env, gate))
+            await step
+
+    async with await start_making(box):
+        task = asyncio.ensure_future(episode())
+        await entered
+        await cancel(task)
+        async with await start_making(box, acquire_timeout=0) as env:  # while that step would still wait
+            await play_alike(env, Walk(), 3)
