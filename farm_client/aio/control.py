@@ -91,7 +91,8 @@ class Control:
         match effect:
             case effects.Open(_, ticket, deadline):
                 sock = await self.run((kind, farm), lambda: farm.dial_worker(ticket), socket.socket.close)
-                return await _finish_opening(farm, sock, deadline)
+                farm.note_opened(ticket, wire := await _finish_opening(farm, sock, deadline))
+                return wire
             case effects.AskTicket(_, _, seconds, kill):
                 return await self.insist((kind, kill), farm, seconds, lambda: self._block(effect, 0))
             case effects.Upload(_, _, seconds):
@@ -147,5 +148,4 @@ async def _finish_opening(farm: Farm, sock: socket.socket, deadline: float) -> W
     except BaseException:
         wire.close()
         raise
-    farm.wires.add(wire)
     return wire

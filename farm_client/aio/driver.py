@@ -93,6 +93,13 @@ class Driver:
             with contextlib.suppress(Warning):
                 self.issue_warnings()
 
+    def drop(self) -> None:
+        """For any thread, when nobody has the env any more."""
+        try:
+            self.loop.call_soon_threadsafe(self.begin_closing)
+        except RuntimeError:  # the loop has been closed, so the farm frees the env after its grace time
+            self._hang_up()
+
     def begin_closing(self) -> asyncio.Task[None]:
         if not self._closing:
             self._watch([])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable
@@ -127,8 +126,7 @@ class RemoteEnv(SingleEnv):
         await self.close()
 
     def __del__(self) -> None:
-        with contextlib.suppress(RuntimeError):  # its loop has been closed, and has let go of the sockets
-            self._driver.loop.call_soon_threadsafe(self._driver.begin_closing)
+        self._driver.drop()
 
     def __getstate__(self) -> None:
         raise TypeError("A remote env cannot be pickled or copied. Use `fork`, or pass on a snapshot.")

@@ -43,6 +43,7 @@ class Connection:
         self.name, self.location = str(address), (address.ip or address.host, address.port)
         self.down_since: float | None = None
         self.wires: weakref.WeakSet[Wire] = weakref.WeakSet()  # to its workers
+        self.unopened: dict[object, float] = {}  # by ticket: until when a new lease counts without a wire
 
     def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
         """One attempt, which takes at most `seconds`."""
@@ -83,11 +84,15 @@ class Connection:
             if isinstance(sock, ssl.SSLSocket):
                 sock.settimeout(_time_left(deadline))
                 tls.shake_hands(sock, self.address)
-            self.wires.add(wire := Wire(sock))
+            self.note_opened(ticket, wire := Wire(sock))
         except BaseException:
             sock.close()
             raise
         return wire
+
+    def note_opened(self, ticket: str, wire: Wire) -> None:
+        self.wires.add(wire)
+        self.unopened.pop(ticket, None)
 
     def dial_worker(self, ticket: str) -> socket.socket:
         """Does not wait for the worker, so the TLS handshake is still to be done."""

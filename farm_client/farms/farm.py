@@ -2,20 +2,24 @@
 
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from farm_client.farms.address import Address
 from farm_client.farms.connection import CALL_SECONDS, Connection
-from farm_client.protocol.errors import FarmError, FarmUnavailable
-from farm_client.protocol.messages import Offer, parse
+from farm_client.protocol.errors import FarmError, FarmFull, FarmUnavailable
+from farm_client.protocol.messages import Grant, Offer, parse
+
+Granted = tuple[Connection, Grant]
 
 FAILOVER_SECONDS = 5.0  # longer than a daemon's restart
 PROBE_SECONDS = 2.0
 _SHORTEST_REST, _LONGEST_REST = 0.25, 5.0
 _SLOW_FAILURE_SECONDS = 1.0
 
-# Every `make` has a fleet of its own. All the fleets of a process share these two, by host and port.
+# Every `make` has a fleet of its own. All the fleets of a process share these, by host and port.
 _wires: dict[tuple[str, int], weakref.WeakSet[Any]] = {}
+_unopened: dict[tuple[str, int], dict[object, float]] = {}
 _silent_until: dict[tuple[str, int], float] = {}
 
 
@@ -23,6 +27,7 @@ class Farm(Connection):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self.wires = _wires.setdefault(self.location, weakref.WeakSet())
+        self.unopened = _unopened.setdefault(self.location, {})
         self.dispensable = False  # there are other farms to turn to
         self.identity: str | None = None  # of the daemon that last made an offer
         self.failure: FarmError | None = None
@@ -70,9 +75,31 @@ class Farm(Connection):
         self.identity = offer.farm
         if (limit := self.address.max_workers) is None:
             return offer
-        room = max(0, min(offer.room, limit - sum(not wire.closed for wire in list(self.wires))))
+        room = max(0, min(offer.room, limit - self._taken()))
         capacity = min(offer.capacity, limit)
         return Offer(offer.farm, min(offer.cores, limit), capacity, room, offer.reason)
+
+    def within_limit(self, count: int, lease: Callable[[], list[Granted]]) -> list[Granted]:
+        """Calls `lease`, unless other threads have used up the farm file's limit since the offer."""
+        if (limit := self.address.max_workers) is None:
+            return lease()
+        claims = dict.fromkeys((object() for _ in range(count)), time.monotonic() + 2 * CALL_SECONDS)
+        self.unopened.update(claims)  # before counting, so that two threads cannot both take the last
+        try:
+            if self._taken() > limit:
+                raise FarmFull(f"Farm {self.name}: this process has the {limit} that the farm file allows.")
+            granted = lease()
+            self.unopened.update({grant.ticket: time.monotonic() + CALL_SECONDS for _, grant in granted})
+            return granted
+        finally:
+            for claim in claims:
+                self.unopened.pop(claim, None)
+
+    def _taken(self) -> int:
+        for key, until in self.unopened.copy().items():
+            if until < time.monotonic():
+                self.unopened.pop(key, None)
+        return len(self.unopened) + sum(not wire.closed for wire in list(self.wires))
 
     def back_off(self, error: FarmError) -> None:
         """Each rest is as long as the farm has been down, so they double."""

@@ -15,6 +15,7 @@ from farm_client.farms import address as addressing
 from farm_client.farms.address import Address, Addresses
 from farm_client.farms.connection import FIRST_CONTACT_SECONDS, Connection, attempts
 from farm_client.farms.farm import FAILOVER_SECONDS, PROBE_SECONDS, Farm
+from farm_client.farms.farm import Granted as Granted
 from farm_client.farms.uploads import Archive
 from farm_client.protocol import VERSION
 from farm_client.protocol.errors import (
@@ -31,7 +32,6 @@ from farm_client.support.parallel import in_parallel
 
 log = logging.getLogger("farm_client")
 
-Granted = tuple[Connection, Grant]
 Offers = dict[Farm, Offer]
 T = TypeVar("T")
 
@@ -219,7 +219,13 @@ class Fleet:
     ) -> list[Granted]:
         """Farms share no transaction: take without waiting, and on a shortfall give all back."""
         farms = list(shares)
-        answers = in_parallel(lambda farm: lease_on(farm, env, shares[farm], time.monotonic()), farms)
+
+        def take(farm: Farm) -> list[Granted]:
+            return farm.within_limit(
+                shares[farm], lambda: lease_on(farm, env, shares[farm], time.monotonic())
+            )
+
+        answers = in_parallel(take, farms)
         granted = [one for answer in answers if not isinstance(answer, Exception) for one in answer]
         refusals = {m: error for m, error in zip(farms, answers, strict=True) if isinstance(error, Exception)}
         if refusals and all_or_none:
@@ -290,6 +296,7 @@ def lease_on(farm: Connection, env: str | None, count: int, deadline: float, **m
 
 def give_back(granted: Granted) -> None:
     farm, grant = granted
+    farm.unopened.pop(grant.ticket, None)
     farm.call("leave", PROBE_SECONDS, id=grant.lease, worker=grant.worker)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import farm_client
 from aio_sims import Gate
-from aio_tools import cancel, on_a_loop, play_alike, step_alike, stuck_in_a_step, until
+from aio_tools import cancel, connections_to, on_a_loop, play_alike, step_alike, stuck_in_a_step, until
 from farm_client import aio
 from farm_client.core.lease import Lease
 from harness import Box, Relay, assert_same
@@ -188,6 +188,31 @@ async def test_a_fleet_spreads_envs_and_replays_those_of_a_lost_farm_on_another(
     await asyncio.gather(*(env.close() for env in envs))
     await (await waiting).close()
     await until(lambda: not spare.held())
+
+
+@on_a_loop
+async def test_tasks_that_ask_at_once_keep_to_the_limit_in_a_farm_file(box, tmp_path):
+    (tmp_path / "farms").write_text(f"{box.address} 2\n")
+    playing, held = set(), []
+
+    async def episode():
+        async with await aio.make("Walk-v0", f"@{tmp_path / 'farms'}") as env:
+            playing.add(env)
+            held.append(len(playing))
+            await asyncio.sleep(0.2)
+            playing.remove(env)
+
+    await asyncio.gather(*(episode() for _ in range(6)))
+    assert max(held) <= 2
+
+
+def test_an_env_that_is_dropped_after_its_loop_has_ended_hangs_up(box):
+    env = asyncio.run(aio.make("Walk-v0", box.address))
+    lease_id = env.lease_id
+    assert connections_to(box) == 1
+    del env
+    assert connections_to(box) == 0
+    box.call("release", id=lease_id)
 
 
 @on_a_loop

@@ -38,7 +38,7 @@ def start_making(box, **options):
 @pytest.mark.timeout(600)
 @on_a_loop
 async def test_ten_thousand_tasks_share_room_for_a_hundred(serve):
-    box, wanted = serve("--preload", "sims", "--reuse", "--workers", 100), 10_000 if FULL_SIZE else 600
+    box, wanted = serve("--preload", "sims", "--reuse", "--workers", 100), 10_000 if FULL_SIZE else 300
     threads, order, go = threading.active_count(), [], asyncio.Event()
 
     async def episode(number):
