@@ -40,7 +40,11 @@ _OURS = ("host", "state_dir", "owner", "path")  # they make the farm private, an
 
 
 class LocalFarm:
-    """Made by `local`. Use it as a context manager, or call `close`."""
+    """A running private farm. `farm.local` returns it. Use it as a context manager, or call `close`.
+
+    Attributes:
+        address: Its URL, token included, to pass to `make` or `make_vec`.
+    """
 
     def __init__(self, address: str, parts: contextlib.ExitStack) -> None:
         self.address = address  # a URL with the token in it
@@ -64,11 +68,14 @@ class LocalFarm:
 def local(
     workers: int | None = None, *, isolation: Literal["process", "thread"] = "process", **settings: Any
 ) -> LocalFarm:
-    """Starts a farm on a free loopback port. It allows code, and stops when this process exits or dies.
+    """Starts a private farm on a free loopback port, and returns a `LocalFarm`.
 
-    `settings` are the flags of `farm serve`, such as `reuse=True`, `recycle_resets=50`,
-    `imports=["my_envs"]` or `envs=["Mine=my_envs:make"]`. With `isolation="thread"` the envs run in
-    threads of this process, where breakpoints work, and deadlines and crash isolation are off.
+    The farm allows code, and stops when this process exits or dies. `workers` and `settings` are the flags of
+    `farm serve`, such as `reuse=True`, `recycle_resets=50`, `imports=["my_envs"]` or
+    `envs=["Mine=my_envs:make"]`.
+
+    With `isolation="thread"` the envs run in threads of this process. Breakpoints then work, but calls have
+    no deadline and an env's crash ends this process. See docs/guide/embedded.md.
     """
     if isolation not in ("process", "thread"):
         raise ValueError(f"isolation must be 'process' or 'thread', not {isolation!r}.")

@@ -42,14 +42,28 @@ _OURS = frozenset({
 
 
 class Pending(Generic[T]):
-    """A call that has been made. Its result is its own, whenever it is collected."""
+    """A reset or step that has been started. `reset_async` and `step_async` return it.
+
+    Attributes:
+        result: Call `result()` to wait for what `reset` or `step` would have returned. Results may be
+            collected in any order.
+    """
 
     def __init__(self, collect: Callable[[], T]) -> None:
         self.result = collect
 
 
 class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
-    """Made by `make` or `attach`. Any thread may use it."""
+    """A `gymnasium.Env` that runs on a farm. `make` and `attach` return it, and any thread may use it.
+
+    Public attributes that are not listed here are read and assigned on the remote env.
+
+    Attributes:
+        observation_space: The remote env's observation space. It follows changes on the farm.
+        action_space: The remote env's action space. It follows changes on the farm.
+        metadata: The remote env's metadata.
+        render_mode: The render mode that the env was made with.
+    """
 
     def __init__(
         self,
@@ -72,11 +86,12 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
 
     @property
     def bytes_moved(self) -> int:
-        """Both ways, on the stream that is open now."""
+        """The bytes sent and received on the present connection to the worker."""
         return self._driver.bytes_moved
 
     @property
     def spec(self) -> EnvSpec | None:
+        """The remote env's spec, or None. Its `make` gives another remote env. It holds no token."""
         return self._spec
 
     @spec.setter
@@ -86,29 +101,33 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
             self._spec = without_token(spec)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
+        """Starts an episode, and returns `(observation, info)`."""
         result = self.reset_async(seed=seed, options=options).result()
         for name in filter(self._is_remote, vars(self).copy()):
             delattr(self, name)  # the env has created it since, and ours would hide it
         return result
 
     def step(self, action: Any) -> Step:
+        """Takes one step, and returns `(observation, reward, terminated, truncated, info)`."""
         step: Step = self._collect(self._start(Op.STEP, encode_action(action)))
         return step
 
     def reset_async(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> Pending[Reset]:
+        """Starts a reset without waiting for it, and returns a `Pending`."""
         super().reset(seed=plain_seed(seed))  # Gymnasium's checker looks at our own generator
         call = self._start(Op.RESET, self._begin_episode(seed, options))
         return Pending(functools.partial(self._collect, call))
 
     def step_async(self, action: Any) -> Pending[Step]:
+        """Starts a step without waiting for it, and returns a `Pending`."""
         return Pending(functools.partial(self._collect, self._start(Op.STEP, encode_action(action))))
 
     def step_many(self, actions: Iterable[Any]) -> list[Step]:
-        """One round trip for many steps. The list ends early where the episode does.
+        """Takes a step for each action, all in one round trip, and returns a list of their results.
 
-        If a step raises, the error's `steps` has those before it.
+        It stops early if the episode ends. If a step raises, the error's `steps` has the results before it.
         """
         actions = list(actions)
         call = self._start(Op.STEP_MANY, encode(actions, "actions"), len(actions) or 1)
@@ -122,38 +141,47 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         return steps
 
     def render(self) -> Any:
+        """Returns the env's frame. With `render_mode="human"` it returns None, and a window shows it."""
         return None if self._screen else self._frame()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a method of the remote env or of one of its wrappers."""
+        """Calls a method of the remote env or of one of its wrappers, and returns a copy of its result."""
         return self._ask(Op.CALL, name, args, kwargs)[1]
 
     def apply(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        """Runs `function(env, *args)` on the farm, with the real env, and returns a copy of its result."""
+        """Runs `function(env, *args)` on the farm, with the real env, and returns a copy of its result.
+
+        The farm needs `--allow-code`.
+        """
         return self._ask(Op.APPLY, *pickling.application(function, args), [None])[1]
 
     def logs(self) -> str:
-        """What the env has printed, also on the workers that it had before a crash or a recycle."""
+        """Returns what the env has printed, including on workers that have since been replaced."""
         return output.logs(self._driver.leases)
 
     def has_wrapper_attr(self, name: str) -> bool:
+        """Returns whether the remote env or one of its wrappers has the attribute."""
         return name in _OURS or bool(self._ask(Op.HAS, name)[1])
 
     def get_wrapper_attr(self, name: str) -> Any:
-        """A copy of the remote attribute; for a method, a function that calls it."""
+        """Returns a copy of the remote attribute. For a method, that is a function that calls it."""
         if name in _OURS:
             return getattr(self, name)
         *_, is_method, value = self._ask(Op.GET, name)
         return functools.partial(self.call, name) if is_method else value
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        """Sets the attribute on the remote wrapper or env that has it, and returns whether it was set.
+
+        With `force=False`, an attribute that none of them has is not created.
+        """
         if name in _OURS:
             setattr(self, name, value)
             return True
         return bool(self._ask(Op.SET, name, [value], force)[1])
 
     def close(self) -> None:
-        """Releases the lease. It never raises, and a second call does nothing."""
+        """Closes the env and frees its worker. It never raises, and a second call does nothing."""
         self._driver.close()
         screen, self._screen = self._screen, None
         if screen:
@@ -267,12 +295,19 @@ def make(
     env_kwargs: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> RemoteEnv:
-    """Acquires an env on a farm.
+    """Makes an env on a farm, and returns it as a `RemoteEnv`.
 
-    `env` is an id, a factory (which needs `--allow-code`), or None if the farm serves just one env.
-    `wrappers` run on the farm, and `py_modules` sends it your own packages.
-    `kwargs` go to `gymnasium.make` there, and so do `env_kwargs`, which
-    is for names that clash with ours. docs/guide/client.md has the rest.
+    `env` is an id, a function that builds the env (which needs `--allow-code`), or None if the farm serves
+    just one env. `address` and `token` default to `FARM_ADDRESS` and `FARM_TOKEN`. `wrappers` are applied on
+    the farm.
+
+    `call_timeout` limits each call, and `acquire_timeout` the wait for a free worker, in seconds. `on_crash`
+    says what follows a worker's death: "raise" an error, "truncate" the episode, or "replay" it.
+    `journal_bytes` limits what is recorded for a replay. `compress` is for large arrays.
+
+    `py_modules` lists your own packages to send to the farm, and `forward_output` shows the env's prints
+    here. `kwargs` go to the env's constructor. So do `env_kwargs`, which is for names that `make` uses
+    itself. See docs/guide/client.md.
     """
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
     plan = plan_env(env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)
@@ -289,7 +324,10 @@ def attach(
     acquire_timeout: float = 60,
     compress: Compress = "auto",
 ) -> RemoteEnv:
-    """Takes over an env just as it is, in mid-episode too. Its earlier holder gets `LeaseLost`."""
+    """Takes over a running env by its `lease_id`, in mid-episode too, and returns a `RemoteEnv`.
+
+    The client that had it gets `LeaseLost`. The other arguments are as for `make`.
+    """
     options = Options(call_timeout, acquire_timeout, compress=compress)
     driver = opening.attach_lease(Fleet(address, token), lease_id, options)
     arguments = {"env": driver.leases[0].grant.env, "address": without_tokens(address)}

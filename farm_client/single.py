@@ -69,7 +69,7 @@ class SingleEnv:
 
     @property
     def lease_id(self) -> str:
-        """Whoever has this and the token can `attach` to the env."""
+        """The id under which the farm knows this env. With it and the token, a client can `attach`."""
         return self._lease.grant.lease
 
     def _begin_episode(self, seed: int | None, options: dict[str, Any] | None) -> Message:

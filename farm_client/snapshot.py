@@ -37,7 +37,11 @@ class Layer(NamedTuple):
 
 
 class Snapshot:
-    """Made by `snapshot`. It names a state that stays on the farm, so it is small. It holds no token."""
+    """A saved state of an env, for `restore` and `resume`. `env.snapshot()` returns it.
+
+    The state stays on the farm, so this object is small. It can be pickled, holds no token, and is a context
+    manager.
+    """
 
     def __init__(self, parts: list[Saved], options: Options, layers: list[Layer], fleet: Fleet) -> None:
         self._parts, self._options, self._layers = parts, options, layers
@@ -46,7 +50,7 @@ class Snapshot:
         self._closed = False
 
     def close(self) -> None:
-        """Frees it on the farm. Envs that were made from it go on. It never raises."""
+        """Frees the state on the farm. Envs that were made from it go on. It never raises."""
         if not self._closed:
             self._closed = True
             snapshots.close(self._reach(), copies.ids(self._parts))
@@ -125,9 +129,9 @@ def _as_data(saved: Saved) -> dict[str, Any]:
 
 
 def resume(snapshot: Snapshot, address: Addresses = None, *, token: str | None = None) -> Any:
-    """A new env, vector or adapter in the snapshot's state, with the same settings.
+    """Returns a new env, vector env or adapter in the snapshot's state, with the original's settings.
 
-    Any process may call it. The default address is the original's. docs/guide/snapshots.md has the rest.
+    Any process may call it. The default address is the original's. See docs/guide/snapshots.md.
     """
     return checked(snapshot)._copies(snapshot._reach(address, token), 1)[0]
 
@@ -136,10 +140,10 @@ class Copyable:
     """A subclass lies around a driver or another `Copyable`, and says what state it has at the client."""
 
     def snapshot(self, keep: float | None = None) -> Snapshot:
-        """The present state, in mid-episode too.
+        """Saves the present state on the farm, in mid-episode too, and returns a `Snapshot`.
 
-        It lives until it or this env is closed. With `keep` it lives for that many seconds, even if the env
-        is closed or its process killed.
+        The snapshot lasts until it or this env is closed. With `keep` it lasts for that many seconds, even if
+        the env is closed or this process is killed.
         """
         keep = checked_keep(keep)
         driver, objects = self._unwrap()
@@ -150,7 +154,10 @@ class Copyable:
         return Snapshot(parts, driver.leases[0].options, layers, driver.fleet)
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Goes back to the snapshot's state, any number of times. It may be of any env made alike."""
+        """Goes back to a snapshot's state, any number of times.
+
+        The snapshot may be of another env that was made with the same arguments.
+        """
         driver, objects = self._unwrap()
         forms = [(type(one), one._form()) for one in objects]
         copies.restore(driver, checked(snapshot)._parts_for(forms, driver.leases))
@@ -158,7 +165,7 @@ class Copyable:
             one._rewind(copy.deepcopy(layer.state))
 
     def fork(self: C, count: int = 1) -> list[C]:
-        """New envs in the present state, all or none. Each goes its own way, and must be closed."""
+        """Returns a list of `count` independent copies in the present state. Close each of them."""
         return self._fork(positive("count", count))
 
     def __deepcopy__(self: C, memo: dict[int, Any]) -> C:

@@ -30,9 +30,12 @@ _CALL_SECONDS = 60.0
 
 
 class RayFleet:
-    """Use it as a context manager, or call `close`.
+    """Farms on a Ray cluster, from `launch` or `find`. Use it as a context manager, or call `close`.
 
-    `address` names a farm file on the node that launched the fleet. It follows the cluster.
+    Attributes:
+        address: The address to pass to `make` or `make_vec`. It names a file on the launching node that lists
+            the farms, and is updated as nodes join and leave.
+        token: The token of all the farms.
     """
 
     def __init__(self, manager: Any, plan: Plan) -> None:
@@ -42,7 +45,7 @@ class RayFleet:
         self._file = plan.file
 
     def urls(self) -> list[str]:
-        """The farms as they are now, token included: an address for processes on other nodes."""
+        """Returns the present farms' URLs, token included. Use them as the address on other nodes."""
         return urls_of(self._sites(_CALL_SECONDS), self.token)
 
     def close(self) -> None:
@@ -105,11 +108,14 @@ def launch(
     flags: Sequence[str] = (),
     **settings: Any,
 ) -> RayFleet:
-    """Puts a farm on each chosen node of a running Ray cluster, and returns when they all serve.
+    """Starts a farm on each chosen node of a running Ray cluster. Returns a `RayFleet` once all serve.
 
-    Nodes are chosen by a custom `resource` and by `labels`. Each farm reserves `cpus`, or all that its
-    node has. A fleet with a `name` outlives this process. `settings` are the flags of `farm serve`, as
-    for `farm.local`, and `flags` are the same as on a command line. docs/operating/deploying.md has the rest.
+    Nodes are chosen by a custom `resource` and by `labels`. Each farm reserves `cpus`, or all that its node
+    has, and has `timeout` seconds to start. A fleet with a `name` outlives this process. `file` is where the
+    list of farms is written, and `token` is the token of all of them.
+
+    Give flags of `farm serve` as `settings`, as for `farm.local`, or in `flags`, as on a command line. See
+    docs/operating/deploying.md.
     """
     token = token or os.environ.get("FARM_TOKEN", "").strip() or secrets.token_hex(24)
     cpus = None if cpus is None else positive("cpus", cpus)
@@ -140,7 +146,7 @@ def launch(
 
 
 def find(name: str = "default") -> RayFleet:
-    """The fleet that `farm ray up`, or `launch(name=...)`, has left running."""
+    """Returns the `RayFleet` that `farm ray up`, or `launch(name=...)`, has left running."""
     _connect()
     if (manager := _named(name)) is None:
         raise FarmUnavailable(f"This Ray cluster has no fleet named {name!r}. Start one with `farm ray up`.")

@@ -36,7 +36,17 @@ _NO_WINDOW = "A window would block the event loop. Use render_mode='rgb_array', 
 
 
 class RemoteEnv(SingleEnv):
-    """Made by `make`, `resume` or `fork`. Any task of that loop may use it, and calls run in turn."""
+    """One env on a farm, with coroutines for methods. `make`, `resume` and `fork` return it.
+
+    Any task of the event loop that made it may use it. Calls run one at a time, in order.
+
+    Attributes:
+        observation_space: The remote env's observation space. It follows changes on the farm.
+        action_space: The remote env's action space. It follows changes on the farm.
+        metadata: The remote env's metadata.
+        render_mode: The render mode that the env was made with.
+        spec: The remote env's spec, or None. It holds no token.
+    """
 
     def __init__(self, driver: Driver, arguments: dict[str, Any]) -> None:
         self._driver = driver
@@ -46,47 +56,62 @@ class RemoteEnv(SingleEnv):
     async def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> blocking.Reset:
+        """Starts an episode, and returns `(observation, info)`."""
         reset: blocking.Reset = await self._request(Op.RESET, self._begin_episode(seed, options))
         return reset
 
     async def step(self, action: Any) -> blocking.Step:
+        """Takes one step, and returns `(observation, reward, terminated, truncated, info)`."""
         step: blocking.Step = await self._request(Op.STEP, encode_action(action))
         return step
 
     async def render(self) -> Any:
+        """Returns the env's frame."""
         try:
             return self._drawn(await self.call("render"))
         except EnvError as error:
             return self._frame_after(error)
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a method of the remote env or of one of its wrappers."""
+        """Calls a method of the remote env or of one of its wrappers, and returns a copy of its result."""
         return (await self._ask(Op.CALL, name, args, kwargs))[1]
 
     async def apply(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        """Runs `function(env, *args)` on the farm, with the real env, and returns a copy of its result."""
+        """Runs `function(env, *args)` on the farm, with the real env, and returns a copy of its result.
+
+        The farm needs `--allow-code`.
+        """
         return (await self._ask(Op.APPLY, *pickling.application(function, args), [None]))[1]
 
     async def has_wrapper_attr(self, name: str) -> bool:
+        """Returns whether the remote env or one of its wrappers has the attribute."""
         return bool((await self._ask(Op.HAS, name))[1])
 
     async def get_wrapper_attr(self, name: str) -> Any:
-        """A copy of the remote attribute; for a method, a coroutine function that calls it."""
+        """Returns a copy of the remote attribute. For a method, that is a coroutine function."""
         *_, is_method, value = await self._ask(Op.GET, name)
         return functools.partial(self.call, name) if is_method else value
 
     async def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        """Sets the attribute on the remote wrapper or env that has it, and returns whether it was set.
+
+        With `force=False`, an attribute that none of them has is not created.
+        """
         return bool((await self._ask(Op.SET, name, [value], force))[1])
 
     async def logs(self) -> str:
-        """What the env has printed, also on the workers that it had before a crash or a recycle."""
+        """Returns what the env has printed, including on workers that have since been replaced."""
         self._driver.check_loop()
         lease, control = self._lease, self._driver.control
         farm, seconds = lease.streams[0].farm, lease.options.acquire_timeout
         return await control.insist(output.logs, farm, seconds, lambda: output.logs([lease], 0))
 
     async def snapshot(self, keep: float | None = None) -> Snapshot:
-        """The present state. It lives until it or this env is closed, or for `keep` seconds regardless."""
+        """Saves the present state on the farm, in mid-episode too, and returns a `Snapshot`.
+
+        The snapshot lasts until it or this env is closed. With `keep` it lasts for that many seconds, even if
+        the env is closed or this process is killed.
+        """
         call = Call(self._lease, Op.SNAPSHOT, encode((snapshots.checked_keep(keep),)))
         try:
             await self._driver.complete(call)
@@ -100,7 +125,10 @@ class RemoteEnv(SingleEnv):
         return Snapshot(call.results, self._lease.options, [layer], self._driver.control.fleet)
 
     async def restore(self, snapshot: snapshots.Snapshot) -> None:
-        """Goes back to the snapshot's state, any number of times. It may be of any env made alike."""
+        """Goes back to a snapshot's state, any number of times.
+
+        The snapshot may be of another env that was made with the same arguments.
+        """
         (saved,) = snapshots.checked(snapshot)._parts_for([(blocking.RemoteEnv, self._form())], [self._lease])
         await self._driver.complete(call := Call(self._lease, Op.RESUME, encode(()), saved=saved))
         if call.errors:
@@ -108,7 +136,7 @@ class RemoteEnv(SingleEnv):
         self._rewind(snapshot._layers[0].state)
 
     async def fork(self, count: int = 1) -> list[RemoteEnv]:
-        """New envs in the present state, all or none. Each goes its own way, and must be closed."""
+        """Returns a list of `count` independent copies in the present state. Close each of them."""
         count, drivers = positive("count", count), list[Driver]()
         async with opening.closed_on_error(drivers), await self.snapshot() as snapshot:
             twins = await _copies(snapshot, self._driver.control, count)
@@ -116,7 +144,7 @@ class RemoteEnv(SingleEnv):
         return twins
 
     async def close(self) -> None:
-        """Releases the lease, in mid-step too. It never fails, and a second call does nothing."""
+        """Closes the env and frees its worker, in mid-step too. A second call does nothing."""
         await self._driver.close()
 
     async def __aenter__(self) -> RemoteEnv:
@@ -165,7 +193,11 @@ async def make(
     env_kwargs: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> RemoteEnv:
-    """As `farm_client.make`. Tasks get room in turn, and `acquire_timeout` starts anew whenever one has."""
+    """Makes an env on a farm, and returns it as an asyncio `RemoteEnv`.
+
+    The arguments are those of `farm_client.make`. If the farm is full, tasks queue for workers. Their
+    `acquire_timeout` starts anew each time that a task of the queue gets one.
+    """
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
     if ((env_kwargs or {}) | kwargs).get("render_mode") == "human":
         raise ValueError(_NO_WINDOW)
@@ -177,7 +209,7 @@ async def make(
 async def resume(
     snapshot: snapshots.Snapshot, address: Addresses = None, *, token: str | None = None
 ) -> RemoteEnv:
-    """As `farm_client.resume`, for a snapshot that either client took of a single env."""
+    """As `farm_client.resume`, for a single env. The snapshot may come from the blocking client too."""
     layers = snapshots.checked(snapshot)._layers
     if [layer.kind for layer in layers] != [blocking.RemoteEnv]:
         raise ValueError(f"The snapshot is of {layers[-1].form}, not of one env. Use farm_client.resume.")

@@ -16,10 +16,13 @@ from farm_client.protocol.errors import FarmUnavailable
 
 
 class Snapshot(snapshot.Snapshot):
-    """On a loop, use `async with` or `aclose`, since `close` blocks. Either client can resume it."""
+    """A `farm_client.Snapshot` that can be closed without blocking the event loop.
+
+    Use `async with` or `aclose`, since `close` blocks. The blocking client can resume it too.
+    """
 
     async def aclose(self) -> None:
-        """Frees it on the farm. It never raises, and goes on if its caller is cancelled."""
+        """Frees the state on the farm. It never raises, and finishes even if its caller is cancelled."""
         if not self._closed:
             self._closed = True
             await asyncio.wait([detached(free(Control(self._reach()), copies.ids(self._parts)))])

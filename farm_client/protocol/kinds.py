@@ -31,7 +31,12 @@ _SPEC_FIELDS = (
 
 @dataclass(frozen=True)
 class Opaque:
-    """Stands in an info dict for a value that could not travel."""
+    """Stands in for a value in `info` whose type cannot be sent to the client.
+
+    Attributes:
+        type_name: The name of the value's class.
+        text: The value's `repr`.
+    """
 
     type_name: str
     text: str

@@ -56,9 +56,7 @@ class Server:
         self._ended = ""  # the last lease
         self._number = 0  # of the last request, whose reply is kept in case it comes again
         self._reply: Outgoing = _NOTHING
-        self._ahead: tuple[int, Outgoing] | None = (
-            None  # a rollout that ran before its request: key and reply
-        )
+        self._ahead: tuple[int, Outgoing] | None = None  # the key and reply of a rollout that ran early
 
     @property
     def closing(self) -> bool:
