@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import ctypes
 import faulthandler
+import gc
+import io
 import os
 import signal
 import socket
@@ -99,7 +103,11 @@ def _end_after_imports(server: Server, folder: str) -> None:
 
 
 def _exit(code: int) -> None:
-    """As `sys.exit`, but a thread that the env never ends does not keep the worker's slot for ever."""
+    """As `sys.exit`, but a thread that the env never ends does not keep the worker's slot for ever.
+
+    Nor are modules torn down. That would copy every page that the worker shares with its template, and
+    a thousand workers that end at once would exhaust the box's memory.
+    """
 
     def abandon_threads() -> None:
         names = [one.name for one in threading.enumerate() if not one.daemon and one.name != "MainThread"]
@@ -114,5 +122,21 @@ def _exit(code: int) -> None:
     timer = threading.Timer(_THREAD_SECONDS, abandon_threads)
     timer.daemon = True
     timer.start()
-    atexit.register(timer.cancel)  # the first handler to run, once all threads have ended
-    sys.exit(code)
+    threading._shutdown()  # type: ignore[attr-defined]
+    timer.cancel()
+    atexit._run_exitfuncs()
+    gc.collect()
+    _close_files()
+    ctypes.PyDLL(None).exit(code)  # unlike `os._exit`, it runs the exit handlers of compiled libraries
+
+
+def _close_files() -> None:
+    """Those that the env has left open."""
+    opened = [one for one in gc.get_objects() if issubclass(type(one), io.IOBase)]  # none of the template's
+    for file in (sys.stdout, sys.stderr, *opened):
+        with contextlib.suppress(Exception):
+            file.flush()
+    innermost = io.BufferedWriter | io.BufferedRandom | io.RawIOBase  # a gzip file, say, still writes to one
+    for file in sorted(opened, key=lambda file: isinstance(file, innermost)):
+        with contextlib.suppress(Exception):
+            file.close()

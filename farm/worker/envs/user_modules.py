@@ -28,7 +28,7 @@ _recorded_at = 0.0
 
 
 def begin() -> None:
-    """All that has been imported so far is ours."""
+    """All that has been imported so far is ours, or has been recorded."""
     global _last_of_ours
     _last_of_ours = next(reversed(sys.modules))
     before_importing()
@@ -54,6 +54,7 @@ def record(config: Config, *, preloaded: bool = False) -> None:
             _files[name] = file
     if preloaded:
         _preloaded.update(_files)
+        begin()  # a worker that looked at these modules again would copy the page of each
     before_importing()
 
 
