@@ -1,5 +1,6 @@
 """Each reset, call and close has a deadline of its own, and a worker may take its time to exit."""
 
+import gzip
 import os
 import signal
 import threading
@@ -119,6 +120,14 @@ def test_a_worker_that_is_slow_to_exit_finishes(box, marks, kwargs, mark):
         (worker,) = box.held()
     assert crashes_of(box, worker) == []
     assert count_marks(marks, mark) == 1
+
+
+@slow
+def test_files_that_an_env_leaves_open_are_finished_when_its_worker_exits(box, tmp_path):
+    with farm_client.make("LeavingFilesOpen-v0", box.address, folder=str(tmp_path)):
+        (worker,) = box.held()
+    assert crashes_of(box, worker) == []
+    assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "packed").read_bytes()) == b"kept"
 
 
 @slow

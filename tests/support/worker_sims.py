@@ -1,6 +1,7 @@
 """Simulators that try a worker's promises. `--import worker_sims` registers them by their class names."""
 
 import atexit
+import gzip
 import threading
 import time
 from pathlib import Path
@@ -69,6 +70,19 @@ class Shifting(Walk):
 
     def widen(self):
         self.action_space.n += 1
+
+
+LEFT_OPEN = []
+
+
+def leaving_files_open(folder):
+    LEFT_OPEN.extend([open(f"{folder}/plain", "w"), gzip.open(f"{folder}/packed", "wt")])  # noqa: SIM115
+    for file in LEFT_OPEN:
+        file.write("kept")
+    return Walk()
+
+
+gymnasium.register("LeavingFilesOpen-v0", leaving_files_open)
 
 
 class Slow(Walk):
