@@ -68,9 +68,9 @@ class _Commands(click.Group):
 def main() -> None:
     """Serve Gymnasium envs on one box and use them from another.
 
-    An ADDRESS is the URL that `farm serve` printed, host, host:port, [v6]:port, several of these with
-    commas between them, or @file. The token comes from the URL, from FARM_TOKEN, or, for a farm on this
-    machine, from the default state directory.
+    An ADDRESS is the URL that `farm serve` printed, or host, host:port or [IPv6]:port. For a fleet,
+    give several with commas between them, or @FILE for a file with one address a line. The token comes
+    from the URL, from FARM_TOKEN, or, for a farm on this machine, from the default state directory.
 
     Every command exits with 0 on success, 1 on failure and 2 for a usage error.
 

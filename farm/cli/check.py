@@ -51,10 +51,11 @@ _SAMPLER = "sample_random_action"  # GEM's name for it
 def check(env: str, address: str | None, imports: tuple[str, ...], episodes: int, steps: int) -> None:
     """Test that an env plays the same on a farm as here.
 
-    It plays seeded episodes in both places, lists the values that arrive as another type, and reports the
-    first difference. Then it has its own worker replaced twice: in mid-episode, to try a replay, and at a
-    reset, to try a recycle. Without ADDRESS it starts an embedded farm. Exits with 0 if all else agrees
-    bit for bit, 1 if something differs or the env cannot be played, and 2 for a usage error.
+    It plays seeded episodes in both places, lists the values that arrive as another type, and reports
+    the first difference. Then it tests recovery by having the farm replace the env's worker twice: in
+    mid-episode (a replay), and at a reset (a recycle). Without ADDRESS it starts an embedded farm.
+    Exits with 0 if the results agree bit for bit, apart from the listed types, 1 if something differs
+    or the env cannot be played, and 2 for a usage error.
 
     \b
     Example:

@@ -26,8 +26,8 @@ _THIS_BOX = "localhost"  # and not FARM_ADDRESS, which may name a whole fleet
 def ping(addresses: tuple[str, ...], ready: bool) -> None:
     """Check that farms answer and accept the token.
 
-    The default is FARM_ADDRESS, then localhost. Exits with 0 if every farm answered within 5 s, of which
-    looking up its name may take 3; with 1 if one did not; and with 2 for a usage error. With --ready
+    The default is FARM_ADDRESS, then localhost. Exits with 0 if every farm answered within 5 s (at most
+    3 s of that for the DNS lookup); with 1 if one did not; and with 2 for a usage error. With --ready
     it also exits with 1 if a farm's state directory is gone or full, or no worker starts. A farm whose
     workers are all held is ready.
 
@@ -60,7 +60,7 @@ def logs(worker: str, address: str | None) -> None:
     """Print a worker's output, also after its death.
 
     WORKER is a name from `farm status`, the daemon's log or a crash's message. Control characters are
-    spelled out. Exits with 0 if a farm knows the worker, 1 if none does, and 2 for a usage error.
+    shown as escapes. Exits with 0 if a farm knows the worker, 1 if none does, and 2 for a usage error.
 
     \b
     Example:
@@ -108,9 +108,9 @@ def release(lease: str, address: str | None) -> None:
 def renew(address: str | None, workers: int | None, idle: bool) -> None:
     """Replace all workers, so that they load new code.
 
-    Idle workers go now and held ones at their next reset, so nobody's episode ends. The default is
-    FARM_ADDRESS, then localhost. Exits with 0 if every farm has begun, 1 if one could not be told, and 2
-    for a usage error.
+    Idle workers are replaced now, and those in use at their next reset, so nobody's episode ends. The
+    default is FARM_ADDRESS, then localhost. Exits with 0 if every farm has begun, 1 if one could not be
+    told, and 2 for a usage error.
 
     \b
     Example:

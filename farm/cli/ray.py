@@ -12,7 +12,7 @@ import click
 from farm.cli.serve import timeout
 from farm_client import FarmError
 
-_name_option = click.option("--name", default="default", show_default=True, help="Tells fleets apart.")
+_name_option = click.option("--name", default="default", show_default=True, help="The fleet's name.")
 
 
 @contextlib.contextmanager
@@ -34,8 +34,8 @@ def _label(text: str) -> tuple[str, str]:
 def ray() -> None:
     """Run a fleet on a Ray cluster.
 
-    Use it on a node of the cluster. RAY_ADDRESS chooses among several. Exits with 0 on success, 1 if
-    Ray or a farm failed, and 2 for a usage error.
+    Use it on a node of the cluster. If there are several clusters, set RAY_ADDRESS. Exits with 0 on
+    success, 1 if Ray or a farm failed, and 2 for a usage error.
 
     \b
     Example:
@@ -45,17 +45,33 @@ def ray() -> None:
 
 @ray.command()
 @_name_option
-@click.option("--cpus", type=click.IntRange(min=1), show_default="all", help="To reserve on each node.")
+@click.option(
+    "--cpus", type=click.IntRange(min=1), show_default="all", help="The CPUs to reserve on each node."
+)
 @click.option("--resource", metavar="NAME", help="Only nodes that have this custom resource.")
-@click.option("--label", "labels", type=_label, multiple=True, metavar="KEY=VALUE", help="Only such nodes.")
-@click.option("--file", type=click.Path(), show_default="in the state directory", help="The farm file.")
-@click.option("--timeout", default=120, type=timeout, metavar="SECONDS", help="For all farms to start.")
+@click.option(
+    "--label",
+    "labels",
+    type=_label,
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Only nodes that have this label.",
+)
+@click.option(
+    "--file",
+    type=click.Path(),
+    show_default="in the state directory",
+    help="Where to write the list of farms.",
+)
+@click.option(
+    "--timeout", default=120, type=timeout, metavar="SECONDS", help="How long to wait for all farms to start."
+)
 @click.argument("flags", nargs=-1, metavar="[-- FLAGS OF farm serve]")
 def up(labels: tuple[tuple[str, str], ...], **options: Any) -> None:
     """Put a farm on each chosen node, and print the fleet's address.
 
-    The address names a farm file, which holds the token and follows the nodes as they join and leave.
-    Exits with 0 once every farm serves, 1 if one did not start, and 2 for a usage error.
+    The address names a file that lists the farms with their token, and is updated as nodes join and
+    leave. Exits with 0 once every farm serves, 1 if one did not start, and 2 for a usage error.
 
     \b
     Example:

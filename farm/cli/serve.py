@@ -77,10 +77,15 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
 @click.command()
 @_flag("--host", default="0.0.0.0", metavar="HOST", help="The interface to listen on.")
 @_flag(
-    "--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), metavar="PORT", help="0 takes a free one."
+    "--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), metavar="PORT", help="0 picks a free port."
 )
 @_flag("--workers", **_COUNT, show_default="4 per core", help="The most worker processes.")
-@_flag("--cores", **_COUNT, show_default="the usable ones", help="What clients count on to spread envs.")
+@_flag(
+    "--cores",
+    **_COUNT,
+    show_default="the usable ones",
+    help="The number of cores that clients assume when they spread envs over workers.",
+)
 @_flag(
     "--state-dir",
     type=Path,
@@ -88,8 +93,19 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
     show_default="~/.local/state/envfarm",
     help="Where state is kept.",
 )
-@_flag("--import", "imports", multiple=True, metavar="MODULE", help="Import it in each worker. Repeatable.")
-@_flag("--preload", multiple=True, metavar="MODULE", help="As --import, but once, before workers are forked.")
+@_flag(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="MODULE",
+    help="Import this module in each worker, e.g. to register envs. Repeatable.",
+)
+@_flag(
+    "--preload",
+    multiple=True,
+    metavar="MODULE",
+    help="Like --import, but imported once, before workers are forked.",
+)
 @_flag(
     "--start-method",
     default="forkserver",
@@ -97,25 +113,42 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
     help="Fork workers from a warm process, or start each as a fresh interpreter.",
 )
 @_flag(
-    "--env", "envs", multiple=True, metavar="ID|NAME=module:callable", help="Serve only these. Repeatable."
+    "--env",
+    "envs",
+    multiple=True,
+    metavar="ID|NAME=module:callable",
+    help="Serve only the envs given with this flag. Repeatable.",
 )
-@_flag("--allow-code", is_flag=True, help="Run clients' factories and wrappers.")
-@_flag("--reuse", is_flag=True, help="Keep an env object from one lease to the next.")
+@_flag("--allow-code", is_flag=True, help="Let clients run their own Python code on this machine.")
+@_flag("--reuse", is_flag=True, help="Reuse a closed env's object for a later `make`.")
 @_flag("--no-auth", is_flag=True, help="Ask for no token.")
-@_flag("--tls", is_flag=True, help="Speak only TLS, with a certificate that is made and kept.")
+@_flag("--tls", is_flag=True, help="Require TLS. The farm makes its own certificate and keeps it.")
 @_flag("--tls-cert", type=_FILE, help="Your own certificate, as PEM.")
 @_flag("--tls-key", type=_FILE, help="Its key.")
-@_flag("--tls-client-ca", type=_FILE, help="Demand client certificates signed by this one.")
+@_flag("--tls-client-ca", type=_FILE, help="Require client certificates signed by this CA.")
 @_flag(
     "--http",
     type=http_address,
     metavar="[HOST:]PORT",
     help="Serve health, metrics and a page. HOST defaults to loopback.",
 )
-@_flag("--call-timeout", default=600, type=timeout, metavar="SECONDS", help="A call's default deadline.")
-@_flag("--grace", default=10, type=seconds, help="How long a lease keeps its worker without a stream.")
-@_flag("--idle-timeout", default=1200, type=seconds, help="When an unused lease may go to a waiting client.")
-@_flag("--orphan-timeout", default=60, type=seconds, help="How long a worker outlives daemon and holder.")
+@_flag(
+    "--call-timeout",
+    default=600,
+    type=timeout,
+    metavar="SECONDS",
+    help="The default time limit of a call, such as a step.",
+)
+@_flag("--grace", default=10, type=seconds, help="How long a disconnected client keeps its worker.")
+@_flag(
+    "--idle-timeout",
+    default=1200,
+    type=seconds,
+    help="How long a client may make no call before a waiting client gets its worker.",
+)
+@_flag(
+    "--orphan-timeout", default=60, type=seconds, help="How long a worker lives with no daemon and no client."
+)
 @_flag("--recycle-resets", **_COUNT, help="Replace a worker after this many resets of an env.")
 @_flag("--recycle-steps", **_COUNT, help="Replace a worker after this many steps for each env.")
 @_flag("--recycle-memory", type=size, help="Replace a worker that has grown this much, such as 2GiB.")
@@ -130,19 +163,29 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
     type=click.IntRange(min=0),
     metavar="N",
     show_default="2 per worker, at least 256",
-    help="The most snapshots that clients may hold. 0 also stops those that bound a replay.",
+    help="The most snapshots that clients may hold. 0 also turns off the automatic ones for replay.",
 )
 @_flag("--threads", default=1, **_COUNT, help="BLAS and OpenMP threads in each worker.")
-@_flag("--start-concurrency", **_COUNT, show_default="4 per core, at least 16", help="Envs built at once.")
-@_flag("--log-format", default="text", type=click.Choice(["text", "json"]), help="Of the log on stderr.")
+@_flag(
+    "--start-concurrency",
+    **_COUNT,
+    show_default="4 per core, at least 16",
+    help="The most envs that are built at once.",
+)
+@_flag(
+    "--log-format",
+    default="text",
+    type=click.Choice(["text", "json"]),
+    help="The format of the log on stderr.",
+)
 @click.option("--owner", type=int, hidden=True)  # these two are for `farm.local`
 @click.option("--path", multiple=True, hidden=True)
 def serve(owner: int | None, log_format: str, **flags: Any) -> None:
     """Run a farm, and print the URL to reach it by.
 
     The token is FARM_TOKEN, or else made once and kept in the state directory. SIGTERM and Ctrl-C stop
-    the workers too. After a crash or SIGHUP, the same command adopts them. Exits with 0 once stopped, 1 if
-    it cannot start or cannot end a worker, and 2 for a bad flag.
+    the workers too. After a crash or SIGHUP, the workers keep running, and the same command takes them
+    over. Exits with 0 once stopped, 1 if it cannot start or cannot end a worker, and 2 for a bad flag.
 
     \b
     Example:

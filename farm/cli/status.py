@@ -31,14 +31,16 @@ _WATCH_SECONDS = 1.0
 @click.option(
     "--find",
     metavar="WORDS",
-    help="List the workers whose name, lease, env, holder, token or state has each.",
+    help="List only workers that have every word in their name, lease, env, holder, token or state.",
 )
-@click.option("--all", "list_all", is_flag=True, help="List every worker of a large farm on a terminal too.")
+@click.option(
+    "--all", "list_all", is_flag=True, help="List every worker. Above 32, a terminal shows only ten."
+)
 def status(addresses: tuple[str, ...], as_json: bool, watch: bool, find: str | None, list_all: bool) -> None:
     """Show the workers and latest crashes of a farm or a fleet.
 
     The default is FARM_ADDRESS, then localhost. Exits with 0 if every farm answered, 1 if one did not,
-    and 2 for a usage error. --watch outlasts restarts, and exits with 0 on Ctrl-C.
+    and 2 for a usage error. --watch keeps going while a farm restarts, and exits with 0 on Ctrl-C.
 
     \b
     Example:
