@@ -49,7 +49,8 @@ def _options(context: click.Context) -> Iterator[str]:
     for option in options:
         default = option.show_default if isinstance(option.show_default, str) else option.default
         shown = str(default) if type(default) in (str, int, float) else ""
-        row = [f"`{option.get_help_record(context)[0]}`", shown, option.help or "", f"`{option.envvar}`"]
+        variable = f"`{option.envvar}`" if option.envvar else ""
+        row = [f"`{option.get_help_record(context)[0]}`", shown, option.help or "", variable]
         rows.append([cell.replace("|", "\\|") for cell in row[: len(columns)]])
     if options:
         yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
