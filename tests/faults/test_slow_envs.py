@@ -127,7 +127,8 @@ def test_files_that_an_env_leaves_open_are_finished_when_its_worker_exits(box, t
     with farm_client.make("LeavingFilesOpen-v0", box.address, folder=str(tmp_path)):
         (worker,) = box.held()
     assert crashes_of(box, worker) == []
-    assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "packed").read_bytes()) == b"kept"
+    assert (tmp_path / "plain").read_text() == (tmp_path / "compiled").read_text() == "kept"
+    assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"kept"
 
 
 @slow

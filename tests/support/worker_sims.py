@@ -1,6 +1,7 @@
 """Simulators that try a worker's promises. `--import worker_sims` registers them by their class names."""
 
 import atexit
+import ctypes
 import gzip
 import threading
 import time
@@ -79,6 +80,9 @@ def leaving_files_open(folder):
     LEFT_OPEN.extend([open(f"{folder}/plain", "w"), gzip.open(f"{folder}/packed", "wt")])  # noqa: SIM115
     for file in LEFT_OPEN:
         file.write("kept")
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    libc.fputs(b"kept", ctypes.c_void_p(libc.fopen(f"{folder}/compiled".encode(), b"w")))
     return Walk()
 
 
