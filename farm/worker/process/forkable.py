@@ -14,7 +14,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from farm.worker.process import command_line
+from farm.worker.process import command_line, proc
 
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _THREAD_EXIT_SECONDS = 0.05  # /proc still lists a thread for a moment after it has been joined
@@ -86,12 +86,11 @@ def _check_detached() -> None:
     """A server that the env has put in the background is no longer its child, but its keeper's."""
     if command_line.role_of(keeper := os.getppid()) != command_line.KEEPER:
         return
-    for pid in command_line.children_of(keeper):
+    for pid in proc.children(keeper):
         if pid != os.getpid() and not command_line.outlives_worker(pid):
             with contextlib.suppress(OSError):
-                if line := Path(f"/proc/{pid}/cmdline").read_bytes():  # it is empty once a process has died
-                    program = os.fsdecode(line.partition(b"\0")[0])
-                    raise Unforkable(f"a process in the background ({program})")
+                if words := proc.arguments(pid):
+                    raise Unforkable(f"a process in the background ({words[0]})")
 
 
 def _check_mappings(ours: str) -> None:

@@ -11,7 +11,7 @@ import signal
 import sys
 from time import monotonic
 
-from farm.worker.process import command_line, files, memory, oom_score, status_block
+from farm.worker.process import command_line, files, memory, oom_score, proc, status_block
 
 LOG_BYTES = 1 << 20  # each of two files
 _STOP_SECONDS = 2.0
@@ -227,13 +227,8 @@ def _kill_descendants() -> None:
         while True:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-            if not (
-                doomed := [
-                    pid
-                    for pid in command_line.children_of(os.getpid())
-                    if not command_line.outlives_worker(pid)
-                ]
-            ):
+            doomed = [pid for pid in proc.children(os.getpid()) if not command_line.outlives_worker(pid)]
+            if not doomed:
                 return
             for pid in doomed:
                 os.kill(pid, signal.SIGKILL)  # not reaped yet, so the pid is still theirs

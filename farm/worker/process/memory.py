@@ -9,7 +9,7 @@ import mmap
 import os
 from time import monotonic, process_time, sleep
 
-from farm.worker.process import command_line, status_block
+from farm.worker.process import command_line, proc, status_block
 
 _STEADY_SECONDS, _GROWING_SECONDS = 1.0, 0.1  # between two looks
 _GROWTH = 0.01  # of the limit, from one look to the next
@@ -18,8 +18,6 @@ _PSS_SECONDS = 30.0  # no counter shows that another process has stopped sharing
 _CONFIRM_SECONDS = 0.02
 _ANSWER_SECONDS = 2.0
 _MOST_NEW_PIDS = 2000  # with more, listing /proc is quicker than trying each
-# Fields of /proc/PID/stat, counted from the one after the name.
-_PARENT, _MINOR_FAULTS, _MAJOR_FAULTS, _RSS, _EXIT_SIGNAL = 1, 7, 9, 21, 35
 
 
 class Watch:
@@ -79,66 +77,45 @@ class _Family:
     """The keeper's descendants, without snapshots and their copies."""
 
     def __init__(self, worker: int) -> None:
-        self._members = [worker]
-        self._kernel_lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+        self._pids = [worker]
         self._last_pid = worker
         self._unborn: list[int] = []
 
     def counters(self) -> dict[int, tuple[int, int]]:
         """Each one's RSS in bytes, and its page faults."""
         children: dict[int, list[int]] = {}
-        stats = {} if self._kernel_lists_children else self._candidates()
+        stats = {} if proc.LISTS_CHILDREN else self._candidates()
         for pid, stat in stats.items():
-            children.setdefault(int(stat[_PARENT]), []).append(pid)
+            children.setdefault(int(stat[proc.PARENT]), []).append(pid)
         found, parents = {}, [os.getpid()]
         for parent in parents:
-            for pid in _listed_children(parent) if self._kernel_lists_children else children.get(parent, ()):
-                if pid in found or not (stat := stats.get(pid) or _stat(pid)):
+            for pid in proc.children(parent) if proc.LISTS_CHILDREN else children.get(parent, ()):
+                if pid in found or not (stat := stats.get(pid) or proc.stat(pid)):
                     continue
                 # The worker itself is first, and reads like its keeper until it has renamed itself.
-                if pid == self._members[0] or not command_line.outlives_worker(pid):
-                    faults = int(stat[_MINOR_FAULTS]) + int(stat[_MAJOR_FAULTS])
-                    found[pid] = int(stat[_RSS]) * mmap.PAGESIZE, faults
+                if pid == self._pids[0] or not command_line.outlives_worker(pid):
+                    faults = int(stat[proc.MINOR_FAULTS]) + int(stat[proc.MAJOR_FAULTS])
+                    found[pid] = int(stat[proc.RSS]) * mmap.PAGESIZE, faults
                     parents.append(pid)
-        self._members[1:] = found.keys() - self._members[:1]
+        self._pids[1:] = found.keys() - self._pids[:1]
         return found
 
     def _candidates(self) -> dict[int, list[bytes]]:
-        """The members so far, and the box's processes that have started since the last look."""
-        last = int(_read("/proc/loadavg").split()[-1])
+        """The descendants so far, and the box's processes that have started since the last look."""
+        last = int(proc.read("loadavg").split()[-1])
         if 0 <= last - self._last_pid <= _MOST_NEW_PIDS:
             new = list(range(self._last_pid + 1, last + 1))
         else:
-            new = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        stats = {pid: _stat(pid) for pid in (*self._members, *self._unborn, *new)}
+            new = proc.pids()
+        stats = {pid: proc.stat(pid) for pid in (*self._pids, *self._unborn, *new)}
         # A pid is given out a moment before its process shows, so a missing one is tried once more.
         self._last_pid, self._unborn = last, [pid for pid in new if not stats[pid]]
-        return {pid: stat for pid, stat in stats.items() if stat and stat[_EXIT_SIGNAL] != b"-1"}  # a thread
-
-
-def _listed_children(pid: int) -> list[int]:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except (FileNotFoundError, ProcessLookupError):
-        return []
-    return [int(child) for one in threads for child in _read(f"/proc/{pid}/task/{one}/children").split()]
-
-
-def _stat(pid: int) -> list[bytes]:
-    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        # A thread has an id too, and -1 for its exit signal.
+        return {pid: stat for pid, stat in stats.items() if stat and stat[proc.EXIT_SIGNAL] != b"-1"}
 
 
 def _pss(pid: int) -> int:
     """The RSS stands in for a process that hides its mappings."""
-    if kilobytes := _read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split(None, 1):
+    if kilobytes := proc.read(f"{pid}/smaps_rollup").partition(b"\nPss:")[2].split(None, 1):
         return int(kilobytes[0]) << 10
-    return int(stat[_RSS]) * mmap.PAGESIZE if (stat := _stat(pid)) else 0
-
-
-def _read(path: str) -> bytes:
-    """Empty if the process has gone, or is not ours to see."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return b""
+    return int(stat[proc.RSS]) * mmap.PAGESIZE if (stat := proc.stat(pid)) else 0

@@ -1,0 +1,43 @@
+"""Reads what /proc says about processes. The keeper imports this file too."""
+
+import os
+
+# Indices into `stat`.
+PARENT, MINOR_FAULTS, MAJOR_FAULTS, RSS, EXIT_SIGNAL, ARG_START, ARG_END = 1, 7, 9, 21, 35, 45, 46
+
+# Some kernels are built without these files.
+LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+
+def read(path: str) -> bytes:
+    """A file under /proc. It is empty if the process has gone, or is not ours to see."""
+    try:
+        with open(f"/proc/{path}", "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def stat(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the process's name."""
+    return read(f"{pid}/stat").rpartition(b")")[2].split()
+
+
+def arguments(pid: int) -> list[str]:
+    """A process that has died has none."""
+    return os.fsdecode(line).split("\0") if (line := read(f"{pid}/cmdline")) else []
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def children(pid: int) -> list[int]:
+    """Without `LISTS_CHILDREN` this reads about every process of the box."""
+    if not LISTS_CHILDREN:
+        return [one for one in pids() if (fields := stat(one)) and int(fields[PARENT]) == pid]
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+    return [int(child) for thread in threads for child in read(f"{pid}/task/{thread}/children").split()]
