@@ -158,16 +158,23 @@ class Fleet:
         deadline = time.monotonic() + timeout
         if farm := self.alone():
             return farm, parse(farm.insist("connect", deadline, id=lease_id), Grant)
+        answers = self.ask_about(lease_id, "connect", deadline)
+        for farm, answer in answers.items():
+            if not isinstance(answer, Exception):
+                return farm, parse(answer, Grant)
+        errors = list(answers.values())
+        kind = next((type(error) for error in errors if not isinstance(error, LeaseLost)), LeaseLost)
+        raise kind(f"No farm of the fleet can hand over this lease.{_lines(errors)}")
+
+    def ask_about(self, id: str, method: str, deadline: float) -> dict[Connection, Any]:
+        """Each farm's answer or error. If all fail and one is out of reach, it asks again for a while."""
         for _ in attempts(min(deadline, time.monotonic() + FAILOVER_SECONDS)):
             farms = self.farms()
-            answers = in_parallel(lambda farm: farm.call("connect", PROBE_SECONDS, id=lease_id), farms)
-            for farm, answer in zip(farms, answers, strict=True):
-                if not isinstance(answer, Exception):
-                    return farm, parse(answer, Grant)
-            if not any(isinstance(answer, FarmUnavailable) for answer in answers):
+            answers = in_parallel(lambda farm: farm.call(method, PROBE_SECONDS, id=id), farms)
+            found = any(not isinstance(answer, Exception) for answer in answers)
+            if found or not any(isinstance(answer, FarmUnavailable) for answer in answers):
                 break
-        kind = next((type(answer) for answer in answers if not isinstance(answer, LeaseLost)), LeaseLost)
-        raise kind(f"No farm of the fleet can hand over this lease.{_lines(answers)}")
+        return dict(zip(farms, answers, strict=True))
 
     def _only(self, farms: Sequence[T]) -> T | None:
         # What has been several farms, or is a file, may be several again at any moment.

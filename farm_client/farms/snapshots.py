@@ -5,10 +5,9 @@ import logging
 import time
 from collections.abc import Sequence
 
-from farm_client.farms.connection import Connection, attempts
-from farm_client.farms.farm import FAILOVER_SECONDS, PROBE_SECONDS
+from farm_client.farms.connection import Connection
 from farm_client.farms.fleet import Fleet, Granted, give_back, lease_on
-from farm_client.protocol.errors import FarmUnavailable, NotAllowed, ProtocolError, SnapshotLost
+from farm_client.protocol.errors import NotAllowed, ProtocolError, SnapshotLost
 from farm_client.support.parallel import in_parallel
 
 log = logging.getLogger("farm_client")
@@ -29,14 +28,12 @@ def find(fleet: Fleet, snapshot: str, seconds: float) -> Connection:
                 f"Use the farm where it was taken. {error}"
             ) from None
         return farm
-    for _ in attempts(min(deadline, time.monotonic() + FAILOVER_SECONDS)):
-        farms = fleet.farms()
-        answers = in_parallel(lambda farm: farm.call("check_snapshot", PROBE_SECONDS, id=snapshot), farms)
-        if None in answers:
-            return farms[answers.index(None)]
-        if not any(isinstance(answer, FarmUnavailable) for answer in answers):
-            break
-    raise SnapshotLost("No farm of the fleet has the snapshot." + "".join(f"\n  {one}" for one in answers))
+    answers = fleet.ask_about(snapshot, "check_snapshot", deadline)
+    for farm, answer in answers.items():
+        if answer is None:
+            return farm
+    errors = "".join(f"\n  {error}" for error in answers.values())
+    raise SnapshotLost(f"No farm of the fleet has the snapshot.{errors}")
 
 
 def lease(fleet: Fleet, env: str, snapshots: Sequence[str], seconds: float) -> list[Granted]:
