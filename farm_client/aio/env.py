@@ -119,7 +119,7 @@ class RemoteEnv(SingleEnv):
             if call.queued:
                 detached(self._discard_snapshot(call))
             raise
-        if error := copies._refusal(call):
+        if error := copies.refusal(call):
             raise error
         layer = snapshots.Layer(blocking.RemoteEnv, self._form(), copy.deepcopy(self._client_state()))
         return Snapshot(call.results, self._lease.options, [layer], self._driver.control.fleet)

@@ -28,7 +28,7 @@ def save(driver: FleetDriver, keep: float | None) -> list[Saved]:
     """A part for each lease, or none."""
     calls = _run(driver, [Call(lease, Op.SNAPSHOT, encode((keep,))) for lease in driver.leases])
     taken: list[Saved] = [saved for call in calls for saved in call.results]
-    if error := next(filter(None, map(_refusal, calls)), None):
+    if error := next(filter(None, map(refusal, calls)), None):
         snapshots.close(driver.fleet, ids(taken))
         raise error
     snapshots.close(driver.fleet, ids([saved for saved in taken if saved.history]))  # of a part of its envs
@@ -86,7 +86,7 @@ def _run(driver: FleetDriver, calls: list[Call]) -> list[Call]:
     return calls
 
 
-def _refusal(call: Call) -> FarmError | None:
+def refusal(call: Call) -> FarmError | None:
     """Why the lease has neither a snapshot nor a history to stand in for one."""
     lease, error = call.lease, next(iter(call.errors), None)
     if isinstance(error, ProtocolError) and not all("snapshots" in one.features for one in lease.streams):
