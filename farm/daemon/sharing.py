@@ -19,7 +19,7 @@ from farm.worker.process.snapshot_files import FOR_USER
 
 
 class Sharing:
-    """A part of `Supervisor`. But for `tokens` and `uploads`, it is used under that one's lock."""
+    """A part of `Supervisor`. Hold its lock to use anything but `tokens` and `uploads`."""
 
     def __init__(self, state: Path, pool: Pool, snapshots: Snapshots) -> None:
         self.tokens = Tokens(state)
@@ -40,7 +40,8 @@ class Sharing:
 
     @contextlib.contextmanager
     def advancing(self, now: float) -> Iterator[None]:
-        """Around `Pool.advance`. Workers take snapshots with no daemon, so each reads the other's count."""
+        """Wraps `Pool.advance`. A quota covers both workers and snapshots, and workers take snapshots without
+        the daemon. So the daemon counts the snapshots first, and then writes down each token's workers."""
         if (tokens := self.tokens.by_id) is not self._applied:
             self._pool.set_tokens({owner: token.max_workers for owner, token in tokens.items()}, now)
             self._applied = tokens
@@ -64,16 +65,16 @@ class Sharing:
             removed = set(os.listdir(self._state / token_files.ROOT)) - owners.keys()
             self._deleting &= removed
             for owner in removed - self._deleting:
-                if all(worker.owner != owner for worker in self._pool.workers.values()):  # `close` may import
+                # Only once its workers have gone, since an env's `close` may import from its uploads.
+                if all(worker.owner != owner for worker in self._pool.workers.values()):
                     self._delete(owner)
 
     def _delete(self, owner: str) -> None:
         self._deleting.add(owner)
         self._published.pop(owner, None)
         folder = self._state / token_files.ROOT / owner
-        threading.Thread(
-            target=shutil.rmtree, args=(folder, True), daemon=True
-        ).start()  # it may be gigabytes
+        # In a thread, since its uploads may be gigabytes.
+        threading.Thread(target=shutil.rmtree, args=(folder, True), daemon=True).start()
 
     def _publish_held(self) -> None:
         if not (quotas := self._pool.queue.quotas):

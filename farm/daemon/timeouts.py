@@ -39,9 +39,8 @@ def idle(
         seen = _seen(lease, activity)
         if lease.worker and not any(one.busy or one.starting for one in seen):
             found.append((max(lease.since, *(one.quiet_since for one in seen)), lease))
-        elif lease.reserved and not (
-            lease.workers or lease.wants_worker
-        ):  # its holder only says that it lives
+        elif lease.reserved and not (lease.workers or lease.wants_worker):
+            # Its worker has died, and its holder keeps the reservation without asking for a new one.
             found.append((lease.lost_at, lease))
     return [lease for used, lease in sorted(found, key=lambda pair: pair[0]) if now > used + idle_timeout]
 

@@ -31,7 +31,8 @@ def save(driver: FleetDriver, keep: float | None) -> list[Saved]:
     if error := next(filter(None, map(refusal, calls)), None):
         snapshots.close(driver.fleet, ids(taken))
         raise error
-    snapshots.close(driver.fleet, ids([saved for saved in taken if saved.history]))  # of a part of its envs
+    # A lease that is saved as its history has no use for a snapshot that holds only some of its envs.
+    snapshots.close(driver.fleet, ids([saved for saved in taken if saved.history]))
     return [replace(saved, workers=[]) if saved.history else saved for saved in taken]
 
 

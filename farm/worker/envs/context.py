@@ -48,7 +48,7 @@ class Context:
         self.reward_shape: tuple[int, ...] = ()  # of one env's reward, which a filler needs too
         self.replaying = False
         self.step_counter = status_block.STEPS  # the field that counts steps now
-        self.steps_played: int | None = None  # in a rollout: with the one that is running
+        self.steps_played: int | None = None  # so far in a rollout, counting the step that is running
         self.notes: Notes | None = None
         self._warned: set[str] = set()
 

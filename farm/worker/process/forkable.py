@@ -1,4 +1,4 @@
-"""Looks before forking: state outside this process would be shared with a copy, or be missing from it."""
+"""Checks that a process can be forked. A copy would share, or lack, any state that lies outside it."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def note_output() -> None:
 
 
 def inspect(own_descriptors: Collection[int], state_dir: Path) -> Descriptors:
-    """Raises `Unforkable`, unless all that lies outside the process is ours: these, and status blocks."""
+    """Raises `Unforkable` if there is outside state other than `own_descriptors` and status blocks."""
     ours = os.path.realpath(state_dir / "workers") + os.sep
     _check_children()
     _check_detached()

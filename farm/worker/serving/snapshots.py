@@ -42,7 +42,8 @@ class Snapshots:
     def take(self, host: Host, keep: float | None) -> str:
         """Returns its id."""
 
-        def check_room() -> None:  # it counts itself, so two workers cannot both take the last place
+        def check_room() -> None:
+            """The new snapshot's folder is counted too, so two workers cannot both pass the limit."""
             names, most = snapshot_files.names(self._root, FOR_USER), self._config.max_snapshots
             self._check_quota(names)
             remedy = "Close some, or start the farm with a higher --max-snapshots."
