@@ -20,7 +20,7 @@ from farm_client.shards.rollouts import as_played
 from farm_client.shards.shard import Shard
 from farm_client.transport.driver import Driver
 
-Place = tuple[Array, Array]  # the steps and the envs of some rows
+Index = tuple[Array, Array]  # the steps and the envs of some rows
 
 
 class Rollout:
@@ -49,15 +49,15 @@ class Rollout:
         self.rewards, self.extras = np.zeros(self._shape), dict[str, Array]()
         self.terminated, self.truncated = np.zeros(self._shape, np.bool_), np.zeros(self._shape, np.bool_)
         self.lengths = np.zeros(count, np.int64)
-        self._tables: list[tuple[Place, list[Table]]] = []
+        self._tables: list[tuple[Index, list[Table]]] = []
         chosen = np.zeros(count, np.int64)
         for shard, results in shares.items():
             for played in (as_played(result, len(shard.ids)) for result in results):
                 for choices in played.choices:
-                    place = self._advance(chosen, shard, choices)
-                    _fill(self._space, self.observations, place, choices.observations)
-                    _fill(built.action_space, self.actions, place, choices.actions)
-                    self._add_extras(place, choices.extras)
+                    index = self._advance(chosen, shard, choices)
+                    _fill(self._space, self.observations, index, choices.observations)
+                    _fill(built.action_space, self.actions, index, choices.actions)
+                    self._add_extras(index, choices.extras)
                 for outcomes in played.outcomes:
                     self._add_outcomes(self._advance(self.lengths, shard, outcomes), outcomes)
                 for batch in played.last:
@@ -84,7 +84,7 @@ class Rollout:
                     by_step[steps[rows[own[0]]]].append((envs[rows[own]], infos.pick(columns, own)))
         return [infos.merge(sorted(own, key=lambda table: table[0][0]), self._shape[1]) for own in by_step]
 
-    def _advance(self, counts: Array, shard: Shard, block: Choices | Outcomes) -> Place:
+    def _advance(self, counts: Array, shard: Shard, block: Choices | Outcomes) -> Index:
         """Where the block's rows go, given how many each env has so far."""
         if block.steps > len(self) or len(block.indices) > len(shard.ids):
             raise ValueError("it has more steps than were asked for")
@@ -93,19 +93,19 @@ class Rollout:
         counts[envs] += block.steps
         return steps.ravel(), np.tile(envs, block.steps)
 
-    def _add_extras(self, place: Place, extras: dict[str, Array]) -> None:
+    def _add_extras(self, index: Index, extras: dict[str, Array]) -> None:
         for key, column in extras.items():
             if key not in self.extras:
                 self.extras[key] = self._zeros_for(column, column.dtype)
-            self.extras[key][place] = column
+            self.extras[key][index] = column
 
-    def _add_outcomes(self, place: Place, outcomes: Outcomes) -> None:
+    def _add_outcomes(self, index: Index, outcomes: Outcomes) -> None:
         rewards = outcomes.rewards
         if rewards.ndim + 1 > self.rewards.ndim:  # each reward is an array, and until now all were fillers
             self.rewards = self._zeros_for(rewards, np.float64)
-        self.rewards[place] = rewards.reshape(rewards.shape + (1,) * (self.rewards.ndim - 1 - rewards.ndim))
-        self.terminated[place], self.truncated[place] = outcomes.flags
-        self._tables.append((place, outcomes.infos))
+        self.rewards[index] = rewards.reshape(rewards.shape + (1,) * (self.rewards.ndim - 1 - rewards.ndim))
+        self.terminated[index], self.truncated[index] = outcomes.flags
+        self._tables.append((index, outcomes.infos))
 
     def _zeros_for(self, column: Array, dtype: Any) -> Array:
         if not len(column):  # whose shape could be vast and cost its sender nothing
@@ -158,11 +158,11 @@ def _empty(space: spaces.Space[Any], shape: tuple[int, ...]) -> Any:
     return np.full(shape, None, object)
 
 
-def _fill(space: spaces.Space[Any], target: Any, place: Any, rows: Any) -> None:
+def _fill(space: spaces.Space[Any], target: Any, index: Any, rows: Any) -> None:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, member in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            _fill(member, target[key], place, rows[key])
+            _fill(member, target[key], index, rows[key])
     elif target.dtype == object:
-        target[place] = np.fromiter(rows, object, len(target[place]))
+        target[index] = np.fromiter(rows, object, len(target[index]))
     else:
-        target[place] = rows.astype(target.dtype, copy=False)
+        target[index] = rows.astype(target.dtype, copy=False)

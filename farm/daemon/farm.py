@@ -115,7 +115,7 @@ class Farm:
 
     @any_token
     def status(self) -> dict[str, Any]:
-        return status.snapshot(self._supervisor, self.view, self._parts.started)
+        return status.report(self._supervisor, self.view, self._parts.started)
 
     @any_token
     def logs(self, worker: str) -> str | None:

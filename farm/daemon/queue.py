@@ -24,7 +24,7 @@ _LEAST_OVERTAKING = 8
 
 
 @dataclass
-class _Place:
+class _Entry:
     number: int  # in the order of arrival
     overtaken: int = 0  # the workers that later requests have got while this one could have had them
 
@@ -42,11 +42,11 @@ class Queue:
         self.snapshots: Mapping[str, set[str]] = {}  # the names of those that count towards the quotas
         self._leases = leases
         self._lines: dict[str, deque[Request]] = {}  # by owner, and none is empty
-        self._places: dict[Request, _Place] = {}
+        self._entries: dict[Request, _Entry] = {}
         self._numbers = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._entries)
 
     def __iter__(self) -> Iterator[Request]:
         return itertools.chain.from_iterable(self._lines.values())
@@ -66,7 +66,7 @@ class Queue:
         self._insert(request, sum(bool(other.leases) for other in self.of(request.owner)))
 
     def discard(self, request: Request) -> None:
-        if self._places.pop(request, None):
+        if self._entries.pop(request, None):
             self._lines[request.owner].remove(request)
             if not self._lines[request.owner]:
                 del self._lines[request.owner]
@@ -85,16 +85,16 @@ class Queue:
         """The one that goes next, as soon as it fits."""
 
         def rank(request: Request) -> tuple[int, int]:
-            place = self._places[request]
-            overdue = place.overtaken >= max(self.capacity, _LEAST_OVERTAKING)
-            return -1 if overdue else held[request.owner], place.number
+            entry = self._entries[request]
+            overdue = entry.overtaken >= max(self.capacity, _LEAST_OVERTAKING)
+            return -1 if overdue else held[request.owner], entry.number
 
         return min(self._contenders(held), key=rank, default=None)
 
     def admit(self, request: Request, held: Counter[str]) -> None:
-        for place in map(self._places.__getitem__, self._contenders(held)):
-            if place.number < self._places[request].number:
-                place.overtaken += request.count
+        for entry in map(self._entries.__getitem__, self._contenders(held)):
+            if entry.number < self._entries[request].number:
+                entry.overtaken += request.count
         self.discard(request)
 
     def held_up_by_own_use(self) -> list[tuple[str, int]]:
@@ -133,14 +133,14 @@ class Queue:
             )
 
     def why_over_quota(self, request: Request) -> str | None:
-        if request not in self._places or request.owner not in self.quotas:
+        if request not in self._entries or request.owner not in self.quotas:
             return None
         held, line = self._leases.held(), self.of(request.owner)
         over = max(self._over_quota(one, held) for one in (line[0], request))
         return self._use_of_quota(request.owner, held) if over > 0 else None
 
     def why_behind(self, request: Request) -> str | None:
-        if request not in self._places or (held := self._leases.held()).total() >= self.capacity:
+        if request not in self._entries or (held := self._leases.held()).total() >= self.capacity:
             return None
         head = self.of(request.owner)[0]
         ahead = self.first(held) if head is request else head
@@ -148,7 +148,7 @@ class Queue:
 
     def _insert(self, request: Request, index: int) -> None:
         self._lines.setdefault(request.owner, deque()).insert(index, request)
-        self._places[request] = _Place(next(self._numbers))
+        self._entries[request] = _Entry(next(self._numbers))
 
     def _contenders(self, held: Counter[str]) -> list[Request]:
         return [line[0] for line in self._lines.values() if self._excess(line[0], held) <= 0]

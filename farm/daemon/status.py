@@ -42,7 +42,7 @@ def totals(supervisor: Supervisor) -> dict[str, Counter[str]]:
     return sums
 
 
-def snapshot(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]:
+def report(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]:
     """For a named token, every list and count has only what is its own."""
     with view.changing() as pool:
         alive = (pool.workers[name] for name in supervisor.processes)
