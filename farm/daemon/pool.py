@@ -82,7 +82,7 @@ class Pool:
 
     def set_tokens(self, quotas: Mapping[str, int | None], now: float) -> None:
         """`quotas` has each owner that is in force. What others hold or wait for ends."""
-        self.queue.quotas = {owner: quota for owner, quota in quotas.items() if quota is not None}
+        self.queue.set_quotas({owner: quota for owner, quota in quotas.items() if quota is not None})
         for request in [request for request in self.queue if request.owner not in quotas]:
             self.queue.refuse(request, AuthError(REMOVED))
         for lease in [lease for lease in self.leases.values() if lease.owner not in quotas]:

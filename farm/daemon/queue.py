@@ -51,6 +51,12 @@ class Queue:
     def __iter__(self) -> Iterator[Request]:
         return itertools.chain.from_iterable(self._lines.values())
 
+    def set_quotas(self, quotas: Mapping[str, int]) -> None:
+        self.quotas = quotas
+
+    def set_snapshots(self, snapshots: Mapping[str, set[str]]) -> None:
+        self.snapshots = snapshots
+
     def of(self, owner: str) -> Sequence[Request]:
         return self._lines.get(owner, ())
 

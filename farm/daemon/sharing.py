@@ -51,7 +51,7 @@ class Sharing:
         self._publish_held()
 
     def count_snapshots(self) -> None:
-        self._pool.queue.snapshots = self._snapshots.by_owner(FOR_USER)
+        self._pool.queue.set_snapshots(self._snapshots.by_owner(FOR_USER))
 
     def sweep(self, now: float) -> None:
         """Clears away what has run out, or has lost its lease or its token."""
