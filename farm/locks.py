@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.005
 def exclusive(name: str, timeout: float | None = None) -> AbstractContextManager[None]:
     """Returns a lock, for a `with` block, that all threads and processes of this user on this box share.
 
-    Locks with the same `name` exclude each other. The holding thread may enter again, and the lock is freed
+    Locks with the same `name` exclude each other. The lock is reentrant, and the lock is freed
     if its process dies. Entering raises `TimeoutError` after `timeout` seconds. See docs/guide/exclusive.md.
     """
     if not isinstance(name, str) or not name:

@@ -47,8 +47,9 @@ def collect(
     that are ready. It returns their actions, or the actions and a dict of arrays with a row for each env. A
     `Policy` runs on the farm instead, in rollouts of `n_steps` steps.
 
-    A segment has at most `n_steps` steps. `seed` and `options` are for the reset. Stepping waits while
-    `max_queued` segments are unread, by default two for each env. See docs/guide/collector.md.
+    A segment is up to `n_steps` consecutive steps of one env. `seed` and `options` are for the reset.
+    Stepping waits while `max_queued` segments are unread, by default two for each env. See
+    docs/guide/collector.md.
     """
     if not isinstance(envs, RemoteVectorEnv):
         raise TypeError(

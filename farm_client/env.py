@@ -24,7 +24,6 @@ from farm_client.protocol.messages import Op
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.values import Message, encode
 from farm_client.single import SingleEnv, plain_seed, plan_env
-from farm_client.single import updated_space as updated_space
 from farm_client.snapshot import Copyable, set_generators
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
 from farm_client.support import pickling
@@ -59,8 +58,8 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
     Public attributes that are not listed here are read and assigned on the remote env.
 
     Attributes:
-        observation_space: The remote env's observation space. It follows changes on the farm.
-        action_space: The remote env's action space. It follows changes on the farm.
+        observation_space: The remote env's observation space. It is updated if the env changes it.
+        action_space: The remote env's action space. It is updated if the env changes it.
         metadata: The remote env's metadata.
         render_mode: The render mode that the env was made with.
     """
@@ -302,11 +301,12 @@ def make(
 
     `call_timeout` limits each call, and `acquire_timeout` the wait for a free worker, in seconds. `on_crash`
     says what follows a worker's death: "raise" an error, "truncate" the episode, or "replay" it.
-    `journal_bytes` limits what is recorded for a replay. `compress` is for large arrays.
+    `journal_bytes` limits the record of calls that the client keeps for "replay". `compress` says whether
+    large arrays, such as images, are compressed; "auto" does if they shrink well.
 
     `py_modules` lists your own packages to send to the farm, and `forward_output` shows the env's prints
-    here. `kwargs` go to the env's constructor. So do `env_kwargs`, which is for names that `make` uses
-    itself. See docs/guide/client.md.
+    here. `kwargs` go to the env's constructor. If the env takes an argument that `make` also has, pass it in
+    `env_kwargs`. See docs/guide/client.md.
     """
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
     plan = plan_env(env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)

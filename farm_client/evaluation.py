@@ -43,8 +43,8 @@ def evaluate(
     """Plays exactly one episode for each seed, spread over `envs`, and returns an `Evaluation`.
 
     A `Policy` runs on the farm. A plain function runs in this process, on a batch with the observations of
-    the envs that are playing. An episode that a crash has truncated is played again. Reset the envs before
-    you step them afterwards.
+    the envs that are playing. An episode that a crash has truncated is played again. Afterwards, call `reset`
+    before you step the envs.
     """
     if not isinstance(envs, RemoteVectorEnv):
         raise TypeError(

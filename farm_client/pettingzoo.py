@@ -1,4 +1,4 @@
-"""PettingZoo games on a farm. Their other half is farm/worker/envs/kinds/games.py."""
+"""PettingZoo games on a farm."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 from gymnasium.spaces import Space
 
 from farm_client.core.options import JOURNAL_BYTES, OnCrash
-from farm_client.env import RemoteEnv, make, updated_space
+from farm_client.env import RemoteEnv, make
 from farm_client.farms.address import Addresses
 from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike, WithApi
 from farm_client.protocol.compression import Compress
+from farm_client.single import updated_space
 from farm_client.snapshot import Copyable, generators_of
 from farm_client.support import extras
 
@@ -82,8 +83,8 @@ class _RemoteGame(Copyable):
     ) -> G:
         """Makes a game on a farm. Agents act at once under `parallel_env`, and in turns under `aec_env`.
 
-        `env` is an id such as "butterfly/pistonball-v6", a game's module or its name, or a function that
-        builds the game. The other arguments are as for `farm_client.make`. See docs/guide/trainers.md.
+        `env` is an id such as "butterfly/pistonball-v6", a game's module, that module's name, or a function
+        that builds the game. The other arguments are as for `farm_client.make`. See docs/guide/trainers.md.
         """
         api = "aec" if issubclass(cls, AECEnv) else "parallel"
         remote = make(

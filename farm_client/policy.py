@@ -22,15 +22,15 @@ class Policy:
     """A policy that runs on the farm, next to the envs. Pass it to `rollout`, `evaluate` or `collect`.
 
     `function(observations)` takes a batch, and needs a farm started with `--allow-code`. `distribution` says
-    what the policy returns first: actions (None), logits ("categorical"), or a mean and the log of a standard
-    deviation ("normal").
+    what the policy's first output is: actions (None), logits ("categorical"), or a mean and the log of a
+    standard deviation ("normal").
 
     For a recurrent policy, `state` is one env's initial state: an array or a tuple of arrays. The policy then
     takes the batch's state as a second argument, and returns the next state last. See docs/guide/policies.md.
 
     Attributes:
         distribution: None, "categorical" or "normal", as given.
-        name: What errors call the policy. By default it is the name of the function, class or file.
+        name: The policy's name in error messages. By default it is the name of the function, class or file.
     """
 
     def __init__(
@@ -57,8 +57,8 @@ class Policy:
     ) -> Policy:
         """Makes a policy from a torch module. `example` is a batch of observations.
 
-        The module is exported to ONNX once. Each use of the policy takes the weights that the module has
-        then. Both machines need the `onnx` extra.
+        The module is exported to ONNX once. Each rollout uses the module's current weights. Both machines
+        need the `onnx` extra.
         """
         with needed("onnx"):
             from farm_client.launch import torch_export
@@ -88,10 +88,10 @@ class Policy:
         return cls._of(onnx_graphs.read(model, name), _checked(distribution), name)
 
     def with_weights(self, weights: Mapping[str, Any] | Any, *, name: str | None = None) -> Policy:
-        """Returns a policy with the same model and a copy of other weights, without exporting it again.
+        """Returns a new policy with the same model and a copy of `weights`, without exporting it again.
 
         `weights` maps some or all names to arrays, as a `state_dict()` does, or is one flat vector in the
-        order of `module.parameters()`. Whatever it leaves out is fixed at its present value.
+        order of `module.parameters()`. Weights that you leave out keep the values that they have now.
         """
         if not isinstance(model := self._source, Model):
             raise TypeError(f"The policy {self.name!r} is a function, which has no weights to replace.")

@@ -37,7 +37,7 @@ class Rollout:
         truncated: Whether each step truncated its episode.
         extras: The policy's further outputs by name, such as `"log_prob"` and `"value"`.
         next_observations: Each env's observation after its last step, in the shape `[num_envs, ...]`.
-        lengths: How many steps each env took. They differ only in the `rollout` attribute of an error.
+        lengths: How many steps each env took. They are equal, except in an error's partial `rollout`.
     """
 
     def __init__(self, shares: Mapping[Shard, list[Any]], count: int, steps: int) -> None:

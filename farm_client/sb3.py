@@ -225,7 +225,7 @@ def make_vec_env(
     """Takes the place of Stable-Baselines3's `make_vec_env`, and returns a `RemoteVecEnv`.
 
     Each env is `wrapper_class(Monitor(wrappers(env)))`. `vec_env_cls` and `vec_env_kwargs` only say where
-    envs run, so they are ignored. The arguments from `envs_per_worker` on are those of
+    envs run, so they are ignored. `envs_per_worker` and the arguments after it are those of
     `farm_client.make_vec`. See docs/guide/trainers.md.
     """
     if isinstance(address, numbers.Integral):

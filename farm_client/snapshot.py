@@ -129,7 +129,7 @@ def _as_data(saved: Saved) -> dict[str, Any]:
 
 
 def resume(snapshot: Snapshot, address: Addresses = None, *, token: str | None = None) -> Any:
-    """Returns a new env, vector env or adapter in the snapshot's state, with the original's settings.
+    """Returns a new env of the original's kind in the snapshot's state, with the original's settings.
 
     Any process may call it. The default address is the original's. See docs/guide/snapshots.md.
     """
@@ -175,8 +175,14 @@ class Copyable:
         return twin
 
     def _fork(self: C, count: int) -> list[C]:
-        with Copyable.snapshot(self) as snapshot:
-            twins: list[C] = snapshot._copies(snapshot._reach(), count)
+        twins: list[C] = []
+        try:
+            with Copyable.snapshot(self) as snapshot:
+                twins = snapshot._copies(snapshot._reach(), count)
+        except BaseException:  # Ctrl-C while the snapshot is closed
+            for twin in twins:
+                twin._unwrap()[0].close()
+            raise
         return twins
 
     def _unwrap(self) -> tuple[FleetDriver, list[Copyable]]:

@@ -142,7 +142,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         self._start_step(actions)
 
     def step_wait(self, *, list_infos: bool = False) -> Steps:
-        """Returns the result of `step_async`, or of a `step` that Ctrl-C or a farm's error interrupted."""
+        """Returns the result of `step_async`, or of a `step` that Ctrl-C or a `FarmError` cut short."""
         if not (calls := self._stepping):
             raise NoAsyncCallError("No step is under way. Call step_async before step_wait.", "step")
         if not calls[-1].queued:  # Ctrl-C came first
@@ -194,7 +194,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         return self._everyone if indices is None else Selection(self._driver, indices)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls the method `name` of each env, and returns a tuple. Any other attribute gives its value."""
+        """Calls the method `name` of each env, or reads it if it is no method. Returns a tuple."""
         return tuple(self._everyone.call(name, *args, **kwargs))
 
     def apply(
@@ -202,7 +202,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     ) -> tuple[Any, ...]:
         """Runs `function(env, *args)` on the farm for each env, and returns a tuple of the results.
 
-        `each` lists one further argument for each env. The farm needs `--allow-code`.
+        `each` has an item for each env, which is passed as one more argument. The farm needs `--allow-code`.
         """
         return tuple(self._everyone.apply(function, *args, each=each))
 
@@ -219,7 +219,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         self._everyone.set_attr(name, packing.per_env("values", values, len(self._everyone.indices)))
 
     def close_extras(self, **kwargs: Any) -> None:
-        """Closes the envs and frees their workers. Call `close`, which Gymnasium passes on to this."""
+        """Closes the envs and frees their workers. Do not call it yourself: `close` does."""
         self._driver.close()
 
     def __del__(self) -> None:

@@ -41,8 +41,8 @@ class RemoteEnv(SingleEnv):
     Any task of the event loop that made it may use it. Calls run one at a time, in order.
 
     Attributes:
-        observation_space: The remote env's observation space. It follows changes on the farm.
-        action_space: The remote env's action space. It follows changes on the farm.
+        observation_space: The remote env's observation space. It is updated if the env changes it.
+        action_space: The remote env's action space. It is updated if the env changes it.
         metadata: The remote env's metadata.
         render_mode: The render mode that the env was made with.
         spec: The remote env's spec, or None. It holds no token.

@@ -52,7 +52,7 @@ class NotAllowed(FarmError):
 
 
 class FarmFull(FarmError):
-    """Too few workers came free in time, the request can never fit, or the farm is draining."""
+    """Too few workers came free in time, the request is too large, or the farm is draining."""
 
 
 class UnknownEnv(FarmError):
@@ -69,7 +69,7 @@ class Closed(LeaseLost, gymnasium.error.ClosedEnvironmentError):
 
 
 class CannotSnapshot(FarmError):
-    """The env's state is not all in its process, and there is no history to rebuild it from."""
+    """The env cannot be forked, as when it has a thread or a socket, and has no record for a replay."""
 
 
 class SnapshotLost(FarmError):

@@ -37,7 +37,7 @@ class Selection:
             self._shares.setdefault(number, (starts[number], []))[1].append(index - starts[number])
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls the method `name` of each env. Any other attribute gives its value."""
+        """Calls the method `name` of each env. If `name` is no method, its value is returned."""
         return [value for (value,) in self._ask(Op.CALL, lambda _: (name, args, kwargs))]
 
     def apply(

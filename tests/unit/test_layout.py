@@ -46,5 +46,6 @@ def test_a_write_to_another_modules_field_is_found():
 def test_no_module_writes_anothers_fields():
     paths = [path for package in ("farm", "farm_client") for path in (ROOT / package).rglob("*.py")]
     sources = {str(path.relative_to(ROOT)): path.read_text() for path in paths}
-    sources["farm/daemon/pool.py"] += sources.pop("farm/daemon/model.py")  # the records of the pool
+    for part in ("model", "leases", "queue"):  # the pool's records and parts
+        sources["farm/daemon/pool.py"] += sources.pop(f"farm/daemon/{part}.py")
     assert foreign_writes(sources) == []
