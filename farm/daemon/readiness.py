@@ -116,14 +116,14 @@ class Readiness:
             self._record(failure, began)
 
     def _record(self, failure: Failure | None, began: float) -> None:
-        with self._changed:
-            before = self._outcome.failure
-            self._outcome, self._trial_began = _Outcome(failure, began, clock.now()), None
-            self._changed.notify_all()
+        before = self._outcome.failure  # logged first, since an answer refers to the log
         if failure and not (before and before.cause == failure.cause):
             events.warning("cannot start workers", cause=failure.cause, detail=failure.last_words)
         elif before and not failure:
             events.event("can start workers")
+        with self._changed:
+            self._outcome, self._trial_began = _Outcome(failure, began, clock.now()), None
+            self._changed.notify_all()
 
 
 def _directory_problem(state: StateDir) -> str | None:

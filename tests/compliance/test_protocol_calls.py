@@ -5,6 +5,7 @@ import secrets
 
 import numpy as np
 import Pyro5.errors
+import Pyro5.errors
 import pytest
 from compatibility.farms import Farm
 from compliance.client import PROBE, Op
@@ -132,5 +133,6 @@ def test_an_operator_can_resize_drain_and_stop(tested_version, tmp_path):
         assert proxy.drain() is None
         with pytest.raises(Exception, match=r"^FarmFull:"):
             lease(proxy, env="CartPole-v1")
-        assert proxy.stop(keep_workers=False) is None
+        with contextlib.suppress(Pyro5.errors.ConnectionClosedError):  # it may exit before it has replied
+            assert proxy.stop(keep_workers=False) is None
         assert farm.daemon.wait(30) == 0

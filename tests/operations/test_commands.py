@@ -190,8 +190,8 @@ def test_status_shows_snapshots_and_named_tokens_where_a_farm_has_them(status_of
     output = status_of(statuses.shared)
     assert "2 of 9 snapshots, 5 more for replays, workers start by forkserver" in output
     rows = [line.split() for line in output.splitlines()]
-    assert ["ada", "1", "4", "2", "3"] in rows and ["(the", "farm's", "own)", "0", "-", "0", "0"] in rows
-    assert re.search(r"HOLDER +TOKEN +STATE", output) and re.search(r"Plain-v0 +\S+ +ada +held", output)
+    assert ["vision", "1", "4", "2", "3"] in rows and ["(the", "farm's", "own)", "0", "-", "0", "0"] in rows
+    assert re.search(r"HOLDER +TOKEN +STATE", output) and re.search(r"Plain-v0 +\S+ +vision +held", output)
     assert "TOKEN" not in status_of(statuses.unshared)
     output = status_of(statuses.older)
     assert "Plain-v0" in output and not re.search("TOKEN|snapshots|start by", output)

@@ -378,10 +378,10 @@ def test_snapshots_and_named_tokens_are_shown_where_a_farm_has_them(page, box):
         expect(page.locator("#forking")).to_have_text(forking)
         uses = [
             re.compile("The farm's own.*0 workers"),
-            re.compile("ada.*1 of 4 workers.*2 snapshots · 3 waiting"),
+            re.compile("vision.*1 of 4 workers.*2 snapshots · 3 waiting"),
         ]
         expect(page.locator("#tokens li")).to_have_text(uses)
-        expect(row_of(page, box, env.lease_id).get_by_role("cell", name="ada", exact=True)).to_be_visible()
+        expect(row_of(page, box, env.lease_id).get_by_role("cell", name="vision", exact=True)).to_be_visible()
         for change in (statuses.unshared, statuses.older):
             visit(page, box, change)
             row_of(page, box, env.lease_id)

@@ -2,7 +2,11 @@
 
 import copy
 import os
+import pty
+import re
 import signal
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -15,7 +19,7 @@ from gymnasium.vector import AutoresetMode
 import farm_client
 from farm_client import Policy, evaluate
 from forking_sims import DiesOfLeak
-from harness import Relay, assert_same, sync, wait_until
+from harness import Relay, assert_same, clean_environment, sync, wait_until
 from sims import Walk
 
 slow = pytest.mark.slow
@@ -162,6 +166,13 @@ def test_the_next_rollout_runs_while_the_last_one_travels_and_the_learner_works(
             seen = check(one.result(), local, seen)
 
 
+def kill_a_worker(box):
+    wait_until(lambda: any(worker["pid"] for worker in box.held()))
+    victim = next(worker for worker in box.held() if worker["pid"])
+    os.kill(victim["pid"], signal.SIGKILL)
+    wait_until(lambda: victim["name"] not in [worker["name"] for worker in box.held()])
+
+
 def undisturbed(address, env, policy, mode, **kwargs):
     with farm_client.make_vec(env, 4, address, autoreset_mode=mode, **kwargs) as envs:
         envs.reset(seed=2)
@@ -190,7 +201,7 @@ def test_faults_in_mid_rollout_change_nothing_under_replay(address, serve, env, 
             for number in range(6):
                 following = envs.rollout_async(policy, 40) if number < 5 else None
                 strike = {
-                    "kill": lambda: os.kill(boxes[0].held()[0]["pid"], signal.SIGKILL),
+                    "kill": partial(kill_a_worker, boxes[0]),
                     "cut": relay.cut,
                     "drain": partial(boxes[0].call, "drain"),
                 }.get(fault)
@@ -321,3 +332,19 @@ def test_evaluate_plays_an_episode_again_if_a_crash_truncates_it(address, on_far
 
     with farm_client.make_vec(DiesOfLeak, 2, address, on_crash="truncate", every=25) as envs:
         assert evaluate(envs, Policy(zeros) if on_farm else zeros, range(9)).lengths.tolist() == [10] * 9
+
+
+@slow
+def test_evaluate_shows_a_progress_bar_on_a_terminal_alone(address):
+    script = """
+import farm_client, numpy, sims
+with farm_client.make_vec(sims.Walk, 1, length=10, pause=0.1) as envs:
+    farm_client.evaluate(envs, lambda seen: numpy.zeros(1, int), range(3))
+"""
+    environment, (terminal, stderr) = clean_environment(FARM_ADDRESS=address), pty.openpty()
+    with subprocess.Popen([sys.executable, "-c", script], env=environment, stderr=subprocess.PIPE) as piped:
+        subprocess.run([sys.executable, "-c", script], env=environment, stderr=stderr, check=True)
+        assert piped.communicate()[1] == b""
+    assert re.search(rb"Evaluating \[#+\] 3/3", os.read(terminal, 1 << 16))
+    os.close(terminal)
+    os.close(stderr)

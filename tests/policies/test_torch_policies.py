@@ -1,11 +1,13 @@
 """Exported modules and the workers' sampling, with torch as the oracle."""
 
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
+import farm_client
 from farm.worker.config import Config
 from farm.worker.policies import Memory, PolicyStore, sessions
 from farm_client.policy import Policy
@@ -278,3 +280,23 @@ def test_a_function_may_return_tensors():
     module, observations = nn.Linear(5, 2), batch_of(SEEN, 1)
     actor = actor_of(Policy(lambda x: module(torch.tensor(x).float())), SEEN, PUSH)
     assert_close(actor.act(observations, [Memory()])[0], module(torch.tensor(observations).float()))
+
+
+def test_a_module_runs_on_a_farm_that_allows_no_code_and_loads_no_torch(serve):
+    box, module = serve(), nn.Sequential(nn.Linear(4, 50_000), nn.Linear(50_000, 2))
+    size = 4 * sum(weights.numel() for weights in module.parameters())
+    with farm_client.make_vec("CartPole-v1", 2, box.address, envs_per_worker=2) as envs:
+        policy, transfers = Policy.from_torch(module, envs.reset(seed=0)[0], "categorical"), []
+        for learns in (False, False, True):
+            if learns:
+                nn.init.normal_(module[1].bias)
+            before, rollout = envs.bytes_moved, envs.rollout(policy, 20)
+            transfers.append(round((envs.bytes_moved - before) / size))
+            logits = module(torch.from_numpy(rollout.observations))
+            expected = torch.distributions.Categorical(logits=logits).log_prob(torch.tensor(rollout.actions))
+            assert_close(rollout.extras["log_prob"], expected)
+        assert transfers == [1, 0, 1]
+        loaded = Path(f"/proc/{box.held()[0]['pid']}/maps").read_text()
+        assert "onnxruntime" in loaded and "libtorch" not in loaded
+        with copy.deepcopy(envs) as twin:  # ONNX Runtime leaves the worker fit to fork
+            assert_same(twin.rollout(policy, 20).actions, envs.rollout(policy, 20).actions)

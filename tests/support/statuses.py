@@ -3,7 +3,7 @@
 NEWER_FIELDS = ("snapshots", "max_snapshots", "replay_snapshots", "start_method", "tokens")
 TOKENS = [
     {"name": "", "workers": 0, "snapshots": 0, "waiting": 0, "max_workers": None},
-    {"name": "ada", "workers": 1, "snapshots": 2, "waiting": 3, "max_workers": 4},
+    {"name": "vision", "workers": 1, "snapshots": 2, "waiting": 3, "max_workers": 4},
 ]
 
 
@@ -21,7 +21,7 @@ def enlarged(status):
 
 
 def shared(status):
-    workers = [worker | {"token": worker["lease"] and "ada"} for worker in status["workers"]]
+    workers = [worker | {"token": worker["lease"] and "vision"} for worker in status["workers"]]
     counts = {"snapshots": 2, "max_snapshots": 9, "replay_snapshots": 5}
     return status | counts | {"tokens": TOKENS, "workers": workers}
 
