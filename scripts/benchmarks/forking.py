@@ -22,7 +22,7 @@ from benchmarks import contestants
 from benchmarks.harness import Bench, Rates
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
-from harness import Box
+from harness import Box, wait_until
 
 LIGHT, CHEETAH = "Light-v0", "HalfCheetah-v5"
 SPAWN = "`--start-method spawn`"
@@ -90,8 +90,8 @@ def copies(bench: Bench) -> None:
             env.restore(snapshot)
             return env
 
-        def rate(start_env: Callable[[], Any], *, close: bool = False) -> float:
-            time.sleep(0.05)  # the last one's worker has gone by then
+        def rate(start_env: Callable[[], Any], *, close: bool = False, pause: float = 0.05) -> float:
+            time.sleep(pause)  # the last one's worker has gone by then
             start = time.perf_counter()
             (started := start_env()).step(action)
             seconds = time.perf_counter() - start
@@ -99,15 +99,16 @@ def copies(bench: Bench) -> None:
                 started.close()
             return 1 / seconds
 
-        def kill_warm_worker() -> None:
-            """The farm may start another a moment before the `make`, which only counts against us."""
-            for pid in [worker["pid"] for worker in spawning.status()["workers"] if worker["pid"]]:
-                os.kill(pid, signal.SIGKILL)
+        def make_room() -> None:
+            """A full farm has no spare worker. One may start just before the `make`, to our loss."""
+            wait_until(lambda: len(spawning.status()["workers"]) == 1)
+            spawning.call("renew", workers=2, idle=True)
 
-        cold().close()
+        stack.enter_context(cold())  # it fills that farm
         for _ in range(bench.rounds):
-            kill_warm_worker()
-            rates[cold_name].append(rate(cold, close=True))
+            make_room()
+            rates[cold_name].append(rate(cold, close=True, pause=0))
+            spawning.call("renew", workers=1, idle=True)
             rates["fork"].append(
                 statistics.median(rate(lambda: env.fork(1)[0], close=True) for _ in range(3))
             )

@@ -73,7 +73,7 @@ class Bench:
         """Higher is better. With `steps`, the row gives the time for that many in place of each rate."""
         ratio = _median_ratio(rates, ours, against)
         medians = (statistics.median(rates[name]) for name in (ours, against))
-        mine, theirs = (_amount(steps / rate, "s") if steps else f"{rate:,.0f}/s" for rate in medians)
+        mine, theirs = (_amount(steps / rate, "s") if steps else f"{_number(rate)}/s" for rate in medians)
         row = Row(work, mine, against, theirs, _times(ratio), leads)
         self._add(row, "" if at_least is None else _verdict(f"at least {at_least:g}x", ratio >= at_least))
 
@@ -102,7 +102,11 @@ def _median_ratio(values: Rates, ours: str, against: str) -> float:
 
 
 def _amount(value: float, unit: str) -> str:
-    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+    return _number(value) + (unit if unit == "x" else f" {unit}")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _times(ratio: float) -> str:
