@@ -5,7 +5,6 @@ import secrets
 
 import numpy as np
 import Pyro5.errors
-import Pyro5.errors
 import pytest
 from compatibility.farms import Farm
 from compliance.client import PROBE, Op
