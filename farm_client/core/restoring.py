@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from farm_client.core import asking, connecting, rebuilding
 from farm_client.core.connecting import Crashed
-from farm_client.core.effects import Fork, Procedure, Replace
+from farm_client.core.effects import NOW, Fork, Procedure, Replace, Sleep
 from farm_client.core.lease import Call, Lease
 from farm_client.core.saved import Saved
 from farm_client.core.states import Event
@@ -15,6 +15,7 @@ from farm_client.protocol.errors import CannotSnapshot, FarmError, LeaseLost
 from farm_client.protocol.messages import SPACES, Description, Op, parse
 
 _ATTEMPTS = 3
+_PAUSE_SECONDS = 0.2
 
 
 def resume(lease: Lease, saved: Saved) -> Procedure[None]:
@@ -85,14 +86,26 @@ def _take_up(lease: Lease, saved: Saved) -> Procedure[None]:
         if number:
             effect = Fork(stream.farm, stream.grant, snapshot, "overlap", lease.options.acquire_timeout)
             stream = lease.switch(*(yield effect), overlap=True)
-        results = yield from asking.ask(
-            lease, stream.start_timeout, Op.RESUME, describe, len(saved.workers) == 1
-        )
+        results = yield from _ask_to_resume(lease, describe, snapshot=len(saved.workers) == 1)
     lease.spread([indices for _, indices in saved.workers])
     if describe:
         now, spaces = parse(next(iter(results), None), tuple[Description, tuple[Any, Any] | None])
         lease.describe(now, as_built=spaces and replace(now, **dict(zip(SPACES, spaces, strict=True))))
     return None
+
+
+def _ask_to_resume(lease: Lease, describe: bool, *, snapshot: bool) -> Procedure[list[Any]]:
+    """A replay has no other base than that snapshot, so wait while the farm has no room for it."""
+    give_up = (yield NOW) + lease.options.acquire_timeout
+    while True:
+        try:
+            return (
+                yield from asking.ask(lease, lease.streams[0].start_timeout, Op.RESUME, describe, snapshot)
+            )
+        except CannotSnapshot as error:
+            if (yield Sleep(_PAUSE_SECONDS)) > give_up:
+                error.add_remark("Under on_crash='replay' each copy needs a snapshot of its own.")
+                raise
 
 
 def _replay_history(lease: Lease) -> Procedure[None]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import gymnasium
 import psutil
@@ -12,8 +12,8 @@ import pytest
 
 import farm_client
 from daemon_sims import ids, take
-from farm_client import FarmFull
-from harness import Box, play_alike, run_farm, wait_until
+from farm_client import CannotSnapshot, FarmFull
+from harness import Box, assert_same, play_alike, run_farm, wait_until
 from namespaces import isolated
 from sims import Walk
 
@@ -44,17 +44,46 @@ def test_a_restart_whose_check_fails_serves_its_episodes_and_exits_if_it_has_non
         assert result.returncode == 1 and "no licence is free" in result.stderr
 
 
-@isolated
-def test_a_full_state_directory_costs_no_episode(tmp_path):
-    state = tmp_path / "state"
-    state.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", state], check=True)
+def small_disk(folder):
+    """Mounts one there, and returns a function that fills it with the file "filler"."""
+    folder.mkdir(exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder], check=True)
 
     def fill():
-        with contextlib.suppress(OSError), open(state / "filler", "ab", buffering=0) as file:
+        with contextlib.suppress(OSError), open(folder / "filler", "ab", buffering=0) as file:
             while True:
                 file.write(bytes(4096))
 
+    return fill
+
+
+@isolated
+def test_a_copy_that_is_made_on_a_full_disk_waits_until_it_could_be_replayed(tmp_path):
+    """Only the snapshots' folder is full, as when a dying worker leaves just enough room for the next."""
+    box, snapshots = Box(tmp_path, "--workers", 3), tmp_path / "state" / "snapshots"
+    try:
+        fill = small_disk(snapshots)
+        twin = gymnasium.make("CartPole-v1")
+        with farm_client.make("CartPole-v1", box.address, on_crash="replay", acquire_timeout=5) as env:
+            play_alike(env, twin, 3)
+            snapshot = env.snapshot()
+            fill()
+            with pytest.raises(CannotSnapshot, match=r"(?s)No space left.*a snapshot of its own"):
+                farm_client.resume(snapshot)
+            with ThreadPoolExecutor() as pool:
+                restoring = pool.submit(env.restore, snapshot)
+                assert not wait([restoring], timeout=1).done
+                (snapshots / "filler").unlink()
+                restoring.result()
+            os.kill(box.pid_of(env), signal.SIGKILL)
+            assert_same(env.step(0), twin.step(0))
+    finally:
+        box.stop()
+
+
+@isolated
+def test_a_full_state_directory_costs_no_episode(tmp_path):
+    fill = small_disk(state := tmp_path / "state")
     box = Box(tmp_path, "--tls", "--workers", 3, "--grace", 1000)
     try:
         env = farm_client.make("CartPole-v1", box.address)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -67,6 +68,7 @@ class Snapshots:
             host.context.offer_snapshot(self._take(host, self._base, None, lambda: None))
         except CannotSnapshot:
             self._base = before
+            raise
 
     @property
     def _root(self) -> Path:
@@ -135,5 +137,6 @@ class ReplaySchedule:
         self.due, self._seconds, self._bytes = False, 0.0, 0
         if len(self._host.context.take_checkpointed()) < len(self._host.envs):
             start = monotonic()
-            self._snapshots.take_for_replay(self._host)
+            with contextlib.suppress(CannotSnapshot):  # the holder keeps the base that it has
+                self._snapshots.take_for_replay(self._host)
             self._not_before = start + (monotonic() - start) / _MOST_OVERHEAD
