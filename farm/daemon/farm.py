@@ -196,7 +196,7 @@ class Farm:
         )
         seconds = as_seconds(timeout)
         with self.view.changing() as pool:
-            request = pool.request(request, clock.now())
+            pool.add_caller(request := pool.request(request, clock.now()))
         return self._await(request, seconds)
 
     @any_token
@@ -240,6 +240,7 @@ class Farm:
             if problem and lease.worker == worker:
                 raise FarmFull(f"No worker can start: {problem}")
             request = pool.replace(lease, as_text(worker), as_text(reason), clock.now(), name)
+            pool.add_caller(request)
         (grant,) = self._await(request, seconds)
         if grant.worker == worker and not grant.crash:
             raise FarmFull("The move was called off meanwhile. Ask again.")

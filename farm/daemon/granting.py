@@ -17,9 +17,8 @@ _ASSIGNING_SECONDS = 4.0  # once there is room, an idle worker may still have to
 
 
 def wait(supervisor: Supervisor, tickets: Tickets, request: Request, seconds: float) -> list[Grant]:
+    """For a caller that has been added to the request."""
     deadline = clock.now() + seconds
-    with supervisor.lock:
-        supervisor.pool.add_caller(request)
     while not request.settled and not _caller_has_left():
         left = deadline + _ASSIGNING_SECONDS * request.admitted - clock.now()
         if left <= 0:

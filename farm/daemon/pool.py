@@ -29,6 +29,7 @@ class Pool:
         self.rules = rules
         self.draining = False
         self._effects: list[Effect] = []
+        self._awaited: dict[tuple[str, str], Request] = {}  # those for new leases, by owner and key
         self.leases = Leases(self._effects)
         self.queue = Queue(capacity, self.leases)
         self.workers = Workers(rules, self._effects)
@@ -94,6 +95,10 @@ class Pool:
     def request(self, request: Request, now: float) -> Request:
         """Queues the request. A retry with the same token gets what the first try got."""
         key, owner = request.key, request.owner
+        if first := self._awaited.get(
+            (owner, key)
+        ):  # or its caller, on leaving, would end the retry's leases
+            return first
         if queued := next((one for one in self.queue.of(owner) if one.key == key and not one.leases), None):
             return queued
         earlier = [lease for lease in self.leases.values() if lease.key == key and lease.owner == owner]
@@ -108,13 +113,18 @@ class Pool:
         return request
 
     def add_caller(self, request: Request) -> None:
+        """Under the same hold of the lock as the request, so that it cannot be withdrawn in between."""
         request.callers += 1
+        if request.key:
+            self._awaited[request.owner, request.key] = request
 
     def remove_caller(self, request: Request, now: float) -> None:
         """A request that has not been granted is withdrawn when its last caller gives up."""
         request.callers -= 1
-        if not request.callers and (request.error or not request.settled):
-            self.withdraw(request, now)
+        if not request.callers:
+            self._awaited.pop((request.owner, request.key), None)
+            if request.error or not request.settled:
+                self.withdraw(request, now)
 
     def withdraw(self, request: Request, now: float) -> None:
         self.queue.discard(request)

@@ -309,3 +309,16 @@ def test_a_former_workers_slow_close_is_not_cut_and_delays_no_recovery():
     settle(pool, pool.replace(lease, dead, "crash", 500), 500)
     pool.advance({former: Activity(ended=lease.short)}, 513)  # past its deadline, and its keeper does nothing
     assert pool.workers[former].state is State.STOPPING
+
+
+def test_a_first_try_that_gives_up_leaves_its_retry_the_leases():
+    pool = Pool(1, RULES)
+    pool.advance({}, 0)  # the warm env takes the only slot, so a lease for another has to wait for a worker
+    pool.add_caller(first := pool.request(Request("key", "b", 1), 0))
+    pool.advance({}, 0)
+    assert first.admitted and not first.settled
+    pool.add_caller(retry := pool.request(Request("key", "b", 1), 1))
+    pool.remove_caller(first, 1)
+    assert [*pool.leases.values()] == retry.leases != []
+    pool.remove_caller(retry, 2)
+    assert not pool.leases
