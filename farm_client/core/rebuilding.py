@@ -7,7 +7,6 @@ A replay is a base, the calls since, and digests that check the outcome. The bas
 With none left, the episode is truncated.
 """
 
-import contextlib
 import logging
 from collections.abc import Mapping
 
@@ -98,9 +97,15 @@ def _restart(lease: Lease) -> Procedure[None]:
     journal, seconds, old = lease.journal, lease.options.acquire_timeout, lease.streams[0]
     yield from connecting.disconnect(old)
     if journal.snapshot and not old.released:
-        with contextlib.suppress(SnapshotLost):
+        try:
             lease.switch(*(yield Fork(old.farm, old.grant, journal.snapshot[1], "crash", seconds)))
             return
+        except SnapshotLost:
+            journal.drop_snapshot()
+            outcome = (
+                "it starts from checkpoints" if journal.replayable(range(lease.size)) else "its episodes end"
+            )
+            log.warning("%s: the snapshot for its replay is gone too, so %s.", lease.where(), outcome)
     journal.drop_snapshot()
     while True:
         old = lease.streams[0]

@@ -109,6 +109,18 @@ def test_a_lost_snapshot_leaves_the_episodes_checkpoint(box):
         play_alike(env, Walk(remember=False), 300, before_step=fault)
 
 
+def test_a_restored_env_that_loses_its_snapshot_too_is_truncated_and_the_log_says_why(box, caplog):
+    with farm_client.make("Walk-v0", box.address, on_crash="replay") as env:
+        env.reset(seed=0)
+        env.restore(env.snapshot())
+        for process in box.processes("snapshots"):
+            process.kill()
+        wait_until(lambda: not box.processes("snapshots"))
+        kill_worker(box)
+        assert env.step(0)[4] == {"env_crashed": True}
+    assert "the snapshot for its replay is gone too, so its episodes end" in caplog.text
+
+
 def test_a_history_that_does_not_fit_the_deadline_is_given_up_for_the_episode(box, tmp_path, caplog):
     marks = tmp_path / "marks"
     options = {"on_crash": "replay", "call_timeout": 1, "remember": False, "pause": 0.01, "marks": str(marks)}

@@ -20,6 +20,7 @@ from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES
 # A replay starts from a new snapshot once the calls since the last have taken this long, or this much room.
 _REPLAY_SECONDS, _REPLAY_BYTES = 5.0, 4 << 20
 _MOST_OVERHEAD = 0.02  # but a large process, whose fork is slow, is not forked so often that this is passed
+_FORK_SECONDS = 10.0  # the least deadline for a snapshot: a call_timeout may be chosen for quick steps alone
 
 
 class Snapshots:
@@ -91,7 +92,7 @@ class Snapshots:
         config = self._config
         if not config.own_process:
             raise CannotSnapshot("it runs in a thread of the trainer (isolation='thread')")
-        left = host.context.progress.renew(max(config.call_timeout, _REPLAY_SECONDS))
+        left = host.context.progress.renew(max(host.context.progress.allowed, _FORK_SECONDS))
         folder, self.status_then = self._root / snapshot_files.name_of(snapshot_id), [*host.status]
         try:
             descriptors = self._inspect()
