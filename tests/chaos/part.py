@@ -50,7 +50,8 @@ class Part:
         self.over, self.learning = threading.Event(), threading.Lock()
         self.rounds = self.transitions = self.excused = self.faults = self.deaths = 0
         self.counts, self.seconds, self.trap = Counter(), defaultdict(list), None
-        self.interrupt_wanted = self.snapshot_killed = False
+        self.interrupt_wanted = self.snapshot_killed = self.worker_freed = False
+        self.calm = True
 
     def train(self, address):
         """Any transition that is lost, repeated or changed shows as a difference from the twin."""
@@ -64,10 +65,12 @@ class Part:
                                 break
             except (Truncated, EnvCrashed, SnapshotLost) as error:
                 # docs/guide/failures.md allows the first two only after two deaths, of workers or snapshots.
-                if not (self.snapshot_killed if isinstance(error, SnapshotLost) else self.deaths >= 2):
+                twice = self.deaths >= 2 or (self.snapshot_killed and self.worker_freed)
+                if not (self.snapshot_killed if isinstance(error, SnapshotLost) else twice):
                     raise
                 log.warning("Excused: %s", traceback.format_exc(0))
                 self.excused += 1
+                wait_until(lambda: self.calm, what="the burst to end")  # a draining farm refuses a new run
 
     def torment(self, count):
         self.await_rounds()
@@ -75,11 +78,13 @@ class Part:
             while (left := count - self.faults) > 0:
                 self.deaths, start, site = 0, time.perf_counter(), self.busiest_site()
                 kinds = self.choose(min(left, self.random.choice([1, 1, 2, 2, 3])))
-                self.snapshot_killed = faults.kill_snapshot in kinds
+                self.snapshot_killed, self.calm = faults.kill_snapshot in kinds, False
+                self.worker_freed = faults.cut_for_longer_than_the_grace_time in kinds
                 if len(kinds) == 2 and self.random.random() < 0.6:
                     self.strike_during(self.random.choice(self.situations), kinds[0], site)
                 else:
                     self.strike_together(kinds, site)
+                self.calm = True
                 self.await_rounds()
                 if len(kinds) == 1:
                     self.seconds[name_of(kinds[0])].append(time.perf_counter() - start)
@@ -165,7 +170,10 @@ class Part:
     def await_rounds(self, count=3):
         goal, deadline = self.rounds + count, time.monotonic() + 120
         while self.rounds < goal:
-            assert not self.over.wait(0.002) and time.monotonic() < deadline, "the trainer has stopped"
+            assert not self.over.wait(0.002), "the trainer has stopped"
+            if time.monotonic() > deadline:
+                stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident])
+                raise AssertionError(f"the trainer is stuck:\n{''.join(stack)}")
 
 
 def name_of(kind):
@@ -202,12 +210,12 @@ def run(name, seed, count):
             tormentor.add_done_callback(lambda _: part.over.set())
             try:
                 part.train([site.relay.address for site in sites])
+                tormentor.result()
             except BaseException:
                 print(*(f"A daemon's log ends:\n{site.box.log[-3000:]}" for site in sites), file=sys.stderr)
                 raise
             finally:
                 part.over.set()
-            tormentor.result()
         wait_until(lambda: not any(site.box.status()["leases"] for site in sites), what="the leases to end")
         part.counts.update(trainer.counts)
     assert not psutil.Process().children(), "processes are left"
