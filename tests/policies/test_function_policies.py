@@ -161,7 +161,7 @@ def test_given_actions_take_the_form_of_the_action_space(with_extras):
     assert_same(extras, {"log_prob": np.array([0.5, 1.0])} if with_extras else {})
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(
     ("function", "distribution", "space", "text"),
     [

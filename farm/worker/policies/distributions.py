@@ -129,7 +129,8 @@ class _Categorical:
 
     def check(self, outputs: list[Any], count: int) -> tuple[Array, Array]:
         logits = shaped(outputs[0], (count, self.size), "logits").astype(np.float64)
-        log_totals = np.logaddexp.reduce(logits, 1)
+        with np.errstate(invalid="ignore"):  # NaN gets our error, and needs no warning before it
+            log_totals = np.logaddexp.reduce(logits, 1)
         # A logit of -inf masks its action, and shows here only if it leaves none.
         _check_finite(log_totals, "logits")
         return logits, log_totals
