@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import math
 import os
@@ -197,6 +198,7 @@ def serve(owner: int | None, log_format: str, **flags: Any) -> None:
         raise click.ClickException(f"{printable(str(error))}. Correct or unset that variable.") from None
     from farm.daemon.daemon import Daemon  # the other commands have no use for Pyro5
 
+    gc.freeze()  # the modules stay for good, so no collection need go through them
     try:
         daemon = Daemon(_settings(**flags))
         _handle_signals(daemon, log_format)
