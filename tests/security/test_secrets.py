@@ -126,6 +126,7 @@ class Elsewhere:
 
 
 def test_the_stored_token_goes_to_this_machines_farm_alone(serve, monkeypatch):
+    monkeypatch.setattr(tokens, "_accepted", {})  # an earlier test's farm may have had the same port
     box = serve(token=None)
     monkeypatch.setenv("FARM_STATE_DIR", str(box.state))
     assert box.call("ping") == "pong"
