@@ -11,6 +11,7 @@ os.environ.update(
     SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1"
 )
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["NUMBA_DISABLE_JIT"] = "1"  # Tianshou would compile its replay buffer in every process
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and under nohup our daemons would inherit this one so
 settings.register_profile(

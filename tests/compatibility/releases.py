@@ -1,5 +1,6 @@
 """The releases that this checkout must keep working with, installed from the project's git history."""
 
+import compileall
 import os
 import subprocess
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ def install(commit, tmp_path_factory):
             unpacked = tmp_path_factory.mktemp("unpacking")
             unpack(commit, unpacked)
             unpacked.rename(root)
+            compileall.compile_dir(root, quiet=1)  # as pip would
     return Version(root)
 
 

@@ -5,6 +5,7 @@ The manual is the release's in both cases. It says which modules to look at, and
 
 import ast
 import contextlib
+import functools
 import gc
 import http.client
 import importlib
@@ -102,12 +103,13 @@ def _is_ours(kind):
 
 def _attributes(kinds):
     """What these classes define, declare or assign to."""
-    found = set()
-    for kind in kinds:
-        found |= {*dir(kind), *inspect.get_annotations(kind)}
-        if kind.__module__ != "builtins":
-            found |= set(re.findall(r"self\.(\w+)(?::.*)? = ", inspect.getsource(kind)))
-    return found
+    return {name for kind in kinds for name in (*dir(kind), *inspect.get_annotations(kind), *_assigned(kind))}
+
+
+@functools.cache
+def _assigned(kind):
+    source = "" if kind.__module__ == "builtins" else inspect.getsource(kind)
+    return re.findall(r"self\.(\w+)(?::.*)? = ", source)
 
 
 def _add_members(surface, name, kind, instance, documented):

@@ -52,6 +52,7 @@ def test_a_silent_connection_is_replaced_at_the_deadline_and_no_episode_is_lost(
         assert_same(pending.result(), local.step(1))
 
 
+@pytest.mark.slow
 def test_cuts_at_any_moment_change_nothing_also_under_compression(reusing_box):
     factory = fresh(
         observation_space=gymnasium.spaces.Box(0, 255, (200, 200), "uint8"),
@@ -137,6 +138,7 @@ except KeyboardInterrupt:
     assert shared_box.status()["leases"] == 0
 
 
+@pytest.mark.slow
 def test_a_killed_clients_env_is_freed_though_its_forked_child_lives(serve):
     box = serve("--grace", 0.5)
     script = (

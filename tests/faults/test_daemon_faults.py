@@ -36,6 +36,7 @@ def test_episodes_go_on_without_a_daemon_and_the_next_one_adopts_them(serve):
     assert box.status()["room"] == 2
 
 
+@pytest.mark.slow
 def test_deadlines_hold_without_a_daemon_and_the_next_one_knows_the_cause(serve):
     box = serve("--import", "sims")
     with farm_client.make("Faulty-v0", box.address, fault="hang", call_timeout=1.5) as env:
@@ -66,6 +67,7 @@ def test_acquire_and_release_wait_for_the_next_daemon_within_their_deadlines(ser
             assert [worker["lease"] for worker in box.held()] == [new.lease_id[:8]]
 
 
+@pytest.mark.slow
 def test_a_retried_acquire_takes_one_lease_also_across_a_restart(serve):
     box = serve()
     request = {"env": "CartPole-v1", "count": 1, "key": "k", "holder": "test", "timeout": 5, "protocol": 1}
@@ -99,6 +101,7 @@ def test_a_stock_acquire_that_the_daemons_death_cut_short_holds_no_worker(serve,
     wait_until(lambda: not box.held())
 
 
+@pytest.mark.slow
 def test_two_daemons_cannot_share_a_state_directory(serve):
     box = serve()
     second = run_farm("serve", "--host", "127.0.0.1", "--port", 0, "--state-dir", box.state)
@@ -107,6 +110,7 @@ def test_two_daemons_cannot_share_a_state_directory(serve):
     assert box.call("ping") == "pong"
 
 
+@pytest.mark.slow
 def test_stale_and_half_written_state_is_cleaned_up_and_no_stranger_is_signalled(serve):
     box = serve("--workers", 2, "--grace", 1000)
     envs = [farm_client.make("CartPole-v1", box.address, on_crash="replay") for _ in range(2)]
@@ -141,6 +145,7 @@ def test_a_state_directory_of_a_later_format_is_refused_and_left_alone(tmp_path)
     assert (tmp_path / "farm.json").read_text() == '{"format": 99}'
 
 
+@pytest.mark.slow
 def test_a_worker_with_neither_daemon_nor_holder_exits(serve, tmp_path):
     marks = tmp_path / "marks"
     box = serve("--import", "sims", "--orphan-timeout", 0.2)
@@ -153,6 +158,7 @@ def test_a_worker_with_neither_daemon_nor_holder_exits(serve, tmp_path):
         box.start()
 
 
+@pytest.mark.slow
 def test_stop_with_keep_workers_is_a_planned_restart(serve):
     box = serve("--import", "sims")
 

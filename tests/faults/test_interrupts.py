@@ -63,6 +63,7 @@ def test_lockstep_loses_and_repeats_nothing_and_then_replays_exactly(make_vec, s
     assert_same(envs.step(ACTIONS), local.step(ACTIONS))
 
 
+@pytest.mark.slow
 def test_a_trainer_that_just_steps_on_finds_its_envs_in_step(make_vec):
     envs = make_vec(fresh(Walk, **ENDLESS), 4, envs_per_worker=2)
     envs.reset()

@@ -94,6 +94,7 @@ def test_a_reused_env_is_recycled_across_leases_of_one_episode_each(serve):
     assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [2, 2, 1]
 
 
+@pytest.mark.slow
 def test_a_due_recycle_waits_for_the_daemon(serve):
     box = serve("--recycle-resets", 1)
     local = gymnasium.make("CartPole-v1")
@@ -210,6 +211,7 @@ def test_an_envpool_that_starts_over_from_its_seed_says_so_once(serve, event):
         assert told() == 1
 
 
+@pytest.mark.slow
 def test_a_stock_proxys_warning_is_a_line_of_the_daemons_log(serve):
     box = serve("--import", "sims", "--recycle-resets", 1)
     with box.proxy() as proxy:

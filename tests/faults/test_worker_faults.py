@@ -284,6 +284,7 @@ def test_a_replay_that_differs_is_a_flagged_truncation(box, caplog):
 
 
 @pytest.mark.parametrize(("name", "survives"), [("Walk-v0", False), slow("CartPole-v1", True)])
+@pytest.mark.slow
 def test_with_no_snapshots_the_journal_is_bounded_and_checkpoints_keep_it_short(serve, name, survives):
     box = serve("--import", "sims", "--max-snapshots", 0)
     with farm_client.make(name, box.address, on_crash="replay", journal_bytes=40_000) as env:

@@ -128,6 +128,7 @@ def test_a_caller_that_leaves_gives_up_its_place_in_the_queue(serve):
         wait_until(lambda: box.status()["waiting"] == 0)
 
 
+@pytest.mark.slow
 def test_200_threads_never_share_an_env_or_get_anothers_reply(serve):
     box = serve("--workers", 3)
     start = threading.Barrier(200)
