@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import urllib.request
 
 import psutil
@@ -230,3 +231,11 @@ def test_an_env_in_a_thread_is_copied_from_its_history():
             env.fork()
         with started(local.address, on_crash="replay") as env, env.fork()[0] as twin:
             assert_same(twin.step(1), env.step(1))
+
+
+def test_a_worker_that_hangs_while_it_forks_is_killed_by_its_keeper(address):
+    """And not left for the farm's own --call-timeout, before which the client would give up on it."""
+    with farm_client.make("CartPole-v1", address, call_timeout=1) as env:
+        env.apply(lambda _: os.register_at_fork(before=lambda: time.sleep(600)))
+        with pytest.raises(farm_client.EnvTimeout, match="killed at its deadline"):
+            env.snapshot()
