@@ -46,7 +46,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: farm
-          image: envfarm:0.1.0 # built from the Dockerfile, and pushed where your nodes can pull it
+          image: envfarm:0.2.0 # built from the Dockerfile, and pushed where your nodes can pull it
           args: [serve, --log-format=json]
           env:
             - name: FARM_TOKEN

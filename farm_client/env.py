@@ -78,9 +78,8 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         self._spec: EnvSpec | None = remote_spec(description.spec, arguments) if description.spec else None
         self._screen = Screen(self._frame, self.metadata) if human else None
         self._unreported: FarmError | None = None  # what a probe ran into, for the next call to raise
-        # The names are kept for when the farm can no longer be asked. An older farm answers with a bool.
-        found = names or self._probe("*")
-        self._remote_names = found if isinstance(found, list) else []
+        # The names are kept for when the farm can no longer be asked.
+        self._remote_names: list[str] = names or self._probe("*") or []
 
     @property
     def bytes_moved(self) -> int:

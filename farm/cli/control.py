@@ -11,7 +11,7 @@ import click
 from farm.cli import farms
 from farm.daemon.model import SHORT
 from farm_client.farms.connection import Connection, attempts
-from farm_client.protocol.errors import FarmError, FarmUnavailable, ProtocolError
+from farm_client.protocol.errors import FarmError, FarmUnavailable
 from farm_client.protocol.text import printable
 
 _PING_SECONDS = 5.0
@@ -118,7 +118,7 @@ def renew(address: str | None, workers: int | None, idle: bool) -> None:
     """
 
     def order(farm: Connection) -> str:
-        farm.call("renew", workers=workers, **({"idle": True} if idle else {}))  # the first release has none
+        farm.call("renew", workers=workers, idle=idle)
         return f"is renewing its {'idle ' * idle}workers" + (
             f", and now runs at most {workers}." if workers else "."
         )
@@ -141,6 +141,7 @@ def drain(address: str, wait: bool) -> None:
     """
 
     def order(farm: Connection) -> str:
+        farm.any_version = True
         farm.call("drain")
         while (leases := farm.call("status")["leases"]) and wait:
             time.sleep(0.25)
@@ -166,6 +167,7 @@ def stop(address: str, keep_workers: bool) -> None:
     """
 
     def order(farm: Connection) -> str:
+        farm.any_version = True
         offer = farm.call("offer")
         with contextlib.suppress(FarmUnavailable):  # it may be gone before it can reply
             farm.call("stop", keep_workers=keep_workers)
@@ -176,15 +178,7 @@ def stop(address: str, keep_workers: bool) -> None:
 
 
 def _check_ready(farm: Connection) -> None:
-    try:
-        problem = farm.call("why_unready")
-    except ProtocolError as error:
-        if "why_unready" not in str(error):  # Pyro5 names the method that it lacks
-            raise
-        raise ProtocolError(
-            f"Farm {farm.name} answers, but its release is too old for --ready. Upgrade it, or drop --ready."
-        ) from None
-    if problem is not None:
+    if (problem := farm.call("why_unready")) is not None:
         raise FarmUnavailable(f"Farm {farm.name} is not ready: {printable(str(problem))}")
 
 
@@ -201,7 +195,7 @@ def _await_stop(farm: Connection, identity: str, keep_workers: bool) -> None:
         if _has_gone(farm, identity):
             return
         workers: dict[str, list[str]] = {}
-        with contextlib.suppress(FarmError):  # it has just gone, or is of a release that cannot tell
+        with contextlib.suppress(FarmError):  # it has just gone
             workers = {} if keep_workers else farm.call("stopping")
         if workers.get("closing"):
             deadline = time.monotonic() + _STOP_SECONDS

@@ -54,8 +54,8 @@ def _farm(farm: Fields, view: View) -> Iterator[RenderableType]:
         return
     summary = _text(f"  {_load(farm)}, up {duration(farm['uptime'])}")
     head = Text.assemble(title, summary, (", draining" * farm["draining"], "yellow"))
-    yield Group(head, _text(forking, "dim")) if (forking := ", ".join(_forking(farm))) else head
-    if named := any(token["name"] for token in farm.get("tokens", ())):
+    yield Group(head, _text(", ".join(_forking(farm)), "dim"))
+    if named := any(token["name"] for token in farm["tokens"]):
         yield _Table([_token(token) for token in farm["tokens"]])
     yield from _workers(farm["workers"], view, named)
     if farm["crashes"]:
@@ -69,13 +69,10 @@ def _load(farm: Fields) -> str:
 
 
 def _forking(farm: Fields) -> Iterator[str]:
-    """Older farms lack these fields."""
-    if "snapshots" in farm:
-        yield f"{farm['snapshots']:,} of {farm['max_snapshots']:,} snapshots"
-    if farm.get("replay_snapshots"):
+    yield f"{farm['snapshots']:,} of {farm['max_snapshots']:,} snapshots"
+    if farm["replay_snapshots"]:
         yield f"{farm['replay_snapshots']:,} more for replays"
-    if "start_method" in farm:
-        yield f"workers start by {farm['start_method']}"
+    yield f"workers start by {farm['start_method']}"
 
 
 def _workers(workers: list[Fields], view: View, named: bool) -> Iterator[RenderableType]:
@@ -99,7 +96,7 @@ def _state(worker: Fields) -> str:
 
 
 def _has(worker: Fields, words: Sequence[str]) -> bool:
-    fields = (worker.get(name) or "" for name in ("name", "lease", "env", "holder", "token"))
+    fields = (worker[name] or "" for name in ("name", "lease", "env", "holder", "token"))
     text = " ".join((*fields, _state(worker))).lower()
     return all(word in text for word in words)
 
@@ -134,7 +131,7 @@ def _worker(worker: Fields, named: bool) -> Row:
         "LEASE": _text(worker["lease"]),
         "ENV": _text(f"{worker['env']} x{worker['envs']}" if worker["envs"] > 1 else worker["env"]),
         "HOLDER": _text(worker["holder"]),
-        **({"TOKEN": _text(worker.get("token"))} if named else {}),
+        **({"TOKEN": _text(worker["token"])} if named else {}),
         "STATE": _text(state, _COLOURS.get(state, "yellow")),
         "STEPS/S": _text(_rate(worker["steps_per_second"])),
         "STEP": _text(worker["step_time"] and _brief(worker["step_time"])),

@@ -76,8 +76,11 @@ def _keepers(workers: Mapping[str, Process]) -> Iterator[tuple[str, psutil.Proce
             candidate = psutil.Process(pid)
             for module, folder in itertools.pairwise(candidate.cmdline()):
                 name = os.path.basename(folder)
-                is_keeper = module.startswith("farm.worker.") and module.endswith(".keeper")  # in any release
-                if is_keeper and name in workers and workers[name].folder.samefile(folder):
+                if (
+                    module == command_line.KEEPER
+                    and name in workers
+                    and workers[name].folder.samefile(folder)
+                ):
                     yield name, candidate
 
 

@@ -16,11 +16,11 @@ from farm.daemon.model import URGENT, Request, State
 from farm.daemon.remote import any_token, as_seconds, as_text, own_token
 from farm.daemon.stock import Stock
 from farm.daemon.supervisor import Supervisor
-from farm.daemon.tickets import FEATURES, Tickets
+from farm.daemon.tickets import Tickets
 from farm.daemon.view import View
 from farm.worker import permissions
 from farm.worker.process import files, snapshot_files, status_block
-from farm_client.protocol import VERSION, limits
+from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmFull, ProtocolError
 from farm_client.protocol.messages import Crash, Grant, Offer, Output, parse
 from farm_client.protocol.text import printable
@@ -165,15 +165,12 @@ class Farm:
         key: str,
         holder: str,
         timeout: float,
-        protocol: int,
         snapshots: Any = (),
     ) -> list[Grant]:
         """`count` leases or none, in the order of the queue. A retry with the same key takes no more.
 
         With `snapshots`, an id for each lease, their workers are copies of those.
         """
-        if protocol != VERSION:
-            raise ProtocolError(f"The client speaks protocol {protocol!r} and this farm {VERSION}. Upgrade.")
         if type(count) is not int or count < 1:
             raise ProtocolError(f"count must be a whole number above 0, not {count!r}.")
         limits.check("The number of workers in a request", count, limits.ENVS, "Ask for fewer.")
@@ -205,19 +202,19 @@ class Farm:
         with self.view.changing() as pool:
             if worker is not None and self.view.find_lease(id) is None:
                 crash = Crash(as_text(worker), "", _UNKNOWN_LEASE)
-                return Grant(id, "", worker, self.view.config.call_timeout, crash=crash, features=FEATURES)
+                return Grant(id, "", worker, self.view.config.call_timeout, crash=crash)
             lease = self.view.lease(id)
             pool.set_stock(lease, bool(stock))
             return self._tickets.grant(lease, None if worker is None else as_text(worker))
 
     @any_token
-    def expire(self, id: str, worker: str, unless_busy: bool = False) -> Grant:
-        """Kills a worker that has not answered in time, and says where it hung."""
+    def expire(self, id: str, worker: str) -> Grant:
+        """Kills a worker that has not answered and is in no call, and says where it hung."""
         with self.view.changing():
             lease = self.view.lease(id)
             if as_text(worker) in lease.workers:
                 deadline = self._supervisor.processes[worker].status[status_block.DEADLINE]
-                if unless_busy and time.monotonic() < deadline < math.inf:  # its keeper sees to that call
+                if time.monotonic() < deadline < math.inf:  # its keeper sees to that call
                     return self._tickets.grant(lease, worker)
                 self._supervisor.enforcer.order(worker, files.EXPIRE, clock.now())
         if self.view.has_worker(worker):

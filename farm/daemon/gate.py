@@ -21,7 +21,7 @@ from farm.daemon import clock
 from farm.daemon.farm import Farm
 from farm.daemon.farms import Farms
 from farm_client.farms.connection import read_exactly
-from farm_client.protocol import errors, limits, pyro
+from farm_client.protocol import VERSION, errors, limits, pyro
 from farm_client.protocol.errors import AuthError, FarmError, NotAllowed, ProtocolError
 
 _MESSAGE_SECONDS = 60.0
@@ -88,6 +88,7 @@ class Gate:
         # Given a connected socket, a Pyro5 daemon opens no port and only dispatches.
         self._unused = socket.socketpair()
         self._daemon = Pyro5.api.Daemon(connected_socket=self._unused[0], interface=Metadata)
+        self._daemon.validateHandshake = lambda connection, data: {"protocol": VERSION}
         self._daemon.register(Farm, "farm", force=True)  # a process may run several farms
         # Serpent is read by Python's compiler, whose warnings would let a stranger write to our log.
         warnings.filterwarnings("ignore", module="<unknown>")

@@ -32,10 +32,9 @@ def read(root: Path, alive: Mapping[str, Process], cursors: Sequence[Cursor], wa
 
 
 def _flush(processes: list[Process]) -> None:
-    """Has each keeper copy what is still in its pipe. One of the first release would not answer."""
-    waiting = [
-        (one, one.status[status_block.FLUSHES]) for one in processes if one.status[status_block.KEEPER]
-    ]
+    """Has each keeper copy what is still in its pipe."""
+    started = [one for one in processes if one.status[status_block.KEEPER]]
+    waiting = [(one, one.status[status_block.FLUSHES]) for one in started]
     for process, _ in waiting:
         process.order(files.FLUSH)
     deadline = time.monotonic() + _FLUSH_SECONDS

@@ -61,7 +61,7 @@ class Pool:
                 if name not in alive:
                     self.leases.lose(lease, name, crashes.get(name, lease.crash), now)
             lease.reserved = lease.reserved or bool(lease.workers)
-        # Too many if --workers is lower now, or if an earlier release stored reservations that had run out.
+        # Too many if --workers is lower now.
         for lease in sorted(self.leases.values(), key=lambda lease: lease.crash.time if lease.crash else 0):
             if lease.reserved and not lease.workers and self.reserved > self.capacity:
                 self.leases.unreserve(lease)

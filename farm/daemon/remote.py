@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import Pyro5.api
 
-from farm_client.protocol import errors
+from farm_client.protocol import VERSION, errors, pyro
 from farm_client.protocol.errors import FarmError, NotAllowed, ProtocolError
 
 
@@ -36,6 +36,8 @@ def _expose(method: Callable[..., Any], *, named_too: bool) -> Any:
                     f"Only the farm's own token may call {method.__name__}, and this is the named token "
                     f"{farm.view.token.name}. Ask the farm's operator."
                 )
+            if method.__name__ in pyro.GRANTING and (version := kwargs.pop("protocol", 1)) != VERSION:
+                raise ProtocolError(pyro.mismatch(client=version))
             result = method(farm, *args, **kwargs)
         except FarmError as error:
             raise errors.to_builtin(error) from None

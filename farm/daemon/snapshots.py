@@ -10,6 +10,7 @@ from pathlib import Path
 from farm.daemon.model import reaches
 from farm.worker.process import snapshot_files, token_files
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER, Record
+from farm_client.protocol import VERSION
 from farm_client.protocol.errors import SnapshotLost
 
 _SWEEP_SECONDS = 1.0
@@ -102,7 +103,10 @@ class Snapshots:
         return self._owners[name] if name in self._owners else token_files.read_owner(self._root / name)
 
     def _check(self, name: str, record: Record) -> bool:
-        """Whether it lives."""
+        """Whether it lives, and can be used."""
+        if record.protocol != VERSION:
+            self._end(name, "its farm was upgraded")
+            return False
         if not (alive := snapshot_files.is_alive(self._root / name, record)):
             died = "its process was killed, or its box was restarted"
             self._end(name, snapshot_files.why_ended(self._root / name) or died)

@@ -61,7 +61,7 @@ class StateDir:
             self._check_format()
             for folder in (self.workers, self._leases, self.path / "turns"):
                 folder.mkdir(0o700, exist_ok=True)
-            with contextlib.suppress(OSError):  # an earlier release had none, and the disk may be full
+            with contextlib.suppress(OSError):  # the disk may be full
                 self.snapshots.mkdir(0o700, exist_ok=True)
                 (self.snapshots / snapshot_files.ENDED).mkdir(0o700, exist_ok=True)
             if not self.bell.is_fifo():

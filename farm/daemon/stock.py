@@ -15,7 +15,7 @@ from farm_client.core.lease import Lease
 from farm_client.core.options import Options
 from farm_client.core.states import Event
 from farm_client.farms.address import Address
-from farm_client.farms.connection import CALL_SECONDS, Connection
+from farm_client.farms.connection import CALL_SECONDS, Connection, versioned
 from farm_client.farms.fleet import Fleet
 from farm_client.launch import opening, recipes
 from farm_client.protocol import errors
@@ -40,7 +40,7 @@ class _InProcessConnection(Connection):
         if method == "lease":
             kwargs["holder"] = self._holder
         try:
-            return getattr(self._farm, method)(**kwargs)
+            return getattr(self._farm, method)(**versioned(method, kwargs))
         except Exception as error:
             raise errors.from_text(str(error), self.name) from None
 

@@ -13,7 +13,6 @@ from farm.worker.process.tls import TlsFiles
 from farm_client.protocol.frames import TICKET_BYTES
 from farm_client.protocol.messages import Crash, Grant
 
-FEATURES = ["overlaps", "unless_busy", "keep_lease", "progress", "snapshots", "output"]
 _SECONDS = 30.0
 _MOST = 100_000
 
@@ -32,12 +31,12 @@ class Tickets:
         worker = worker or lease.worker or (lease.crash.worker if lease.crash else "")
         if worker not in lease.workers:
             crash = lease.crash_of(worker) or Crash(worker, lease.env, "was stopped")
-            return Grant(lease.id, lease.env, worker, timeout, crash=crash, features=FEATURES)
+            return Grant(lease.id, lease.env, worker, timeout, crash=crash)
         while self._issued and (len(self._issued) > _MOST or next(iter(self._issued.values()))[0] < now):
             del self._issued[next(iter(self._issued))]
         ticket = secrets.token_hex(TICKET_BYTES)
         self._issued[ticket] = now + _SECONDS, lease.id, worker
-        return Grant(lease.id, lease.env, worker, timeout, ticket, features=FEATURES)
+        return Grant(lease.id, lease.env, worker, timeout, ticket)
 
     def redeem(self, ticket: str, sock: socket.socket, tls: TlsFiles | None) -> None:
         """Passes a copy of `sock` to the worker, if the ticket is good."""

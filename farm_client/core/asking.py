@@ -8,7 +8,7 @@ from farm_client.core import connecting
 from farm_client.core.effects import Procedure, Upload
 from farm_client.core.lease import Lease
 from farm_client.core.stream import Stream
-from farm_client.protocol.errors import NotAllowed, ProtocolError
+from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.messages import Description, Op, fields, parse
 
 _UPLOADS = 3  # others' uploads may push ours out of the farm's cache before the worker has it
@@ -32,14 +32,9 @@ def set_up(lease: Lease) -> Procedure[None]:
     stream, options = lease.streams[0], lease.options
     surroundings = options.surroundings and fields(options.surroundings)
     for _ in range(_UPLOADS if options.set_up else 0):
-        try:
-            seconds = stream.start_timeout + stream.grant.call_timeout
-            if (yield from ask(lease, seconds, Op.SET_UP, options.code, surroundings)) == [True]:
-                return
-        except ProtocolError:
-            if "py_modules" in stream.features:
-                raise
-            raise NotAllowed(f"{lease.where()}: its release takes no py_modules. Upgrade the farm.") from None
+        seconds = stream.start_timeout + stream.grant.call_timeout
+        if (yield from ask(lease, seconds, Op.SET_UP, options.code, surroundings)) == [True]:
+            return
         yield Upload(stream.farm, options.code or "", options.acquire_timeout)
     if options.set_up:
         raise ProtocolError(
@@ -53,8 +48,7 @@ def build(lease: Lease, *, vacant: bool) -> Procedure[Description]:
     wanted = replace(
         lease.build, vacant=vacant, timeout=stream.start_timeout, journal_bytes=lease.journal.limit
     )
-    seconds = stream.start_timeout * lease.size + (0 if stream.hears_progress else stream.grant.call_timeout)
-    description = yield from describe(lease, seconds, Op.BUILD, fields(wanted))
+    description = yield from describe(lease, stream.start_timeout * lease.size, Op.BUILD, fields(wanted))
     lease.note_modules(description.modules)
     return description
 

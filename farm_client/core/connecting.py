@@ -167,7 +167,7 @@ def _greet(stream: Stream, ticket: str, call_deadline: float) -> Procedure[bool]
         if frame:
             stream.read(frame, now)  # raises, with the worker's reason if it gave one
         return False
-    stream.connect(connection, frame)
+    stream.connect(connection)
     if previous:  # only now, since an open stream shows the farm that the holder lives
         yield HangUp(previous)
     return True

@@ -158,7 +158,7 @@ class Lease:
             return None
         before, stream = self.calls[0], self.streams[0]
         in_flight = stream.connected and stream.waiting and stream.sent is before.request
-        follows = before.sequel and before.sequel.asks_for_all and "rollouts" in stream.features
+        follows = before.sequel and before.sequel.asks_for_all
         return stream if in_flight and follows else None
 
     def announced(self, call: Call, message: Message) -> None:
@@ -370,10 +370,8 @@ class Lease:
         return stream
 
     def wants_successor(self, call: Call, now: float) -> bool:
-        """Whether the newest worker is itself due to be replaced, and its farm can do that now."""
-        overlaps = any(old.grant.lease == self.grant.lease for old in self.streams[1:])
-        possible = not overlaps or "overlaps" in self.grant.features
-        return possible and now > self._stay_until and not self._left_behind.keys() >= call.suspended.keys()
+        """Whether the newest worker is itself due to be replaced."""
+        return now > self._stay_until and not self._left_behind.keys() >= call.suspended.keys()
 
     def postpone_moving(self, until: float) -> None:
         self._stay_until = until

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from farm_client.protocol.compression import Compress
+from farm_client.protocol.messages import JOURNAL_BYTES as JOURNAL_BYTES
 from farm_client.protocol.messages import Surroundings, fields
 from farm_client.protocol.values import dumps
 
 OnCrash = Literal["raise", "truncate", "replay"]
-JOURNAL_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,9 @@ class Options:
         return hashlib.sha256(dumps(both)).hexdigest()[:32] if any(both) else ""
 
     def as_arguments(self) -> dict[str, Any]:
-        """Those of `make` that lead to these options. A spec of the first release had only five."""
-        names = ("call_timeout", "acquire_timeout", "on_crash", "compress", "journal_bytes")
-        newer = {"forward_output": self.forward_output, "py_modules": list(self.py_modules)}
-        return {name: getattr(self, name) for name in names} | {k: v for k, v in newer.items() if v}
+        """Those of `make` that lead to these options."""
+        names = ("call_timeout", "acquire_timeout", "on_crash", "compress", "journal_bytes", "forward_output")
+        return {name: getattr(self, name) for name in names} | {"py_modules": list(self.py_modules)}
 
     def with_own_paths(self, text: str) -> str:
         """Puts the user's paths in place of those of the upload, as in a traceback."""

@@ -156,7 +156,6 @@ def _replay(lease: Lease, starts: dict[int, int], seconds: float) -> Procedure[s
     """`starts` has the number of each env's first request. Returns the envs whose digests match."""
     stream, first = lease.streams[0], min(starts.values())
     entries = [entry for entry in lease.journal.entries if entry[0].number >= first]
-    combined = max if stream.hears_progress else sum
     # The first chunk is empty. It waits for the worker, and gives the digests if there is nothing to replay.
     _, notes = yield from connecting.exchange(stream, lease.request(Op.REPLAY, starts, []), stream.timeout)
     began = now = yield NOW
@@ -172,7 +171,7 @@ def _replay(lease: Lease, starts: dict[int, int], seconds: float) -> Procedure[s
             report_after += min(report_after, 30)
         frames, allowed, _ = zip(*entries[done : done + size], strict=True)
         request = lease.request(Op.REPLAY, starts, [(f.number, f.op, *f.message) for f in frames])
-        _, notes = yield from connecting.exchange(stream, request, combined(allowed))
+        _, notes = yield from connecting.exchange(stream, request, max(allowed))
         before, now, done = now, (yield NOW), done + len(frames)
         quickest = min(quickest, now - before)  # the round trip, which a smaller chunk would not save
         size = (

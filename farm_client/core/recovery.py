@@ -60,7 +60,7 @@ def close(lease: Lease) -> Procedure[None]:
     """Waits for envs that are closing, and warns if one did not finish."""
     lease.end(Closed())
     for stream in reversed(lease.streams):
-        request = lease.request(Op.CLOSE, True)
+        request = lease.request(Op.CLOSE)
         if reply := (yield from connecting.release(stream, request)):
             for error in lease.note(reply[1], request.number) if reply[1] else ():
                 lease.warn_once(f"failed to close. {error}")

@@ -10,7 +10,7 @@ from typing import Any
 from farm_client.core.options import Options
 from farm_client.protocol.errors import LeaseLost, ProtocolError
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import Grant, Hello, Notes, Op, Welcome, fields, parse
+from farm_client.protocol.messages import Grant, Hello, Notes, Op, fields
 from farm_client.protocol.replies import Reply, decode_reply
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import decode, encode
@@ -28,8 +28,6 @@ class Stream:
         self.timeout = float(asked or grant.call_timeout)
         # Starting is slower than stepping, so a tight call_timeout alone does not end it.
         self.start_timeout = max(self.timeout, float(options.acquire_timeout))
-        self.hears_progress = "progress" in grant.features  # or else a request needs time for all its parts
-        self.features: list[str] = []  # what its worker can do beyond the first release
         self.connection: Any = None  # None until the worker has first greeted us
         self.connected = False  # nothing that was sent or received on `connection` has been lost
         self.released = False  # the worker is no longer ours to give back
@@ -102,11 +100,10 @@ class Stream:
     def hello(self) -> Frame:
         resume = self.connection is not None
         compress, set_up = self.options.compress, self.options.set_up
-        hello = Hello(self.grant.lease, self._holder, resume, self.timeout, compress, True, set_up)
+        hello = Hello(self.grant.lease, self._holder, resume, self.timeout, compress, set_up)
         return Frame(Op.HELLO, 0, encode(fields(hello)))
 
-    def connect(self, connection: Any, hello: Frame) -> None:
-        self.features = parse(decode(hello.message), Welcome).features
+    def connect(self, connection: Any) -> None:
         self.connection, self.sent, self.connected = connection, None if self.waiting else self.request, True
 
     def give_up_at(self, proposed: float) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 
 from farm_client.farms import tls, tokens, withdrawal
 from farm_client.farms.address import Address
-from farm_client.protocol import errors, limits, pyro
+from farm_client.protocol import VERSION, errors, limits, pyro
 from farm_client.protocol.errors import AuthError, FarmUnavailable, LimitExceeded, NotAllowed, ProtocolError
 from farm_client.protocol.frames import STREAM_PREFIX
 from farm_client.transport.wire import Wire, keep_alive
@@ -42,6 +42,7 @@ class Connection:
         self.address = address
         self.name, self.location = str(address), (address.ip or address.host, address.port)
         self.down_since: float | None = None
+        self.any_version = False  # for stopping a farm, which an upgrade leaves running
         self.wires: weakref.WeakSet[Wire] = weakref.WeakSet()  # to its workers
         self.unopened: dict[object, float] = {}  # by ticket: until when a new lease counts without a wire
 
@@ -52,11 +53,18 @@ class Connection:
         try:
             with self._dial(patience) as raw, self.secure(raw, start + patience) as sock:
                 hello = {"handshake": tokens.choose(self.address, sock), "object": "farm"}
-                self._exchange(sock, pyro.CONNECT, hello, start + patience)
+                version = pyro.version_in(self._exchange(sock, pyro.CONNECT, hello, start + patience))
+                if version != VERSION and not self.any_version:
+                    raise ProtocolError(f"Farm {self.name}: {pyro.mismatch(farm=version)}")
                 tokens.remember(self.address)
                 _reached.add(self.name)
                 self.down_since = None
-                request = {"object": "farm", "method": method, "params": [], "kwargs": kwargs}
+                request = {
+                    "object": "farm",
+                    "method": method,
+                    "params": [],
+                    "kwargs": versioned(method, kwargs),
+                }
                 return self._exchange(sock, pyro.INVOKE, request, start + seconds)
         except OSError as error:
             self.down_since = self.down_since or time.monotonic()
@@ -160,6 +168,10 @@ class Connection:
             f"No farm answers at {self.name} ({error.strerror or error}). "
             "Check the address, and that `farm serve` runs there."
         )
+
+
+def versioned(method: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {"protocol": VERSION} | kwargs if method in pyro.GRANTING else kwargs
 
 
 def _time_left(deadline: float) -> float:

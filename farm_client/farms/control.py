@@ -22,7 +22,6 @@ from farm_client.protocol.messages import Grant, parse
 
 _MOVE_SECONDS = 20.0  # a worker with one env must be gone before its successor starts
 REPLACE_SECONDS = 5.0  # the least wait for a new worker, even with acquire_timeout=0
-_SNAPSHOT_LOST = "The snapshot is gone, or its farm is out of reach."
 
 
 def perform(fleet: Fleet, effect: effects.Effect) -> Any:
@@ -43,7 +42,7 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
             _archive(fleet, code).send(farm, seconds)
         case effects.Leave(farm, grant, seconds, keep_lease):
             with contextlib.suppress(FarmError):  # the farm frees it after its grace time
-                farm.insist("leave", fleet.patience(farm, seconds), **_naming(grant, keep_lease=keep_lease))
+                farm.insist("leave", fleet.patience(farm, seconds), **_naming(grant), keep_lease=keep_lease)
         case effects.PassOver(farm, error):
             return fleet.pass_over(farm, error)
         case effects.HasOthers(farm):
@@ -53,15 +52,13 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
 
 def leave_once(effect: effects.Leave) -> None:
     """A single attempt, for a driver that does its own waiting."""
-    effect.farm.call("leave", **_naming(effect.grant, keep_lease=effect.keep_lease))
+    effect.farm.call("leave", **_naming(effect.grant), keep_lease=effect.keep_lease)
 
 
 def replace_once(effect: effects.Replace | effects.Fork) -> Granted | None:
     """As `leave_once`. Only the lease's own farm is asked, and it does not wait for room."""
     farm, how = effect.farm, _naming(effect.grant) | {"reason": effect.reason}
     if isinstance(effect, effects.Fork):
-        if "snapshots" not in effect.grant.features:
-            raise SnapshotLost(_SNAPSHOT_LOST)
         how["snapshot"] = effect.snapshot
     elif effect.released:
         return None
@@ -78,17 +75,15 @@ def _archive(fleet: Fleet, code: str) -> Archive:
     )
 
 
-def _naming(grant: Grant, **flags: bool) -> dict[str, Any]:
-    """The arguments that name the grant's worker, with the flags that are set and that its farm knows."""
-    known = {name: True for name, value in flags.items() if value and name in grant.features}
-    return {"id": grant.lease, "worker": grant.worker, **known}
+def _naming(grant: Grant) -> dict[str, Any]:
+    return {"id": grant.lease, "worker": grant.worker}
 
 
 def _ask_ticket(fleet: Fleet, farm: Connection, grant: Grant, seconds: float, kill: bool) -> Grant:
     method = "expire" if kill else "connect"
     for _ in attempts(time.monotonic() + seconds):
         try:
-            return parse(farm.call(method, **_naming(grant, unless_busy=kill)), Grant)
+            return parse(farm.call(method, **_naming(grant)), Grant)
         except FarmUnavailable as error:
             failure = error
             if time.monotonic() > fleet.patience(farm, math.inf):  # other farms may have joined meanwhile
@@ -112,11 +107,9 @@ def _fork(
     fleet: Fleet, farm: Connection, grant: Grant, snapshot: str, reason: str, seconds: float
 ) -> Granted:
     """A snapshot stays on its box, so the lease goes there if it has moved since."""
-    failure = SnapshotLost(_SNAPSHOT_LOST)
+    failure = SnapshotLost("The snapshot is gone, or its farm is out of reach.")
     try:
-        if "snapshots" in grant.features and (
-            same := _replace(fleet, farm, grant, seconds, reason=reason, snapshot=snapshot)
-        ):
+        if same := _replace(fleet, farm, grant, seconds, reason=reason, snapshot=snapshot):
             return same
     except SnapshotLost as error:
         if fleet.alone() is farm:

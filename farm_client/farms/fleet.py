@@ -17,7 +17,6 @@ from farm_client.farms.connection import FIRST_CONTACT_SECONDS, Connection, atte
 from farm_client.farms.farm import FAILOVER_SECONDS, PROBE_SECONDS, Farm
 from farm_client.farms.farm import Granted as Granted
 from farm_client.farms.uploads import Archive
-from farm_client.protocol import VERSION
 from farm_client.protocol.errors import (
     FarmError,
     FarmFull,
@@ -293,7 +292,6 @@ def lease_on(farm: Connection, env: str | None, count: int, deadline: float, **m
         "count": count,
         "key": secrets.token_hex(16),  # so that a retry takes the same leases
         "holder": f"{socket.gethostname()}:{os.getpid()}",
-        "protocol": VERSION,
     }
     grants = parse(farm.insist("lease", deadline, waits=True, **request, **more), list[Grant])
     if len(grants) != count:

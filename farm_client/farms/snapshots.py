@@ -7,26 +7,19 @@ from collections.abc import Sequence
 
 from farm_client.farms.connection import Connection
 from farm_client.farms.fleet import Fleet, Granted, give_back, lease_on
-from farm_client.protocol.errors import NotAllowed, ProtocolError, SnapshotLost
+from farm_client.protocol.errors import SnapshotLost
 from farm_client.support.parallel import in_parallel
 
 log = logging.getLogger("farm_client")
 
 _CLOSE_SECONDS = 3.0
-_UNKNOWN_CALL = (NotAllowed, ProtocolError)  # how the first release refuses our methods and arguments
 
 
 def find(fleet: Fleet, snapshot: str, seconds: float) -> Connection:
     """The farm that has it."""
     deadline = time.monotonic() + seconds
     if farm := fleet.alone():
-        try:
-            farm.insist("check_snapshot", deadline, id=snapshot)
-        except _UNKNOWN_CALL as error:
-            raise SnapshotLost(
-                f"Farm {farm.name} does not have the snapshot: it may be of a release that has no snapshots. "
-                f"Use the farm where it was taken. {error}"
-            ) from None
+        farm.insist("check_snapshot", deadline, id=snapshot)
         return farm
     answers = fleet.ask_about(snapshot, "check_snapshot", deadline)
     for farm, answer in answers.items():
@@ -46,10 +39,8 @@ def lease(fleet: Fleet, env: str, snapshots: Sequence[str], seconds: float) -> l
         for farm in sorted(set(homes.values()), key=lambda farm: farm.name):
             own = [one for one in snapshots if homes[one] is farm]
             granted[farm] = lease_on(farm, env, len(own), deadline, snapshots=own)
-    except BaseException as error:
+    except BaseException:
         in_parallel(give_back, [one for share in granted.values() for one in share])
-        if alone and isinstance(error, _UNKNOWN_CALL):
-            find(fleet, snapshots[0], 0)  # for a plainer error, if the farm's release is the cause
         raise
     return [granted[homes[one]].pop(0) for one in snapshots]
 
@@ -58,8 +49,7 @@ def close(fleet: Fleet, snapshots: Sequence[str]) -> None:
     """It never raises: the farm frees them anyway, with their env or when their time is up."""
 
     def close_on(farm: Connection) -> None:
-        with contextlib.suppress(*_UNKNOWN_CALL):  # such a farm has none
-            farm.insist("close_snapshots", fleet.patience(farm, _CLOSE_SECONDS), ids=list(snapshots))
+        farm.insist("close_snapshots", fleet.patience(farm, _CLOSE_SECONDS), ids=list(snapshots))
 
     with contextlib.suppress(ValueError):  # a farm file that cannot be read
         for failure in filter(None, in_parallel(close_on, fleet.farms()) if snapshots else ()):

@@ -14,7 +14,7 @@ from farm_client.farms import snapshots
 from farm_client.farms.fleet import Fleet
 from farm_client.launch import opening
 from farm_client.launch.opening import FleetDriver
-from farm_client.protocol.errors import CannotSnapshot, FarmError, ProtocolError
+from farm_client.protocol.errors import CannotSnapshot, FarmError
 from farm_client.protocol.messages import Build, Op, parse
 from farm_client.protocol.values import encode
 from farm_client.support.parallel import in_parallel
@@ -90,8 +90,6 @@ def _run(driver: FleetDriver, calls: list[Call]) -> list[Call]:
 def refusal(call: Call) -> FarmError | None:
     """Why the lease has neither a snapshot nor a history to stand in for one."""
     lease, error = call.lease, next(iter(call.errors), None)
-    if isinstance(error, ProtocolError) and not all("snapshots" in one.features for one in lease.streams):
-        error = CannotSnapshot(f"{lease.where()}: its worker is of a release that takes no snapshots")
     if not isinstance(error, CannotSnapshot):
         return error
     if call.results and call.results[0].history:

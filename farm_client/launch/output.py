@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from farm_client.core.lease import Lease
-from farm_client.protocol.errors import FarmError, ProtocolError
+from farm_client.protocol.errors import FarmError
 from farm_client.protocol.messages import Output, parse
 from farm_client.protocol.text import plain_lines
 from farm_client.support.parallel import in_parallel, start_thread
@@ -28,11 +28,6 @@ _lock, _running = threading.RLock(), False
 
 def logs(leases: Sequence[Lease], seconds: float | None = None) -> str:
     """`seconds` is how long to wait for a daemon, if not for `acquire_timeout`."""
-    for lease in leases:
-        if "output" not in lease.grant.features:
-            raise ProtocolError(
-                f"{lease.where()}: its farm's release has no logs(). Upgrade it, or use `farm logs`."
-            )
     cursors = [(lease, *worker, 0) for lease in leases for worker in list(lease.workers)]
     deadline = time.monotonic() + (leases[0].options.acquire_timeout if seconds is None else seconds)
     each = [(cursor[0], output) for cursor, output in _read(cursors, 0, deadline)]
@@ -45,8 +40,6 @@ def forward(leases: Iterable[Lease]) -> None:
     with _lock:
         for lease in leases:
             _followed[lease] = {}
-            if "output" not in lease.grant.features:
-                lease.warn_once("cannot forward its output. Upgrade the farm, or use `farm logs`.")
         if not _running:
             _running = True
             start_thread(_run)
@@ -78,8 +71,7 @@ def _print_new(leases: Iterable[Lease], wait: float) -> None:
             (lease, farm, worker, short, offset)
             for lease in leases
             for farm, worker, short in list(lease.workers)
-            if "output" in lease.grant.features
-            and (offset := _followed.get(lease, {}).get(worker, 0)) is not None
+            if (offset := _followed.get(lease, {}).get(worker, 0)) is not None
         ]
     for (lease, _, worker, _, offset), output in _read(cursors, wait):
         with _lock:

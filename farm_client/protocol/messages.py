@@ -54,12 +54,13 @@ STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH, Op.ROLLOUT})
 RESETS = frozenset({Op.RESET, Op.RESET_BATCH})
 BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH, Op.ROLLOUT})
 JOURNALLED = STEPS | RESETS | {Op.CALL, Op.SET, Op.APPLY, Op.PLAY}
+JOURNAL_BYTES = 256 << 20
 JOURNAL_ENTRY_BYTES = 350  # what a client's journal spends on an entry beside its payload
 SPACES = ("observation_space", "action_space")
 
 
 def parse(value: Any, kind: type[T]) -> T:
-    """Checks what a peer sent. Unknown fields are ignored, so later versions may add some."""
+    """Checks what a peer sent. Unknown fields are ignored."""
     try:
         return msgspec.convert(value, kind)
     except Exception as error:  # msgspec takes an array or a range for a mapping, and lets its errors through
@@ -82,17 +83,10 @@ class Hello(Struct, frozen=True):
     resume: bool
     timeout: float
     compress: bool | Literal["auto"]
-    progress: bool = False  # the holder understands WORKING
     set_up: str = ""  # stands for what its SET_UP will ask. A process is only ever set up in one way
 
     def __repr__(self) -> str:  # debuggers and crash reporters show locals, and the whole id is a secret
         return f"Hello({self.lease[:8]!r}...)"
-
-
-class Welcome(Struct, frozen=True):
-    """A worker's answer to a hello."""
-
-    features: list[str] = []  # see docs/internals/protocol.md
 
 
 class Surroundings(Struct, frozen=True):
@@ -133,7 +127,7 @@ class Build(Struct, frozen=True):
     autoreset: Autoreset = "Disabled"
     track: bool = False  # report checkpoints and digests
     vacant: bool = False  # the envs wait for a RESTORE, LOSE or CONTINUE
-    journal_bytes: int = 0  # of the holder's journal, if it can use `snapshot` and `episodes` in notes
+    journal_bytes: int = JOURNAL_BYTES  # of the holder's journal
 
 
 class Description(Struct, frozen=True):
@@ -172,7 +166,7 @@ class Notes(Struct):
     digests: list[int | None] = []
     checkpoints: dict[int, bytes] = {}
     # Checkpoints of the envs that stopped before a reset, to go on in another worker.
-    suspended: dict[int, bytes] = msgspec.field(default={}, name="parked")
+    suspended: dict[int, bytes] = {}
     # One env's "observation_space" or "action_space", if the request replaced, changed or seeded it.
     # A part that was not seeded comes with no generator.
     spaces: dict[str, Any] = {}
@@ -222,7 +216,6 @@ class Grant(Struct, frozen=True):
     call_timeout: Seconds
     ticket: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{2})*$")] = ""
     crash: Crash | None = None
-    features: list[str] = []  # what it can do beyond the first release; see docs/internals/protocol.md
 
     def __repr__(self) -> str:
         return f"Grant({self.lease[:8]!r}..., {self.env!r}, {self.worker!r})"

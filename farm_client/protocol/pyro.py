@@ -8,7 +8,7 @@ import json
 import struct
 from typing import Any, NamedTuple
 
-from farm_client.protocol import limits
+from farm_client.protocol import VERSION, limits
 from farm_client.protocol.errors import NotAllowed, ProtocolError
 
 HEADER = struct.Struct("!4sHBBHHII16sHH")
@@ -16,6 +16,8 @@ CONNECT, CONNECT_OK, CONNECT_FAIL, INVOKE, RESULT, PING = range(1, 7)
 SERPENT, JSON, MSGPACK = 1, 3, 4
 EXCEPTION, BATCH = 1, 8
 NOT_PLAIN = "Only plain data is accepted: numbers, strings, lists and dicts."
+
+GRANTING = ("lease", "connect", "expire", "replace")  # they lead to a stream, so the caller names its version
 
 _VERSION, _MAGIC = 502, 0x4DC5
 _CORRELATION_ID = 64
@@ -52,6 +54,19 @@ def check(envelope: Envelope, limit: int) -> None:
         raise NotAllowed("Compressed, oneway and blob messages are refused. Send plain Pyro5 calls.")
     if envelope.kind != PING and envelope.serializer not in (SERPENT, JSON, MSGPACK):
         raise NotAllowed("This serializer is refused. Use serpent, json or msgpack.")
+
+
+def version_in(greeting: Any) -> object:
+    """The farm's protocol, from its answer to a handshake. A farm of protocol 1 did not say."""
+    said = greeting.get("handshake") if isinstance(greeting, dict) else None
+    return said.get("protocol") if isinstance(said, dict) else 1
+
+
+def mismatch(client: object = VERSION, farm: object = VERSION) -> str:
+    return (
+        f"The client speaks protocol {client!r:.20} and the farm {farm!r:.20}. "
+        "Upgrade so that both have the same version of envfarm."
+    )
 
 
 def read_reply(asked: int, envelope: Envelope, payload: bytes) -> tuple[Any, str | None]:

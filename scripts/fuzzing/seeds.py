@@ -20,7 +20,6 @@ from farm_client.protocol.messages import (
     Notes,
     Op,
     Recipe,
-    Welcome,
     WrapperRecipe,
     fields,
 )
@@ -70,7 +69,6 @@ VALUES = [
     fields(Recipe("A-v0", kwargs={"a": 1}, wrappers=[WrapperRecipe("a:W", (1,))])),
     fields(Build([b"recipe"])),
     fields(Build([b"recipe"], track=True, journal_bytes=1 << 20)),
-    fields(Welcome(["snapshots"])),
     (7200.0,),  # SNAPSHOT
     (True, False),  # RESUME
     (_DIGEST, {"directory": "/", "path": ["a"], "environment": {"A": "b"}}),  # SET_UP

@@ -15,7 +15,7 @@ from farm_client.farms import address
 from farm_client.protocol import errors, limits, pyro, values
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.frames import FrameReader
-from farm_client.protocol.messages import Build, Description, Grant, Hello, Offer, Recipe, Welcome, parse
+from farm_client.protocol.messages import Build, Description, Grant, Hello, Offer, Recipe, parse
 from farm_client.protocol.replies import decode_action, decode_reply
 from farm_client.protocol.rollouts import RolloutRequest
 from farm_client.protocol.spaces import custom_spaces
@@ -62,7 +62,7 @@ def value(data: bytes) -> None:
     with typed_errors():
         decode_action(trees.split(data))
         decoded = values.loads(data)
-        for record in (Hello, Welcome, Build, Recipe, Description):
+        for record in (Hello, Build, Recipe, Description):
             with typed_errors():
                 parse(decoded, record)
         for request in (*_REQUESTS, RolloutRequest):

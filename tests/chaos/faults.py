@@ -35,7 +35,7 @@ class Site:
         for process in self.box.processes():
             with contextlib.suppress(psutil.Error, OSError):
                 folder = next(word for word in process.info["cmdline"] if word.startswith(str(self.state)))
-                with open(os.path.join(folder, "page"), "rb") as file:
+                with open(os.path.join(folder, "status"), "rb") as file:
                     status = memoryview(file.read()).cast("d")
                 if status and status[status_block.ATTACHED] and status[status_block.PID] == process.pid:
                     found.append(process)

@@ -16,6 +16,7 @@ Op = enum.IntEnum(
     "HELLO REPLY GOODBYE PREPARE BUILD DESCRIBE CLOSE RESET STEP STEP_MANY RESET_BATCH STEP_BATCH "
     "CALL GET HAS SET SPACE RESTORE REPLAY LOSE ARRIVE WORKING SNAPSHOT RESUME",
 )
+VERSION = 2
 HEADER = struct.Struct("<BBQIII")
 PROBE = "ComplianceProbe-v0"
 
@@ -60,7 +61,7 @@ class Stream:
     def __init__(self, port, ticket):
         self.socket = socket.create_connection(("127.0.0.1", port), timeout=30)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket.sendall(b"FARM\x01" + bytes.fromhex(ticket))
+        self.socket.sendall(b"FARM" + bytes([VERSION]) + bytes.fromhex(ticket))
         self._file = self.socket.makefile("rb")
         self._sent, self._received = History(), History()
 
@@ -100,7 +101,7 @@ class Holder:
 
     def hello(self, ticket=None, **fields):
         """Opens a stream, and returns the frame that answers its HELLO, if any does."""
-        ticket = ticket or self._proxy.connect(id=self.id, worker=self.worker)["ticket"]
+        ticket = ticket or self._proxy.connect(id=self.id, worker=self.worker, protocol=VERSION)["ticket"]
         self.stream = Stream(self._port, ticket)
         self._streams.append(self.stream)
         usual = {"lease": self.id, "holder": self.name, "resume": False, "timeout": 30.0, "compress": False}
@@ -120,7 +121,9 @@ class Holder:
         return self.reply()
 
     def reply(self):
-        self.last = frame = self.stream.receive()
+        while (frame := self.stream.receive()) and frame.op == Op.WORKING:
+            pass
+        self.last = frame
         assert frame and frame[:2] == (Op.REPLY, self.number), f"{frame} is no reply to call {self.number}"
         results, self.notes = values.decode_reply(frame.tree, frame.blob)
         return results

@@ -1,25 +1,21 @@
-"""A plugin that runs each compliance test against this checkout's farm, and against each release's."""
+"""A plugin that gives the compliance tests their farm, and holders of its leases."""
 
 import contextlib
 import secrets
 
 import pytest
-from compatibility.farms import Farm
-from compatibility.releases import CHECKOUT, EACH_RELEASE, install
-from compliance.client import PROBE, Holder, Op
+from compliance.client import PROBE, VERSION, Holder, Op
 
-
-@pytest.fixture(scope="session", params=["checkout", *EACH_RELEASE])
-def tested_version(request, tmp_path_factory):
-    return CHECKOUT if request.param == "checkout" else install(request.param, tmp_path_factory)
+from harness import ROOT, Box
 
 
 @pytest.fixture(scope="session")
-def tested_farm(tested_version, tmp_path_factory):
+def tested_farm(tmp_path_factory):
     """With --reuse, one worker serves test after test."""
     flags = ("--import", "compliance.envs", "--allow-code", "--reuse", "--workers", 3, "--cores", 2)
-    with contextlib.closing(Farm(tested_version, tmp_path_factory.mktemp("farm"), *flags)) as farm:
-        yield farm
+    box = Box(tmp_path_factory.mktemp("farm"), *flags, environment={"PYTHONPATH": str(ROOT / "tests")})
+    yield box
+    box.stop()
 
 
 @pytest.fixture
@@ -35,7 +31,7 @@ def take_lease(tested_farm, control):
 
         def take(env=PROBE, **fields):
             key = secrets.token_hex(16)
-            (grant,) = control.lease(env=env, count=1, key=key, holder="a test", timeout=30, protocol=1)
+            (grant,) = control.lease(env=env, count=1, key=key, holder="a test", timeout=30, protocol=VERSION)
             holder = stack.enter_context(contextlib.closing(Holder(control, tested_farm.port, grant)))
             assert holder.hello(grant["ticket"], **fields).op == Op.HELLO
             return holder

@@ -6,8 +6,7 @@ import secrets
 import numpy as np
 import Pyro5.errors
 import pytest
-from compatibility.farms import Farm
-from compliance.client import PROBE, Op
+from compliance.client import PROBE, VERSION, Op
 from compliance.envs import Probe
 from compliance.values import encode
 
@@ -20,7 +19,7 @@ CRASH = {"worker", "env", "cause", "timed_out", "index", "log", "time"}
 
 
 def lease(proxy, **changes):
-    usual = {"env": PROBE, "count": 1, "holder": "a test", "timeout": 30, "protocol": 1}
+    usual = {"env": PROBE, "count": 1, "holder": "a test", "timeout": 30, "protocol": VERSION}
     return proxy.lease(**usual | {"key": secrets.token_hex(16)} | changes)
 
 
@@ -40,9 +39,9 @@ def test_a_client_can_play_in_plain_lists(control, serializer):
 
 
 def test_a_lease_outlives_its_connection(tested_farm):
-    id = tested_farm.call("acquire", PROBE, nonce="outlives")
-    assert tested_farm.call("reset", id, 1)[0] == Probe().reset(seed=1)[0].tolist()
-    assert tested_farm.call("release", id) is True
+    id = tested_farm.call("acquire", env=PROBE, nonce="outlives")
+    assert tested_farm.call("reset", id=id, seed=1)[0] == Probe().reset(seed=1)[0].tolist()
+    assert tested_farm.call("release", id=id) is True
 
 
 def test_a_client_needs_the_token(control):
@@ -61,7 +60,7 @@ def test_a_client_can_look_at_the_farm(control, holder):
     assert control.ping() == "pong"
     status = control.status()
     (worker,) = [worker for worker in status["workers"] if worker["lease"]]
-    assert (status["protocol"], status["leases"]) == (1, 1)
+    assert (status["protocol"], status["leases"]) == (VERSION, 1)
     assert (worker["name"], worker["lease"], worker["holder"]) == (holder.worker, holder.id[:8], "a test")
     assert isinstance(control.logs(holder.worker), str)
     assert control.logs("w00000000") is None
@@ -93,40 +92,42 @@ def test_a_client_gets_all_its_leases_or_none(control, holder):
     assert control.status()["leases"] == 1
 
 
-def test_a_client_of_an_unknown_protocol_is_refused(control):
-    with pytest.raises(Exception, match=r"^ProtocolError:"):
+def test_a_client_of_another_protocol_is_told_both_versions(control, holder):
+    with pytest.raises(Exception, match=rf"^ProtocolError: .* 1000 and the farm {VERSION}\. Upgrade"):
         lease(control, protocol=1000)
+    with pytest.raises(Exception, match=rf"^ProtocolError: .* 1 and the farm {VERSION}\. Upgrade"):
+        control.connect(id=holder.id)
 
 
 def test_a_client_can_learn_why_its_worker_died_and_get_a_successor(control, holder):
     holder.build()
     holder.stream.send(Op.CALL, 2, *encode(("die", (), {})))
     assert holder.stream.receive() is None
-    crash = wait_until(lambda: control.connect(id=holder.id, worker=holder.worker)["crash"])
+    crash = wait_until(lambda: control.connect(id=holder.id, worker=holder.worker, protocol=VERSION)["crash"])
     assert crash.keys() >= CRASH
     assert [crash[key] for key in ("worker", "env", "timed_out", "index")] == [holder.worker, PROBE, False, 0]
     assert "3" in crash["cause"]
     assert "last words" in crash["log"]
     assert "last words" in control.logs(holder.worker)
 
-    grant = control.replace(id=holder.id, worker=holder.worker, timeout=30)
+    grant = control.replace(id=holder.id, worker=holder.worker, protocol=VERSION, timeout=30)
     assert grant["lease"] == holder.id
     assert grant["worker"] != holder.worker
     assert holder.other(grant).hello(grant["ticket"]).op == Op.HELLO
 
 
 def test_a_client_can_have_a_worker_killed(control, holder):
-    crash = control.expire(id=holder.id, worker=holder.worker)["crash"]
+    crash = control.expire(id=holder.id, worker=holder.worker, protocol=VERSION)["crash"]
     assert (crash["worker"], crash["timed_out"]) == (holder.worker, True)
     assert holder.stream.receive() is None
 
 
 def test_an_unknown_lease_has_no_successor(control):
-    assert control.replace(id="0" * 32, worker="w00000000", timeout=1) is None
+    assert control.replace(id="0" * 32, worker="w00000000", protocol=VERSION, timeout=1) is None
 
 
-def test_an_operator_can_resize_drain_and_stop(tested_version, tmp_path):
-    with contextlib.closing(Farm(tested_version, tmp_path)) as farm, farm.proxy() as proxy:
+def test_an_operator_can_resize_drain_and_stop(serve):
+    with (farm := serve()).proxy() as proxy:
         assert proxy.renew(workers=7) is None
         assert proxy.offer()["capacity"] == 7
         assert proxy.drain() is None

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compliance.client import Op, recipe, rows
+from compliance.client import VERSION, Op, recipe, rows
 from compliance.envs import Probe
 from compliance.values import encode, flat_request
 
@@ -74,12 +74,12 @@ def test_a_due_env_stops_before_a_reset_and_goes_on_in_the_same_worker_or_a_succ
 
     def park():
         assert holder.ask(Op.RESET, {"seed": None, "options": {"start": 3}}) == []
-        return holder.notes["parked"], int(Op.RESET)
+        return holder.notes["suspended"], int(Op.RESET)
 
     assert_same(holder.one(Op.ARRIVE, park()), local.reset(options={"start": 3}))
 
     arrival = park()
-    grant = control.replace(id=holder.id, worker=holder.worker, timeout=30, reason="move")
+    grant = control.replace(id=holder.id, worker=holder.worker, protocol=VERSION, timeout=30, reason="move")
     successor = holder.other(grant)
     successor.hello(grant["ticket"])
     successor.build(vacant=True)
@@ -97,15 +97,17 @@ def test_packed_envs_can_move_one_by_one_while_two_workers_overlap(control, hold
         env.step(1)
     control.renew()
     assert_same(rows(holder.one(Op.STEP_BATCH, step)), {1: local[1].step(1)})
-    parked = holder.notes["parked"]
-    assert list(parked) == [0]
+    suspended = holder.notes["suspended"]
+    assert list(suspended) == [0]
 
-    grant = control.replace(id=holder.id, worker=holder.worker, timeout=30, reason="overlap")
+    grant = control.replace(
+        id=holder.id, worker=holder.worker, protocol=VERSION, timeout=30, reason="overlap"
+    )
     successor = holder.other(grant)
     successor.hello(grant["ticket"])
     successor.build(recipe(length=1), recipe(), autoreset="NextStep", vacant=True)
     local[0].total = 0  # a checkpoint holds the generator, and not the env's own fields
-    arrived = rows(successor.one(Op.ARRIVE, (parked, int(Op.STEP_BATCH))))
+    arrived = rows(successor.one(Op.ARRIVE, (suspended, int(Op.STEP_BATCH))))
     assert_same(arrived, {0: (local[0].reset()[0], 0.0, False, False, {})})
     assert_same(rows(holder.one(Op.STEP_BATCH, step)), {1: local[1].step(1)})
 

@@ -5,7 +5,7 @@ import secrets
 
 import pytest
 from compliance import values
-from compliance.client import PROBE, Op
+from compliance.client import PROBE, VERSION, Op
 from compliance.envs import Probe
 
 from harness import assert_same
@@ -13,18 +13,9 @@ from harness import assert_same
 pytest_plugins = ["compliance.fixtures"]
 
 
-@pytest.fixture
-def holder(take_lease):
-    holder = take_lease()
-    if "snapshots" not in holder.grant.get("features", ()):
-        pytest.skip("this release has no snapshots")
-    return holder
-
-
 def greeted(holder, grant):
     other = holder.other(grant)
-    welcome = other.hello(grant["ticket"])
-    assert "snapshots" in values.decode(welcome.tree, welcome.blob)["features"]
+    assert other.hello(grant["ticket"]).op == Op.HELLO
     return other
 
 
@@ -36,11 +27,13 @@ def test_a_client_can_go_back_to_a_snapshot_and_lease_a_copy_of_it(control, hold
     assert_same(holder.one(Op.STEP, 1), expected)
 
     how = {"reason": "restore", "snapshot": snapshot}
-    restored = greeted(holder, control.replace(id=holder.id, worker=holder.worker, timeout=30, **how))
+    restored = greeted(
+        holder, control.replace(id=holder.id, worker=holder.worker, protocol=VERSION, timeout=30, **how)
+    )
     assert restored.id == holder.id and restored.ask(Op.RESUME, (False, False)) == []
     assert_same(restored.one(Op.STEP, 1), expected)
 
-    asked = {"env": PROBE, "count": 1, "key": secrets.token_hex(16), "holder": "a test", "protocol": 1}
+    asked = {"env": PROBE, "count": 1, "key": secrets.token_hex(16), "holder": "a test", "protocol": VERSION}
     (grant,) = control.lease(timeout=30, snapshots=[snapshot], **asked)
     with contextlib.closing(greeted(holder, grant)) as copy:
         description, as_built = copy.one(Op.RESUME, (True, False))
@@ -60,18 +53,20 @@ def test_a_client_can_replay_from_the_snapshot_that_a_note_names(control, holder
         assert_same(holder.one(Op.STEP, 1)[0], local.step(1)[0])
         base = (holder.number, holder.notes["snapshot"]) if holder.notes.get("snapshot") else base
         journal += [(holder.number, int(Op.STEP), *values.encode(1))] if base else []
-    grant = control.replace(id=holder.id, worker=holder.worker, timeout=30, snapshot=base[1])
+    grant = control.replace(
+        id=holder.id, worker=holder.worker, protocol=VERSION, timeout=30, snapshot=base[1]
+    )
     successor = greeted(holder, grant)
     successor.ask(Op.REPLAY, ({0: base[0]}, journal))
     assert successor.notes["digests"] == holder.notes["digests"]
     assert_same(successor.one(Op.STEP, 1)[0], local.step(1)[0])
 
 
-def test_a_flat_step_ends_with_its_digest_for_a_client_that_gives_journal_bytes(holder, take_lease):
+def test_a_flat_step_ends_with_its_digest(holder, take_lease):
     other, local = take_lease(), Probe()
-    holder.build(track=True, journal_bytes=1 << 20), other.build(track=True)
+    holder.build(track=True), other.build(track=True)
     holder.reset(0), other.reset(0), local.reset(seed=0)
-    assert_same([holder.one(Op.STEP, 1), other.one(Op.STEP, 1)], [local.step(1)] * 2)
+    assert_same([holder.one(Op.STEP, 1), other.one(Op.STEP_MANY, [1])], [local.step(1)] * 2)
     assert [one.last.tree.startswith(values.FLAT) for one in (holder, other)] == [True, False]
     assert holder.notes["digests"] == other.notes["digests"]
 

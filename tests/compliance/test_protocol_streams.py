@@ -18,10 +18,10 @@ def is_goodbye(frame):
     return frame.op == Op.GOODBYE and isinstance(decode(frame.tree, frame.blob), str)
 
 
-def test_a_hello_is_answered_with_a_record(holder):
+def test_a_hello_is_answered_with_a_hello(holder):
     frame = holder.hello(resume=True)
     assert frame.op == Op.HELLO
-    assert isinstance(decode(frame.tree, frame.blob), dict)
+    assert decode(frame.tree, frame.blob) == ()
 
 
 def test_a_ticket_is_good_once(holder):
@@ -99,7 +99,7 @@ def test_a_client_can_close_its_lease(control, playing):
 
 
 def test_unknown_fields_are_ignored(take_lease):
-    later = {"from_a_later_release": [1, {"a": None}]}
+    later = {"unheard_of": [1, {"a": None}]}
     holder = take_lease(**later)
     wrapper = {"name": "gymnasium.wrappers:TimeLimit", "args": (1,), "kwargs": {}, "code": None} | later
     holder.build(recipe(fields={"wrappers": [wrapper]} | later), **later)

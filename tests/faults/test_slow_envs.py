@@ -59,7 +59,7 @@ def test_each_packed_envs_call_has_its_own_deadline(box):
 
 def test_a_close_is_announced_and_then_says_what_it_raised(box):
     with RawHolder(box, "Slow-v0", 2, fails=True) as holder:
-        number = holder.send(Op.CLOSE, (True,))
+        number = holder.send(Op.CLOSE, ())
         op, echoed, message = astuple(holder.wire.receive(soon()))
         assert (op, echoed, decode(message)) == (Op.WORKING, number, ())
         op, echoed, message = astuple(holder.wire.receive(soon()))
@@ -69,11 +69,6 @@ def test_a_close_is_announced_and_then_says_what_it_raised(box):
             (0, "OSError"),
             (1, "OSError"),
         ]
-
-
-def test_a_close_that_asks_for_no_announcement_gets_the_reply_alone(box):
-    with RawHolder(box, "CartPole-v1") as holder:
-        assert holder.ask(Op.CLOSE, ()) == ([], None)
 
 
 @slow
@@ -102,15 +97,15 @@ def test_a_close_that_hangs_is_killed_at_the_holders_deadline(box):
 
 
 @slow
-def test_a_worker_that_is_killed_before_its_deadline_is_not_said_to_have_passed_it(box, marks):
+def test_a_worker_that_is_within_a_deadline_is_not_killed_for_not_answering(box, marks):
     with RawHolder(box, "Slow-v0", pause=1000, marks=marks) as holder:
         (worker,) = box.held()
         holder.ask(Op.RESET, {"seed": None, "options": None})
         holder.send(Op.STEP, 0)
         wait_until(lambda: count_marks(marks, "stepping"))
-        box.call("expire", id=holder.lease, worker=worker["name"])
-        (crash,) = crashes_of(box, worker)
-        assert crash["cause"] == "was killed for not answering"
+        assert box.call("expire", id=holder.lease, worker=worker["name"])["ticket"]
+        assert is_alive(worker["pid"])
+        os.kill(worker["pid"], signal.SIGKILL)
 
 
 @slow

@@ -76,7 +76,7 @@ class Archiving(Walk):
 
     def close(self):
         (folder,) = [path for path in self.workers.iterdir() if not (path / "exit").exists()]
-        with open(folder / "page", "r+b", buffering=0) as block:
+        with open(folder / "status", "r+b", buffering=0) as block:
             block.seek(8 * status_block.DEADLINE)
             block.write(np.float64(time.monotonic() + 600).tobytes())
         while self.gate.exists():

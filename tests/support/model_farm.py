@@ -272,4 +272,4 @@ class ModelFarm:
 
     def _ticket(self, name):
         crash = None if self.held[name].alive else Crash(name, "Sum", "died", time=self.now)
-        return Grant("lease", "Sum", name, 10.0, name, crash, ["overlaps", "snapshots"])
+        return Grant("lease", "Sum", name, 10.0, name, crash)

@@ -168,7 +168,7 @@ class BrokenFarm(Server):
         if sock.recv(1, socket.MSG_PEEK) == b"F":
             return self._stream(sock)
         self.tokens.append(json.loads(read_message(sock)[1])["handshake"])
-        sock.sendall(pyro.pack(pyro.CONNECT_OK, b"{}"))
+        sock.sendall(pyro.pack(pyro.CONNECT_OK, json.dumps({"handshake": {"protocol": VERSION}}).encode()))
         method = json.loads(read_message(sock)[1])["method"]
         result = {"lease": [self._grant], "connect": self._grant}.get(method)
         return sock.sendall(pyro.pack(pyro.RESULT, json.dumps(result).encode()))

@@ -27,7 +27,9 @@ class RawHolder:
     def ask(self, op, value):
         """The reply's results and notes."""
         self.send(op, value)
-        return decode_reply(self.wire.receive(soon()).message)
+        while (frame := self.wire.receive(soon())).op == Op.WORKING:
+            pass
+        return decode_reply(frame.message)
 
     def __enter__(self):
         return self

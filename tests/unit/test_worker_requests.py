@@ -43,7 +43,7 @@ def test_a_malformed_request_gets_a_protocol_error_and_the_env_lives_on(shared_b
         for op, value, said in MALFORMED:
             with pytest.raises(ProtocolError, match=said):
                 raise failure_of(wire, op, next(numbers), encode(value))
-        wire.send(Op.GET, next(numbers), encode(("gravity", None, "of a later release")))
+        wire.send(Op.GET, next(numbers), encode(("gravity", None, "one too many")))
         assert decode_reply(wire.receive(soon()).message) == ([(0, False, 9.8)], None)
         shared_box.call("release", id=env.lease_id)
 

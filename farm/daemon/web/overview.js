@@ -4,7 +4,7 @@ const MOST_PLOTS = 1200; // above that, each stands for several workers
 
 const farmTime = (farm) => farm.started + farm.uptime;
 const farmRate = (farm) => farm.history.at(-1)?.[1] ?? 0;
-const isShared = (farm) => farm.tokens?.some((token) => token.name) ?? false;
+const isShared = (farm) => farm.tokens.some((token) => token.name);
 
 function showOverview(farm) {
   const forking = [
@@ -26,7 +26,7 @@ function showOverview(farm) {
   showChart(farm.history, farm.crashes.map((crash) => farmTime(farm) - crash.time));
   showPlots(farm);
   $("#sharing").hidden = !isShared(farm);
-  keepInStep($("#tokens"), farm.tokens ?? [], (token) => token.name, "#use", (item, token) =>
+  keepInStep($("#tokens"), farm.tokens, (token) => token.name, "#use", (item, token) =>
     showUse(item, token, farm.capacity));
 }
 

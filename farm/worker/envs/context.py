@@ -39,7 +39,6 @@ class Context:
         self.recycle_rule = rule
         self.autoreset = build.autoreset
         self.track = build.track
-        self.tracks_episodes = bool(build.track and build.journal_bytes)
         self._checkpointed: set[int] = set()
         # One env has the process, and so its global generators, to itself.
         self.with_globals = config.own_process and len(build.recipes) == 1

@@ -127,10 +127,10 @@ class Hosted:
         saved = loads(data)
         if moved:
             self._restore_state(saved["state"])
-            self._told_of_starting_over = bool(saved.get("told_of_starting_over"))
-            if saved.get("started", True):
+            self._told_of_starting_over = bool(saved["told_of_starting_over"])
+            if saved["started"]:
                 self._tell_of_starting_over(saved["state"])
-        if saved.get("warned"):
+        if saved["warned"]:
             self._context.withdraw_promise()
         seed, options = saved["reset"]
         return self._reset(seed, options, saved["outcome"], moved=moved)
@@ -159,7 +159,7 @@ class Hosted:
 
     def lose(self, attributes: dict[str, Any], seen: tuple[Any, bool] | None) -> None:
         """Its episode died with another worker. `seen` is the last observation, and whether it was final."""
-        self._restore_state({"attributes": attributes})
+        self._restore_state({"attributes": attributes, "policy": (None, None)})
         self._mark_lost(seen)
         self._send_checkpoint(lost=seen)
         if seen is not None:
@@ -218,7 +218,7 @@ class Hosted:
         for name in state["attributes"]:  # a checkpoint has been through the client's hands
             permissions.check_attribute(self._context.config, name)
         checkpoint.restore(self.env, state)
-        self._policy_seed, memory = parse(state.get("policy", (None, None)), tuple[int | None, Any])
+        self._policy_seed, memory = parse(state["policy"], tuple[int | None, Any])
         self._memory = None
         if memory:
             self.policy_memory().load(memory)
@@ -234,7 +234,7 @@ class Hosted:
                 self.carryover.check_assignments()
             if self.carryover.exact or moved:
                 self._send_checkpoint(reset=(seed, options))
-            elif self._has_had_episode and context.tracks_episodes and not context.replaying:
+            elif self._has_had_episode and not context.replaying:
                 # It may lack what the env keeps across episodes, so the holder falls back on it last.
                 context.note().episodes[self.index] = self._checkpoint(
                     reset=(seed, options), digest=self.digest

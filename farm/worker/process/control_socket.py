@@ -22,7 +22,7 @@ class Command(msgspec.Struct, frozen=True):
     reason: str = ""
     tls: TlsFiles | None = None
     token: Token = OWN  # that the lease of a stream belongs to
-    index: int = msgspec.field(default=0, name="place")  # of the env to draw
+    index: int = 0  # of the env to draw
     reply_fd: int | None = None  # where the picture goes, which `receive` fills in
     # Of the worker to start. Its keeper's FIFO and its own control socket come along.
     folder: str = ""

@@ -4,7 +4,7 @@ import os
 import signal
 
 CONFIG = "config.json"
-CONTROL_SOCKET = "door"  # a Unix socket, through which the daemon passes streams
+CONTROL_SOCKET = "control"  # a Unix socket, through which the daemon passes streams
 LOG = "log"
 OLD_LOG = "log.1"
 READY = "ready"  # in the template's folder, once it forks
@@ -15,7 +15,7 @@ EXIT = "exit"  # "CODE WHY", written by the keeper once no descendant is left
 ORDERS = "orders"
 STOP, EXPIRE = b"s", b"x"
 FLUSH = b"f"  # copy what the worker has printed so far to the log, and count that in the status block
-DISCARD = b"sk"  # stop without closing the envs, which live on in a copy. An older keeper reads STOP in it
+DISCARD = b"k"  # stop without closing the envs, which live on in a copy
 
 STACK_SIGNAL = signal.SIGUSR2  # makes the worker write its stack to its log
 

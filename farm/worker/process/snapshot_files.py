@@ -16,6 +16,8 @@ from pathlib import Path
 
 import msgspec
 
+from farm_client.protocol import VERSION
+
 FOR_USER, FOR_REPLAY = "s", "r"
 ID = re.compile("[sr][0-9a-f]{48}")
 ENDED = "ended"
@@ -31,6 +33,7 @@ class Record(msgspec.Struct, frozen=True):
     fd: int  # under which it keeps this record open. A pid alone may have become a stranger's
     taken: float
     expires: float | None  # None: it lasts as long as its lease
+    protocol: int = 1  # which did not write it down
 
 
 def new_id(kind: str, lease: str) -> str:
@@ -55,7 +58,7 @@ def names(root: Path, prefix: str = "") -> list[str]:
 def announce(folder: Path, snapshot_id: str, taken: float, expires: float | None) -> int:
     """For the snapshot's own process, which must keep the returned descriptor open."""
     fd = os.open(folder / f"{_RECORD}.tmp", os.O_WRONLY | os.O_CREAT, 0o600)
-    os.write(fd, msgspec.json.encode(Record(snapshot_id, os.getpid(), fd, taken, expires)))
+    os.write(fd, msgspec.json.encode(Record(snapshot_id, os.getpid(), fd, taken, expires, VERSION)))
     os.replace(folder / f"{_RECORD}.tmp", folder / _RECORD)
     return fd
 

@@ -25,7 +25,7 @@ STEP_SECONDS = 10
 RESETS = 11
 ALLOWED_SECONDS = 12  # how long the running call was given
 KEEPER = 13  # its pid
-SHORTEST_SECONDS = 14  # no call gets less, so the keeper may sleep this long. 0 in the first release
+SHORTEST_SECONDS = 14  # no call gets less, so the keeper may sleep this long
 OUTDATED = 15  # it exits to be started again, with the code that is on disk now
 LOG_START = 16  # how much it had printed when its present log file began
 FLUSHES = 17
@@ -38,7 +38,7 @@ OOM_SCORE = 22  # the daemon's oom_score_adj, which the keeper takes too
 STARTING, IDLE, BUILDING, SERVING, CLEARING = range(5)
 OUTDATED_ITSELF, OUTDATED_WITH_TEMPLATE = 1, 2
 
-_FILE, _BYTES = "page", 256
+_FILE, _BYTES = "status", 256
 _MAP_FIXED = 0x10
 
 

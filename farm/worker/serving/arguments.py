@@ -41,10 +41,6 @@ class Describe(_Tuple, frozen=True):
     pass
 
 
-class Close(_Tuple, frozen=True):
-    report: bool = False  # send WORKING when closing begins, and as it goes on
-
-
 class Reset(Struct, frozen=True):
     seed: Any  # the env judges it, and raises what it would raise locally
     options: Any

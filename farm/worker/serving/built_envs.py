@@ -126,7 +126,7 @@ class BuiltEnvs:
         if config.own_process:
             env_warnings.send_to(context.pass_on)
             console.label_by(self._status if count > 1 else None)
-        if build.track and build.journal_bytes:
+        if build.track:
             self.schedule = ReplaySchedule(self.snapshots, self.host, build.journal_bytes)
         first = parse(loads(wanted[0]), Recipe).env
         self._warm = first if first in config.envs else None

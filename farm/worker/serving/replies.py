@@ -23,7 +23,7 @@ def step(host: Host, result: Step) -> Outgoing:
         *columns, info = result
         flat = not (info or context.track or context.notes) and encode_columns(columns)
         return flat or _stacked(host, [host.simulator.as_batch(result)])
-    if context.notes or context.track != context.tracks_episodes:  # the first release reads no flat digest
+    if context.notes:
         return encode_mended(host, [result], travelling_step)
     flat_step = encode_step(result, host.envs[0].digest) if context.track else encode_step(result)
     return flat_step or encode_mended(host, [result], travelling_step)

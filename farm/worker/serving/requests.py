@@ -17,9 +17,6 @@ from farm_client.protocol.replies import decode_action, encode_reply
 from farm_client.protocol.rollouts import Played, RolloutRequest
 from farm_client.protocol.values import Message
 
-# What a worker can do beyond the first release, which it says in its hello.
-FEATURES = ["snapshots", "py_modules", "rollouts"]
-
 
 class Request(NamedTuple):
     read: Callable[[Message], Any]  # decodes and checks the arguments
@@ -42,7 +39,7 @@ def answer(built: BuiltEnvs, op: int, message: Message) -> Outgoing:
 
 
 def _unknown(op: int) -> Request:
-    raise ProtocolError(f"This farm does not know request {op}. Upgrade it.")
+    raise ProtocolError(f"This farm does not know request {op}.")
 
 
 def _set_up(built: BuiltEnvs, request: arguments.SetUp) -> list[Any]:

@@ -16,19 +16,18 @@ from farm.worker.process.control_socket import Command
 from farm.worker.process.freezing import Copied
 from farm.worker.process.progress import Progress
 from farm.worker.process.token_files import Token
-from farm.worker.serving import arguments, picture, requests
+from farm.worker.serving import picture, requests
 from farm.worker.serving.built_envs import BuiltEnvs
 from farm.worker.serving.handshakes import SILENCE_SECONDS, WRONG_ID, Greeted, Handshakes, refuse
 from farm.worker.serving.snapshots import Snapshots
 from farm_client.protocol.errors import Failure, FarmError
 from farm_client.protocol.frames import Frame, Outgoing
-from farm_client.protocol.messages import JOURNALLED, STEPS, Hello, Notes, Op, Welcome, fields
+from farm_client.protocol.messages import JOURNALLED, STEPS, Hello, Notes, Op
 from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import Message, encode
 from farm_client.transport.wire import Wire
 
 _NOTHING = encode_reply([])
-_WELCOME = encode(fields(Welcome(requests.FEATURES)))
 _TAKEN_OVER = "Another holder has attached to this lease."
 
 
@@ -120,7 +119,7 @@ class Server:
         hello, status = self._hello, self._status
         assert hello
         if op == Op.CLOSE:
-            self._close_lease(hello.lease, number, message)
+            self._close_lease(hello.lease, number)
         elif op == Op.AHEAD:
             key = requests.may_start_ahead(self._built, message)
             if key is not None and number == self._number and not self._ahead:
@@ -136,7 +135,7 @@ class Server:
             wire.send(Op.REPLY, number, self._reply)
 
     def _run(self, hello: Hello, op: int, message: Message) -> Outgoing:
-        start, status = self._progress.begin(hello.timeout, hello.progress), self._status
+        start, status = self._progress.begin(hello.timeout, True), self._status
         if (schedule := self._built.schedule) and schedule.due and op in JOURNALLED:
             schedule.run()
             start = monotonic()
@@ -185,7 +184,7 @@ class Server:
         status_block.wake_keeper(self._status)
         self._built.serve(token)
         self._snapshots.serve(hello.lease, token)
-        self._say(Op.HELLO, 0, _WELCOME)
+        self._say(Op.HELLO, 0, encode(()))
 
     def _leave_if_outdated(self, hello: Hello) -> bool:
         """Before a lease begins. The daemon starts this worker again, and the holder just reconnects."""
@@ -200,16 +199,10 @@ class Server:
         self.stop()
         return True
 
-    def _close_lease(self, lease: str, number: int, message: Message) -> None:
-        try:
-            request = arguments.reader(arguments.Close)(message)
-        except FarmError as error:
-            self._say(Op.REPLY, number, encode_reply([], Notes([Failure.of(error)])))
-            return
+    def _close_lease(self, lease: str, number: int) -> None:
         self._number = number
-        if request.report:
-            self._say_working()
-        failures = self._end_lease(lease, request.report)
+        self._say_working()
+        failures = self._end_lease(lease, reporting=True)
         self._say(Op.REPLY, number, encode_reply([], Notes(failures) if failures else None))
         self._await_next_lease()
 
