@@ -1,4 +1,4 @@
-"""This checkout against the latest release. Each runs its own client and farm, in processes of its own."""
+"""This checkout against the first release. Each runs its own client and farm, in processes of its own."""
 
 import contextlib
 import os
@@ -15,6 +15,7 @@ from benchmarks import contestants, sb3
 from benchmarks.harness import Bench, Contestant, Runner
 
 ROOT = Path(__file__).parents[2]
+COMMIT = "d46ac58"
 AT_LEAST = 0.9
 
 
@@ -74,11 +75,10 @@ def run(bench: Bench) -> None:
     sys.path.append(str(ROOT / "tests"))
     from compatibility import releases
 
-    commit = releases.RELEASES[-1]
     with tempfile.TemporaryDirectory() as folder:
-        releases.unpack(commit, folder)
+        releases.unpack(COMMIT, folder)
         for work in WORK:
-            trees = {"this checkout": ROOT, f"release {commit}": Path(folder)}
+            trees = {"this checkout": ROOT, f"release {COMMIT}": Path(folder)}
             rates = bench.race({name: running_in(tree, work) for name, tree in trees.items()})
             bench.ratio(work, rates, *rates, AT_LEAST)
 

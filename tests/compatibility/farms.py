@@ -4,16 +4,12 @@ import contextlib
 import re
 import subprocess
 import sys
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
 import Pyro5.api
-from compatibility.releases import Version
 
 from harness import TOKEN, wait_until
-
-WITH_ORIGINS = ("--import", "compatibility.origin")  # `version_of` then knows the workers too
 
 
 class Farm:
@@ -21,10 +17,9 @@ class Farm:
 
     def __init__(self, version, folder, *flags, token=TOKEN):
         self.folder, self.state, self.port = folder, folder / "state", 0
-        self._flags, self._origins = [str(flag) for flag in flags], folder / "origins"
-        self._variables = {"ORIGINS_FOLDER": str(self._origins)} | ({"FARM_TOKEN": token} if token else {})
+        self._flags = [str(flag) for flag in flags]
+        self._variables = {"FARM_TOKEN": token} if token else {}
         self._left_running = []
-        self._origins.mkdir()
         try:
             self.start(version)
         except BaseException:
@@ -37,7 +32,7 @@ class Farm:
         place = ["--host", "127.0.0.1", "--port", str(self.port), "--state-dir", str(self.state)]
         with out.open("w") as stdout, log.open("a") as stderr:
             self.daemon = subprocess.Popen(
-                [sys.executable, "-m", "compatibility.origin", "serve", *place, *self._flags],
+                [sys.executable, "-m", "farm", "serve", *place, *self._flags],
                 env=version.environment(**self._variables),
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
@@ -47,15 +42,17 @@ class Farm:
         wait_until(lambda: out.read_text().endswith("\n") or self.daemon.poll() is not None, 60, "the URL")
         urls = re.findall(r"\w+://\S+", out.read_text())
         assert urls, log.read_text()
-        assert self.version_of(self.daemon.pid) == version, "the daemon runs another version"
-        self.version, self.url, self.page = version, urls[0], urls[1] if urls[1:] else None
+        self.url, self.page = urls[0], urls[1] if urls[1:] else None
         self.port = urlsplit(self.url).port
         self.token = self._variables.get("FARM_TOKEN") or (self.state / "token").read_text().strip()
-        self.address = self.url.replace("://", f"://{self.token}@")
+        self.address = self.address_for(self.token)
+
+    def address_for(self, token):
+        return self.url.replace("://", f"://{token}@")
 
     def upgrade(self, version, *, crash=False):
         """Puts another daemon in this one's place, and leaves the workers running."""
-        self._left_running += psutil.Process(self.daemon.pid).children(recursive=True)
+        self._left_running += self.processes()
         if crash:
             self.daemon.kill()
         else:
@@ -63,13 +60,19 @@ class Farm:
         self.daemon.wait(30)
         self.start(version)
 
+    def processes(self):
+        """The release names the state directory in the command line of each, also of those with no parent."""
+        mark = f"{self.state}/"
+        found = psutil.process_iter(["cmdline"])
+        return [one for one in found if any(word.startswith(mark) for word in one.info["cmdline"] or ())]
+
     def close(self):
         self.daemon.terminate()
         try:
             self.daemon.wait(30)
         finally:
             self.daemon.kill()
-            for process in self._left_running:  # in case they were never adopted
+            for process in self._left_running:  # in case the next daemon did not stop them
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
 
@@ -94,17 +97,3 @@ class Farm:
     def call(self, method, *args, **kwargs):
         with self.proxy() as proxy:
             return getattr(proxy, method)(*args, **kwargs)
-
-    def held(self):
-        return [worker for worker in self.call("status")["workers"] if worker["lease"]]
-
-    def version_of(self, pid):
-        (root,) = (self._origins / str(pid)).read_text().splitlines()  # both packages come from one folder
-        return Version(Path(root))
-
-    def versions_held(self):
-        return {self.version_of(worker["pid"]) for worker in self.held()}
-
-    def versions_ever(self):
-        """Of every daemon and worker so far."""
-        return {self.version_of(file.name) for file in self._origins.iterdir() if file.stat().st_size}

@@ -1,4 +1,4 @@
-"""The releases that this checkout must keep working with, installed from the project's git history."""
+"""The release whose programs and files this checkout must keep working, from the project's git history."""
 
 import compileall
 import os
@@ -9,10 +9,9 @@ from pathlib import Path
 import filelock
 import pytest
 
-RELEASES = ["d46ac58"]
+RELEASE = "7f4dbac"
 
 ROOT = Path(__file__).resolve().parents[2]
-EACH_RELEASE = [pytest.param(commit, marks=pytest.mark.slow) for commit in RELEASES]
 _CONTENTS = ["farm", "farm_client", "docs", "README.md", "pyproject.toml"]
 
 
@@ -28,21 +27,23 @@ class Version:
         return kept | {"PYTHONPATH": os.pathsep.join([str(self.root), str(ROOT / "tests")])} | extra
 
     def manual(self):
-        return "\n".join(page.read_text() for page in [self.root / "README.md", *self.root.glob("docs/*.md")])
+        """The pages, by path."""
+        pages = [self.root / "README.md", *sorted(self.root.glob("docs/*/*.md"))]
+        return {page.relative_to(self.root).as_posix(): page.read_text() for page in pages}
 
 
 CHECKOUT = Version(ROOT)
 
 
-def install(commit, tmp_path_factory):
+def install(tmp_path_factory):
     """Once for each run. The packages are pure Python, so unpacking them needs no build and no network."""
     base = tmp_path_factory.getbasetemp().resolve()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    root = shared / f"release-{commit}"
-    with filelock.FileLock(shared / f"release-{commit}.lock"):
+    root = shared / "release"
+    with filelock.FileLock(shared / "release.lock"):
         if not root.exists():
             unpacked = tmp_path_factory.mktemp("unpacking")
-            unpack(commit, unpacked)
+            unpack(RELEASE, unpacked)
             unpacked.rename(root)
             compileall.compile_dir(root, quiet=1)  # as pip would
     return Version(root)

@@ -1,4 +1,4 @@
-"""What a user may have saved to disk. A release's trainer makes it."""
+"""What a user may have saved to disk. The release's trainer makes it."""
 
 import pickle
 
@@ -59,3 +59,12 @@ def errors():
         name: kind for name, kind in public.items() if farm_client.FarmError in getattr(kind, "__mro__", ())
     }
     return {name: pickle.dumps(kind("its text")) for name, kind in kinds.items()}
+
+
+def count_workers(addresses, count):
+    """How many workers a vector of that many gets: all, or none."""
+    try:
+        farm_client.make_vec("CartPole-v1", count, addresses, envs_per_worker=1, acquire_timeout=0.5).close()
+    except farm_client.FarmFull:
+        return 0
+    return count

@@ -1,6 +1,6 @@
 """Finds the surface of whichever version this process has imported, by looking at it while it runs.
 
-The manual is the release's in both cases. It says which modules to look at, and what is public.
+The manual is the release's in both cases. Its page on the API says what is public.
 """
 
 import ast
@@ -9,7 +9,6 @@ import functools
 import gc
 import http.client
 import importlib
-import importlib.util
 import inspect
 import json
 import os
@@ -29,69 +28,82 @@ import farm
 import farm_client
 
 _PACKAGES = ("farm", "farm_client")
-_PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__", "__len__"}
-_INTERNAL = {"start_step", "gather", "each"}  # of the vector env; the manual has such words in other senses
+_PROTOCOLS = {
+    f"__{name}__" for name in ("enter", "exit", "aenter", "aexit", "iter", "next", "len", "deepcopy")
+}
 
 
-def survey(root, manual, served):
+def survey(root, pages, served):
     """`served` is the port, address, page and token of a farm of this version, which has `--http`."""
-    surface = Surface()
+    # The methods from `offer` on are for our own client, and change with the protocol.
+    for_stock_proxies = pages["docs/internals/protocol.md"].partition("| `offer()`")[0]
+    for_users = [text for path, text in pages.items() if "/internals/" not in path]
+    surface, manual = Surface(), "\n".join([*for_users, for_stock_proxies])
     code = re.findall(r"```.*?```|`[^`\n]+`", manual, re.DOTALL)
-    documented = set(re.findall(r"\w+", " ".join(code))) - _INTERNAL
+    documented = set(re.findall(r"\w+", " ".join(code)))
     with contextlib.ExitStack() as stack:
-        _add_modules(surface, manual, documented, _instances(stack))
-        _add_pyro_arguments(surface, manual)
+        _add_names(surface, listed_names(pages), _instances(stack))
+        _add_pyro_arguments(surface, for_stock_proxies)
     _add_commands(surface, root)
     _add_variables(surface, root, documented)
     _add_served(surface, root, manual, *served)
     return surface
 
 
+def listed_names(pages):
+    """The reference's functions and classes, each with its members."""
+    sections = re.findall(r"^### `([\w.]+)`(.*?)(?=^##|\Z)", pages["docs/reference/api.md"], re.S | re.M)
+    return {
+        name: set(re.findall(r"^(?:\| |- \*\*)`(?:async |await )?(?:\w+\.)?(\w+)", text, re.M))
+        for name, text in sections
+    }
+
+
 def _instances(stack):
-    """Only an instance shows which attributes a constructor sets."""
+    """Only an instance shows which attributes a constructor sets, or a class that has no public name."""
     local = stack.enter_context(farm.local(isolation="thread", workers=8))
     keep, address = stack.enter_context, local.address
     env, envs = (
         keep(farm_client.make("CartPole-v1", address)),
         keep(farm_client.make_vec("CartPole-v1", 1, address)),
     )
+    policy = farm_client.Policy(lambda seen: np.zeros(len(seen), np.int64))
+    envs.reset()
+    rollout = envs.rollout(policy, 1)
     collector = keep(farm_client.collect(envs, lambda _: np.zeros(1, np.int64)))
-    named = {"farm.local()": local, "farm_client.RemoteEnv.reset_async()": env.reset_async()}
+    unnamed = {"LocalFarm": local, "Pending": env.reset_async(), "Selection": envs.select()}
     others = [
         env,
         envs,
+        policy,
+        rollout,
         collector,
         next(collector),
         keep(farm_client.sb3.make_vec_env("CartPole-v1", 1, address)),
         keep(farm_client.pettingzoo.parallel_env("pettingzoo.classic.rps_v2", address)),
         keep(farm_client.pettingzoo.aec_env("pettingzoo.classic.rps_v2", address)),
     ]
-    return named, {type(one): one for one in others}
+    for game in others[-2:]:
+        game.reset()
+    return unnamed, {type(one): one for one in others}
 
 
-def _add_modules(surface, manual, documented, instances):
-    named, by_class = instances
-    public = {}
-    for name in {*_PACKAGES, *re.findall(r"\b(?:farm|farm_client)\.[a-z_0-9]+", manual)}:
-        if importlib.util.find_spec(name):
-            module = importlib.import_module(name)
-            public |= {
-                f"{name}.{member}": getattr(module, member) for member in getattr(module, "__all__", ())
-            }
-    made = {
-        str(inspect.signature(one).return_annotation) for one in public.values() if inspect.isfunction(one)
-    }
+def _add_names(surface, listed, instances):
+    unnamed, by_class = instances
+    public = {name: type(instance) for name, instance in unnamed.items()}
+    for name in listed.keys() - unnamed.keys():
+        path, _, last = name.rpartition(".")
+        if last in (module := importlib.import_module(path)).__all__:
+            public[name] = getattr(module, last)
     for name, thing in public.items():
         surface.add(f"{name} exists")
         if inspect.isclass(thing):
-            surface.add_function(name, thing, thing.__name__ not in made)
+            surface.add_function(name, thing, name == "farm_client.Policy")  # users construct no other
             for base in thing.__mro__[1:]:
                 surface.add(f"{name} is a {base.__name__}", not _is_ours(base) or base in public.values())
-            _add_members(surface, name, thing, by_class.get(thing), documented)
-        elif callable(thing):
+            _add_members(surface, name, thing, unnamed.get(name, by_class.get(thing)), listed[name])
+        else:
             surface.add_function(name, thing)
-    for name, instance in named.items():
-        _add_members(surface, name, type(instance), instance, documented)
     spec = gymnasium.spec("Farm-v0")
     surface.add(f"Farm-v0 enters by {spec.entry_point}")
     surface.add(f"Farm-v0's vectors enter by {spec.vector_entry_point}")
@@ -122,7 +134,7 @@ def _add_members(surface, name, kind, instance, documented):
         elif not member.startswith("_"):
             public = member in documented or member in inherited
             surface.add(f"{name}.{member} exists", public)
-            if inspect.isfunction(method := getattr(kind, member, None)):
+            if inspect.isroutine(method := getattr(kind, member, None)):
                 surface.add_function(f"{name}.{member}", method, public)
 
 
@@ -187,9 +199,8 @@ def _add_served(surface, root, manual, port, address, page, token):
         env.step(0)
         status = proxy.status()
         for method in proxy._pyroMethods:
-            surface.add(f"Pyro5 {method} exists")
+            surface.add(f"Pyro5 {method} exists", f"Pyro5 {method} is callable" in surface.promised)
         _add_fields(surface, "status()", status)
-        _add_fields(surface, "offer()", proxy.offer())
         printed = CliRunner().invoke(_main(root), ["status", "--json", address], catch_exceptions=False)
         _add_fields(surface, "farm status --json", json.loads(printed.stdout))
 

@@ -1,4 +1,4 @@
-"""All that a release offered in public is still there."""
+"""All that the release offered in public is still there."""
 
 import contextlib
 import functools
@@ -6,20 +6,20 @@ import shutil
 
 import pytest
 from compatibility.farms import Farm
-from compatibility.releases import CHECKOUT, Version, install
+from compatibility.releases import CHECKOUT, Version
 from compatibility.surface import Surface, lost
-from compatibility.surveying import survey
+from compatibility.surveying import listed_names, survey
 from compatibility.trainers import Trainer
 
 pytest_plugins = ["compatibility.fixtures"]
 
 
 @pytest.fixture(scope="module")
-def surface_of(tmp_path_factory):
-    """Gives a version's surface, with a release's manual as the guide."""
+def surface_of(release, tmp_path_factory):
+    """Gives a version's surface, with the release's manual as the guide."""
 
     @functools.cache
-    def find(version, release):
+    def find(version):
         folder = tmp_path_factory.mktemp("survey")
         with (
             contextlib.closing(Farm(version, folder, "--http", 0)) as farm,
@@ -31,12 +31,21 @@ def surface_of(tmp_path_factory):
     return find
 
 
+@pytest.mark.slow
+def test_the_survey_covers_every_name_in_the_reference(release, surface_of):
+    listed = listed_names(release.manual())
+    names = [*listed, *(f"{name}.{member}" for name in listed for member in listed[name])]
+    assert len(names) > 200
+    assert [name for name in names if f"{name} exists" not in surface_of(release).promised] == []
+
+
+@pytest.mark.slow
 def test_nothing_public_has_been_lost(release, surface_of):
-    missing = lost(surface_of(release, release), surface_of(CHECKOUT, release))
+    missing = lost(surface_of(release), surface_of(CHECKOUT))
     assert not missing, "These no longer hold:\n" + "\n".join(missing)
 
 
-# Edits to the first release, whose files never change: the file, the text, its successor, and what is lost.
+# Edits to the release, whose files never change: the file, the text, its successor, and what is lost.
 BREAKS = [
     ("farm_client/__init__.py", '    "attach",\n', "", "farm_client.attach exists"),
     ("farm_client/env.py", "def step_many", "def steps", "farm_client.RemoteEnv.step_many exists"),
@@ -59,7 +68,7 @@ BREAKS = [
         '"--grace", default=9',
         "farm serve --grace defaults to 10",
     ),
-    ("farm/cli/serve.py", '"--import", "imports"', '"--load", "imports"', "farm serve --import exists"),
+    ("farm/cli/serve.py", '"--import",', '"--load",', "farm serve --import exists"),
     ("farm/locks.py", '"FARM_LOCK_DIR"', '"FARM_LOCKS"', "the variable FARM_LOCK_DIR is used"),
     ("farm/daemon/web/site.py", '"/healthz":', '"/health":', "GET /healthz answers 200 text/plain"),
     ("farm/daemon/web/metrics.py", '"farm_leases"', '"farm_held"', "the metric farm_leases{} is a gauge"),
@@ -74,16 +83,14 @@ HARMLESS = [
 
 
 @pytest.mark.slow
-def test_the_comparison_finds_each_kind_of_break_and_no_internal_change(
-    surface_of, tmp_path_factory, tmp_path
-):
-    release, broken = install("d46ac58", tmp_path_factory), Version(tmp_path.resolve() / "broken")
+def test_the_comparison_finds_each_kind_of_break_and_no_internal_change(release, surface_of, tmp_path):
+    broken = Version(tmp_path.resolve() / "broken")
     shutil.copytree(release.root, broken.root, ignore=shutil.ignore_patterns("__pycache__"))
     for name, old, new, *_ in BREAKS + HARMLESS:
         text = (broken.root / name).read_text()
         assert old in text
         (broken.root / name).write_text(text.replace(old, new))
-    missing = lost(surface_of(release, release), surface_of(broken, release))
+    missing = lost(surface_of(release), surface_of(broken))
     assert [fact for *_, fact in BREAKS if fact not in missing] == []
     assert [fact for fact in missing if "RemoteVectorEnv" in fact] == []
 

@@ -1,145 +1,71 @@
-"""This checkout's daemon takes the place of a release's, whose workers are in mid-episode."""
+"""The release and this checkout speak different protocols. Each says so, and no old process lingers."""
 
-import http.client
-import io
-import os
-import signal
-from urllib.parse import urlsplit
+import contextlib
+import pickle
+import re
 
 import gymnasium
-import numpy as np
 import pytest
-from compatibility.farms import WITH_ORIGINS
+from compatibility import clients
+from compatibility.farms import Farm
 from compatibility.releases import CHECKOUT
-from compatibility.trainers import TrainerFailed
-from compatibility.twins import Single, Vector
-from gymnasium.wrappers import NormalizeReward
-from PIL import Image
 
-from harness import Relay, is_alive, wait_until
+import farm_client
+from farm_client.protocol import VERSION
+from harness import is_alive, play_alike, run_farm, wait_until
 
+pytestmark = pytest.mark.slow
 pytest_plugins = ["compatibility.fixtures"]
+
+OLD = 1
 
 
 @pytest.fixture
-def farm(release, serve_version):
-    return serve_version(release, "--http", 0, *WITH_ORIGINS)
+def farm(release, tmp_path):
+    with contextlib.closing(Farm(release, tmp_path, "--workers", 5)) as farm:
+        yield farm
 
 
-class Stock:
-    """Like `Single`, through a stock proxy."""
-
-    def __init__(self, farm):
-        self.farm, self.local = farm, gymnasium.make("CartPole-v1")
-        self.id = farm.call("acquire", "CartPole-v1")
-        assert farm.call("reset", self.id, seed=0)[0] == self.local.reset(seed=0)[0].tolist()
-
-    def play(self, steps):
-        for number in range(steps):
-            observation, *rest = self.local.step(number % 2)
-            assert list(self.farm.call("step", self.id, number % 2)) == [observation.tolist(), *rest]
+def assert_told_to_upgrade(errors, client, farm):
+    assert errors
+    for error in errors:
+        kind, text = error
+        assert kind == "ProtocolError", text
+        assert re.search(rf"client speaks protocol {client} and the farm {farm}\. Upgrade", text)
 
 
-def facts(farm):
-    kept = ("name", "slot", "pid", "state", "env", "envs", "lease", "holder", "restarts", "steps", "resets")
-    return [{field: worker[field] for field in kept} for worker in farm.held()]
+def test_the_releases_client_is_told_both_versions(old_trainer, address):
+    assert_told_to_upgrade(old_trainer.run(clients.refusals, address).values(), client=OLD, farm=VERSION)
+
+
+def test_the_releases_farm_is_named_with_both_versions_and_can_be_stopped(farm):
+    assert_told_to_upgrade(clients.refusals(farm.address).values(), client=VERSION, farm=OLD)
+    status = run_farm("status", farm.address)
+    assert status.returncode == 1 and "Upgrade" in status.stdout + status.stderr
+    assert farm.call("status")["acquires"] == 0
+    farm.command(CHECKOUT, "stop", farm.url)
+    assert farm.daemon.wait(30) == 0
+
+
+def test_a_fleet_passes_over_the_releases_farm(farm, address, caplog):
+    with farm_client.make("CartPole-v1", [farm.address, address]) as env:
+        play_alike(env, gymnasium.make("CartPole-v1"), 10)
+    assert "Upgrade" in caplog.text and farm.call("status")["acquires"] == 0
 
 
 @pytest.mark.parametrize("crash", [False, True], ids=["stopped", "killed"])
-def test_every_holder_goes_on_with_its_episode(farm, release, old_trainer, new_trainer, until_the_end, crash):
-    kinds = (Single, Vector) if crash else (Vector, Single)
-    envs = [
-        until_the_end(old_trainer.new(kinds[0], farm.address)),
-        until_the_end(new_trainer.new(kinds[1], farm.address)),
-        Stock(farm),
-    ]
-    for env in envs:
-        env.play(4)
-    before = facts(farm)
+def test_a_new_daemon_stops_the_releases_workers_and_snapshots(farm, old_trainer, crash):
+    snapshot = pickle.loads(old_trainer.run(clients.hold, farm.address))
+    before, old = farm.call("status"), farm.processes()
+    assert (before["leases"], before["snapshots"]) == (3, 3)
+    assert {worker["pid"] for worker in before["workers"] if worker["lease"]} < {one.pid for one in old}
+    assert sum("farm.worker.snapshot" in one.cmdline() for one in old) >= 3
+
     farm.upgrade(CHECKOUT, crash=crash)
-    assert facts(farm) == before
-    for env in envs:
-        env.play(12)
-    for old, new in zip(before, facts(farm), strict=True):
-        assert (new["pid"], new["restarts"]) == (old["pid"], 0)
-        assert new["steps"] == 16 * new["envs"]
-    assert (len(before), farm.versions_held()) == (3, {release})
-
-
-def test_adopted_workers_get_new_streams(farm, release, old_trainer, new_trainer, until_the_end):
-    with Relay(farm.address) as relay:
-        envs = [until_the_end(trainer.new(Single, relay.address)) for trainer in (old_trainer, new_trainer)]
-        pids = [worker["pid"] for worker in farm.held()]
-        farm.upgrade(CHECKOUT)
-        relay.cut()
-        for env in envs:
-            assert env.play(4) == 0
-            env.attach(farm.address)
-            assert env.play(4) == 1
-    assert [worker["pid"] for worker in farm.held()] == pids
-    assert farm.versions_held() == {release}
-
-
-def test_an_adopted_worker_is_drawn_and_then_released(farm, old_trainer, new_trainer, until_the_end):
-    env = until_the_end(old_trainer.new(Single, farm.address))
-    env.play(4)
-    farm.upgrade(CHECKOUT)
-    (worker,) = farm.held()
-
-    page = until_the_end(http.client.HTTPConnection(urlsplit(farm.page).netloc, timeout=30))
-    page.request("GET", f"/frames/{worker['name']}/0", headers={"Authorization": f"Bearer {farm.token}"})
-    response = page.getresponse()
-    assert response.status == 200, response.read()
-    picture = Image.open(io.BytesIO(response.read())).convert("RGB")
-    assert np.array_equal(picture, env.picture())
-    assert isinstance(farm.call("logs", worker["name"]), str)
-
-    assert farm.call("release", worker["lease"]) is True
-    with pytest.raises(TrainerFailed, match="LeaseLost"):
-        env.play(1)
-    assert farm.call("status")["leases"] == 0
-    assert until_the_end(new_trainer.new(Single, farm.address)).play(8) == 1
-
-
-def test_an_old_workers_checkpoints_replay_on_a_new_worker(farm, old_trainer, new_trainer, until_the_end):
-    envs = [
-        until_the_end(old_trainer.new(Vector, farm.address, on_crash="replay")),
-        until_the_end(new_trainer.new(Single, farm.address, on_crash="replay")),
-        until_the_end(new_trainer.new(Single, farm.address, [NormalizeReward], on_crash="replay")),
-    ]
-    for env in envs:
-        env.play(20)
-    farm.upgrade(CHECKOUT)
-    for worker in farm.held():
-        os.kill(worker["pid"], signal.SIGKILL)
-    for env in envs:
-        assert env.play(20) >= 2
-    assert [worker["restarts"] for worker in farm.held()] == [1, 1, 1]
-    assert farm.versions_held() == {CHECKOUT}
-    assert ["SIGKILL" in crash["cause"] for crash in farm.call("status")["crashes"]] == [True] * 3
-
-
-@pytest.mark.parametrize("holder", ["old", "new"])
-def test_renewing_moves_envs_from_old_workers_to_new(farm, old_trainer, new_trainer, until_the_end, holder):
-    trainer = old_trainer if holder == "old" else new_trainer
-    envs = [until_the_end(trainer.new(kind, farm.address)) for kind in (Single, Vector)]
-    pids = [worker["pid"] for worker in farm.held()]
-    farm.upgrade(CHECKOUT)
-    farm.call("renew")
-    for env in envs:
-        assert env.play(32) >= 4
-    wait_until(lambda: not any(map(is_alive, pids)), what="the old workers to exit")
-    assert farm.versions_held() == {CHECKOUT}
-    assert farm.call("status")["deaths"] == 0
-
-
-def test_the_token_and_the_certificate_last(release, serve_version, old_trainer, new_trainer, until_the_end):
-    farm = serve_version(release, "--tls", token=None)
-    address = farm.address
-    env = until_the_end(old_trainer.new(Single, address))
-    farm.upgrade(CHECKOUT)
-    assert "pin=" in address
-    assert farm.address == address
-    env.attach(address)  # the old worker shakes hands, with what the new daemon tells it
-    assert env.play(8) == 1
-    assert until_the_end(new_trainer.new(Single, address)).play(8) == 1
+    wait_until(lambda: not any(is_alive(one.pid) for one in old), what="the release's processes to end")
+    assert farm.call("status")["snapshots"] == 0
+    with pytest.raises(farm_client.SnapshotLost, match="upgraded"):
+        farm_client.resume(snapshot, farm.address)
+    assert_told_to_upgrade(old_trainer.run(clients.go_on), client=OLD, farm=VERSION)
+    with farm_client.make_vec("CartPole-v1", 5, farm.address, envs_per_worker=1) as envs:  # all its room
+        play_alike(envs, gymnasium.make_vec("CartPole-v1", 5, "sync"), 10)

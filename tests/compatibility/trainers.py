@@ -3,15 +3,14 @@
 What it runs cannot use the harness, which is written for this checkout alone.
 """
 
-import functools
 import subprocess
 import sys
 import traceback
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 
-from compatibility import origin
-
-_objects = []  # in the trainer's process
+import farm
+import farm_client
 
 
 class Trainer:
@@ -27,7 +26,7 @@ class Trainer:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
-        assert self.run(origin.roots) == {version.root}, "the trainer runs another version"
+        assert self.run(_roots) == {version.root}, "the trainer runs another version"
 
     def run(self, function, /, *args, **kwargs):
         self._pipe.send((function, args, kwargs))
@@ -36,10 +35,6 @@ class Trainer:
         if error:
             raise TrainerFailed(error)
         return result
-
-    def new(self, kind, /, *args, **kwargs):
-        """Makes an object there, and returns a handle that has its methods."""
-        return _Handle(self, self.run(_keep, kind, args, kwargs))
 
     def close(self):
         self._pipe.close()
@@ -53,21 +48,8 @@ class TrainerFailed(Exception):
     """Its text is the traceback."""
 
 
-class _Handle:
-    def __init__(self, trainer, number):
-        self._trainer, self._number = trainer, number
-
-    def __getattr__(self, name):
-        return functools.partial(self._trainer.run, _call, self._number, name)
-
-
-def _keep(kind, args, kwargs):
-    _objects.append(kind(*args, **kwargs))
-    return len(_objects) - 1
-
-
-def _call(number, name, /, *args, **kwargs):
-    return getattr(_objects[number], name)(*args, **kwargs)
+def _roots():
+    return {Path(package.__file__).resolve().parents[1] for package in (farm, farm_client)}
 
 
 def serve(descriptor):

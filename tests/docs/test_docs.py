@@ -2,33 +2,25 @@
 
 import itertools
 import re
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
 from markdown_it import MarkdownIt
 
-from harness import ROOT, clean_environment
+from harness import ROOT
+from manual import programs_in, run_program
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}", marks=() if page.name == "README.md" else pytest.mark.slow)
     for page in PAGES
-    for number, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+    for number, code in enumerate(programs_in(page.read_text()))
 ]
 
 
 @pytest.mark.parametrize("code", SAMPLES)
 def test_a_code_sample_runs(address, tmp_path, code):
-    """Samples name the farm `farm://TOKEN@box:20099`, or leave it to FARM_ADDRESS."""
-    place = address.partition("@")[2]
-    token = address.removeprefix("farm://").partition("@")[0]
-    (tmp_path / "sample.py").write_text(re.sub(r"\bTOKEN\b", token, code.replace("box:20099", place)))
-    environment = clean_environment(FARM_ADDRESS=address)
-    subprocess.run([sys.executable, "sample.py"], cwd=tmp_path, env=environment, check=True, timeout=110)
+    run_program(code, address, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

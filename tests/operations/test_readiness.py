@@ -16,7 +16,6 @@ from harness import Box, play_alike, run_farm, sync, wait_until
 from namespaces import isolated
 
 pytestmark = pytest.mark.slow
-pytest_plugins = ["compatibility.fixtures"]
 
 MODULE = """
 import os, sims
@@ -159,8 +158,3 @@ def test_a_full_disk_shows_until_there_is_room(tmp_path):
         await_ready(box)
     finally:
         box.stop()
-
-
-def test_an_older_farm_is_said_to_be_too_old(serve_version, release):
-    result = run_farm("ping", "--ready", serve_version(release).address)
-    assert result.returncode == 1 and "too old for --ready" in result.stderr
