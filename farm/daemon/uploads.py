@@ -143,15 +143,15 @@ def _extract(file: IO[bytes], folder: Path) -> None:
             size = sum(entry.file_size for entry in entries)
             limits.check("The size of an upload's files", size, limits.UPLOAD_BYTES, "Send less.")
             for entry in entries:
-                parts = entry.filename.split("/")
-                if {"", ".", ".."} & set(parts) or not parts[0].removesuffix(".py").isidentifier():
+                parts = entry.filename.removesuffix("/").split("/")
+                known = parts[0].removesuffix(".py").removesuffix(".dist-info").isidentifier()
+                if {"", ".", ".."} & set(parts) or not known:
                     raise ProtocolError(
                         f"An upload holds the path {entry.filename[:200]!r}, which is in no module."
                     )
                 if entry.compress_type != zipfile.ZIP_STORED:
                     raise ProtocolError("An upload's files must be stored, and not compressed.")
-                os.chmod(
-                    archive.extract(entry, folder), 0o700 if entry.external_attr >> 16 & 0o100 else 0o600
-                )
+                runs = entry.is_dir() or entry.external_attr >> 16 & 0o100
+                os.chmod(archive.extract(entry, folder), 0o700 if runs else 0o600)
     except (zipfile.BadZipFile, ValueError, RuntimeError, EOFError, NotImplementedError) as error:
         raise ProtocolError(f"An upload is not a usable zip archive ({type(error).__name__}).") from None
