@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -26,7 +27,8 @@ def as_dict(value: Any, *, as_input: bool = False) -> Any:
     """A record's fields, with the records among them as dicts too. Any other value is returned as it is.
 
     So is a record that cannot be taken apart, such as one that contains itself.
-    With `as_input` a model has the form that its class validates: aliases, and no computed fields.
+    With `as_input` a model has the form that its class validates: aliases, and no computed fields. A record
+    with more fields than a class that it inherits from is then an `OrderedDict`.
     """
     if not is_record_class(type(value)):
         return value
@@ -51,10 +53,9 @@ def _as_data(value: Any, as_input: bool, depth: int) -> Any:
         return value
     limits.check_nesting(depth := depth + 1)
     if is_model_class(type(value)):
-        dumped = value.model_dump(by_alias=True, round_trip=True) if as_input else value.model_dump()
-        return _as_data(dumped, as_input, depth - 1)
+        return _as_data(_dump(value, as_input), as_input, depth - 1)
     if is_record_class(type(value)):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = _dump(value, as_input)
     if isinstance(value, dict):
         items = {_as_data(k, as_input, depth): _as_data(v, as_input, depth) for k, v in value.items()}
         return OrderedDict(items) if isinstance(value, OrderedDict) else items
@@ -63,6 +64,52 @@ def _as_data(value: Any, as_input: bool, depth: int) -> Any:
             members = [_as_data(item, as_input, depth) for item in value]
             return getattr(value, "_make", kind)(members)  # a named tuple stays one
     return _as_in_json(value)
+
+
+def field_names(kind: Any) -> dict[str, str]:
+    """By the key that each has in a record's input form."""
+    if not is_model_class(kind):
+        return {field.name: field.name for field in dataclasses.fields(kind)}
+    return {field.serialization_alias or name: name for name, field in kind.model_fields.items()}
+
+
+def _extends_a_record(kind: type) -> bool:
+    bases = [
+        base for base in kind.__mro__[1:] if is_record_class(base) and base.__module__ != "pydantic.main"
+    ]
+    return any(field_names(kind).keys() - field_names(base).keys() for base in bases)
+
+
+def _dump(record: Any, as_input: bool) -> Any:
+    kind = type(record)
+    if not is_model_class(kind):
+        dumped = {name: getattr(record, name) for name in field_names(kind)}
+    else:
+        dumped = record.model_dump(by_alias=True, round_trip=True) if as_input else record.model_dump()
+        dumped = _completed(record, dumped, as_input, outermost=True)
+    # The farm validates it against a base class, and must know that no field may be dropped.
+    return OrderedDict(dumped) if as_input and type(dumped) is dict and _extends_a_record(kind) else dumped
+
+
+def _completed(value: Any, dumped: Any, as_input: bool, *, outermost: bool = False) -> Any:
+    """Pydantic dumps a field by its declared class, and so drops what a subclass adds."""
+    kind = type(value)
+    if isinstance(value, _PLAIN):
+        return dumped
+    if getattr(kind, "__pydantic_root_model__", False):
+        return _completed(value.root, dumped, as_input)
+    if is_record_class(kind) and isinstance(dumped, dict):
+        if not outermost and _extends_a_record(kind):
+            whole = _dump(value, as_input)
+            if isinstance(whole, dict) and dumped.keys() < whole.keys():  # else a serializer has made it
+                return whole
+        names = field_names(kind)
+        value = {key: getattr(value, names.get(key, key), None) for key in dumped if type(key) is str}
+    if isinstance(value, Mapping) and isinstance(dumped, dict):
+        return dumped | {k: _completed(value[k], item, as_input) for k, item in dumped.items() if k in value}
+    if isinstance(value, Sequence) and type(dumped) in (list, tuple) and len(value) == len(dumped):
+        return type(dumped)(_completed(*pair, as_input) for pair in zip(value, dumped, strict=True))
+    return dumped
 
 
 def _as_in_json(value: Any) -> Any:

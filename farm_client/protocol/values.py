@@ -5,6 +5,7 @@ floats, bytes, most ints and strs, and dicts with str keys stand for themselves.
 list whose first item is a tag.
 """
 
+import contextlib
 import functools
 import math
 import struct
@@ -127,7 +128,7 @@ def travels(value: Any) -> bool:
 
 
 def with_arrays(value: Any, depth: int = 0, *, as_input: bool = False) -> Any:
-    """`value` with an array for each tensor or other object that has `__array__`, and a dict for each record.
+    """`value` with an array for each tensor or other array-like, and a dict for each record.
 
     The arrays are copies, since a tensor shares its memory with the array that it gives.
     `as_input` is that of `records.as_dict`.
@@ -149,10 +150,19 @@ def with_arrays(value: Any, depth: int = 0, *, as_input: bool = False) -> Any:
         return value  # a masked array would lose its mask
     if not hasattr(type(value), "__array__"):
         fields = as_dict(value, as_input=as_input)
-        return value if fields is value else convert(fields)
+        return _as_numbers(value) if fields is value else convert(fields)
     if hasattr(value, "detach") and hasattr(value, "cpu"):  # torch refuses with a gradient, or on a GPU
         value = value.detach().cpu()
     return np.asarray(value).copy()
+
+
+def _as_numbers(value: Any) -> Any:
+    """An image, a buffer or a sequence as the array that numpy reads it as. Anything else as it is."""
+    if not hasattr(value, "keys"):  # numpy would take the keys
+        with contextlib.suppress(Exception):
+            if (array := np.array(value)).dtype.kind in "biufc" and array.ndim:
+                return array
+    return value
 
 
 def _find_untravelable(value: Any, path: str) -> tuple[str, Any]:
