@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import importlib
-import sys
+import io
+import pickle
 from typing import Any
 
-import cloudpickle
 import gymnasium
 from msgspec.structs import asdict, replace
 
 from farm.worker.config import Config
 from farm.worker.process.token_files import Token
 from farm_client.protocol.errors import MISSING_MODULE, NotAllowed
+from farm_client.support import changed_globals
+from farm_client.support.pickling import PYTHON
 
 # These take a name as their argument, which would get past the check.
 _BY_NAME = (
@@ -64,15 +66,34 @@ def check_factory(config: Config) -> None:
     check_code(config, "a factory")
 
 
+class _ByNameOnly(pickle.Unpickler):
+    """For a pickle from another version of Python, whose bytecode could crash the interpreter."""
+
+    python: str | None
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in ("CodeType", "_builtin_type", "_make_function", "_make_skeleton_class"):
+            raise NotAllowed(
+                f"Code from Python {self.python} cannot run on this farm's Python {PYTHON}. Use the same "
+                "version, or define it at the top level of a module, and send that with py_modules."
+            )
+        return super().find_class(module, name)
+
+
 def unpickle(config: Config, data: bytes, python: str | None, what: str) -> Any:
     check_code(config, what)
-    ours = f"{sys.version_info.major}.{sys.version_info.minor}"
-    if python != ours:  # another version's bytecode can crash the interpreter
-        raise NotAllowed(
-            f"Code from Python {python} cannot run on this farm's Python {ours}. "
-            "Use the same version, or serve the env with --env NAME=module:callable."
-        )
-    return cloudpickle.loads(data)
+
+    def load(file: io.BytesIO) -> Any:
+        if python == PYTHON:
+            return pickle.load(file)
+        unpickler = _ByNameOnly(file)
+        unpickler.python = python
+        return unpickler.load()
+
+    value = load(file := io.BytesIO(data))
+    if file.tell() < len(data) and config.own_process:  # in a thread, the modules are the trainer's
+        changed_globals.assign(load(file), lambda part: load(io.BytesIO(part)))
+    return value
 
 
 def names_module(config: Config, module: str, *also: str) -> bool:

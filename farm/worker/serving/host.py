@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 class Host:
     def __init__(self, simulators: Sequence[Simulator], context: Context, *, vacant: bool) -> None:
+        for simulator in simulators:
+            simulator.begin_lease()
         context.learn_reward_shape(simulators[0].reward_shape())
         self.envs = [Hosted(one, index, context, vacant=vacant) for index, one in enumerate(simulators)]
         self.context = context

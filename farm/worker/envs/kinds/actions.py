@@ -1,21 +1,22 @@
 """Validates an action, which travels as a dict, into the dataclass or pydantic model that the env wants."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import inspect
+import operator
 import reprlib
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from farm_client.protocol.records import is_model_class, is_record_class
+from farm_client.protocol.records import field_names, is_model_class, is_record_class
+from farm_client.support import annotations
 
 ATTRIBUTE = "farm_action_class"  # set on the env by its author or by the operator's factory
 
@@ -41,12 +42,10 @@ def given_classes(env: Any) -> list[Any]:
 def annotated_classes(step: Callable[..., Any]) -> list[Any]:
     """What the annotation of the first parameter allows. The others may well name what is not imported."""
     try:
-        first, *_ = inspect.signature(step).parameters.values()
-        alone = types.SimpleNamespace(__annotations__={"action": first.annotation})
-        hints = typing.get_type_hints(alone, getattr(inspect.unwrap(step), "__globals__", {}))
-    except Exception:  # it has no signature, or an annotation that is meant for readers alone
+        first, *_ = annotations.signature(step).parameters.values()
+    except (TypeError, ValueError):  # it has no signature, or no parameter
         return []
-    return _members(hints["action"])
+    return _members(annotations.resolved(first.annotation, step))
 
 
 def validator(classes: list[Any], *, only_dicts: bool = False) -> Validate | None:
@@ -54,6 +53,7 @@ def validator(classes: list[Any], *, only_dicts: bool = False) -> Validate | Non
     others = [typing.get_origin(kind) or kind for kind in classes if kind not in records]
     if not records or any(kind in (dict, Mapping, Any) for kind in others):
         return None
+    _resolve_fields(records, set())
 
     def validate(action: Any) -> Any:
         if isinstance(action, dict):
@@ -66,6 +66,19 @@ def validator(classes: list[Any], *, only_dicts: bool = False) -> Validate | Non
         )
 
     return validate
+
+
+def _resolve_fields(classes: Iterable[Any], seen: set[type]) -> None:
+    """msgspec fails on a dataclass with a field whose type is imported only for type checking."""
+    for kind in (base for one in classes if isinstance(one, type) for base in one.__mro__):
+        if kind not in seen and "__dataclass_fields__" in vars(kind):
+            seen.add(kind)
+            hints = annotations.of_fields(kind)
+            try:
+                typing.get_type_hints(kind)
+            except NameError:
+                kind.__annotations__ = hints
+            _resolve_fields([part for hint in hints.values() for part in annotations.parts(hint)], seen)
 
 
 def _may_be(kind: Any, action: Any) -> bool:
@@ -92,7 +105,7 @@ def _into_one_of(classes: tuple[type, ...], fields: dict[Any, Any]) -> Any:
             faults.append(f"The action is not a valid {kind.__name__}: {_describe(error)}.")
     if not fitting:
         raise ValueError(" ".join(faults))
-    if len(fitting) > 1:  # an object's class does not travel, so a guess could be wrong
+    if len(set(map(type, fitting))) > 1:  # an object's class does not travel, so a guess could be wrong
         names = " and ".join(type(action).__name__ for action in fitting)
         raise ValueError(f"The action fits {names} alike. Tell them apart by a field with a Literal type.")
     return fitting[0]
@@ -105,6 +118,52 @@ def _describe(error: Exception) -> str:
 
 
 def _into(kind: Any, fields: Any) -> Any:
+    action = _validated(kind, fields)
+    whole = _with_subclasses(action, fields)
+    if whole is fields:
+        return action
+    return whole if isinstance(whole, kind) else _validated(kind, whole)
+
+
+def _with_subclasses(made: Any, given: Any) -> Any:
+    """`given`, with an instance for each dict that pydantic would cut down to a base class's fields."""
+    if getattr(made, "__pydantic_root_model__", False):
+        made = made.root
+    if is_record_class(kind := type(made)) and isinstance(given, dict):
+        names = field_names(kind)
+        if unknown := given.keys() - names.keys() - {*names.values()}:
+            if (instance := _as_subclass(kind, given)) is not None:
+                return instance
+            kept = getattr(made, "model_extra", None) or {}
+            if type(given) is OrderedDict and (
+                lost := sorted(unknown - kept.keys())
+            ):  # see `records.as_dict`
+                raise ValueError(
+                    f"{kind.__name__} has no field `{lost[0]}`, and no one subclass on the farm fits. "
+                    "Name the subclass in the annotation"
+                )
+        made = {key: getattr(made, names.get(key, str(key)), None) for key in given}
+    if isinstance(made, Mapping) and isinstance(given, dict):
+        items = {key: _with_subclasses(made.get(key), item) for key, item in given.items()}
+        return given if all(map(operator.is_, items.values(), given.values())) else items
+    if isinstance(made, Sequence) and type(given) in (list, tuple) and len(made) == len(given):
+        members = [*map(_with_subclasses, made, given)]
+        return given if all(map(operator.is_, members, given)) else type(given)(members)
+    return given
+
+
+def _as_subclass(kind: Any, fields: dict[Any, Any]) -> Any:
+    """An instance of the one subclass that has just these fields, if there is one."""
+    family, fitting = kind.__subclasses__(), {}
+    for member in family:
+        family += member.__subclasses__()
+        if field_names(member).keys() == fields.keys():
+            with contextlib.suppress(ValueError, msgspec.ValidationError):
+                fitting[member] = _into(member, fields)
+    return next(iter(fitting.values())) if len(fitting) == 1 else None
+
+
+def _validated(kind: Any, fields: Any) -> Any:
     if is_model_class(kind):
         return kind.model_validate(fields)
     if hasattr(kind, "__pydantic_validator__"):  # one of pydantic's dataclasses
@@ -122,7 +181,7 @@ def _into_field(kind: Any, value: Any) -> Any:
     """For the types that msgspec does not know. It checks what this returns."""
     kind = typing.get_origin(kind) or kind
     if is_model_class(kind):
-        return kind.model_validate(value)
+        return _into(kind, value)
     if kind is np.ndarray and isinstance(value, list | tuple):
         return np.array(value)
     if issubclass(kind, np.number | np.bool_) and isinstance(value, int | float):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds.interface import Simulator
+from farm_client.support.annotations import signature
 
 
 class Foreign(gymnasium.Env[Any, Any]):
@@ -79,7 +79,7 @@ class ForeignSimulator(Simulator):
 def parameters(method: Any) -> set[str]:
     """Their names, with "**" for any keyword."""
     try:
-        taken = inspect.signature(method).parameters
+        taken = signature(method).parameters
     except ValueError:  # it has no signature, as in an extension module
         return {"**"}
     return {"**" if one.kind is one.VAR_KEYWORD else name for name, one in taken.items()}

@@ -173,7 +173,9 @@ class TurnGame(Game):
 class Unplayable(Game):
     """A game that was asked for as a Gymnasium env. It can be built, as a farm does with all it lists."""
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+
+class UnplayableSimulator(ForeignSimulator):
+    def begin_lease(self) -> None:
         raise UnknownEnv("This is a PettingZoo game. Use farm_client.pettingzoo.parallel_env or aec_env.")
 
 

@@ -35,6 +35,9 @@ class Simulator:
         self.env = env
         self.carryover = Carryover(env)
 
+    def begin_lease(self) -> None:
+        """Raises if its holder could not use it."""
+
     def as_made(self) -> Any:
         """The object that the user knows, for `apply`."""
         return self.env

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any, cast
 
 import gymnasium
@@ -21,6 +20,7 @@ from farm.worker.envs.kinds.interface import (
 from farm_client.protocol import infos, limits
 from farm_client.protocol.errors import ProtocolError, UnknownEnv
 from farm_client.protocol.values import with_arrays
+from farm_client.support.annotations import signature
 
 _STARTS_OVER = (
     "this native vector env has been built anew in another worker, and the state of its own random "
@@ -41,7 +41,7 @@ class NativeEnv(gymnasium.Env[Any, Any]):
             self.metadata["autoreset_mode"] = getattr(mode, "value", mode)
         self.render_mode = getattr(envs, "render_mode", None)
         self._takes_arrays = self.action_space.shape is not None
-        self.takes_seed = "seed" in inspect.signature(envs.reset).parameters
+        self.takes_seed = "seed" in signature(envs.reset).parameters
 
     @property
     def np_random(self) -> Any:

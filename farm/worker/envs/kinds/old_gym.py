@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
@@ -97,9 +98,9 @@ class OldEnv(Foreign):
         """Converts each space that the env has replaced."""
         own = getattr(self._outer, "observation_space", None), getattr(self._outer, "action_space", None)
         if own[0] is not self._own_spaces[0]:
-            self.observation_space = convert_space(own[0])
+            self.observation_space = _successor(self.observation_space, own[0])
         if own[1] is not self._own_spaces[1]:
-            self.action_space = convert_space(own[1])
+            self.action_space = _successor(self.action_space, own[1])
         self._own_spaces = own
 
     def _reset_takes_seed(self) -> bool:
@@ -126,6 +127,12 @@ class OldSimulator(ForeignSimulator):
         return "the seed has no effect, since the env's reset takes none. Give the env a seed method."
 
 
+def _successor(before: spaces.Space[Any], own: Any) -> spaces.Space[Any]:
+    """A property may make an equal space each time that it is read. The holder's then keeps its seed."""
+    space = convert_space(own)
+    return before if space is not own and space == before else space
+
+
 def convert_space(space: Any) -> spaces.Space[Any]:
     """By class name, so it serves every version of `gym` and the copies that simulators bring along."""
     if isinstance(space, spaces.Space):
@@ -133,9 +140,10 @@ def convert_space(space: Any) -> spaces.Space[Any]:
     if space is None or type(space) in (list, tuple, set, dict, str):  # GEM's Sokoban lists its moves there
         return Unspecified()
     for kind in type(space).__mro__:
-        match kind.__name__:
+        match kind.__name__.removesuffix("Space"):  # as crafter names them
             case "Box":
-                return spaces.Box(space.low, space.high, space.low.shape, getattr(space, "dtype", float))
+                shape = np.shape(space.low) or tuple(map(int, space.shape))
+                return spaces.Box(space.low, space.high, shape, getattr(space, "dtype", float))
             case "Discrete":
                 return spaces.Discrete(space.n, start=getattr(space, "start", 0))
             case "MultiDiscrete":

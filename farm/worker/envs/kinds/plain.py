@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,15 +14,15 @@ from farm.worker.config import Config
 from farm.worker.envs import registry
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds import agents, games, gem, old_gym, openenv
-from farm.worker.envs.kinds.foreign import ForeignSimulator
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.monitor import Monitor
 from farm_client.protocol import names
 from farm_client.protocol.errors import UnknownEnv
 from farm_client.protocol.messages import WrapperRecipe
+from farm_client.support.annotations import signature
 
 _SIMULATORS: dict[type, type[Simulator]] = {
-    games.Unplayable: ForeignSimulator,
+    games.Unplayable: games.UnplayableSimulator,
     old_gym.OldEnv: old_gym.OldSimulator,
     openenv.OpenEnv: openenv.OpenEnvSimulator,
 }
@@ -79,7 +78,7 @@ def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> S
 
 def _takes(factory: Callable[..., Any], name: str) -> bool:
     try:
-        inspect.signature(factory).bind_partial(**{name: None})
+        signature(factory).bind_partial(**{name: None})
     except TypeError:
         return False
     except ValueError:  # it has no signature, as in an extension module
