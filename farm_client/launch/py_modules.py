@@ -1,14 +1,19 @@
 """Finds the files of `py_modules`, and packs them into an archive that depends on their content alone."""
 
+import functools
 import hashlib
+import importlib.metadata
 import operator
 import os
+import re
 import shutil
 import stat
+import sys
 import tempfile
 import time
 import zipfile
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +30,7 @@ _LEFT_OUT = frozenset({
     ".ipynb_checkpoints", ".cache", ".tox", ".nox", ".DS_Store",
 })  # fmt: skip
 _MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"})  # in a virtual environment or a cache
+_METADATA = {"METADATA": "METADATA", "PKG-INFO": "METADATA", "entry_points.txt": "entry_points.txt"}
 _OURS = ("farm", "farm_client")
 _FINE_CLOCK_NS, _COARSE_CLOCK_NS = 20_000_000, 2_000_000_000  # how finely a file system may tell time
 
@@ -33,10 +39,9 @@ def paths(given: PyModules) -> tuple[str, ...]:
     """Absolute, and checked."""
     if given is None:
         return ()
-    found: dict[str, str] = {}
+    found: dict[str, list[str]] = {}
     several: Any = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    for item in several:
-        path = os.path.abspath(os.path.expanduser(_path_of(item)))
+    for path in (os.path.abspath(os.path.expanduser(one)) for item in several for one in _paths_of(item)):
         name = os.path.basename(path).removesuffix(".py")
         if not (os.path.isdir(path) or (os.path.isfile(path) and path.endswith(".py"))):
             raise ValueError(f"py_modules takes folders and .py files, and {path!r} is neither.")
@@ -45,14 +50,17 @@ def paths(given: PyModules) -> tuple[str, ...]:
                 f"py_modules names {path!r}, which cannot be imported on a farm as {name!r}. "
                 "Name the package's own folder, such as './mine', and not the project around it."
             )
-        if found.setdefault(name, path) != path:
-            raise ValueError(f"py_modules has two modules named {name!r}: {found[name]!r} and {path!r}.")
-    return tuple(found.values())
+        if path not in (portions := found.setdefault(name, [])):
+            portions.append(path)
+        if len(portions) > 1 and not all(map(_is_portion, portions)):
+            raise ValueError(f"py_modules has two modules named {name!r}: {portions[0]!r} and {path!r}.")
+    return tuple(path for portions in found.values() for path in portions)
 
 
 def pack(roots: Iterable[str]) -> Archive:
     began = time.time_ns()
-    files = _within_limits(file for root in sorted(roots, key=os.path.basename) for file in _files(root))
+    roots = sorted(roots, key=os.path.basename)
+    files = _within_limits(_merged([*map(_files, roots), *map(_metadata, roots)]))
     facts = [(path, one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for _, path, one in files]
     signature = hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:32]
     if archive := Archive.cached(signature=signature):
@@ -62,6 +70,9 @@ def pack(roots: Iterable[str]) -> Archive:
         for name, path, one in files:
             entry = zipfile.ZipInfo(name)
             entry.create_system, entry.external_attr = 3, (0o755 if one.st_mode & 0o100 else 0o644) << 16
+            if entry.is_dir():
+                packed.writestr(entry, b"")
+                continue
             with open(path, "rb") as source, packed.open(entry, "w") as target:
                 shutil.copyfileobj(source, target)
     archive = Archive.of(file)
@@ -72,16 +83,64 @@ def pack(roots: Iterable[str]) -> Archive:
     return archive
 
 
-def _path_of(item: object) -> str:
+def _paths_of(item: object) -> list[str]:
     if isinstance(item, ModuleType):
         if "." in item.__name__:
             raise ValueError(f"py_modules takes whole packages. Give {item.__name__.partition('.')[0]}.")
-        return str(
-            next(iter(getattr(item, "__path__", ())), None) or getattr(item, "__file__", item.__name__)
-        )
+        folders = [folder for folder in getattr(item, "__path__", ()) if os.path.isdir(folder)]
+        return folders or [str(getattr(item, "__file__", item.__name__))]
     if not isinstance(item, str | os.PathLike):
         raise ValueError(f"py_modules takes paths or modules, not a {type(item).__name__}.")
-    return os.fsdecode(item)
+    return [os.fsdecode(item)]
+
+
+def _is_portion(path: str) -> bool:
+    """Whether it is a folder of a namespace package, of today's kind or of pkgutil's."""
+    first = Path(path, "__init__.py")
+    return os.path.isdir(path) and (not first.exists() or b"extend_path" in first.read_bytes())
+
+
+def _merged(sources: Iterable[Iterable[File]]) -> Iterator[File]:
+    """As an import does, it takes a module from the first folder that has it."""
+    owners: dict[str, int] = {}
+    for number, source in enumerate(sources):
+        for file in source:
+            name = file[0]
+            folders = [name[: at + 1] for at, letter in enumerate(name) if letter == "/"]
+            if all(owners.get(key, number) == number for key in (*folders, name)):
+                owners[name] = number
+                if name.endswith("/__init__.py") and not _is_portion(os.path.dirname(file[1])):
+                    owners[folders[-1]] = number
+                yield file
+
+
+def _metadata(root: str) -> Iterator[File]:
+    """That of the distributions which it is installed from, so that it can ask for its own version."""
+    search = tuple(map(os.path.abspath, (os.path.dirname(root), *sys.path)))
+    changed = tuple(os.stat(folder).st_mtime_ns for folder in search if os.path.isdir(folder))
+    for name, folder in _distributions(root, search, changed).items():
+        for file, sent_as in _METADATA.items():
+            if os.path.isfile(path := os.path.join(folder, file)):
+                yield f"{name}.dist-info/{sent_as}", path, os.stat(path)
+
+
+@functools.lru_cache(32)
+def _distributions(root: str, search: tuple[str, ...], changed: object) -> dict[str, Path]:
+    """By name. `importlib.metadata.packages_distributions` takes seconds, and misses editable installs."""
+    package, found = os.path.basename(root).removesuffix(".py"), dict[str, Path]()
+    for folder in (one for place in search for one in sorted(Path(place).glob("*.*-info"))):
+        name = re.sub(r"[\W_]+", "_", folder.stem.partition("-")[0]).lower()
+        read = importlib.metadata.PathDistribution(folder).read_text
+        source = re.search(r'"url": *"(file:[^"]+)"', read("direct_url.json") or "")
+        listed = read("RECORD") if str(folder.parent) == os.path.dirname(root) else None
+        if name != "envfarm" and (
+            name == package.lower()
+            or package in (read("top_level.txt") or "").split()
+            or (source and f"{Path(root).as_uri()}/".startswith(source[1].rstrip("/") + "/"))
+            or re.search(rf"^{package}(/|\.py,)", listed or "", re.MULTILINE)
+        ):
+            found.setdefault(name, folder)
+    return {name: folder for name, folder in found.items() if name.isidentifier()}
 
 
 def _files(root: str) -> Iterator[File]:
@@ -90,7 +149,7 @@ def _files(root: str) -> Iterator[File]:
         yield name, root, os.stat(root)
         return
     files = _walk(root, name, (os.path.realpath(root),))
-    if (first := next(files, None)) is None:
+    if (first := next(files, None)) is None or first[0] == f"{name}/":
         raise ValueError(f"py_modules names {root!r}, which holds no file, or is a virtual environment.")
     yield first
     yield from files
@@ -100,9 +159,13 @@ def _walk(folder: str, name: str, around: tuple[str, ...]) -> Iterator[File]:
     """`around` has the real path of each folder from the package's down to this one."""
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=operator.attrgetter("name"))
-    for entry in () if any(entry.name in _MARKERS for entry in entries) else entries:
-        if entry.name in _LEFT_OUT or not (entry.is_file() or entry.is_dir()):  # such as an editor's lock
-            continue
+    if any(entry.name in _MARKERS for entry in entries):
+        return
+    # What is neither is such as an editor's lock.
+    entries = [one for one in entries if one.name not in _LEFT_OUT and (one.is_file() or one.is_dir())]
+    if not entries:
+        yield f"{name}/", folder, os.stat(folder)
+    for entry in entries:
         real = _target(entry.path, around[0]) if entry.is_symlink() else None
         if not stat.S_ISDIR((facts := entry.stat()).st_mode):
             yield f"{name}/{entry.name}", entry.path, facts

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import hashlib
 import importlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +16,8 @@ import gymnasium
 from farm.worker.config import FARM_VARIABLES, Config
 from farm.worker.envs import user_modules
 from farm_client.protocol.messages import Surroundings
+
+_STAMP = ".files"  # in an upload: a digest of its files' names, sizes and times
 
 
 def adopt(surroundings: Surroundings) -> bool:
@@ -38,8 +43,9 @@ def use_code(config: Config, folder: Path) -> bool:
         fd = os.open(folder, os.O_RDONLY)
     except FileNotFoundError:
         return False
+    _discard_if_changed(folder, fd)
     fcntl.flock(fd, fcntl.LOCK_SH)  # for as long as this process or a copy lives: see farm/daemon/uploads.py
-    if not folder.exists():
+    if not (folder.exists() and os.path.samestat(folder.stat(), os.fstat(fd))):
         os.close(fd)
         return False
     os.utime(folder)
@@ -47,10 +53,30 @@ def use_code(config: Config, folder: Path) -> bool:
         sys.path.append(str(folder))
         return True
     sys.path.insert(0, str(folder))
+    # For a Python that the env starts.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
     names = {name.removesuffix(".py") for name in os.listdir(folder)}
     if shadowed := names & sys.modules.keys():
         _import_anew(config, shadowed)
     return True
+
+
+def _discard_if_changed(folder: Path, fd: int) -> None:
+    """An earlier env may have written beside its code. The holder then uploads it again."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # nobody is using it
+        stamp, digest = folder / _STAMP, hashlib.sha256()
+        for parent, folders, names in os.walk(folder):
+            folders[:] = sorted(set(folders) - {"__pycache__"})
+            for path in (Path(parent, name) for name in sorted(names) if name != _STAMP):
+                facts = path.lstat()
+                digest.update(
+                    repr((str(path.relative_to(folder)), facts.st_size, facts.st_mtime_ns)).encode()
+                )
+        if not stamp.exists():  # no env has run it yet
+            stamp.write_bytes(digest.digest())
+        elif stamp.read_bytes() != digest.digest():
+            shutil.rmtree(folder.rename(folder.with_name(f"{os.getpid()}.tmp")))
 
 
 def _import_anew(config: Config, packages: set[str]) -> None:
