@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from gymnasium import spaces
 
 from farm_client.core.lease import Call
 from farm_client.protocol import batches, infos
-from farm_client.protocol.errors import MALFORMED, malformed
+from farm_client.protocol.errors import MALFORMED, Failure, malformed
 from farm_client.protocol.infos import Array, Table
-from farm_client.protocol.rollouts import Choices, Outcomes
+from farm_client.protocol.rollouts import Choices, Outcomes, shapes_of, unlike_extras
 from farm_client.shards.rollouts import as_played
 from farm_client.shards.shard import Shard
 from farm_client.transport.driver import Driver
@@ -50,18 +50,21 @@ class Rollout:
         self.terminated, self.truncated = np.zeros(self._shape, np.bool_), np.zeros(self._shape, np.bool_)
         self.lengths = np.zeros(count, np.int64)
         self._tables: list[tuple[Index, list[Table]]] = []
-        chosen = np.zeros(count, np.int64)
+        self._unlike: str | None = None  # why the workers' extras cannot be joined
+        chosen, extras = np.zeros(count, np.int64), []
         for shard, results in shares.items():
             for played in (as_played(result, len(shard.ids)) for result in results):
                 for choices in played.choices:
                     index = self._advance(chosen, shard, choices)
                     _fill(self._space, self.observations, index, choices.observations)
                     _fill(built.action_space, self.actions, index, choices.actions)
-                    self._add_extras(index, choices.extras)
+                    if choices.extras is not None:
+                        extras.append((index, choices.policy, choices.extras))
                 for outcomes in played.outcomes:
                     self._add_outcomes(self._advance(self.lengths, shard, outcomes), outcomes)
                 for batch in played.last:
                     _fill(self._space, self.next_observations, shard.ids_in(batch), batch[0])
+        self._join_extras(extras)
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -93,11 +96,16 @@ class Rollout:
         counts[envs] += block.steps
         return steps.ravel(), np.tile(envs, block.steps)
 
-    def _add_extras(self, index: Index, extras: dict[str, Array]) -> None:
-        for key, column in extras.items():
-            if key not in self.extras:
-                self.extras[key] = self._zeros_for(column, column.dtype)
-            self.extras[key][index] = column
+    def _join_extras(self, blocks: list[tuple[Index, str, dict[str, Array]]]) -> None:
+        for _, policy, extras in blocks:
+            if shapes_of(extras) != shapes_of(blocks[0][2]):
+                self._unlike = unlike_extras(blocks[0][1], policy)
+                return
+        for key, first in blocks[0][2].items() if blocks else ():
+            dtype = np.result_type(*{extras[key].dtype for _, _, extras in blocks})
+            self.extras[key] = self._zeros_for(first, dtype)
+            for index, _, extras in blocks:
+                self.extras[key][index] = extras[key]
 
     def _add_outcomes(self, index: Index, outcomes: Outcomes) -> None:
         rewards = outcomes.rewards
@@ -116,8 +124,15 @@ class Rollout:
 class PendingRollout:
     """A rollout that has been started. `RemoteVectorEnv.rollout_async` returns it."""
 
-    def __init__(self, driver: Driver, calls: Mapping[Shard, Call], count: int, steps: int) -> None:
-        self._driver, self._calls, self._shape = driver, calls, (count, steps)
+    def __init__(
+        self,
+        driver: Driver,
+        calls: Mapping[Shard, Call],
+        count: int,
+        steps: int,
+        check: Callable[[Rollout], None] | None = None,
+    ) -> None:
+        self._driver, self._calls, self._shape, self._check = driver, calls, (count, steps), check
 
     def wait(self, timeout: float = 0) -> bool:
         """Waits up to `timeout` seconds for the rollout to finish, and returns whether it has."""
@@ -137,6 +152,15 @@ class PendingRollout:
         for error in itertools.chain(*(call.errors for call in self._calls.values())):
             error.keep_rollout(rollout)
             raise error
+        if rollout._unlike:  # as a worker reports it that has both policies
+            failure = Failure(
+                "EnvError", rollout._unlike, type_name="PolicyError", base="builtins.ValueError"
+            )
+            (error := failure.to_error("The rollout")).keep_rollout(rollout)
+            raise error
+        if self._check:
+            self._check(rollout)
+            self._check = None
         return rollout
 
     @functools.cached_property

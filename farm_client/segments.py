@@ -76,13 +76,16 @@ class Cutter:
 
     def took(self, steps: Steps) -> list[Segment]:
         """The segments that these steps complete."""
-        observations, rewards, terminated, truncated, merged = steps
+        observations, *outcome, merged = steps
         ids = merged["env_id"].tolist()
         own = copy.deepcopy(observations)  # the policy may edit what it is given
-        self._batch = list(zip(ids, batches.unstack(self._observation_space, own), strict=True))
-        outcomes = zip(rewards.tolist(), terminated.tolist(), truncated.tolist(), strict=True)
+        return self._took(ids, own, outcome, _split(merged, len(ids)))
+
+    def _took(self, ids: list[int], observations: Any, outcome: Any, infos: list[Any]) -> list[Segment]:
+        self._batch = list(zip(ids, batches.unstack(self._observation_space, observations), strict=True))
+        outcomes = zip(*(column.tolist() for column in outcome), strict=True)
         complete = []
-        rows = zip(self._batch, outcomes, _split(merged, len(ids)), strict=True)
+        rows = zip(self._batch, outcomes, infos, strict=True)
         for (env, observation), (reward, *flags), info in rows:
             if (choice := self._under_way.pop(env, None)) is None:  # a reset, which is no step
                 self._resetting.discard(env)
@@ -116,16 +119,21 @@ class Cutter:
         self._batch = list(enumerate(batches.unstack(self._observation_space, observations)))
 
     def cut_rollout(self, rollout: Rollout, version: int) -> list[Segment]:
-        """The segments that it completes, as far as all its envs have got."""
-        complete, ids = [], np.arange(len(rollout.lengths))
-        for step in range(rollout.lengths.min()):
-            extras = {key: column[step] for key, column in rollout.extras.items()}
-            complete += self.chose(_at(rollout.actions, step), extras, version)
-            seen = (
-                rollout.next_observations if step + 1 == len(rollout) else _at(rollout.observations, step + 1)
-            )
-            outcome = rollout.rewards[step], rollout.terminated[step], rollout.truncated[step]
-            complete += self.took((seen, *outcome, rollout.infos[step] | {"env_id": ids}))
+        """The segments that it completes. After an error, some envs have got further than others."""
+        complete, space, count = [], self._observation_space, len(rollout.lengths)
+        for step in range(rollout.lengths.max()):
+            ids = np.flatnonzero(rollout.lengths > step)
+            self._batch = [pair for pair in self._batch if rollout.lengths[pair[0]] > step]
+            extras = {key: column[step, ids] for key, column in rollout.extras.items()}
+            actions = batches.take(self._action_space, _at(rollout.actions, step), ids)
+            complete += self.chose(actions, extras, version)
+            # The row after an env's last step holds no observation.
+            after = _at(rollout.observations, min(step + 1, len(rollout) - 1))
+            rows = np.where(rollout.lengths[ids] > step + 1, ids, ids + count)
+            seen = batches.take(space, batches.join(space, [after, rollout.next_observations]), rows)
+            outcome = rollout.rewards[step, ids], rollout.terminated[step, ids], rollout.truncated[step, ids]
+            infos = _split(rollout.infos[step], count)
+            complete += self._took(ids.tolist(), seen, outcome, [infos[env] for env in ids])
         return complete
 
     def _final(self, env: int, info: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:

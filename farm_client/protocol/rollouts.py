@@ -12,6 +12,14 @@ KEPT_REQUESTS = 4  # a worker keeps the parts of the policies that its last so m
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
+def unlike_extras(first: str, second: str) -> str:
+    return f"The policies {first!r} and {second!r} must have the same extras."
+
+
+def shapes_of(extras: dict[str, Any]) -> dict[str, Any]:
+    return {key: column.shape[1:] for key, column in extras.items()}
+
+
 class RolloutRequest(Struct, frozen=True):
     """The lists have an item for each of the worker's envs."""
 
@@ -30,7 +38,8 @@ class Choices(Struct, frozen=True):
     steps: _Count
     observations: Any  # what the policy saw
     actions: Any
-    extras: dict[str, np.ndarray]
+    extras: dict[str, np.ndarray] | None  # None if the policy failed on each row, and each action was ignored
+    policy: str  # the name of one of theirs, for an error
 
 
 class Outcomes(Struct, frozen=True):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from farm.worker.policies.distributions import Sampler, numbers, shaped
 from farm.worker.policies.memory import Array, Memory
+from farm.worker.policies.randomness import Noise
 
 Outputs = tuple[list[Any], dict[str, Any], list[Any]]  # the leading ones, the further ones, the next state
+_UNUSABLE = (ValueError, TypeError, LookupError)
 
 
 class PolicyError(ValueError):
@@ -26,36 +29,70 @@ class Runner(Protocol):
         """Leaves `observations` as they are."""
 
 
+class Proposal(NamedTuple):
+    """A policy's checked outputs, of which nothing has been drawn or remembered yet."""
+
+    parameters: Any
+    extras: dict[str, Array] | None  # None if it gave none that could be used
+    next_state: list[Array]
+
+
 class Actor:
-    def __init__(self, name: str, runner: Runner, sampler: Sampler) -> None:
-        self.name = name
-        self._runner, self._sampler = runner, sampler
+    def __init__(self, name: str, runner: Runner, sampler: Sampler, noise: Noise | None = None) -> None:
+        self.name, self.draws = name, sampler.draws
+        self._runner, self._sampler, self._noise = runner, sampler, noise
         self._state_forms = _forms(runner.initial_state)
         self._extra_shapes: dict[str, tuple[int, ...]] | None = None
 
-    def act(self, observations: Any, memories: Sequence[Memory]) -> tuple[Any, dict[str, Array]]:
+    def act(self, observations: Any, memories: Sequence[Memory]) -> tuple[Any, dict[str, Array] | None]:
         """Actions and extras, with a row for each memory. If it raises, no memory has changed."""
-        count, recurrent = len(memories), bool(self._state_forms)
-        state = self._stacked_state(memories) if recurrent else []
-        try:
-            leading, further, next_state = self._runner.run(observations, state, count)
-        except Exception as error:
-            raise PolicyError(f"The policy {self.name!r} raised {type(error).__name__}: {error}") from error
+        return self.carry_out(self.propose(observations, memories), memories)
+
+    def propose(self, observations: Any, memories: Sequence[Memory]) -> Proposal:
+        leading, further, next_state = self._run(observations, memories)
+        count = len(memories)
         try:
             parameters = self._sampler.check(leading, count)
             extras = self._checked_extras(further, count)
-            if "log_prob" in extras and self._sampler.draws:
-                raise ValueError("log_prob is the name of what the farm computes. Rename that output.")
-            next_state = self._checked_state(next_state, count) if recurrent else []
-        except (ValueError, TypeError, LookupError) as error:
+            return Proposal(parameters, extras, self._checked_state(next_state, count))
+        except _UNUSABLE as error:
             raise PolicyError(f"The policy {self.name!r} gave an unusable output: {error}") from None
+
+    def propose_anything(self, observations: Any, memory: Memory) -> Proposal:
+        """For an env that ignores its action. The extras are kept, since a learner bootstraps from them."""
+        extras = None
+        with contextlib.suppress(*_UNUSABLE):
+            further = {name: numbers(one, name) for name, one in self._run(observations, [memory])[1].items()}
+            mended = {
+                name: np.nan_to_num(one, posinf=np.inf, neginf=-np.inf) for name, one in further.items()
+            }
+            extras = self._checked_extras(mended, 1)
+        return Proposal(self._sampler.check(self._sampler.anything(), 1), extras, [])
+
+    def carry_out(
+        self, proposal: Proposal, memories: Sequence[Memory]
+    ) -> tuple[Any, dict[str, Array] | None]:
+        parameters, extras, next_state = proposal
         actions, log_probs = self._sampler.sample(parameters, memories)
-        if log_probs is not None:
+        if log_probs is not None and extras is not None:
             extras["log_prob"] = log_probs
-        if recurrent:
+        elif log_probs is None and self._noise:
+            for memory in memories:  # so that the next call has other seeds
+                memory.generator.bit_generator.random_raw()
+        if next_state:
             for row, memory in enumerate(memories):
                 memory.remember([array[row, ...] for array in next_state])
         return actions, extras
+
+    def _run(self, observations: Any, memories: Sequence[Memory]) -> Outputs:
+        state = self._stacked_state(memories) if self._state_forms else []
+        try:
+            if self._noise is None:
+                return self._runner.run(observations, state, len(memories))
+            with self._noise.seeded(memories):
+                return self._runner.run(observations, state, len(memories))
+        except Exception as error:
+            raise PolicyError(f"The policy {self.name!r} raised {type(error).__name__}: {error}") from error
 
     def _stacked_state(self, memories: Sequence[Memory]) -> list[Array]:
         """A state of another form was another policy's, so this one starts from its own."""
@@ -64,14 +101,18 @@ class Actor:
         return [np.array(column) for column in zip(*rows, strict=True)]
 
     def _checked_state(self, state: list[Any], count: int) -> list[Array]:
+        if not self._state_forms:
+            return []
         if len(state) != len(self._state_forms):
             raise ValueError(f"the next state must have {len(self._state_forms)} arrays, not {len(state)}.")
         return [
-            _without_nan(shaped(value, (count, *shape), "the next state"), "the next state").astype(dtype)
+            _as_state(_without_nan(shaped(value, (count, *shape), "the next state"), "the next state"), dtype)
             for value, (shape, dtype) in zip(state, self._state_forms, strict=True)
         ]
 
     def _checked_extras(self, further: dict[str, Any], count: int) -> dict[str, Array]:
+        if "log_prob" in further and self._sampler.draws:
+            raise ValueError("log_prob is the name of what the farm computes. Rename that output.")
         extras, shapes = {}, {}
         for name, value in further.items():
             array = numbers(value, name)
@@ -89,6 +130,19 @@ class Actor:
 
 def _forms(state: list[Array]) -> list[tuple[Any, Any]]:
     return [(array.shape, array.dtype) for array in state]
+
+
+def _as_state(given: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind == "f" or given.dtype == dtype:
+        return given.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        state = given.astype(dtype)
+    if np.count_nonzero(state != given):
+        raise ValueError(
+            f"the next state has {given[state != given].flat[0]}, which {dtype}, the dtype of the initial "
+            "state, cannot hold. Give it another, as in state=0.0."
+        )
+    return state
 
 
 def _without_nan(array: Array, what: str) -> Array:

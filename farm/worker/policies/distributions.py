@@ -7,6 +7,7 @@ each call of numpy costs a microsecond.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -32,6 +33,9 @@ class Sampler(Protocol):
 
     def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, Array | None]:
         """The actions, and their log-probabilities."""
+
+    def anything(self) -> list[Any]:
+        """Outputs for one env that pass the check, and are always the same."""
 
 
 def sampler(distribution: Distribution, space: spaces.Space[Any]) -> Sampler:
@@ -80,6 +84,14 @@ class _Given:
 
     def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, None]:
         return parameters, None
+
+    def anything(self) -> list[Any]:
+        space = copy.deepcopy(self._space)
+        space.seed(0)
+        try:
+            return [batches.stack(space, [space.sample()])]
+        except NotImplementedError:  # the env declares no space
+            return [(None,)]
 
 
 def _fitted(space: Any, batch: Any, path: str) -> Any:
@@ -143,6 +155,9 @@ class _Categorical:
         actions = chosen + self._start if self._start else chosen
         return actions.astype(self._dtype, copy=False), log_probs.astype(np.float32)
 
+    def anything(self) -> list[Any]:
+        return [np.zeros((1, self.size))]
+
 
 class _MultiCategorical:
     """The logits of a MultiDiscrete's choices lie side by side."""
@@ -167,6 +182,9 @@ class _MultiCategorical:
         ]
         actions, log_probs = zip(*samples, strict=True)
         return np.array(actions).T.copy().reshape(-1, *self._shape), functools.reduce(np.add, log_probs)
+
+    def anything(self) -> list[Any]:
+        return [np.zeros((1, self._ends[-1]))]
 
 
 class _Normal:
@@ -196,6 +214,9 @@ class _Normal:
         noise = self._noise.draw(memories)
         log_probs = log_peaks - 0.5 * np.add.reduce(noise * noise, self._axes)
         return (std * noise + mean.astype(np.float64)).astype(self._dtype), log_probs.astype(np.float32)
+
+    def anything(self) -> list[Any]:
+        return [np.zeros((1, *self._shape)), np.zeros(())]
 
     def _spread_of(self, given: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """The standard deviations, and each row's log-density at its mean."""

@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
+import os
+import sys
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from gymnasium import spaces
 
 from farm.worker.policies.actor import Outputs
 from farm.worker.policies.memory import Array
+from farm.worker.policies.randomness import Noise
 from farm_client.protocol import batches
 from farm_client.protocol.policies import Distribution, named_outputs, state_arrays, without_state
 from farm_client.protocol.values import copy_of
+from farm_client.support.by_value import Brought
 
 
 class FunctionRunner:
     def __init__(
-        self, function: Callable[..., Any], state: Any, distribution: Distribution, actions: spaces.Space[Any]
+        self,
+        function: Callable[..., Any],
+        state: Any,
+        distribution: Distribution,
+        actions: spaces.Space[Any],
+        brought: Brought,
+        own_process: bool,
     ) -> None:
+        _move_paths(brought)
+        if brought.modules and own_process:
+            function = _with_modules(function, brought.modules)
+        self.noise = Noise(brought, with_globals=own_process) if brought.may_draw else None
         self._function, self._distribution, self._space = function, distribution, actions
         self._state_is_tuple = isinstance(state, tuple)
         self._nested_actions = batches.form(actions) is None
@@ -46,3 +63,37 @@ class FunctionRunner:
         except ValueError:
             return False
         return True
+
+
+def _with_modules(function: Callable[..., Any], modules: dict[str, Any]) -> Callable[..., Any]:
+    """While it runs, its import statements find the trainer's modules. The env keeps the farm's."""
+
+    def call(*arguments: Any) -> Any:
+        farms = {name: sys.modules[name] for name in modules if name in sys.modules}
+        sys.modules.update(modules)
+        try:
+            return function(*arguments)
+        finally:
+            for name in modules:
+                sys.modules.pop(name, None)
+            sys.modules.update(farms)
+
+    return call
+
+
+def _move_paths(brought: Brought) -> None:
+    """A global such as `__file__` that leads into a package at the trainer must lead into ours."""
+    for package, there in brought.folders.items():
+        spec = None
+        with contextlib.suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(package)
+        if not spec or not (place := next(iter(spec.submodule_search_locations or ()), spec.origin)):
+            continue
+        old = os.path.join(there, os.path.basename(place))
+        for namespace in brought.namespaces:
+            for name, value in namespace.items():
+                if isinstance(value, str | PurePath) and f"{value}/".startswith(f"{old}/"):
+                    namespace[name] = type(value)(place + str(value)[len(old) :])
+            first, *rest = namespace.get("__name__", "").split(".")
+            if first == package and os.path.isdir(folder := os.path.join(place, *rest)):
+                namespace["__path__"] = [folder]

@@ -38,6 +38,11 @@ class Memory:
             sequence = np.random.SeedSequence(seed, spawn_key=(_SPAWN_KEY,))
             self.generator = np.random.Generator(np.random.PCG64(sequence))
 
+    def position(self) -> bytes:
+        """How far the generator has got. It differs between any two envs or steps."""
+        position: bytes = self.generator.bit_generator.state["state"]["state"].to_bytes(16, "little")
+        return position
+
     def remember(self, state: list[Array]) -> None:
         self.recurrent_state = state
 

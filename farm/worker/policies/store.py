@@ -10,7 +10,7 @@ from gymnasium.spaces import Space
 
 from farm.worker import permissions
 from farm.worker.config import Config
-from farm.worker.policies import sessions
+from farm.worker.policies import randomness, sessions
 from farm.worker.policies.actor import Actor, PolicyError, Runner
 from farm.worker.policies.distributions import sampler
 from farm.worker.policies.functions import FunctionRunner
@@ -18,6 +18,7 @@ from farm.worker.policies.models import ModelRunner
 from farm_client.protocol import batches, values
 from farm_client.protocol.errors import FarmError, NotAllowed, ProtocolError
 from farm_client.protocol.policies import PolicyRecipe, digest
+from farm_client.support.by_value import Brought
 
 
 class PolicyStore:
@@ -57,7 +58,8 @@ class PolicyStore:
         try:
             chosen = sampler(recipe.distribution, actions)
             if recipe.kind == "function":
-                return Actor(name, self._function(recipe, actions), chosen)
+                runner = self._function(recipe, actions)
+                return Actor(name, runner, chosen, runner.noise)
             return Actor(name, self._model(recipe, observations, actions), chosen)
         except FarmError:
             raise
@@ -65,18 +67,19 @@ class PolicyStore:
             cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
             raise PolicyError(f"The policy {name!r} cannot be loaded on the farm: {cause}") from error
 
-    def _function(self, recipe: PolicyRecipe, actions: Space[Any]) -> Runner:
+    def _function(self, recipe: PolicyRecipe, actions: Space[Any]) -> FunctionRunner:
         what = f"the policy {recipe.name!r}"
         try:
-            function, state = permissions.unpickle(
-                self._config, self._parts[recipe.model], recipe.python, what
-            )
+            with randomness.globals_kept(self._config.own_process):  # an import may draw
+                loaded = permissions.unpickle(self._config, self._parts[recipe.model], recipe.python, what)
+            (function, state), _, brought = loaded if len(loaded) == 3 else (loaded, (), Brought())
         except NotAllowed as error:  # its remedies are for envs
             cause = str(error).partition(". ")[0]
             allowing = "Start it with --allow-code (a named token needs that flag too)"
             remedy = "Use the same version" if self._config.allow_code else allowing
             raise NotAllowed(f"{cause}. {remedy}, or use Policy.from_torch or Policy.from_onnx.") from None
-        return FunctionRunner(function, state, recipe.distribution, actions)
+        own_process = self._config.own_process
+        return FunctionRunner(function, state, recipe.distribution, actions, brought, own_process)
 
     def _model(self, recipe: PolicyRecipe, observations: Space[Any], actions: Space[Any]) -> Runner:
         if batches.form(actions) is None:

@@ -10,19 +10,30 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from farm.worker.envs.hosted import Hosted, step_each
+from farm.worker.envs.hosted import Hosted, Phase, step_each
 from farm.worker.envs.kinds.interface import Step
-from farm.worker.policies import Actor, PolicyError, PolicyStore
+from farm.worker.policies import Actor, Memory, PolicyError, PolicyStore
+from farm.worker.policies.actor import Proposal
 from farm.worker.serving import arguments, replies, stacking
 from farm.worker.serving.host import Host
 from farm_client.protocol import batches, infos
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import fields, parse
-from farm_client.protocol.rollouts import KEPT_REQUESTS, Choices, Outcomes, Played, RolloutRequest
+from farm_client.protocol.rollouts import (
+    KEPT_REQUESTS,
+    Choices,
+    Outcomes,
+    Played,
+    RolloutRequest,
+    shapes_of,
+    unlike_extras,
+)
 from farm_client.protocol.values import copy_of, dumps, loads
 
-Choice = tuple[Any, Any, dict[str, Any]]  # for one step: observations, actions and extras
+Extras = dict[str, Any] | None
+Choice = tuple[Any, Any, Extras]  # for one step: observations, actions and extras
+Share = tuple[Actor, list[int], Proposal]  # for those rows
 
 
 class Rollouts:
@@ -57,7 +68,7 @@ class Rollouts:
         played, done, everyone = Played(), 0, envs
         try:
             while envs and not (context.notes and context.notes.failures):
-                actor = _Team(host, [actors[request.assignment[env.index]] for env in envs])
+                actor = _Team(host, envs, [actors[request.assignment[env.index]] for env in envs])
                 last = min(request.steps[env.index] for env in envs)
                 done, envs = self._play(played, envs, actor, range(done, last), request.until_end)
                 envs = [env for env in envs if request.steps[env.index] > done]
@@ -86,7 +97,6 @@ class Rollouts:
         """Until an env drops out. Returns the number of the next step, and the envs that can take it."""
         host, context = self._host, self._host.context
         space, action_space, progress = host.observation_space, host.batched_action_space, context.progress
-        memories = [env.policy_memory() for env in envs]
         reuses_buffers = not all(env.carryover.exact for env in envs)
         choices: list[Choice] = []
         outcomes: list[Step] = []
@@ -99,7 +109,7 @@ class Rollouts:
                 observations = batches.stack(space, [step[0] for step in latest])
                 if host.form is None:
                     observations = copy_of(observations)
-                actions, extras = actor.act(observations, memories)
+                actions, extras = actor.act(observations)
                 choices.append((observations, actions, extras))
                 latest, going = step_each(envs, batches.unstack(action_space, copy_of(actions)), context)
                 outcomes += map(_kept, latest) if reuses_buffers else latest
@@ -108,7 +118,7 @@ class Rollouts:
         except Exception as error:
             context.fail(error, None)
         if choices:
-            played.choices.append(_joined(host, envs, choices))
+            played.choices.append(_joined(host, envs, choices, actor.name))
         whole = len(outcomes) - (0 if going is envs else len(going))
         for own, part in ((envs, outcomes[:whole]), (going, outcomes[whole:])):
             if part:
@@ -127,43 +137,99 @@ class Rollouts:
 class _Team:
     """The actors of some envs, as one."""
 
-    def __init__(self, host: Host, actors: list[Actor]) -> None:
-        self._host = host
+    def __init__(self, host: Host, envs: list[Hosted], actors: list[Actor]) -> None:
+        self.name = actors[0].name
+        self._host, self._envs = host, envs
+        self._memories = [env.policy_memory() for env in envs]
         self._rows: dict[Actor, list[int]] = {}
         for row, actor in enumerate(actors):
             self._rows.setdefault(actor, []).append(row)
-        self._order = np.argsort([*itertools.chain(*self._rows.values())])
-        self.act = actors[0].act if len(self._rows) == 1 else self._act_in_turn
+        self._alone = actors[0] if len(self._rows) == 1 else None
 
-    def _act_in_turn(self, observations: Any, memories: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-        host, each = self._host, []
-        for actor, rows in self._rows.items():
-            own = batches.take(host.observation_space, observations, np.array(rows))
-            each.append(actor.act(own, [memories[row] for row in rows]))
-            if _shapes(each[-1][1]) != _shapes(each[0][1]):
-                first = next(iter(self._rows)).name
-                raise PolicyError(f"The policies {first!r} and {actor.name!r} must have the same extras.")
-        actions = batches.join(host.action_space, [actions for actions, _ in each])
-        extras = {key: np.concatenate([own[key] for _, own in each])[self._order] for key in each[0][1]}
-        return batches.take(host.action_space, actions, self._order), extras
+    def act(self, observations: Any) -> tuple[Any, Extras]:
+        """If a policy fails, no memory has changed."""
+        if self._alone:
+            try:
+                return self._alone.act(observations, self._memories)
+            except PolicyError as error:
+                shares = self._despite(error, self._alone, self._rows[self._alone], observations)
+        else:
+            shares = [one for pair in self._rows.items() for one in self._shares(*pair, observations)]
+        _check_alike(
+            [(actor, proposal.extras) for actor, _, proposal in shares if proposal.extras is not None]
+        )
+        each = [actor.carry_out(proposal, self._memories_of(rows)) for actor, rows, proposal in shares]
+        order = np.argsort([row for _, rows, _ in shares for row in rows])
+        space = self._host.action_space
+        extras = _joined_extras([own for _, own in each], [len(rows) for _, rows, _ in shares])
+        actions = batches.take(space, batches.join(space, [own for own, _ in each]), order)
+        return actions, extras and {key: column[order] for key, column in extras.items()}
+
+    def _shares(self, actor: Actor, rows: list[int], observations: Any) -> list[Share]:
+        try:
+            return [self._propose(actor, rows, observations)]
+        except PolicyError as error:
+            return self._despite(error, actor, rows, observations)
+
+    def _despite(self, error: PolicyError, actor: Actor, rows: list[int], observations: Any) -> list[Share]:
+        """Raises `error`, unless its cause is a final observation, which may well allow no action."""
+        shares, explained = [], False
+        ended = [row for row in rows if self._envs[row].phase is not Phase.RUNNING]
+        for row in ended:
+            try:
+                shares.append(self._propose(actor, [row], observations))
+            except PolicyError:
+                own = batches.take(self._host.observation_space, observations, np.array([row]))
+                shares.append((actor, [row], actor.propose_anything(own, self._memories[row])))
+                explained = True
+        if not explained:
+            raise error
+        if playing := [row for row in rows if row not in ended]:
+            shares.append(self._propose(actor, playing, observations))
+        return shares
+
+    def _propose(self, actor: Actor, rows: list[int], observations: Any) -> Share:
+        own = batches.take(self._host.observation_space, observations, np.array(rows))
+        return actor, rows, actor.propose(own, self._memories_of(rows))
+
+    def _memories_of(self, rows: list[int]) -> list[Memory]:
+        return [self._memories[row] for row in rows]
 
 
-def _shapes(extras: dict[str, Any]) -> dict[str, Any]:
-    return {key: column.shape[1:] for key, column in extras.items()}
+def _check_alike(each: list[tuple[Actor, dict[str, Any]]]) -> None:
+    """With the log-probabilities that are still to come."""
+    shapes = [shapes_of(extras) | ({"log_prob": ()} if actor.draws else {}) for actor, extras in each]
+    for (actor, _), own in zip(each, shapes, strict=True):
+        if own != shapes[0]:
+            raise PolicyError(unlike_extras(each[0][0].name, actor.name))
+
+
+def _joined_extras(each: Sequence[Extras], counts: Sequence[int]) -> Extras:
+    """With zeros for the rows that have none."""
+    if (first := next((own for own in each if own is not None), None)) is None:
+        return None
+    return {
+        key: np.concatenate([
+            np.zeros_like(column, shape=(count, *column.shape[1:])) if own is None else own[key]
+            for own, count in zip(each, counts, strict=True)
+        ])
+        for key, column in first.items()
+    }  # fmt: skip
 
 
 def _kept(step: Step) -> Step:
     return None, copy_of(step[1]), step[2], step[3], copy_of(step[4])
 
 
-def _joined(host: Host, envs: list[Hosted], choices: list[Choice]) -> Choices:
+def _joined(host: Host, envs: list[Hosted], choices: list[Choice], policy: str) -> Choices:
     observations, actions, extras = zip(*choices, strict=True)
     return Choices(
         [env.index for env in envs],
         len(choices),
         batches.join(host.observation_space, observations),
         batches.join(host.action_space, actions),
-        {key: np.concatenate([own[key] for own in extras]) for key in extras[0]},
+        _joined_extras(extras, [len(envs)] * len(choices)),
+        policy,
     )
 
 
