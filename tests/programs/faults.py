@@ -1,0 +1,213 @@
+"""What happens to a trainer while it works.
+
+A fault's line only arms it. It strikes at once, or when `after` more messages have crossed the link, and the
+last of those waits for it. So it lands at the same point of a call or a recovery however busy the machine is.
+
+Each is a generator, which strikes and yields whether it has. The rest of it puts things right, in a thread.
+"""
+
+import contextlib
+import errno
+import functools
+import signal
+import time
+
+import psutil
+
+import farm_client
+from programs.language import Vocabulary
+from programs.sites import GRACE
+
+fault = FAULTS = Vocabulary(after=(0, 0, 1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 30))
+LONG = GRACE + 1.5
+PAUSES = (0.2, 0.2, 1, LONG)
+
+
+def occupies(part):
+    """Such a fault misses while another has that part of the site out of order."""
+
+    def decorate(function):
+        @functools.wraps(function)
+        def alone(trainer, site, **arguments):
+            if not site.locks[part].acquire(blocking=False):
+                yield False
+                return
+            try:
+                yield from function(trainer, site, **arguments)
+            finally:
+                site.locks[part].release()
+
+        return alone
+
+    return decorate
+
+
+def _signal(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has just been recycled, or closed
+            process.send_signal(number)
+    return bool(processes)
+
+
+def _pause(processes, seconds):
+    yield _signal(processes, signal.SIGSTOP)
+    time.sleep(seconds)
+    _signal(processes, signal.SIGCONT)
+
+
+def _cut(trainer, site):
+    trainer.allowances.add("unheard releases")
+    site.link.cut()
+
+
+def _one(items, which):
+    return [items[which % len(items)]] if items else []
+
+
+def _end_worker(trainer, workers, which, number):
+    victims = _one(workers, which)
+    trainer.deaths += [worker.lease for worker in victims]
+    return _signal([worker.process for worker in victims], number)
+
+
+@fault(30, which=(0, 1, 2), unsent=(False, True))
+def kill(trainer, site, which, unsent):
+    """With `unsent` what is on the link is lost too, as is a reply too large for the socket's buffer."""
+    landed = _end_worker(trainer, site.workers(), which, signal.SIGKILL)
+    if unsent:
+        time.sleep(0.02)  # for the worker to be gone
+        _cut(trainer, site)
+    yield landed
+
+
+@fault(2, which=(0, 1, 2))
+def freeze(trainer, site, which):
+    """Not one that is building its envs, which may take minutes."""
+    built = [worker for worker in site.workers() if worker.steps]
+    yield _end_worker(trainer, built, which, signal.SIGSTOP)
+
+
+@fault(3, when=lambda setting: setting.copyable, which=(0, 1, 2))
+def kill_snapshot(trainer, site, which):
+    victims = _one(site.box.processes("snapshots"), which)
+    trainer.allowances |= {"lost snapshots", "lost bases"} if victims else set()
+    yield _signal(victims, signal.SIGKILL)
+
+
+@fault(2, when=lambda setting: setting.copyable, seconds=PAUSES)
+def pause_snapshots(trainer, site, seconds):
+    yield from _pause(site.box.processes("snapshots"), seconds)
+
+
+@fault(2)
+def kill_template(trainer, site):
+    yield _signal(site.box.processes("template"), signal.SIGKILL)
+
+
+@fault(1, seconds=PAUSES)
+def pause_template(trainer, site, seconds):
+    yield from _pause(site.box.processes("template"), seconds)
+
+
+@fault(16)
+def cut(trainer, site):
+    _cut(trainer, site)
+    yield True
+
+
+@fault(2)
+@occupies("link")
+def outage(trainer, site):
+    """For longer than the grace time, so the farm frees the workers, and snapshots that have no `keep`."""
+    trainer.allowances.add("lost snapshots")
+    trainer.deaths.append(None)
+    site.link.refuses = True
+    _cut(trainer, site)
+    yield True
+    time.sleep(LONG)
+    trainer.deaths.append(None)
+    site.link.refuses = False
+
+
+@fault(8, delay=(0.005, 0.03))
+@occupies("link")
+def slow_link(trainer, site, delay):
+    """It also passes messages on in pieces."""
+    site.link.delay, site.link.largest_part, usual = delay, 4096, site.link.largest_part
+    yield True
+    trainer.over.wait(1.5)
+    site.link.delay, site.link.largest_part = 0, usual
+
+
+@fault(20, microseconds=(1, 30, 100, 300, 1000))
+def ctrl_c(trainer, site, microseconds):
+    """It is counted if it lands, which is in the next call that the trainer can go on from."""
+    trainer.keyboard.press(microseconds / 1e6)
+    yield False
+
+
+@fault(5, seconds=(0, 0.5))
+@occupies("daemon")
+def restart_daemon(trainer, site, seconds):
+    trainer.allowances.add("unheard releases")
+    site.box.kill()
+    yield True
+    time.sleep(seconds)
+    site.restart()
+
+
+@fault(3, seconds=PAUSES)
+@occupies("daemon")
+def pause_daemon(trainer, site, seconds):
+    yield from _pause([psutil.Process(site.box.daemon.pid)], seconds)
+
+
+@fault(2, when=lambda setting: setting.movable)
+@occupies("daemon")
+def renew(trainer, site):
+    site.box.call("renew")
+    yield True
+
+
+@fault(1, when=lambda setting: setting.movable)
+@occupies("daemon")
+def drain(trainer, site):
+    trainer.allowances |= {"refusals", "unheard releases"}
+    site.box.call("drain")
+    yield True
+    trainer.over.wait(1)
+    site.box.daemon.send_signal(signal.SIGHUP)  # a restart ends the drain
+    site.box.daemon.wait(30)
+    site.restart()
+
+
+@fault(3, seconds=(0.2, 1))
+@occupies("disk")
+def fill_disk(trainer, site, seconds):
+    if not site.small_disk:
+        yield False
+        return
+    trainer.allowances |= {"refusals", "lost bases"} if trainer.setting.short_journal else {"refusals"}
+    with open(site.state / "ballast", "wb", buffering=0) as file:
+        try:
+            while True:
+                file.write(bytes(1 << 16))
+        except OSError as error:
+            assert error.errno == errno.ENOSPC
+    yield True
+    time.sleep(seconds)
+    (site.state / "ballast").unlink()
+
+
+@fault(3)
+def rival(trainer, site):
+    """Another client with the same token, which takes any worker that its quota leaves free."""
+    yield True
+    with (
+        contextlib.suppress(farm_client.FarmError),  # the other faults strike it too
+        farm_client.make(
+            "CartPole-v1", site.address(trainer.quota), acquire_timeout=1, call_timeout=2
+        ) as env,
+    ):
+        env.reset()
+        time.sleep(0.2)

@@ -1,0 +1,206 @@
+"""What a trainer does. Each operation is given a `Pair`: a remote env and its twin. `on` says which one."""
+
+import copy
+import pickle
+import time
+from collections import deque
+
+import numpy as np
+
+import farm_client
+from programs import simulators, twins
+from programs.language import Vocabulary
+from programs.sites import GRACE
+from programs.trainer import Interrupted
+
+operation = OPERATIONS = Vocabulary(on=(0, 0, 1, 2))
+MOST_ENVS = 3
+
+
+def vector(setting):
+    return setting.client == "vector"
+
+
+def unadapted(setting):
+    return setting.offers("assign")
+
+
+def copyable(setting):
+    return setting.copyable
+
+
+@operation(20, count=(1, 3, 10, 30))
+def steps(pair, count):
+    with pair.stepping():
+        for _ in range(count):
+            pair.step()
+
+
+@operation(4, seed=(None, 1, 2))
+def reset(pair, seed):
+    pair.reset(seed)
+
+
+@operation(2, when=vector, every=(2, 3))
+def reset_some(pair, every):
+    mask = np.arange(pair.setting.envs) % every == 0
+    pair.both(lambda env: env.reset(options={"reset_mask": mask.copy()}))
+
+
+@operation(8, when=vector, count=(1, 4, 20), batch=(1, 2, 3))
+def first_ready(pair, count, batch):
+    """Each env takes `count` steps, at its own pace."""
+    envs, size = pair.remote, pair.setting.envs
+    actions, taken = pair.random.integers(2, size=(count, size)), np.zeros(size, int)
+
+    def send(ids):
+        try:
+            pair.attempt(envs.send, actions[taken[ids], ids], ids)
+        except Interrupted:
+            try:
+                envs.send(actions[taken[ids], ids], ids)
+            except ValueError as error:
+                assert "under way" in str(error)
+
+    with pair.stepping():
+        expected = [pair.twin.step(row) for row in actions]
+        send(np.arange(size))
+        while out := np.count_nonzero(taken < count):
+            step = pair.insist(envs.recv, min(batch, out))
+            ids = step[4].pop("env_id")
+            for row, index in enumerate(ids):
+                pair.compare(_row(step, row), _row(expected[taken[index]], index), transitions=1)
+            taken[ids] += 1
+            send(ids[taken[ids] < count])
+
+
+def _row(step, index):
+    def own(info):
+        keys = sorted(key for key in info if f"_{key}" in info and info[f"_{key}"][index])
+        return {key: own(info[key]) if isinstance(info[key], dict) else info[key][index] for key in keys}
+
+    return *(column[index] for column in step[:4]), own(step[4])
+
+
+@operation(
+    24,
+    when=vector,
+    count=(1, 2, 4, 8),
+    length=(1, 4, 16, 40),
+    in_flight=(1, 2),
+    learns=(False, True),
+    recurrent=(False, True),
+    sampled=(False, True),
+)
+def rollouts(pair, count, length, in_flight, learns, recurrent, sampled):
+    policy, pending, transitions = twins.Policy(sampled, recurrent), deque(), length * pair.setting.envs
+    with pair.stepping():
+        for number in range(1, count + 1):
+            policy.weights += pair.random.normal(size=2) * learns
+            if in_flight == 1:
+                pair.both(lambda env: twins.contents(env.rollout(policy, length)), transitions)
+                continue
+            pending.append((pair.remote.rollout_async(policy, length), pair.twin.rollout(policy, length)))
+            while len(pending) >= (in_flight if number < count else 1):
+                rollout, expected = pending.popleft()
+                pair.compare(twins.contents(pair.insist(rollout.result)), expected, transitions)
+
+
+@operation(3, when=vector, segments=(1, 12), on_farm=(False, True))
+def collect(pair, segments, on_farm):
+    """The collector runs ahead of its reader, so afterwards the envs start afresh."""
+    policy, locals_ = twins.Policy(), copy.deepcopy(pair.twin.envs)
+    seen = [env.reset(seed=index)[0] for index, env in enumerate(locals_)]
+    with farm_client.collect(
+        pair.remote, policy if on_farm else lambda x: policy.function(x)[0], 4, seed=0
+    ) as run:
+        for _ in range(segments):
+            segment = pair.insist(run.get)
+            index, rows = segment.env_id, []
+            for _ in range(len(segment)):
+                action = policy.function(seen[index][None])[0][0]
+                following, reward, *flags, _ = locals_[index].step(action)
+                rows.append((seen[index], action, np.float64(reward)))
+                seen[index] = locals_[index].reset()[0] if any(flags) else following
+            actual = [*zip(segment.observations, segment.actions, segment.rewards, strict=True)]
+            end = [segment.next_observation, segment.terminated, segment.truncated]
+            pair.compare((actual, end), (rows, [following, *flags]), len(segment), announced=True)
+    pair.reset(pair.setting.seed)
+
+
+@operation(5, when=lambda setting: unadapted(setting) and setting.env != "cartpole")
+def call(pair):
+    pair.both(lambda env: env.call("push", 0.25))
+
+
+@operation(5, when=unadapted)
+def apply(pair):
+    pair.both(lambda env: env.apply(simulators.shove, 0.01))
+
+
+@operation(4, when=unadapted, value=(5.0, 20.0))
+def assign(pair, value):
+    pair.insist(pair.client.assign, pair.remote, "force_mag", value, after_crashes=True)
+    pair.client.assign(pair.twin, "force_mag", value)
+
+
+@operation(3, seconds=(0.05, 0.05, 0.6, 0.6, GRACE + 1.5))
+def learn(pair, seconds):
+    """The trainer makes no call."""
+    time.sleep(seconds)
+
+
+@operation(8, when=copyable, keep=(None, 600))
+def snapshot(pair, keep):
+    with pair.unless_refused():
+        pair.trainer.snapshots.append(pair.saved_as(pair.attempt(pair.remote.snapshot, keep), keep))
+
+
+@operation(12, when=copyable, which=(0, 1))
+def restore(pair, which):
+    if saved := _saved(pair, which):
+        with pair.unless_gone(saved):
+            since = len(pair.trainer.deaths)
+            pair.insist(pair.remote.restore, saved.snapshot, after_crashes=True)
+            pair.become(saved, since)
+
+
+@operation(6, when=copyable, count=(1, 2))
+def fork(pair, count):
+    # With no room at all it is refused at once. With too little it would wait.
+    if len(pair.trainer.pairs) + count <= MOST_ENVS and (count == 1 or pair.trainer.has_room(count)):
+        with pair.unless_refused():
+            since = len(pair.trainer.deaths)
+            for remote in pair.attempt(pair.remote.fork, count):
+                pair.trainer.add(remote).become(pair.saved_as(None, None), since)
+
+
+@operation(6, when=copyable, which=(0, 1), pickled=(False, True))
+def resume(pair, which, pickled):
+    trainer = pair.trainer
+    if len(trainer.pairs) < MOST_ENVS and (saved := _saved(pair, which)) and trainer.has_room(1):
+        with pair.unless_refused(), pair.unless_gone(saved):
+            since = len(trainer.deaths)
+            snapshot = pickle.loads(pickle.dumps(saved.snapshot)) if pickled else saved.snapshot
+            trainer.add(pair.attempt(pair.client.resume, snapshot, trainer.address)).become(saved, since)
+
+
+@operation(2, when=copyable, which=(0, 1))
+def close_snapshot(pair, which):
+    if snapshots := pair.trainer.snapshots:
+        pair.trainer.close_snapshot(snapshots[which % len(snapshots)])
+
+
+@operation(2, when=copyable)
+def close(pair):
+    if len(pair.trainer.pairs) > 1:
+        pair.trainer.close(pair)
+
+
+def _saved(pair, which):
+    """One of the snapshots, the newest first. If there is none, it is taken now and left behind by a step."""
+    snapshots = pair.trainer.snapshots
+    if not snapshots:
+        snapshot(pair, None)
+        steps(pair, 1)
+    return snapshots[-1 - which % len(snapshots)] if snapshots else None

@@ -1,0 +1,79 @@
+"""What holds for the whole of a program."""
+
+from dataclasses import dataclass
+
+from programs.clients import CLIENTS
+from programs.language import Word
+
+CHOICES = {
+    "client": ("single",) * 3 + ("asyncio",) * 3 + ("vector",) * 12 + ("sb3", "pettingzoo"),
+    # A `Walk` that remembers shows its earlier episodes, and a wide one's observations are compressed.
+    "env": ("walk", "walk", "remembering", "remembering", "remembering", "wide", "cartpole", "cartpole"),
+    "workers": (1, 1, 2),
+    "envs_per_worker": (1, 2, 3, 4),
+    "autoreset": ("NextStep", "SameStep"),
+    "on_crash": ("replay",) * 4 + ("truncate", "raise"),
+    "short_journal": (False, True),  # so that workers take automatic snapshots all the time
+    "farm": ("plain",) * 6 + ("recycling",) * 5 + ("tls", "fleet"),
+    "quota": (None,) * 5 + (1, 2, 3),  # in multiples of the workers that one env has
+    "seed": (0, 1, 2, 3),
+}
+FLAGS = {"plain": (), "recycling": ("--recycle-resets", 2), "tls": ("--tls",), "fleet": ()}
+
+
+@dataclass(frozen=True)
+class Setting:
+    client: str
+    env: str
+    workers: int
+    envs_per_worker: int
+    autoreset: str
+    on_crash: str
+    short_journal: bool
+    farm: str
+    quota: int | None
+    seed: int
+
+    @property
+    def envs(self):
+        return self.workers * self.envs_per_worker
+
+    @property
+    def movable(self):
+        """Whether a checkpoint holds all that its envs keep across episodes, as a new worker needs."""
+        return self.env != "remembering"
+
+    @property
+    def copyable(self):
+        """A snapshot stays on its box, so those who need one have no other farm to fail over to."""
+        return self.farm != "fleet"
+
+    def offers(self, method):
+        return hasattr(CLIENTS[self.client], method)
+
+    def makes_sense(self):
+        return (
+            (self.envs == 1 or self.client in ("vector", "sb3"))
+            and (self.autoreset == "NextStep" or self.client == "vector")
+            and (self.env == "walk" or self.client != "pettingzoo")
+            and (self.farm == "plain" or self.client != "sb3")  # so that few lanes import torch
+            and (self.movable or self.farm in ("plain", "tls"))
+            and (not self.short_journal or (self.on_crash == "replay" and not self.movable))
+            and (not self.quota or self.copyable)
+        )
+
+
+def setting(**arguments):
+    return Setting(**arguments)
+
+
+SETTING = Word(setting, 1, Setting.makes_sense, CHOICES)
+
+
+def draw_setting(random):
+    """One choice after another, each among those that make sense beside the earlier ones."""
+    line = SETTING.line()
+    for name in ("client", "farm", *(name for name in CHOICES if name not in ("client", "farm"))):
+        lines = [line.but(**{name: value}) for value in CHOICES[name]]
+        line = random.choice([one for one in lines if Setting(**one.arguments).makes_sense()])
+    return line

@@ -1,0 +1,94 @@
+"""What runs on the farm. Its arithmetic is elementwise, so that no result depends on the size of a batch."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Walk(gymnasium.Env):
+    """A random walk in episodes of uneven length. `state` and `force_mag` are named as in CartPole."""
+
+    def __init__(self, remembers=False, width=4, render_mode=None):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (width,), np.float32)
+        self.action_space = spaces.Discrete(2)
+        self.remembers, self.force_mag, self.state, self.memory = remembers, 10.0, None, 0.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.memory = self.memory if self.remembers and seed is None else 0.0
+        self.state, self.left = self.np_random.normal(size=2), int(self.np_random.integers(3, 24))
+        return self.observe(), {"length": self.left}
+
+    def step(self, action):
+        self.push(self.force_mag * (int(action) - 0.5) + self.np_random.normal())
+        self.left -= 1
+        ended, info = self.left <= 0, {"left": self.left} if self.left % 3 else {}
+        return self.observe(), float(self.state[0]), ended and bool(action), ended and not action, info
+
+    def push(self, distance):
+        self.state = np.array([self.state[0] + distance, self.state[0]])
+        self.memory += distance
+        return self.state
+
+    def observe(self):
+        observation = np.zeros(self.observation_space.shape, np.float32)
+        observation[:3] = *self.state, self.memory
+        observation[-1 - self.left * 997 % (len(observation) - 3)] = self.left
+        return observation
+
+
+gymnasium.register("Walk-v0", Walk)
+
+
+def make_game():
+    from pettingzoo import ParallelEnv
+
+    class Game(ParallelEnv):
+        """Two agents steer one walk."""
+
+        def __init__(self):
+            self.metadata, self.render_mode = {"name": "game"}, None
+            self.possible_agents, self.agents, self.walk, self.position = ["left", "right"], [], Walk(), None
+
+        def observation_space(self, agent):
+            return self.walk.observation_space
+
+        def action_space(self, agent):
+            return self.walk.action_space
+
+        def reset(self, seed=None, options=None):
+            self.agents = list(self.possible_agents)
+            return self.for_all(self.walk.reset(seed=seed))
+
+        def step(self, actions):
+            step = self.walk.step(actions["left"] ^ actions["right"])
+            self.agents = [] if step[2] or step[3] else self.agents
+            return self.for_all(step)
+
+        def for_all(self, values):
+            self.position = self.walk.state
+            return tuple(dict.fromkeys(self.possible_agents, value) for value in values)
+
+    return Game()
+
+
+def shove(env, distance):
+    """For `apply`."""
+    env.unwrapped.state = np.asarray(env.unwrapped.state) + distance
+    return env.unwrapped.state
+
+
+LOGITS = np.array([0.0, 0.4])
+
+
+def play(weights, sampled, observations, state=None):
+    """The policy. Its logits are constant, so that the twin can look up its draws. `value` has the rest."""
+    value = observations[:, 0] * weights[0] + observations[:, 1] * weights[1]
+    value = value if state is None else value + 0.5 * state
+    first = np.tile(LOGITS, (len(value), 1)) if sampled else (value > 0).astype(np.int64)
+    return (first, value) if state is None else (first, value, value)
+
+
+class Endless(Walk):
+    def step(self, action):
+        return self.observe(), 0.0, False, False, {}
