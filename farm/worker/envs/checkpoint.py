@@ -96,6 +96,8 @@ def get_attribute(env: Env, name: str) -> Any:
 
 def set_attribute(env: Env, name: str, value: Any, *, force: bool) -> bool:
     owner, _, last = name.rpartition(".")
+    if owner == "unwrapped" and last not in vars(env.unwrapped):  # it may only adapt the real env
+        return env.unwrapped.set_wrapper_attr(last, value, force=True) is not False
     if owner:
         setattr(get_attribute(env, owner), last, value)
         return True

@@ -16,6 +16,7 @@ from farm.worker.envs.kinds.foreign import Foreign
 from farm.worker.serving import arguments
 from farm.worker.serving.host import Host
 from farm_client.protocol.errors import NotAllowed, ProtocolError
+from farm_client.protocol.messages import SPACES
 from farm_client.protocol.spaces import custom_spaces
 
 
@@ -74,14 +75,18 @@ def ask_space(host: Host, request: arguments.AskSpace) -> list[Any]:
 
 
 def _public_names(host: Host, env: Hosted) -> list[str]:
-    """Those of the env and its wrappers that the holder may use. No property is evaluated."""
-    layer = env.env
-    names = set(dir(layer))
+    """Those of the env and its wrappers that the holder may use. No property is evaluated.
+
+    Where a wrapper holds a value of its own under one of the env's names, "unwrapped.NAME" is there too.
+    """
+    layer, names, held = env.env, set[str](), set[str]()
     while isinstance(layer, gymnasium.Wrapper):
-        layer = layer.env
         names.update(dir(layer))
-    if isinstance(layer, Foreign):
-        names.update(dir(layer._outer), dir(layer._core))
+        held.update(vars(layer).keys() - {"env"})
+        held.update(name for name in SPACES if getattr(layer, name) is not getattr(layer.env, name))
+        layer = layer.env
+    own = {*dir(layer), *((*dir(layer._outer), *dir(layer._core)) if isinstance(layer, Foreign) else ())}
+    names |= own | {f"unwrapped.{name}" for name in own & held if not name.startswith("_")}
     public = []
     for name in sorted(names):
         if not name.startswith("_"):
