@@ -41,9 +41,10 @@ def check_attribute(config: Config, name: object) -> None:
     if config.allow_code:
         return
     needed = "a token added" if isinstance(config, _TokenWithoutCode) else "a farm started"
-    if name.startswith("_") or "." in name:
+    own = name.removeprefix("unwrapped.")  # the same attributes, past the wrappers
+    if own.startswith("_") or "." in own:
         raise NotAllowed(f"{name!r} is private or dotted, which needs {needed} with --allow-code.")
-    if name in _BY_NAME:
+    if own in _BY_NAME:
         raise NotAllowed(f"{name!r} reaches any attribute, which needs {needed} with --allow-code.")
 
 
