@@ -24,10 +24,17 @@ from farm_client.support import own_code, pickling
 
 _CODE = (type, types.FunctionType, typing.TypeVar)
 _CACHED = type(functools.cache(len))
+_DISPATCHING = typing.cast(Any, functools.singledispatch(len)).__code__
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
-_BY_TEXT = {"getattr", "vars", "__dict__"}  # code that uses these may read any attribute of a module
-_NEVER_RANDOM = {"builtins", "collections", "dataclasses", "enum", "functools", "math", "numpy", "typing"}
+_BY_TEXT = {
+    "getattr",
+    "globals",
+    "vars",
+    "__dict__",
+}  # code that uses these may read any attribute of a module
+# Code that uses only these draws from no generator, unless it says "random".
+_NEVER_RANDOM = {*sys.stdlib_module_names, "cloudpickle", "farm_client", "numpy"} - {"statistics"}
 
 
 @dataclass
@@ -86,6 +93,12 @@ class _Pickler(pickling.Pickler):
             and module
         ):
             return self._module(module)
+        if (
+            kind is types.FunctionType
+            and value.__code__ is _DISPATCHING
+            and own_code.own_module(value.__module__)
+        ):
+            return _dispatching, (dict(value.registry),)
         if issubclass(kind, _CODE):
             return self._code(value)
         if kind is _CACHED and own_code.own_module(value.__module__):  # it would go by name
@@ -113,7 +126,7 @@ class _Pickler(pickling.Pickler):
         if reduced is NotImplemented:
             self._libraries.add(str(value.__module__))
         elif isinstance(value, types.FunctionType):
-            self._note_imports(value.__code__, value.__globals__.get("__package__"))
+            self._note_imports(value.__code__, value.__globals__)
         elif len(reduced) > 2:  # by its id, the class that was loaded first would be overwritten and used
             make, (*arguments, _, extra), *rest = reduced
             return make, (*arguments, None, extra), *rest
@@ -130,9 +143,14 @@ class _Pickler(pickling.Pickler):
         }
         return Module, (self.globals_ref.setdefault(id(vars(module)), {}),), attributes
 
-    def _note_imports(self, code: types.CodeType, package: str | None) -> None:
-        for name, level in _imports_in(code):
-            parts = own_code.absolute(name, level, package).split(".")
+    def _note_imports(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        imports = [*_imports_in(code)]
+        if {"import_module", "modules"} & {*code.co_names}:
+            imports += [(text, 0) for text in code.co_consts if own_code.own_module(text)]
+        if "globals" in code.co_names:
+            imports.append((namespace.get("__name__", ""), 0))
+        for name, level in imports:
+            parts = own_code.absolute(name, level, namespace.get("__package__")).split(".")
             self._libraries.add(parts[0])
             for parent in (".".join(parts[: count + 1]) for count in range(len(parts))):
                 if module := own_code.own_module(parent):
@@ -147,7 +165,7 @@ class _Pickler(pickling.Pickler):
         if value is not brought:
             return tuple, ()
         packages = {name.partition(".")[0] for name in self._libraries}
-        packages -= {"cloudpickle", "farm_client", "types", *self._own}
+        packages -= self._own.keys()
         brought.imports_torch = "torch" in packages
         brought.may_draw = bool(brought.generators or packages - _NEVER_RANDOM or "random" in self.names)
         brought.may_draw |= any("random" in name for name in self._libraries)
@@ -191,6 +209,13 @@ def _can_travel(value: Any) -> bool:
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def _dispatching(registry: dict[type, Any]) -> Any:
+    function = functools.singledispatch(registry[object])
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+    return function
 
 
 def _second(first: Any, second: Any) -> Any:

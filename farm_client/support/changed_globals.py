@@ -11,6 +11,7 @@ import builtins
 import collections
 import contextlib
 import dataclasses
+import dis
 import enum
 import functools
 import importlib
@@ -54,6 +55,11 @@ def find(by_name: Iterable[Any], names: set[str], *, again: bool) -> Changes:
                 continue
             try:
                 value = getattr(*_place(key))
+            except AttributeError:  # such as a pydantic field's default
+                continue
+            if hasattr(type(value), "__get__") or isinstance(first, np.random.Generator):
+                continue  # a slot, or what any draw changes
+            try:
                 if _bytes(value) != _bytes(first):
                     changes[key] = _bytes(value)
                     _sent.add(key)
@@ -182,6 +188,7 @@ def _first_values(module: Any, source: ast.Module) -> dict[str, Any]:
         found = _first.setdefault(source, {})  # at once, since modules may import each other
         harmless = {name: value for name, value in vars(module).items() if _is_harmless(value)}
         numpy = types.SimpleNamespace(**{name: getattr(np, name) for name in _NUMPY.split()})
+        numpy.random = types.SimpleNamespace(default_rng=lambda seed: np.random.default_rng(int(seed)))
         harmless |= {name: numpy for name, value in vars(module).items() if value is np}
         harmless["__builtins__"] = {name: getattr(builtins, name) for name in _BUILTINS.split()}
         found |= _evaluate(source.body, module, harmless)
@@ -191,6 +198,13 @@ def _first_values(module: Any, source: ast.Module) -> dict[str, Any]:
 def _is_harmless(value: Any) -> bool:
     if isinstance(value, type) and (dataclasses.is_dataclass(value) or issubclass(value, enum.Enum)):
         return not hasattr(value, "__post_init__")
+    if isinstance(value, type) and value.__bases__ == (object,) and own_code.own_module(value.__module__):
+        methods = {name: one for name, one in vars(value).items() if isinstance(one, types.FunctionType)}
+        steps = [step for one in methods.values() for step in dis.get_instructions(one)]
+        named = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "IMPORT_NAME")}
+        return methods.keys() <= {"__init__", "__repr__"} and named <= {
+            *_BUILTINS.split()
+        }  # it holds settings
     return any(value is maker for maker in _MAKERS)
 
 

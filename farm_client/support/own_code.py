@@ -2,19 +2,21 @@
 
 import ast
 import functools
-import glob
+import importlib.metadata
 import os
+import re
 import sys
 import weakref
 from pathlib import Path
 from types import ModuleType
 
-_OURS = ("farm", "farm_client")
+_LIBRARIES = ("farm", "farm_client", "gymnasium", "numpy", "torch")  # even in a clone
+_STANDARD_LIBRARY = Path(os.__file__).parent
 _trees: weakref.WeakKeyDictionary[ModuleType, tuple[object, ast.Module]] = weakref.WeakKeyDictionary()
 
 
 def own_module(name: object) -> ModuleType | None:
-    """The imported module of that name, if it is the user's. An editable install is."""
+    """The imported module of that name, if it is the user's. So is what was installed from a folder."""
     module = sys.modules.get(name) if isinstance(name, str) and name != "__main__" else None
     if not isinstance(module, ModuleType):
         return None
@@ -27,15 +29,26 @@ def own_module(name: object) -> ModuleType | None:
 def is_own(name: str, place: str) -> bool:
     """`place` is the module's file, or a namespace package's folder."""
     top, path = name.partition(".")[0], Path(place)
-    if top in _OURS or not (path.suffix == ".py" or path.is_dir()):
+    if top in _LIBRARIES or not (path.suffix == ".py" or path.is_dir()):
         return False
-    if {"site-packages", "dist-packages"} & {*path.parts} or path.is_relative_to(Path(os.__file__).parent):
-        return False
-    for folder in path.parents[: name.count(".") + 2]:  # as `pip install --target` leaves a library
-        for record in glob.glob(os.path.join(glob.escape(str(folder)), "*.dist-info", "RECORD")):
-            if f"\n{path.relative_to(folder).as_posix()}" in "\n" + Path(record).read_text(errors="replace"):
-                return False
-    return True
+    folder = path.parents[min(name.count(".") + (path.name == "__init__.py"), len(path.parents) - 1)]
+    libraries, own = _installed_in(folder, folder.stat().st_mtime_ns if folder.is_dir() else 0)
+    if top in libraries or top in own:
+        return top in own
+    return not ({"site-packages", "dist-packages"} & {*path.parts} or path.is_relative_to(_STANDARD_LIBRARY))
+
+
+@functools.lru_cache(64)
+def _installed_in(folder: Path, changed: int) -> tuple[set[str], set[str]]:
+    """The libraries' top-level names, and those of pure Python projects that pip has taken from a folder."""
+    libraries, own = set[str](), set[str]()
+    for one in map(importlib.metadata.PathDistribution, folder.glob("*.dist-info")):
+        is_local = '"dir_info"' in (one.read_text("direct_url.json") or "")
+        is_local = is_local and "Purelib: true" in (one.read_text("WHEEL") or "")
+        is_local = is_local and "conda" not in (one.read_text("INSTALLER") or "")
+        if is_local or not folder.name.endswith("-packages"):  # as `pip install --target` fills one
+            (own if is_local else libraries).update(re.findall(r"(?m)^\w+", one.read_text("RECORD") or ""))
+    return libraries, own
 
 
 def source_of(module: ModuleType) -> ast.Module:

@@ -32,6 +32,11 @@ GAME = {
             lives: int = 3
 
         LEVEL, RULES, GOAL, SPEED = 1, Rules(), np.zeros(2), 1
+        class Look:
+            def __init__(self):
+                self.colour = "red"
+
+        LOOK, WALLS = Look(), np.random.default_rng(0).integers(1, size=1)
         PID, FOLDER = os.getpid(), pathlib.Path(__file__).parent
     """,
     "maze/env.py": """
@@ -53,6 +58,9 @@ GAME = {
             def rules(self):
                 return config.LEVEL, config.RULES.lives, config.GOAL.tolist(), SPEED, self.bonus
 
+            def look(self):
+                return config.LOOK.colour, config.WALLS.tolist()
+
             def process(self):
                 return self.first, len(BUILT), config.PID == os.getpid(), str(config.FOLDER) in __file__
 
@@ -73,9 +81,11 @@ def test_factories_and_applied_functions_see_what_the_trainer_has_changed(addres
     maze = project.load("maze.env", GAME)
     config = maze.config
     config.LEVEL, config.RULES.lives, config.GOAL[1], maze.SPEED, maze.Maze.bonus = 2, 9, 4, 5, 6
+    config.LOOK.colour, config.WALLS[0] = "blue", 8
     local = maze.build()
     with farm_client.make(maze.build, address, py_modules=[project.folder / "maze"]) as env:
         assert env.call("rules") == local.rules() == (2, 9, [0, 4], 5, 6)
+        assert env.call("look") == ("blue", [8])
         assert env.call("process") == (True, 1, True, True)
         for config.LEVEL in (3, 1, 2):
             assert env.apply(maze.level) == env.apply(lambda env: config.LEVEL) == config.LEVEL

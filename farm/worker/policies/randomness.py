@@ -62,7 +62,10 @@ def _global_generators() -> list[Any]:
 
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
+        state: Any = generator.get_state(legacy=False)
+        if state["bit_generator"] == "MT19937":  # numpy reads a list twenty times faster than its array
+            state["state"]["key"] = state["state"]["key"].tolist()
+        return state
     return generator.getstate() if generator is random else generator.get_state()
 
 
