@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cloudpickle
 import numpy as np
 
 from farm_client.launch import recipes
-from farm_client.launch.models import WEIGHT, Model, Weights
+from farm_client.launch.models import Model, as_array
 from farm_client.protocol.policies import LEADING_OUTPUTS, Distribution, PolicyRecipe, digest
-from farm_client.protocol.values import dumps, with_arrays
+from farm_client.protocol.values import dumps
+from farm_client.support import by_value
 from farm_client.support.extras import needed
 from farm_client.support.pickling import PYTHON
+
+if TYPE_CHECKING:
+    from farm_client.launch.torch_models import TorchModel
 
 
 class Policy:
@@ -57,14 +60,14 @@ class Policy:
     ) -> Policy:
         """Makes a policy from a torch module. `example` is a batch of observations.
 
-        The module is exported to ONNX once. Each rollout uses the module's current weights. Both machines
-        need the `onnx` extra.
+        The module is exported to ONNX. Each use gives what the module gives at that moment, in eval mode, or
+        raises `ValueError`. Both machines need the `onnx` extra.
         """
         with needed("onnx"):
-            from farm_client.launch import torch_export
+            from farm_client.launch import torch_models
 
         name = name or _kind(module)
-        model = torch_export.export(module, example, _checked(distribution), _initial(state), name)
+        model = torch_models.TorchModel(module, example, _checked(distribution), _initial(state), name)
         return cls._of(model, distribution, name)
 
     @classmethod
@@ -93,18 +96,22 @@ class Policy:
         `weights` maps some or all names to arrays, as a `state_dict()` does, or is one flat vector in the
         order of `module.parameters()`. Weights that you leave out keep the values that they have now.
         """
-        if not isinstance(model := self._source, Model):
+        if isinstance(source := self._source, tuple):
             raise TypeError(f"The policy {self.name!r} is a function, which has no weights to replace.")
-        return self._of(model.with_weights(weights), self.distribution, name or self.name)
+        model = source.current(named=True).with_weights(weights)
+        return self._of(model, self.distribution, name or self.name)
 
     def pack(self) -> tuple[PolicyRecipe, dict[str, bytes]]:
         """Internal. The policy as it is now: its recipe, and the parts that the recipe names."""
-        if isinstance(model := self._source, Model):
-            weights = dumps(self._current_weights(model))
+        if not isinstance(self._source, tuple):
+            model = self._source.current()
+            weights = dumps(model.feed() | model.initial_state)
             recipe = PolicyRecipe(self.name, "onnx", model.digest, key := digest(weights), self.distribution)
-            return recipe, {model.digest: model.graph, key: weights}
+            packed = Packed((recipe, {model.digest: model.graph, key: weights}))
+            packed.model = model
+            return packed
         try:
-            code = cloudpickle.dumps(self._source)
+            code = by_value.dumps(self._source)
         except Exception as error:
             raise ValueError(
                 f"The policy {self.name!r} cannot be pickled ({error}). It must not refer to a file, "
@@ -117,23 +124,31 @@ class Policy:
         return f"Policy({self.name!r}, distribution={self.distribution!r})"
 
     @classmethod
-    def _of(cls, model: Model, distribution: Distribution, name: str) -> Policy:
+    def _of(cls, model: Model | TorchModel, distribution: Distribution, name: str) -> Policy:
         policy = cls.__new__(cls)
         policy._describe(model, distribution, name)
         return policy
 
-    def _describe(self, source: Model | tuple[Any, Any], distribution: Distribution, name: str) -> None:
+    def _describe(
+        self, source: Model | TorchModel | tuple[Any, Any], distribution: Distribution, name: str
+    ) -> None:
         self._source, self.distribution, self.name = source, distribution, str(name)[:200]
 
-    def _current_weights(self, model: Model) -> Weights:
-        weights = model.read_weights()
-        for key, (shape, dtype) in model.inputs.items():
-            if key not in weights or (weights[key].shape, weights[key].dtype) != (shape, dtype):
-                raise ValueError(
-                    f"The policy {self.name!r} was exported with {key} as {dtype} of the shape {shape}, "
-                    "which it no longer is. Call Policy.from_torch again."
-                )
-        return {WEIGHT + key: weights[key] for key in model.inputs} | model.initial_state
+
+class Packed(tuple[PolicyRecipe, dict[str, bytes]]):
+    """A policy at one moment: its recipe, and the parts that the recipe names."""
+
+    model: Model | None = None
+
+
+def check_rollout(policies: Sequence[Any], rollout: Any) -> None:
+    """Raises if a torch module gives other outputs than its graph in `rollout`. Each env has a `Packed`."""
+    played: dict[int, list[int]] = {}
+    for env, packed in enumerate(policies):
+        played.setdefault(id(packed), []).append(env)
+    for envs in played.values():
+        if (model := getattr(policies[envs[0]], "model", None)) and model.check:
+            model.check(model, rollout, envs)
 
 
 def _checked(distribution: Distribution) -> Distribution:
@@ -150,7 +165,7 @@ def _initial(state: Any) -> Any:
 
 
 def _numbers(value: Any) -> np.ndarray[Any, Any]:
-    array = np.array(with_arrays(value))
+    array = np.array(as_array(value))
     if array.dtype.kind not in "biuf" or not array.size:
         raise TypeError(f"state must be an array of numbers or a tuple of such, not a {_kind(value)}.")
     return array

@@ -1,16 +1,18 @@
-"""Parts an ONNX model into its graph and its weights."""
+"""Parts an ONNX model into its graph and its weights, and opens a graph in ONNX Runtime."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from farm_client.launch.models import WEIGHT, Model, Weights
+from farm_client.launch.models import DRAWS, WEIGHT, Model, Weights
 from farm_client.protocol.graphs import find_all, names_files
 from farm_client.protocol.policies import digest
 
-_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16)
+_FLOAT, _DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
+_FLOATS = (_FLOAT, _DOUBLE, onnx.TensorProto.FLOAT16)
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
@@ -26,34 +28,93 @@ def read(source: bytes | str | os.PathLike[str], name: str) -> Model:
             del tensor.external_data[:]
     if names_files(proto):
         raise ValueError(f"The policy {name!r} keeps its weights in another file. Give from_onnx its path.")
+    if random := next(_random_operators(proto), None):
+        raise ValueError(f"The policy {name!r} cannot run on the farm: {DRAWS.format(random)}")
     weights = _lift_weights(proto)
-    return finish(proto, weights.copy, weights, name)
+    graph, used = finish(proto)
+    inputs = {WEIGHT + key: key for key in weights if WEIGHT + key in used}
+    return Model(graph, digest(graph), inputs, weights, tuple(weights))
 
 
-def finish(
-    proto: onnx.ModelProto, read_weights: Callable[[], Weights], parameters: Iterable[str], name: str
-) -> Model:
-    """`proto` has an input for each weight."""
-    nodes = list(find_all(proto, "NodeProto"))
-    if random := next((node.op_type for node in nodes if node.op_type.startswith(_RANDOM)), None):
-        raise ValueError(
-            f"The policy {name!r} draws random numbers ({random}), which no seed could repeat. "
-            'Return logits, or a mean and log_std, and pass distribution="categorical" or "normal".'
-        )
+def finish(proto: onnx.ModelProto) -> tuple[bytes, set[str]]:
+    """`proto` has an input for each weight. Returns it without the unused ones, and the names in use."""
+    nodes, graph = list(find_all(proto, "NodeProto")), proto.graph
     for node in nodes:  # stack traces, which would make equal graphs differ
         node.ClearField("doc_string")
         node.ClearField("metadata_props")
-    graph = proto.graph
     used = {value for node in nodes for value in node.input} | {output.name for output in graph.output}
     for unused in [
         value for value in graph.input if value.name.startswith(WEIGHT) and value.name not in used
     ]:
         graph.input.remove(unused)
-    inputs = {
-        key: (array.shape, array.dtype) for key, array in read_weights().items() if WEIGHT + key in used
+    return proto.SerializeToString(deterministic=True), used
+
+
+def open_session(graph: bytes) -> Any:
+    """An `onnxruntime.InferenceSession`, the same at the trainer and on the farm."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reports to its maker unless this is set before the import
+    import onnxruntime  # type: ignore[import-untyped, unused-ignore]
+
+    options = onnxruntime.SessionOptions()
+    # At 1 it starts no thread, so the process can still be forked. The other cores have workers of their own.
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 4  # its errors reach the client as exceptions
+    options.add_session_config_entry("session.load_model_format", "ONNX")  # the format that a worker checks
+
+    def session(data: bytes) -> Any:
+        return onnxruntime.InferenceSession(
+            data, options, ["CPUExecutionProvider"], enable_fallback=False, read_config_from_model=False
+        )
+
+    try:
+        return session(graph)
+    except Exception:
+        kernels = onnxruntime.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+        if (narrowed := _narrowed(graph, kernels)) is None:
+            raise
+    return session(narrowed)
+
+
+def _narrowed(data: bytes, kernels: list[Any]) -> bytes | None:
+    """The runtime has Elu, Conv and others for float32 only. Casts around each. None if there is none."""
+    proto = onnx.shape_inference.infer_shapes(data)
+    version = max((one.version for one in proto.opset_import if one.domain in ("", "ai.onnx")), default=0)
+    wide = {"Constant", "CastLike"} | {
+        kernel.op_name
+        for kernel in kernels
+        if kernel.version_range[0] <= version <= kernel.version_range[1]
+        and any("tensor(double)" in types for types in kernel.type_constraints.values())
     }
-    data = proto.SerializeToString(deterministic=True)
-    return Model(data, digest(data), inputs, read_weights, tuple(parameters))
+    doubles = {one.name for one in find_all(proto, "TensorProto") if one.data_type == _DOUBLE}
+    doubles |= {
+        one.name for one in find_all(proto, "ValueInfoProto") if one.type.tensor_type.elem_type == _DOUBLE
+    }
+    casts = 0
+    for graph in list(find_all(proto, "GraphProto")):
+        for position, node in reversed(list(enumerate(graph.node))):
+            if node.op_type in wide or node.domain not in ("", "ai.onnx"):
+                continue
+            for names, is_output in ((node.output, True), (node.input, False)):
+                for index, name in [pair for pair in enumerate(names) if pair[1] and pair[1] in doubles]:
+                    names[index] = narrow = f"{name}.float32.{(casts := casts + 1)}"
+                    source, target, to = (narrow, name, _DOUBLE) if is_output else (name, narrow, _FLOAT)
+                    cast = onnx.helper.make_node("Cast", [source], [target], to=to)
+                    graph.node.insert(position + is_output, cast)
+    return proto.SerializeToString() if casts else None
+
+
+def _random_operators(proto: onnx.ModelProto) -> Iterator[str]:
+    nodes = list(find_all(proto, "NodeProto"))
+    constants = {tensor.name: tensor for tensor in find_all(proto, "TensorProto")}
+    for node in nodes:
+        if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
+            constants[node.output[0]] = node.attribute[0].t
+    for node in nodes:
+        if node.op_type.startswith(_RANDOM):
+            yield node.op_type
+        mode = "".join(node.input[2:3]) if node.op_type == "Dropout" else ""
+        if mode and (mode not in constants or onnx.numpy_helper.to_array(constants[mode]).any()):
+            yield "Dropout in training mode"
 
 
 def _lift_weights(proto: onnx.ModelProto) -> Weights:

@@ -104,6 +104,37 @@ def test_a_model_that_fails_in_a_run_is_named_and_can_run_again():
         assert_same(actor.act(np.array(rows), seeded(rows))[0], MATRIX[rows])
 
 
+def test_an_input_that_is_the_observation_may_have_a_name_like_a_states():
+    graph = "(float[n, 3] state_input) => (float[n, 2] y) { y = MatMul(state_input, w) }"
+    policy, x = policy_of(model(graph, w=MATRIX)), batch_of(SEEN, 2)
+    assert_close(actor_of(policy, SEEN, PUSH).act(x, seeded(range(2)))[0], x @ MATRIX)
+    graph = """(float[n, 3] a, float[n, 3] state_info) => (float[n, 2] y)
+        { x = Add(a, state_info)  y = MatMul(x, w) }"""
+    actor = actor_of(policy_of(model(graph, w=MATRIX)), spaces.Dict(a=SEEN, state_info=SEEN), PUSH)
+    assert_close(actor.act({"a": x, "state_info": x}, seeded(range(2)))[0], 2 * x @ MATRIX)
+
+
+def test_float64_runs_where_the_runtime_has_an_operator_for_float32_only():
+    graph = """(double[n, 3] x) => (double[n, 2] y)
+        { a = Sub(x, far)  b = Elu(a)  c = HardSwish(b)  y = MatMul(c, w) }"""
+    policy, x = policy_of(model(graph, w=MATRIX.astype(float), far=np.array(1e9))), batch_of(SEEN, 4)
+    elu = np.where(x > 0, x, np.expm1(x))
+    assert_close(
+        actor_of(policy, SEEN, PUSH).act(x + 1e9, seeded(range(4)))[0], elu * (elu / 6 + 0.5) @ MATRIX
+    )
+
+
+@pytest.mark.parametrize("mode", ["on", "computed"])
+def test_dropout_is_refused_in_training_mode_only(mode):
+    graph = """(float[n, 3] x) => (float[n, 2] y) {{ off = Constant<value = bool {{0}}>()  computed = Not(off)
+        kept = Dropout(x, ratio, {})  y = MatMul(kept, w) }}"""
+    weights, x = {"w": MATRIX, "ratio": np.array(0.5, np.float32), "on": np.array(True)}, batch_of(SEEN, 2)
+    with pytest.raises(ValueError, match=r"'mine'.*draws random numbers \(Dropout"):
+        policy_of(model(graph.format(mode), **weights))
+    actor = actor_of(policy_of(model(graph.format("off"), **weights)), SEEN, PUSH)
+    assert_close(actor.act(x, seeded(range(2)))[0], x @ MATRIX)
+
+
 @pytest.mark.parametrize("data", [b"", b"not a model"])
 def test_what_is_no_model_is_refused_at_the_trainer(data):
     with pytest.raises(ValueError, match="is not an ONNX model"):

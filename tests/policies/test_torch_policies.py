@@ -125,7 +125,7 @@ def test_a_module_with_a_shared_layer_that_writes_to_its_input_and_buffer():
     def forward(self, x):
         x *= 2
         self.calls += 1
-        return self.again(self.layer(x))[:, :2] * self.calls, x
+        return self.again(self.layer(x))[:, :2], x
 
     layer, observations = nn.Linear(5, 5), batch_of(SEEN, 3)
     module = Module(forward, layer=layer, again=layer, calls=nn.Buffer(torch.ones(())))
@@ -222,10 +222,9 @@ def test_a_module_that_cannot_serve_is_refused_with_the_reason(forward, text):
         Policy.from_torch(Module(forward, layer=nn.Linear(5, 5)), batch_of(SEEN, 1))
 
 
-def test_a_module_whose_layers_have_changed_needs_a_new_export(exported, monkeypatch):
+def test_a_module_whose_layers_have_changed_is_exported_again(exported, monkeypatch):
     monkeypatch.setattr(exported[0], "critic", nn.Linear(8, 3))
-    with pytest.raises(ValueError, match=r"'Agent' was exported with critic\.weight.*from_torch again"):
-        exported[1].pack()
+    assert_acts_as(actor_of(exported[1], SEEN, PUSH), exported[0], 4)
 
 
 DRAWS = 20_000

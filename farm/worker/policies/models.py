@@ -37,8 +37,11 @@ class ModelRunner:
         self, session: Any, weights: dict[str, Array], distribution: Distribution, space: spaces.Space[Any]
     ) -> None:
         inputs = session.get_inputs()
-        stateful = [one for one in inputs if one.name.startswith(STATE_IN)]
-        observed = [one for one in inputs if one.name not in weights and not one.name.startswith(STATE_IN)]
+        free = [one for one in inputs if one.name not in weights]
+        # A sole input, or one that is named after a part of the observation, is that whatever its name.
+        parts = _paths(space).keys() | ({free[0].name} if len(free) == 1 else set())
+        stateful = [one for one in inputs if one.name.startswith(STATE_IN) and one.name not in parts]
+        observed = [one for one in free if one.name in parts or not one.name.startswith(STATE_IN)]
         self._feeds = _feeds(observed, space)
         self._state_names = [one.name for one in stateful]
         self.initial_state = [weights[one.name] if one.name in weights else _zeros(one) for one in stateful]
@@ -120,9 +123,12 @@ def _leaves(space: spaces.Space[Any], keys: tuple[Any, ...] = ()) -> Iterator[tu
         yield keys, space
 
 
+def _paths(space: spaces.Space[Any]) -> dict[str, tuple[tuple[Any, ...], Any]]:
+    return {".".join(map(str, keys)): (keys, leaf) for keys, leaf in _leaves(space)}
+
+
 def _feeds(inputs: list[Any], space: spaces.Space[Any]) -> list[_Feed]:
-    leaves = {".".join(map(str, keys)): (keys, leaf) for keys, leaf in _leaves(space)}
-    feeds = []
+    leaves, feeds = _paths(space), []
     for one in inputs:
         path = "" if "" in leaves and len(inputs) == 1 else one.name.removeprefix(OBSERVATION)
         if path not in leaves:

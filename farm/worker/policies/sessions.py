@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from farm_client.protocol.errors import NotAllowed
@@ -14,20 +13,13 @@ _STANDARD_DOMAINS = {"", "ai.onnx", "ai.onnx.ml"}
 
 def load(data: bytes, name: str) -> Any:
     """An `onnxruntime.InferenceSession`."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reports to its maker unless this is set before the import
     with needed("onnx"):
         import onnx
-        import onnxruntime  # type: ignore[import-untyped, unused-ignore]
 
-    _check(onnx.load_from_string(data), name)
-    options = onnxruntime.SessionOptions()
-    # At 1 it starts no thread, so the process can still be forked. The other cores have workers of their own.
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.log_severity_level = 4  # its errors reach the client as exceptions
-    options.add_session_config_entry("session.load_model_format", "ONNX")  # the format that was checked
-    return onnxruntime.InferenceSession(
-        data, options, ["CPUExecutionProvider"], enable_fallback=False, read_config_from_model=False
-    )
+        from farm_client.launch.onnx_graphs import open_session
+
+        _check(onnx.load_from_string(data), name)
+        return open_session(data)
 
 
 def _check(model: Any, name: str) -> None:
