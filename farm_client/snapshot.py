@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import numbers
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -20,12 +22,14 @@ from farm_client.farms.fleet import Fleet
 from farm_client.launch import copies, setting_up
 from farm_client.launch.opening import FleetDriver
 from farm_client.protocol.errors import SnapshotLost
-from farm_client.protocol.messages import parse
+from farm_client.protocol.messages import Recipe, parse
 from farm_client.protocol.spaces import walk
 from farm_client.protocol.values import dumps, loads
 from farm_client.spec import with_known_tokens
 
+T = TypeVar("T")
 C = TypeVar("C", bound="Copyable")
+_CLASS_ID = re.compile(rb"\x8c\x20[0-9a-f]{32}")  # cloudpickle draws one in each process
 
 
 class Layer(NamedTuple):
@@ -52,8 +56,8 @@ class Snapshot:
     def close(self) -> None:
         """Frees the state on the farm. Envs that were made from it go on. It never raises."""
         if not self._closed:
-            self._closed = True
             snapshots.close(self._reach(), copies.ids(self._parts))
+            self._closed = True
 
     def __enter__(self) -> Snapshot:
         return self
@@ -106,6 +110,12 @@ class Snapshot:
             )
         if self._options.code != options.code:
             raise ValueError("The snapshot is of another version of py_modules. Use farm_client.resume.")
+        for saved, lease in zip(parts, leases, strict=True):
+            if [*map(_arguments, saved.build["recipes"])] != [*map(_arguments, lease.build.recipes)]:
+                raise ValueError(
+                    "The snapshot is of an env that was made with other arguments, wrappers or code. "
+                    "Use farm_client.resume, which makes a new env."
+                )
         return parts
 
     def _copies(self, fleet: Fleet, count: int) -> list[Any]:
@@ -120,6 +130,16 @@ class Snapshot:
                 driver.close()
             raise
         return made
+
+
+@functools.lru_cache(16)
+def _arguments(data: bytes) -> bytes:
+    """Those of a recipe, without what differs when the same env is made twice."""
+    recipe = parse(loads(data), Recipe)
+    kwargs = recipe.kwargs | {"seed": None} if recipe.api == "native" else recipe.kwargs
+    wrappers = [(one.name, one.args, sorted(one.kwargs.items()), one.code) for one in recipe.wrappers]
+    code = recipe.factory, recipe.code_kwargs
+    return _CLASS_ID.sub(b"", dumps((recipe.api, sorted(kwargs.items()), wrappers, code)))
 
 
 def _as_data(saved: Saved) -> dict[str, Any]:
@@ -145,13 +165,7 @@ class Copyable:
         The snapshot lasts until it or this env is closed. With `keep` it lasts for that many seconds, even if
         the env is closed or this process is killed.
         """
-        keep = checked_keep(keep)
-        driver, objects = self._unwrap()
-        for one in objects:
-            one._check_at_rest()
-        parts = copies.save(driver, keep)
-        layers = [Layer(type(one), one._form(), copy.deepcopy(one._client_state())) for one in objects]
-        return Snapshot(parts, driver.leases[0].options, layers, driver.fleet)
+        return self._with_snapshot(checked_keep(keep), lambda snapshot: snapshot)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Goes back to a snapshot's state, any number of times.
@@ -176,14 +190,32 @@ class Copyable:
 
     def _fork(self: C, count: int) -> list[C]:
         twins: list[C] = []
+
+        def make_copies(snapshot: Snapshot) -> list[C]:
+            twins.extend(snapshot._copies(snapshot._reach(), count))
+            snapshot.close()
+            return twins
+
         try:
-            with Copyable.snapshot(self) as snapshot:
-                twins = snapshot._copies(snapshot._reach(), count)
+            return self._with_snapshot(None, make_copies)
         except BaseException:  # Ctrl-C while the snapshot is closed
             for twin in twins:
                 twin._unwrap()[0].close()
             raise
-        return twins
+
+    def _with_snapshot(self, keep: float | None, use: Callable[[Snapshot], T]) -> T:
+        """If this raises, Ctrl-C included, the snapshot is freed."""
+        driver, objects = self._unwrap()
+        for one in objects:
+            one._check_at_rest()
+        calls = [copies.snapshot_call(lease, keep) for lease in driver.leases]
+        try:
+            parts = copies.save(driver, calls)
+            layers = [Layer(type(one), one._form(), copy.deepcopy(one._client_state())) for one in objects]
+            return use(Snapshot(parts, driver.leases[0].options, layers, driver.fleet))
+        except BaseException:
+            copies.discard(driver, calls)
+            raise
 
     def _unwrap(self) -> tuple[FleetDriver, list[Copyable]]:
         """The driver, and the objects around it from the inside out."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import multiprocessing
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +12,7 @@ from zlib import crc32
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.error import NoAsyncCallError
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
@@ -21,7 +23,7 @@ from farm_client.launch import opening, output, packing, recipes, setting_up, ve
 from farm_client.launch.opening import FleetDriver
 from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike
-from farm_client.policy import Policy
+from farm_client.policy import Policy, check_rollout
 from farm_client.protocol import batches
 from farm_client.protocol.batch import Joiner, Steps
 from farm_client.protocol.compression import Compress
@@ -80,6 +82,8 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         self._ids = np.arange(self.num_envs)
         self._spec: EnvSpec | None = None
         self._stepping: list[Call] = []  # of the lockstep step whose result has not been returned
+        self._resetting: list[Call] = []  # of `reset_async`
+        self._pending = ""  # "step" or "reset", from its `_async` method until its result is asked for
         self._joiner = Joiner(self.single_observation_space)
         self._everyone = Selection(driver, None)
         self._first_ready = FirstReady(driver, shards)
@@ -123,14 +127,21 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         for each env. `mask`, an array of bools, resets only some envs, as `options["reset_mask"]` does. With
         `list_infos` the infos come as a list of each env's own dict.
         """
-        mask = None if mask is None else _checked_mask(mask, self.num_envs)
-        if isinstance(options, dict) and "reset_mask" in options:
-            options = dict(options)
-            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
-        calls = self._reset_calls(seed, options, mask)
-        self._restart(()) if mask is None else self._first_ready.forget(mask)
-        self._driver.submit(calls)
+        observations, *_, infos = self._gather(self._start_reset(seed, options, mask), list_infos, "reset")
+        return observations, infos
+
+    def reset_async(self, seed: Seed = None, options: ResetOptions = None) -> None:
+        """Starts a reset without waiting for it. `reset_wait` returns the result."""
+        self._check_none_pending("reset_async")
+        self._resetting, self._pending = self._start_reset(seed, options, None), "reset"
+
+    def reset_wait(self, timeout: float | None = None, *, list_infos: bool = False) -> tuple[Any, Any]:
+        """Returns the result of `reset_async`. `timeout` is as for `step_wait`."""
+        if not (calls := self._resetting):
+            raise NoAsyncCallError("No reset is under way. Call reset_async before reset_wait.", "reset")
+        self._await_pending(calls, timeout, "reset")
         observations, *_, infos = self._gather(calls, list_infos, "reset")
+        self._resetting = []
         return observations, infos
 
     def step(self, actions: Any) -> Steps:
@@ -140,13 +151,18 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def step_async(self, actions: Any) -> None:
         """Starts a step of every env without waiting for it. `step_wait` returns the result."""
         self._start_step(actions)
+        self._pending = "step"
 
-    def step_wait(self, *, list_infos: bool = False) -> Steps:
-        """Returns the result of `step_async`, or of a `step` that Ctrl-C or a `FarmError` cut short."""
+    def step_wait(self, timeout: float | None = None, *, list_infos: bool = False) -> Steps:
+        """Returns the result of `step_async`, or of a `step` that Ctrl-C or a `FarmError` cut short.
+
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`. The step goes on, so call it again.
+        """
         if not (calls := self._stepping):
             raise NoAsyncCallError("No step is under way. Call step_async before step_wait.", "step")
         if not calls[-1].queued:  # Ctrl-C came first
             self._driver.submit(calls)
+        self._await_pending(calls, timeout, "step")
         return self._finish_step(calls, list_infos)
 
     def async_reset(self, *, seed: Seed = None, options: ResetOptions = None) -> None:
@@ -157,6 +173,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
 
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Starts a step of the envs whose indices are in `env_id`, or of all. `recv` returns the results."""
+        self._check_none_pending("send")
         self._first_ready.send(actions, self._ids if env_id is None else np.asarray(env_id))
 
     def poll(self, timeout: float = 0, count: int | None = None) -> bool:
@@ -231,6 +248,9 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def __getstate__(self) -> None:
+        raise TypeError("A remote vector env cannot be pickled. Pass on a snapshot to `resume`.")
+
     def _inner(self) -> FleetDriver:
         return self._driver
 
@@ -242,7 +262,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         return f"a {kind} vector of {env} with {sizes} envs a worker (spaces {spaces:x})"
 
     def _check_at_rest(self) -> None:
-        if (self._stepping or self._first_ready.out) and not self.closed:
+        if (self._stepping or self._pending or self._first_ready.out) and not self.closed:
             raise ValueError("Steps are under way. Collect them with step_wait or recv before a snapshot.")
 
     def _client_state(self) -> dict[str, Any]:
@@ -299,14 +319,36 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         calls = self._rollouts.start(policies, steps, until_end)
         if background:
             self._rollouts.keep_moving(list(calls.values()))
-        return PendingRollout(self._driver, calls, self.num_envs, max(steps))
+        check = functools.partial(check_rollout, policies)
+        return PendingRollout(self._driver, calls, self.num_envs, max(steps), check)
 
     def _rows(self, count: int | None) -> int:
         return self.batch_size if count is None else positive("count", count)
 
     def _restart(self, resets: Sequence[Call]) -> None:
-        self._stepping = []
+        self._stepping, self._resetting, self._pending = [], [], ""
         self._first_ready.restart(resets)
+
+    def _check_none_pending(self, name: str) -> None:
+        if (pending := self._pending) and not self.closed:
+            raise AlreadyPendingCallError(
+                f"A {pending} is under way. Call {pending}_wait before {name}.", pending
+            )
+
+    def _await_pending(self, calls: list[Call], timeout: float | None, verb: str) -> None:
+        if timeout is not None and not self._driver.wait_until(calls, time.monotonic() + timeout):
+            raise multiprocessing.TimeoutError(f"The {verb} is still under way after {timeout:g} s.")
+        self._pending = ""
+
+    def _start_reset(self, seed: Seed, options: ResetOptions, mask: Array | None) -> list[Call]:
+        mask = None if mask is None else _checked_mask(mask, self.num_envs)
+        if isinstance(options, dict) and "reset_mask" in options:
+            options = dict(options)
+            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
+        calls = self._reset_calls(seed, options, mask)
+        self._restart(()) if mask is None else self._first_ready.forget(mask)
+        self._driver.submit(calls)
+        return calls
 
     def _reset_calls(self, seed: Seed, options: Any, mask: Array | None) -> list[Call]:
         if isinstance(seed, int | np.integer):
@@ -318,6 +360,8 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         return [shard.reset(seeds, options, mask, self._persistent) for shard in self._shards]
 
     def _start_step(self, actions: Any) -> list[Call]:
+        if self._pending:
+            self._check_none_pending("the next step")
         if self._first_ready.out and not self.closed:
             raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
         space, calls = self.single_action_space, []
@@ -363,7 +407,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
 
     def _failure(self, calls: list[Call], verb: str) -> FarmError:
         """The first error, which also says which envs are now behind the others."""
-        self._stepping = []
+        self._stepping, self._resetting = [], []
         behind = np.zeros(self.num_envs, np.bool_)
         for shard, call in zip(self._shards, calls, strict=True):
             if call.errors or not call.done:

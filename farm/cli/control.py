@@ -141,7 +141,7 @@ def drain(address: str, wait: bool) -> None:
     """
 
     def order(farm: Connection) -> str:
-        farm.any_version = True
+        farm.accept_any_version()
         farm.call("drain")
         while (leases := farm.call("status")["leases"]) and wait:
             time.sleep(0.25)
@@ -167,7 +167,7 @@ def stop(address: str, keep_workers: bool) -> None:
     """
 
     def order(farm: Connection) -> str:
-        farm.any_version = True
+        farm.accept_any_version()
         offer = farm.call("offer")
         with contextlib.suppress(FarmUnavailable):  # it may be gone before it can reply
             farm.call("stop", keep_workers=keep_workers)

@@ -3,8 +3,8 @@
 A request waits in the queue (queue.py) until its leases get *reservations*, of which there are `capacity`.
 Then each lease is assigned a worker (workers.py). It keeps its reservation while its worker is replaced.
 
-Only its holder, the operator or --idle-timeout ends a lease. One whose worker dies or whose stream stays
-away loses its reservation after a while, but stays, with a crash, so that its holder can still recover.
+Only its holder or the operator ends a lease. One whose worker dies, whose stream stays away or that lies
+unused while others wait loses its reservation, but stays, with a crash, so that its holder can still recover.
 """
 
 from __future__ import annotations
@@ -162,6 +162,8 @@ class Pool:
         if reason == "overlap":
             self.queue.check_overlap(lease.owner)
             set_formers(lease, lease.workers)
+            for name in lease.formers:  # a copy may not have inherited the reason for the move
+                self.workers.retire(name, now)
         else:
             for name in lease.workers:
                 (self.workers.discard if snapshot else self.workers.stop)(name, now)
@@ -259,12 +261,11 @@ class Pool:
         set_formers(lease, lease.earlier)
         self._effects.append(Save(lease))
 
-    def _lapse(self, lease: Lease, now: float) -> None:
+    def _lapse(self, lease: Lease, cause: str, now: float, *, taken_back: bool = False) -> None:
         """Frees its workers and its room. To a holder that comes back, they have crashed."""
-        cause = f"was freed after {self.rules.grace:g} s without a stream (--grace)"
         for name in lease.workers:
-            self.workers.clear(name, f"This lease {cause}.", now)
-            self.leases.lose(lease, name, Crash(name, lease.env, cause), now)
+            self.workers.clear(name, "", now)
+            self.leases.lose(lease, name, Crash(name, lease.env, cause, taken_back=taken_back), now)
         self.leases.unreserve(lease)
         self.leases.log("lapsed", lease, reason=f"Its worker {cause}.")
 
@@ -276,7 +277,7 @@ class Pool:
             if lease.key in starting and lease.worker:
                 lease.since = now
             if timeouts.lacks_stream(lease, activity, grace, now):
-                self._lapse(lease, now)
+                self._lapse(lease, f"was freed after {grace:g} s without a stream (--grace)", now)
             elif timeouts.loses_reservation(lease, grace, now):
                 self.leases.unreserve(lease)
         recovering = {lease.id for request in self.queue for lease in request.leases}
@@ -308,12 +309,13 @@ class Pool:
     def _take_back(
         self, leases: Iterable[Lease], count: int, activity: Mapping[str, Activity], now: float
     ) -> bool:
-        """Ends `count` idle ones of these leases, or none."""
+        """Frees `count` idle ones of these leases, or none."""
         if len(idle := timeouts.idle(leases, activity, self.rules.idle_timeout, now)) < count:
             return False
         why = f"unused for {self.rules.idle_timeout:g} s (--idle-timeout) while others waited"
         for lease in idle[:count]:
-            self.end(lease, f"This lease was taken back: it was {why}.", now)
+            self._lapse(lease, f"was taken back: it was {why}", now, taken_back=True)
+            lease.since = now  # its holder may well live, and then keeps its snapshots
         return True
 
     def _assign(self, now: float) -> None:

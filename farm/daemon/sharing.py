@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from farm.daemon import timeouts
 from farm.daemon.pool import Pool
 from farm.daemon.snapshots import Snapshots
 from farm.daemon.state import write_private
@@ -56,7 +57,8 @@ class Sharing:
     def sweep(self, now: float) -> None:
         """Clears away what has run out, or has lost its lease or its token."""
         owners = self.tokens.by_id
-        self._snapshots.sweep({one.short for one in self._pool.leases.values() if one.reserved}, now)
+        leases, grace = self._pool.leases.values(), self._pool.rules.grace
+        self._snapshots.sweep({one.short for one in leases if timeouts.has_holder(one, grace, now)}, now)
         self._snapshots.end_of_removed_tokens(owners)
         with self._uploads_lock:
             for uploads in self._uploads.values():

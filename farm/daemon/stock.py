@@ -23,6 +23,7 @@ from farm_client.protocol.errors import LeaseLost, ProtocolError
 from farm_client.protocol.messages import Build, Description, Grant, Op, parse
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.values import Message, encode
+from farm_client.transport import watchdog
 from farm_client.transport.driver import Driver
 from farm_client.transport.wire import Wire
 
@@ -89,6 +90,7 @@ class Stock:
         except (ValueError, TypeError) as error:
             raise ProtocolError(str(error)) from None
         driver = opening.open_leases(self._fleet(owner, holder), env, [Build([written])], options)
+        watchdog.forget(driver)  # that we live says nothing of the proxy
         lease_id = driver.leases[0].grant.lease
         with self._supervisor.changing() as pool:
             if record := pool.leases.get(lease_id):
@@ -119,8 +121,7 @@ class Stock:
         driver = self._hold(lease_id)
         (lease,) = driver.leases
         if lease.description is None:
-            (described,) = driver.results(driver.start(Op.DESCRIBE, encode(())))
-            lease.describe(parse(described, Description), adopt=True)
+            lease.adopt(driver.results(driver.start(Op.DESCRIBE, encode(()))))
         description: Description = lease.description
         return description
 

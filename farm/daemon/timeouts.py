@@ -24,6 +24,11 @@ def loses_reservation(lease: Lease, grace: float, now: float) -> bool:
     return lease.reserved and not lease.workers and now > lease.since + max(grace, _RECOVERY_SECONDS)
 
 
+def has_holder(lease: Lease, grace: float, now: float) -> bool:
+    """One that has lost its reservation may still have a holder who keeps in touch."""
+    return lease.reserved or now < lease.since + max(grace, _ARRIVAL_SECONDS)
+
+
 def abandoned(unreserved: Iterable[Lease], now: float) -> list[Lease]:
     """Those too old to keep, and the oldest of too many: every trainer that is killed leaves some."""
     ranked = enumerate(sorted(unreserved, key=lambda lease: -lease.since))

@@ -77,7 +77,8 @@ class Workers(Mapping[str, Worker]):
     def assign(self, lease: Lease, limit: int, now: float) -> str | None:
         """An idle worker, or a new one while there are fewer than `limit`."""
         for worker in self._in(State.IDLE):
-            if worker.last_lease == lease.id:  # or one would pile up for each move that is called off
+            # A lease never gets a worker twice, and one would pile up for each move that is called off.
+            if worker.last_lease == lease.id or lease.crash_of(worker.name):
                 self.stop(worker.name, now)
         idle = [worker for worker in self._in(State.IDLE) if worker.owner in (lease.owner, None)]
         fitting = [worker for worker in idle if worker.env in (lease.env, None)]

@@ -132,13 +132,12 @@ class Driver:
             self._send(now)
         self._wake_callers()
         # As the blocking client's watchdog does, we mend an idle env too, or its farm would free it.
-        wanted = self._waiting or lease.options.recovers
-        if lease.needs_procedure and (self._waiting or (wanted and now >= self._rest_until)):
+        if lease.needs_procedure and (self._waiting or now >= self._rest_until):
             self._watch([])
             self._procedure = detached(self._recover())
             return
         self._watch(lease.streams if lease.state is LIVE else [])
-        if not self._timer and (lease.calls if lease.state is LIVE else lease.needs_procedure and wanted):
+        if not self._timer and (lease.calls if lease.state is LIVE else lease.needs_procedure):
             left = min(stream.deadline for stream in lease.streams) - now - _CLOSE_LOOK_SECONDS
             pause = min(max(left, _CLOSE_LOOK_SECONDS), _ATTEND_SECONDS)
             self._timer = self.loop.call_later(pause, self._on_timer)

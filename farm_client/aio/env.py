@@ -17,7 +17,6 @@ from farm_client.aio.snapshot import Snapshot, free
 from farm_client.aio.waiting import detached
 from farm_client.core.lease import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
-from farm_client.core.saved import Saved
 from farm_client.farms.address import Addresses
 from farm_client.farms.fleet import Fleet
 from farm_client.launch import copies, output, recipes, setting_up
@@ -112,15 +111,16 @@ class RemoteEnv(SingleEnv):
         The snapshot lasts until it or this env is closed. With `keep` it lasts for that many seconds, even if
         the env is closed or this process is killed.
         """
-        call = Call(self._lease, Op.SNAPSHOT, encode((snapshots.checked_keep(keep),)))
+        call = copies.snapshot_call(self._lease, snapshots.checked_keep(keep))
         try:
             await self._driver.complete(call)
+            if error := copies.refusal(call):
+                raise error
+            await free(self._driver.control, copies.leftovers([call], call.results))
         except (Exception, asyncio.CancelledError):
             if call.queued:
                 detached(self._discard_snapshot(call))
             raise
-        if error := copies.refusal(call):
-            raise error
         layer = snapshots.Layer(blocking.RemoteEnv, self._form(), copy.deepcopy(self._client_state()))
         return Snapshot(call.results, self._lease.options, [layer], self._driver.control.fleet)
 
@@ -173,8 +173,7 @@ class RemoteEnv(SingleEnv):
     async def _discard_snapshot(self, call: Call) -> None:
         """Nobody waits for it any more, but the worker may still take it."""
         await self._driver.outlast(call)
-        taken: list[Saved] = call.results or []
-        await free(self._driver.control, copies.ids(taken))
+        await free(self._driver.control, list(copies.possible_ids([call])))
 
 
 async def make(

@@ -9,8 +9,7 @@ from time import monotonic
 from farm_client.aio.control import Control
 from farm_client.aio.driver import Driver
 from farm_client.aio.room import give_all_back
-from farm_client.core import recovery, restoring
-from farm_client.core.connecting import Crashed
+from farm_client.core import recovery
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options
 from farm_client.core.saved import Saved
@@ -66,10 +65,7 @@ async def open_copies(control: Control, saved: Saved, options: Options, count: i
         granted = await control.room.for_copies(ask, options.acquire_timeout, overtake=overtake)
     drivers = [Driver(Lease(*one, parse(saved.build, Build), options), control) for one in granted]
     async with closed_on_error(drivers):
-        try:
-            await asyncio.gather(*(one.start(restoring.resume(one.lease, saved)) for one in drivers))
-        except Crashed as crashed:
-            raise crashed.to_error(drivers[0].lease.where()) from None
+        await asyncio.gather(*(one.start(recovery.resume(one.lease, saved)) for one in drivers))
         for driver in drivers:
             driver.issue_warnings()
     return drivers

@@ -38,10 +38,13 @@ async def free(control: Control, ids: list[str]) -> None:
     queued = monotonic()
 
     def close() -> None:
-        with contextlib.suppress(FarmUnavailable, ValueError):  # they end with their env or their time
+        with contextlib.suppress(ValueError):  # a farm file that cannot be read
             if isinstance(farm := control.fleet.alone(), Farm):
-                farm.check_up_since(queued)
-            snapshots.close(control.fleet, ids)
+                try:
+                    farm.check_up_since(queued)
+                except FarmUnavailable:
+                    return snapshots.close_later(farm, ids)
+            return snapshots.close(control.fleet, ids)
 
     if ids:
         await control.run(free, close)

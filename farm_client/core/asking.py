@@ -58,3 +58,9 @@ def let_go(lease: Lease, stream: Stream) -> Procedure[None]:
     shares_id = sum(other.grant.lease == stream.grant.lease for other in lease.streams) > 1
     yield from connecting.release(stream, lease.request(Op.CLOSE), keep_lease=shares_id)
     lease.drop(stream)
+
+
+def end_other_snapshots(lease: Lease) -> Procedure[None]:
+    """Those that earlier workers took for a replay, and that are no env's base any more."""
+    if lease.build.track:
+        yield from ask(lease, lease.streams[0].timeout, Op.KEEP_SNAPSHOTS, sorted(lease.journal.snapshots))

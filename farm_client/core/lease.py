@@ -13,19 +13,23 @@ import dataclasses
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
+from zlib import crc32
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from farm_client.core.history import Journal, LastSeen
+from farm_client.core.connecting import Crashed
+from farm_client.core.journal import Journal
+from farm_client.core.last_seen import LastSeen
 from farm_client.core.options import Options
 from farm_client.core.saved import Saved
 from farm_client.core.states import LIVE, TRANSITIONS, Event, State
 from farm_client.core.stream import Stream, merged_reply
-from farm_client.protocol.errors import MALFORMED, FarmError, LeaseLost, malformed
+from farm_client.protocol.errors import MALFORMED, FarmError, LeaseLost, ProtocolError, malformed
 from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import (
     JOURNALLED,
+    RESETS,
     SPACES,
     Build,
     Description,
@@ -33,26 +37,31 @@ from farm_client.protocol.messages import (
     Grant,
     Notes,
     Op,
+    Recipe,
     fields,
     parse,
 )
 from farm_client.protocol.replies import Reply
 from farm_client.protocol.text import printable
-from farm_client.protocol.values import Message, copy_of, decode, encode
+from farm_client.protocol.values import Message, copy_of, decode, dumps, encode, loads
 
 _REMEMBERED_WORKERS = 16
-_REMEMBERED = frozenset({Op.SET, Op.SNAPSHOT})
+_USES = RESETS | {Op.CALL, Op.APPLY}  # after these an env has state that a crash can lose
+_REMEMBERED = _USES | {Op.SET, Op.SNAPSHOT}
+_MOST_STALLS = 3  # requests of one call in a row that bring it no nearer to its end
 
 
 class Sequel(Protocol):
-    """For a call that may take several requests. Both methods are given the results so far."""
+    """For a call that may take several requests. Its methods are given the results so far."""
 
     @property
     def asks_for_all(self) -> bool:
         """Whether its present request is meant to be its last."""
 
-    def following(self, results: list[Any]) -> Message | None:
-        """The next request, if the call is not finished."""
+    def work_left(self, results: list[Any]) -> int: ...
+
+    def following(self, results: list[Any], *, stalled: bool) -> Message:
+        """The next request. `stalled` says that the last one did none of the work."""
 
     def after_crash(self, results: list[Any]) -> tuple[Message, bool]:
         """The request in place of the lost one, and whether it asks for less."""
@@ -69,6 +78,7 @@ class Call(Struct, eq=False):
     saved: Saved | None = None  # for a restore, which is a procedure and no request
     sequel: Sequel | None = None
     earlier: Sequence[Any] = ()  # the results of its earlier requests
+    stalls: int = 0
     queued: bool = False
     request: Frame | None = None  # with its number, once it is the oldest call
     results: Any = None  # a list, once the replies have been applied
@@ -96,6 +106,9 @@ class Lease:
         self.journal = Journal(options.journal_bytes)
         self.last_seen = LastSeen() if options.recovers else None
         self.attributes: dict[int, dict[str, Any]] = {}  # what the holder has set, by env
+        self.used = False
+        self.cause = ""  # of the latest crash
+        self._unreported: Crashed | None = None  # a crash that came while no call waited
         self._stay_until = 0.0  # before this time we ask for no successor
         self._left_behind: dict[int, Stream] = {}  # the envs that are not on the newest stream yet
         self._number = 0
@@ -222,17 +235,23 @@ class Lease:
         if call.errors:
             return False
         try:
-            if (message := sequel.following(results := [*call.earlier, *call.results])) is None:
+            if not (left := sequel.work_left(results := [*call.earlier, *call.results])):
                 return False
+            stalls = 0 if left < sequel.work_left(list(call.earlier)) else call.stalls + 1
+            if stalls == _MOST_STALLS:
+                raise ProtocolError(f"it has answered {stalls} requests in a row without doing their work")
+            message = sequel.following(results, stalled=bool(stalls))
         except (*MALFORMED, FarmError) as error:
             self.fail(call, malformed(self.where(), error))
             return False
-        afresh = results, None, None, message, 0, 0
-        call.earlier, call.results, call.request, call.message, call.crashes, call.blamed = afresh
+        call.earlier, call.results, call.request, call.message, call.crashes, call.blamed, call.stalls = (
+            results, None, None, message, 0, 0, stalls
+        )  # fmt: skip
         return True
 
     def _apply(self, call: Call, request: Any, results: list[Any], notes: Notes | None) -> None:
         errors, suspended = call.errors, None
+        self.used = self.used or call.op in _USES
         try:
             if notes:
                 errors, suspended = [*errors, *self.note(notes, request.number)], notes.suspended
@@ -254,11 +273,10 @@ class Lease:
 
     def _overflow(self, oldest: int) -> None:
         journal = self.journal
-        if losses := journal.losses(oldest):
-            episodes_fit = all(journal.episodes.get(index, (0,))[0] >= oldest for index in losses)
+        if left := journal.left_after_trim(oldest):
             outcome = (
                 "replays only its episode, and what it keeps across episodes starts afresh"
-                if episodes_fit
+                if all(left)
                 else "ends its episode, as under on_crash='truncate'"
             )
             self.warn_once(
@@ -335,22 +353,30 @@ class Lease:
         self._number += 1
         return Frame(op, self._number, encode(args))
 
-    def describe(self, description: Description, *, adopt: bool = False, as_built: Any = None) -> None:
-        """`adopt` is for envs that another holder has built: the worker tells how to build them again."""
+    def describe(self, description: Description, *, as_built: Any = None) -> None:
         self.description, self.as_built = description, as_built or description
         self.modules = description.modules | self.modules
-        if adopt:
-            self.build = replace(self.build, recipes=description.recipes)
-            self.options = dataclasses.replace(self.options, code=description.code)
 
-    def take_up(self, saved: Saved) -> None:
+    def adopt(self, described: list[Any]) -> None:
+        """For envs that another holder has built. The results of DESCRIBE tell how to build them again."""
+        description, self.attributes = parse(described, tuple[Description, dict[int, dict[str, Any]]])
+        self.describe(description)
+        self.build, self.used = replace(self.build, recipes=description.recipes), True
+        self.options = dataclasses.replace(self.options, code=description.code)
+
+    def take_up(self, saved: Saved, journal: Journal) -> None:
         """Forgets its past for the snapshot's."""
         self.build = parse(saved.build, Build)
-        self.journal = Journal(self.journal.limit, saved.history)
+        self.journal, self.used, self._unreported = journal, True, None
         self.last_seen = self.last_seen and LastSeen(saved.seen)
         self.attributes = {index: dict(values) for index, values in saved.attributes.items()}
-        starts = [first for first, _ in self.journal.checkpoints.values()]
-        self._number = max(self._number, 0, *starts, *(entry[0].number for entry in self.journal.entries))
+        self._number = max(self._number, journal.last_number)
+
+    def reseed(self) -> None:
+        """A native vector env that is built anew must not repeat the episodes that its seed gave before."""
+        if self.size == 1 and (recipe := parse(loads(self.build.recipes[0]), Recipe)).api == "native":
+            kwargs = recipe.kwargs | {"seed": crc32(self.build.recipes[0]) >> 2}
+            self.build = replace(self.build, recipes=[dumps(fields(replace(recipe, kwargs=kwargs)))])
 
     def spread(self, indices: list[list[int]]) -> None:
         """Says which envs each of its workers holds, the oldest first."""
@@ -380,6 +406,7 @@ class Lease:
         call.continuation = self.request(Op.CONTINUE, call.suspended, call.op)
 
     def continued(self, call: Call, reply: Reply) -> None:
+        self.journal.drop_snapshots(self._left_behind.keys() & call.suspended)
         self._left_behind = {i: old for i, old in self._left_behind.items() if i not in call.suspended}
         self._apply(call, call.continuation, *reply)
         call.continuation = None
@@ -393,12 +420,20 @@ class Lease:
         self.streams = [stream for stream in self.streams if stream is not gone]
         self._left_behind = {i: old for i, old in self._left_behind.items() if old is not self.streams[0]}
 
+    def keep_for_next_call(self, crashed: Crashed) -> None:
+        self._unreported = crashed
+
+    def take_unreported(self) -> Crashed | None:
+        crashed, self._unreported = self._unreported, None
+        return crashed
+
     def excuse(self, call: Call) -> None:
         """Its last crash may have come from a leak that the next replay sheds."""
         call.blamed -= 1
 
-    def crashed(self, call: Call | None, *, blame: bool) -> None:
+    def crashed(self, call: Call | None, cause: str, *, blame: bool) -> None:
         """The call gets a new number, since the next worker's first requests come before it."""
+        self.cause = cause
         if call:
             call.request = call.continuation = None
             call.crashes, call.blamed = call.crashes + 1, call.blamed + blame

@@ -4,13 +4,16 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
-from farm_client.core import asking, connecting, rebuilding, restoring
+from farm_client.core import asking, connecting
+from farm_client.core.bringing_up import MOST_CRASHES, bring_up
 from farm_client.core.connecting import Crashed
 from farm_client.core.effects import NOW, AskSuccessor, AskTicket, PassOver, Procedure
 from farm_client.core.lease import Call, Lease
+from farm_client.core.saved import Saved
 from farm_client.core.states import Event, State
 from farm_client.protocol.errors import Closed, FarmError, LeaseLost
-from farm_client.protocol.messages import STEPS, Op
+from farm_client.protocol.messages import RESETS, STEPS, Op
+from farm_client.protocol.text import printable
 
 log = logging.getLogger("farm_client")
 
@@ -26,8 +29,13 @@ def attach(lease: Lease) -> Procedure[None]:
     """Takes over envs that another holder has built."""
     if lease.grant.crash:
         raise Crashed(lease.streams[0], lease.grant.crash)
-    lease.describe((yield from asking.describe(lease, lease.streams[0].timeout, Op.DESCRIBE)), adopt=True)
+    lease.adopt((yield from asking.ask(lease, lease.streams[0].timeout, Op.DESCRIBE)))
     lease.fire(Event.BUILT)
+
+
+def resume(lease: Lease, saved: Saved) -> Procedure[None]:
+    """Starts a new lease in the state of a snapshot."""
+    return bring_up(lease, saved)
 
 
 def prepare(lease: Lease) -> Procedure[bool]:
@@ -44,7 +52,7 @@ def recover(lease: Lease, call: Call) -> Procedure[None]:
     """
     while lease.needs_procedure and (call.results is None or call.suspended):
         with _outcomes(lease, call):
-            yield from (restoring.restore if call.saved else _PROCEDURES[lease.state])(lease, call)
+            yield from (_restore if call.saved else _PROCEDURES[lease.state])(lease, call)
 
 
 def hold_reservation(lease: Lease) -> Procedure[None]:
@@ -95,11 +103,42 @@ def _reconnect(lease: Lease, call: Call | None) -> Procedure[None]:
     lease.fire(Event.CONNECTED)
 
 
+def _rebuild(lease: Lease, call: Call) -> Procedure[None]:
+    if (crashed := lease.take_unreported()) and _report(lease, call, crashed):
+        return
+    lease.journal.drop_snapshots(call.suspended)
+    try:
+        yield from bring_up(lease, suspended=call.suspended)
+    except FarmError as error:
+        if isinstance(error, LeaseLost) or call.persistent:
+            raise
+        lease.fail(call, error)  # no worker has the call, so it can fail for good
+    if call.suspended:
+        lease.plan_continuation(call)  # the newest worker is a new one, so they need no successor
+
+
+def _restore(lease: Lease, call: Call) -> Procedure[None]:
+    """If the farm refuses, the envs stay as they were. Once their worker is gone, a failure loses them."""
+    worker = lease.streams[0]
+    try:
+        yield from bring_up(lease, call.saved)
+    except LeaseLost:
+        raise
+    except FarmError as error:
+        if lease.streams[0] is worker:
+            lease.disconnect()  # if the daemon did act and its answer was lost, reconnecting tells
+        else:
+            lease.journal.forget(range(lease.size))
+            error.add_remark("The env's earlier state is gone too. Restore again, or reset.")
+        return lease.fail(call, error)
+    return lease.finish(call)
+
+
 def _move(lease: Lease, call: Call) -> Procedure[None]:
     """Runs the resets of the suspended envs: on a successor if one can be had, and else where they are."""
     if call.continuation is None:
         began = yield NOW
-        if lease.wants_successor(call, began) and not (yield from _start_successor(lease)):
+        if lease.wants_successor(call, began) and not (yield from _start_successor(lease, call)):
             now = yield NOW  # ask again at a later reset, but spend little of the run on asking
             lease.postpone_moving(now + max(10 * (now - began), 0.05))
         lease.plan_continuation(call)
@@ -107,11 +146,14 @@ def _move(lease: Lease, call: Call) -> Procedure[None]:
     stream = lease.streams[0]
     reply = yield from connecting.exchange(stream, call.continuation, stream.timeout * len(call.suspended))
     lease.continued(call, reply)
-    for old in lease.emptied():
+    for old in (emptied := lease.emptied()):
         yield from asking.let_go(lease, old)
+    if emptied or lease.size == 1:
+        with contextlib.suppress(Crashed, FarmError):  # the next call will find that out
+            yield from asking.end_other_snapshots(lease)
 
 
-def _start_successor(lease: Lease) -> Procedure[bool]:
+def _start_successor(lease: Lease, call: Call) -> Procedure[bool]:
     old = lease.streams[0]
     if not (granted := (yield AskSuccessor(old.farm, old.grant, lease.size > 1))):
         return False
@@ -119,6 +161,7 @@ def _start_successor(lease: Lease) -> Procedure[bool]:
     new = lease.switch(*granted, overlap=overlap)
     if not overlap:
         yield from connecting.disconnect(old)
+    lease.reseed()
     try:
         exact = (yield from asking.build(lease, vacant=True)).exact
     except (FarmError, Crashed) as error:
@@ -133,7 +176,7 @@ def _start_successor(lease: Lease) -> Procedure[bool]:
         yield from asking.let_go(lease, new)  # the envs are still whole where they were
         return False
     lease.forget_changed_spaces()
-    lease.journal.drop_snapshot()
+    lease.journal.drop_snapshots(call.suspended)
     if not exact:
         lease.warn_once(
             "moved to a new worker at a reset. Its np_random and the attributes that you set came along; "
@@ -144,21 +187,22 @@ def _start_successor(lease: Lease) -> Procedure[bool]:
 
 def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
     """Decides whether the call fails, and which episodes are given up so that it cannot crash for ever."""
-    crash, stream, journal = crashed.crash, crashed.stream, lease.journal
-    lease.crashed(call, blame=stream.waiting and crashed.died)
-    culprit = crash.index if crash.index in range(lease.size) else None
+    stream, journal = crashed.stream, lease.journal
+    lease.crashed(call, printable(crashed.crash.cause), blame=stream.waiting and crashed.died)
+    culprit = _culprit(lease, crashed)
     running = set(range(lease.size)) - set(call.suspended if call else ())
+    if not (call or lease.options.recovers):
+        return lease.keep_for_next_call(crashed)
     if call:
         if call.blamed > 1 and journal.fall_back():
             lease.excuse(call)
-        hopeless = call.blamed >= (4 if call.op in STEPS else 2) or call.crashes >= rebuilding.MOST_CRASHES
+        hopeless = call.blamed >= (4 if call.op in STEPS else 2) or call.crashes >= MOST_CRASHES
         if hopeless or (running and not lease.options.recovers):
-            error = crashed.to_error(lease.where(culprit), "The next reset starts a new worker." + _AFRESH)
-            log.warning("%s", error)
-            return lease.fail(call, error)
+            _report(lease, call, crashed)
+            return None
         if call.blamed > 1:  # first give up the episode of the env that was stepping, then all
             journal.forget([culprit] if call.blamed == 2 and culprit is not None else range(lease.size))
-    lost = sorted((lease.first or 0) + index for index in running - journal.replayable(running))
+    lost = sorted((lease.first or 0) + index for index in running - journal.bases.keys())
     if not lost:
         outlook = "A new worker replays its episodes." if running else "A new worker runs its next reset."
     elif len(lost) == len(running):
@@ -168,8 +212,23 @@ def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
     return log.warning("%s", crashed.to_error(lease.where(culprit), outlook))
 
 
+def _report(lease: Lease, call: Call, crashed: Crashed) -> bool:
+    """Fails the call, unless it is a reset of an env that only lay unused. True if it has failed."""
+    if crashed.crash.taken_back and call.op in RESETS:
+        lease.warn_once(f"has a new worker, since its last one {lease.cause}." + _AFRESH)
+        return False
+    where = lease.where(_culprit(lease, crashed))
+    log.warning("%s", error := crashed.to_error(where, "The next reset starts a new worker." + _AFRESH))
+    lease.fail(call, error)
+    return True
+
+
+def _culprit(lease: Lease, crashed: Crashed) -> int | None:
+    return crashed.crash.index if crashed.crash.index in range(lease.size) else None
+
+
 _PROCEDURES: dict[State, Callable[[Lease, Call], Procedure[None]]] = {
     State.RECONNECTING: _reconnect,
     State.MOVING: _move,
-    State.REBUILDING: rebuilding.rebuild,
+    State.REBUILDING: _rebuild,
 }

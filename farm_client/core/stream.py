@@ -127,6 +127,7 @@ def merged_reply(streams: list[Stream]) -> Reply:
         checkpoints={index: state for notes in each for index, state in notes.checkpoints.items()},
         played=[record for notes in each for record in notes.played],
         env_warnings=[warning for notes in each for warning in notes.env_warnings],
+        snapshots={id: indices for notes in each for id, indices in notes.snapshots.items()},
         episodes={index: state for notes in each for index, state in notes.episodes.items()},
         suspended={index: state for notes in each for index, state in notes.suspended.items()},
     )

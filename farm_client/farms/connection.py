@@ -25,13 +25,13 @@ _CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _reached: set[str] = set()
 
 
-def attempts(deadline: float) -> Iterator[None]:
+def attempts(deadline: float, longest_pause: float = 0.25) -> Iterator[None]:
     """Yields at once, then after ever longer pauses with jitter, until the deadline."""
     pause = 0.005
     yield
     while (left := deadline - time.monotonic()) > 0 and not withdrawal.is_made():
         time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))  # spares the trainer's seed
-        pause = min(2 * pause, 0.25)
+        pause = min(2 * pause, longest_pause)
         yield
 
 
@@ -42,9 +42,13 @@ class Connection:
         self.address = address
         self.name, self.location = str(address), (address.ip or address.host, address.port)
         self.down_since: float | None = None
-        self.any_version = False  # for stopping a farm, which an upgrade leaves running
+        self._any_version = False
         self.wires: weakref.WeakSet[Wire] = weakref.WeakSet()  # to its workers
         self.unopened: dict[object, float] = {}  # by ticket: until when a new lease counts without a wire
+
+    def accept_any_version(self) -> None:
+        """For stopping a farm, which an upgrade leaves running."""
+        self._any_version = True
 
     def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
         """One attempt, which takes at most `seconds`."""
@@ -54,7 +58,7 @@ class Connection:
             with self._dial(patience) as raw, self.secure(raw, start + patience) as sock:
                 hello = {"handshake": tokens.choose(self.address, sock), "object": "farm"}
                 version = pyro.version_in(self._exchange(sock, pyro.CONNECT, hello, start + patience))
-                if version != VERSION and not self.any_version:
+                if version != VERSION and not self._any_version:
                     raise ProtocolError(f"Farm {self.name}: {pyro.mismatch(farm=version)}")
                 tokens.remember(self.address)
                 _reached.add(self.name)

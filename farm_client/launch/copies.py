@@ -1,12 +1,13 @@
 """Snapshots of all the leases of an env or a vector: to take, to go back to, and to start from."""
 
+import contextlib
+import secrets
 import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from farm_client.core import restoring
-from farm_client.core.connecting import Crashed
+from farm_client.core import recovery
 from farm_client.core.lease import Call, Lease
 from farm_client.core.options import Options
 from farm_client.core.saved import Saved
@@ -15,25 +16,59 @@ from farm_client.farms.fleet import Fleet
 from farm_client.launch import opening
 from farm_client.launch.opening import FleetDriver
 from farm_client.protocol.errors import CannotSnapshot, FarmError
-from farm_client.protocol.messages import Build, Op, parse
-from farm_client.protocol.values import encode
-from farm_client.support.parallel import in_parallel
+from farm_client.protocol.messages import Build, Op, parse, snapshot_id
+from farm_client.protocol.values import decode, encode
+from farm_client.support.parallel import in_parallel, start_thread
+
+_PAUSE_SECONDS = 0.05
 
 
 def ids(parts: Sequence[Saved]) -> list[str]:
     return [snapshot for saved in parts for snapshot, _ in saved.workers]
 
 
-def save(driver: FleetDriver, keep: float | None) -> list[Saved]:
-    """A part for each lease, or none."""
-    calls = _run(driver, [Call(lease, Op.SNAPSHOT, encode((keep,))) for lease in driver.leases])
-    taken: list[Saved] = [saved for call in calls for saved in call.results]
+def snapshot_call(lease: Lease, keep: float | None) -> Call:
+    return Call(lease, Op.SNAPSHOT, encode((keep, secrets.token_hex(16))))
+
+
+def possible_ids(calls: Sequence[Call]) -> set[str]:
+    """Of all that these calls may have taken. A worker may die after its fork, and before its reply."""
+    return {
+        snapshot_id(short, worker, decode(call.message)[1])
+        for call in calls
+        for _, worker, short in list(call.lease.workers)
+    }
+
+
+def leftovers(calls: Sequence[Call], parts: Sequence[Saved]) -> list[str]:
+    """The snapshots of these finished calls that are not in `parts`."""
+    doubtful = [call for call in calls if call.crashes or call.errors]
+    return list(possible_ids(doubtful).difference(ids(parts)))
+
+
+def discard(driver: FleetDriver, calls: list[Call]) -> None:
+    """Frees the snapshots that these calls have taken, or will take once they have run."""
+
+    def close_when_done() -> None:
+        with contextlib.suppress(FarmError):  # the env has been closed
+            driver.pump()
+            while any(call.queued and not call.done for call in calls):
+                time.sleep(_PAUSE_SECONDS)
+                driver.pump()
+        snapshots.close(driver.fleet, list(possible_ids(calls)))
+
+    close_when_done() if all(call.done for call in calls) else start_thread(close_when_done)
+
+
+def save(driver: FleetDriver, calls: list[Call]) -> list[Saved]:
+    """A part for each lease. If it raises, `discard` the calls."""
+    taken: list[Saved] = [saved for call in _run(driver, calls) for saved in call.results]
     if error := next(filter(None, map(refusal, calls)), None):
-        snapshots.close(driver.fleet, ids(taken))
         raise error
     # A lease that is saved as its history has no use for a snapshot that holds only some of its envs.
-    snapshots.close(driver.fleet, ids([saved for saved in taken if saved.history]))
-    return [replace(saved, workers=[]) if saved.history else saved for saved in taken]
+    parts = [replace(saved, workers=[]) if saved.history else saved for saved in taken]
+    snapshots.close(driver.fleet, leftovers(calls, parts))
+    return parts
 
 
 def restore(driver: FleetDriver, parts: Sequence[Saved]) -> None:
@@ -67,10 +102,7 @@ def start(fleet: Fleet, parts: Sequence[Saved], options: Options, count: int) ->
 
     def resume(number: int) -> None:
         lease = leases[number]
-        try:
-            drivers[number // len(parts)].runners[lease].run(restoring.resume(lease, wanted[number]))
-        except Crashed as crashed:
-            raise crashed.to_error(lease.where()) from None
+        drivers[number // len(parts)].runners[lease].run(recovery.resume(lease, wanted[number]))
 
     try:
         in_parallel(resume, range(len(leases)), fail_fast=True)

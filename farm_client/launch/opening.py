@@ -61,8 +61,7 @@ def started(driver: FleetDriver) -> FleetDriver:
                 lease.warn_once(f"runs another version of {names} than env 0. Send it with py_modules.")
         if first.options.forward_output:
             output.forward(driver.leases)
-        if first.options.recovers:
-            watchdog.watch(driver)
+        watchdog.watch(driver)
         driver.issue_warnings()
     return driver
 
@@ -85,8 +84,7 @@ def attach_lease(fleet: Fleet, lease_id: str, options: Options) -> FleetDriver:
         driver.runners[lease].run(recovery.attach(lease))
     except Crashed as crashed:
         raise crashed.to_error(lease.where()) from None
-    bind_spaces(driver)
-    return driver
+    return started(driver)
 
 
 @contextlib.contextmanager

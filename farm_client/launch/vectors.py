@@ -79,5 +79,9 @@ def native(fleet: Fleet, wanted: Wanted, options: Options) -> Plan:
         own = {"num_envs": size, "seed": seed + first, "first": first}
         if mode is not AutoresetMode.NEXT_STEP:
             own["autoreset_mode"] = mode.value
-        builds.append(Build([recipes.write(WithApi("native", env), (), kwargs | own)]))
+        builds.append(
+            Build(
+                [recipes.write(WithApi("native", env), (), kwargs | own)], track=options.on_crash == "replay"
+            )
+        )
     return builds, sizes

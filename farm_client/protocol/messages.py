@@ -1,5 +1,6 @@
 """The vocabulary of a stream, and the records that the daemon hands to clients."""
 
+import hashlib
 import sys
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -48,6 +49,7 @@ class Op:
     ROLLOUT = 27
     AHEAD = 28  # has no reply: the next request will be this ROLLOUT, which may start as soon as it can
     PLAY = 29  # only in a journal: the steps of a ROLLOUT
+    KEEP_SNAPSHOTS = 30
 
 
 STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH, Op.ROLLOUT})
@@ -75,6 +77,11 @@ def fields(record: Struct) -> dict[str, Any]:
         else value
         for name, value in zip(record.__struct_encode_fields__, msgspec.structs.astuple(record), strict=True)
     }
+
+
+def snapshot_id(lease: str, worker: str, key: str) -> str:
+    """Of the one that SNAPSHOT takes. So a holder can close it even if the reply never comes."""
+    return f"s{lease[:8]}{hashlib.sha256(f'{worker} {key}'.encode()).hexdigest()[:40]}"
 
 
 class Hello(Struct, frozen=True):
@@ -170,7 +177,7 @@ class Notes(Struct):
     # One env's "observation_space" or "action_space", if the request replaced, changed or seeded it.
     # A part that was not seeded comes with no generator.
     spaces: dict[str, Any] = {}
-    snapshot: str | None = None  # the id of one that was taken just before this request
+    snapshots: dict[str, list[int]] = {}  # by id, with its envs: one that was taken just before this request
     # Checkpoints, taken at a reset, of envs that may keep more across episodes than these hold.
     episodes: dict[int, bytes] = {}
     env_warnings: list[EnvWarning] = []  # `warnings` are the farm's own
@@ -205,6 +212,7 @@ class Crash(Struct, frozen=True):
     index: int | None = None  # the env that was running, if a call was
     log: str = ""
     time: float = 0.0
+    taken_back: bool = False  # it was unused, and others waited
 
 
 class Grant(Struct, frozen=True):

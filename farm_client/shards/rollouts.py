@@ -63,22 +63,25 @@ class _Plan:
         request = RolloutRequest(self._key, counts, self._assignment, self._recipes, parts, self._until_end)
         return encode(fields(request), "policy")
 
-    def following(self, results: list[Any]) -> Message | None:
-        left, lacks_parts = self._left(results)
-        return self.message(left, () if lacks_parts else self.parts) if any(left) else None
+    def work_left(self, results: list[Any]) -> int:
+        return sum(self._left(results))
+
+    def following(self, results: list[Any], *, stalled: bool) -> Message:
+        """A worker that lacks a part of the policy does nothing."""
+        return self.message(self._left(results), () if stalled else self.parts)
 
     def after_crash(self, results: list[Any]) -> tuple[Message, bool]:
         shrinks, self._most = self._most > 1, math.ceil(self._most / _SHRINK)
-        return self.message(self._left(results)[0]), shrinks
+        return self.message(self._left(results)), shrinks
 
-    def _left(self, results: list[Any]) -> tuple[list[int], bool]:
+    def _left(self, results: list[Any]) -> list[int]:
         left, each = np.array(self._steps), [as_played(result, len(self._steps)) for result in results]
         for outcomes in (one for played in each for one in played.outcomes):
             left[outcomes.indices] -= outcomes.steps
             if self._until_end:
                 ended = outcomes.flags.reshape(-1, len(outcomes.indices)).any(0)
                 left[np.array(outcomes.indices)[ended]] = 0
-        return left.clip(0).tolist(), any(played.lacks_parts for played in each[-2:])
+        return [max(count, 0) for count in left.tolist()]
 
 
 class Rollouts:

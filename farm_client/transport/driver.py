@@ -96,6 +96,13 @@ class Driver:
                     if self._turn(math.inf) and any(map(_has_crashed, calls)):
                         return
 
+    def wait_until(self, calls: Sequence[Call], deadline: float) -> bool:
+        """Whether all are done by then."""
+        self.poll(0)
+        while not (done := all(call.done for call in calls)) and monotonic() < deadline:
+            self.poll(deadline)
+        return done
+
     def start(self, op: int, message: Message, timeouts: int = 1) -> Call:
         """Submits a call on the first lease, which is the only one of a single env."""
         self.submit([call := Call(self.leases[0], op, message, timeouts)])
@@ -212,7 +219,7 @@ class Driver:
                 lease.check(self._polled)
                 if lease.calls:
                     self._send(lease, now)
-                if lease.needs_procedure and (lease.calls or (unattended and lease.options.recovers)):
+                if lease.needs_procedure and (lease.calls or unattended):
                     self._recoveries[lease] = Recovery(lease, self.runners[lease])
             if lease in self._recoveries:
                 self._recoveries[lease].start()

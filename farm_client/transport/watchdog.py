@@ -1,7 +1,7 @@
-"""One thread that attends to the envs which recover from crashes, while their trainer is busy elsewhere.
+"""One thread that attends to envs while their trainer is busy elsewhere.
 
 A farm frees what a silent holder has. So a stream that breaks during a long update is reconnected then, and
-if a worker dies, the farm is told that its holder still wants the reservation.
+if a worker dies, the farm is told that its holder still wants its reservation and its snapshots.
 """
 
 import contextlib

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import iterate
 
 import farm_client
 from collector_sims import Counter, Nested
-from harness import assert_same, wait_until
+from harness import CRASHED, assert_same, wait_until
 
 MODES = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
 
@@ -317,7 +317,7 @@ def test_a_death_that_truncates_ends_the_segment_and_collecting_goes_on(counters
     with farm_client.collect(envs, always(0), options={"count": 10}) as segments:
         cut, following = take(segments, 2)
     assert (counts([cut]), cut.next_observation, list(cut.rewards)) == ([10, 11, 12], 12, [1, 1, 0])
-    assert (cut.terminated, cut.truncated, cut.infos[-1]) == (False, True, {"env_crashed": True})
+    assert (cut.terminated, cut.truncated, cut.infos[-1]) == (False, True, CRASHED)
     assert counts([following]) == [0, 1, 2, 3, 4]
 
 

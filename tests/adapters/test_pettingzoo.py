@@ -11,7 +11,7 @@ import pytest
 
 import farm_client
 from farm_client.support.extras import install_command
-from harness import Box, assert_same
+from harness import CRASHED, Box, assert_same
 
 pytestmark = [
     pytest.mark.slow,
@@ -232,9 +232,7 @@ def test_a_crash_truncates_every_agent_of_a_parallel_game(box, parallel):
         last = game.step(actions)[0]
         kill(box, game)
         each = partial(dict.fromkeys, actions)
-        assert_same(
-            game.step(actions), (last, each(0.0), each(False), each(True), each({"env_crashed": True}))
-        )
+        assert_same(game.step(actions), (last, each(0.0), each(False), each(True), each(CRASHED)))
         assert game.agents == []
         step_alike(game, local(RPS).parallel_env(), 0)
 
@@ -251,7 +249,7 @@ def test_a_crash_gives_every_agent_of_a_turn_based_game_its_last_turn(box, aec, 
             observation, *ends[agent] = game.last()
             assert observation in game.observation_space(agent)
             game.step(None)
-        assert ends == {agent: [0, False, True, {"env_crashed": True}] for agent in game.possible_agents}
+        assert ends == {agent: [0, False, True, CRASHED] for agent in game.possible_agents}
         take_turns_alike(game, local(TICTACTOE).env(), 0)
 
 

@@ -23,7 +23,7 @@ def test_a_client_can_ask_whether_an_env_may_share_a_process(holder):
 
 def test_a_client_can_build_an_env_and_have_it_described_again(holder):
     built = holder.build(recipe(render_mode="rgb_array", max_episode_steps=9))
-    for description in (built, holder.one(Op.DESCRIBE, ())):
+    for description in (built, holder.ask(Op.DESCRIBE, ())[0]):
         assert description["action_space"] == Tagged(20, [None, "Discrete", 3, 0, "int64"])
         assert description["observation_space"].items[1] == "Box"
         assert (description["metadata"], description["render_mode"]) == (Probe.metadata, "rgb_array")

@@ -53,15 +53,17 @@ def test_a_replay_gives_each_env_only_the_calls_from_its_first_number(take_lease
 def test_a_client_can_give_up_a_lost_episode(holder):
     seen = np.array([1.5, 2.0])
     holder.build(vacant=True)
-    assert holder.ask(Op.LOSE, ({0: ({"drift": 0.5}, (seen, False))},)) == []
-    assert_same(holder.one(Op.STEP, 1), (seen, 0.0, False, True, {"env_crashed": True}))
+    assert holder.ask(Op.LOSE, ({0: ({"drift": 0.5}, (seen, False))}, "died", True)) == []
+    assert_same(
+        holder.one(Op.STEP, 1), (seen, 0.0, False, True, {"env_crashed": True, "crash_cause": "died"})
+    )
     assert holder.call("drift") == 0.5
     assert_same(holder.reset(0), Probe().reset(seed=0))
 
 
 def test_an_env_that_was_lost_before_any_observation_needs_a_reset(holder):
     holder.build(vacant=True)
-    holder.ask(Op.LOSE, ({0: ({}, None)},))
+    holder.ask(Op.LOSE, ({0: ({}, None)}, "died", True))
     results, (failure,) = holder.attempt(Op.STEP, 1)
     assert (results, failure["type_name"]) == ([], "ResetNeeded")
 

@@ -22,7 +22,7 @@ def greeted(holder, grant):
 def test_a_client_can_go_back_to_a_snapshot_and_lease_a_copy_of_it(control, holder):
     local, described = Probe(), holder.build()
     assert_same(holder.reset(0), local.reset(seed=0))
-    (snapshot, indices), expected = holder.one(Op.SNAPSHOT, (None,)), local.step(1)
+    (snapshot, indices), expected = holder.one(Op.SNAPSHOT, (None, secrets.token_hex(16))), local.step(1)
     assert indices == [0] and control.check_snapshot(id=snapshot) is None
     assert_same(holder.one(Op.STEP, 1), expected)
 
@@ -51,7 +51,7 @@ def test_a_client_can_replay_from_the_snapshot_that_a_note_names(control, holder
     assert_same(holder.reset(0), local.reset(seed=0))
     for _ in range(12):
         assert_same(holder.one(Op.STEP, 1)[0], local.step(1)[0])
-        base = (holder.number, holder.notes["snapshot"]) if holder.notes.get("snapshot") else base
+        base = (holder.number, *holder.notes["snapshots"]) if holder.notes.get("snapshots") else base
         journal += [(holder.number, int(Op.STEP), *values.encode(1))] if base else []
     grant = control.replace(
         id=holder.id, worker=holder.worker, protocol=VERSION, timeout=30, snapshot=base[1]
@@ -74,5 +74,5 @@ def test_a_flat_step_ends_with_its_digest(holder, take_lease):
 @pytest.mark.parametrize("keep", [0, -1.0, "60", float("nan")])
 def test_a_bad_keep_is_refused(holder, keep):
     holder.build()
-    results, (failure,) = holder.attempt(Op.SNAPSHOT, (keep,))
+    results, (failure,) = holder.attempt(Op.SNAPSHOT, (keep, secrets.token_hex(16)))
     assert (results, failure["error"]) == ([], "ProtocolError")

@@ -161,7 +161,7 @@ def test_an_idle_lease_is_taken_back_only_for_someone_who_waits(serve):
         with pytest.raises(FarmFull):
             farm_client.make("CartPole-v1", box.address, acquire_timeout=0)
         with farm_client.make("CartPole-v1", box.address) as taker:
-            with pytest.raises(LeaseLost, match="--idle-timeout"):
+            with pytest.raises(farm_client.EnvCrashed, match="--idle-timeout"):
                 idle.step(0)
             play_alike(taker, gymnasium.make("CartPole-v1"), 5)
 

@@ -11,7 +11,7 @@ import pytest
 
 from daemon_sims import take
 from farm_client import EnvCrashed, FarmFull, make, make_vec
-from harness import TOKEN, Box, assert_same, play_alike, wait_until
+from harness import CRASHED, TOKEN, Box, assert_same, play_alike, wait_until
 from namespaces import Host, isolated, private_hosts_file
 
 CARTPOLE = "CartPole-v1"
@@ -91,7 +91,7 @@ def test_the_envs_of_a_lost_box_move_as_on_crash_says(serve, refuge, file):
         assert isinstance(raised, EnvCrashed)
         assert f"127.0.0.1:{box.port}" in str(raised)
         assert_same(truncated[0], last)
-        assert truncated[1:] == (0, False, True, {"env_crashed": True})
+        assert truncated[1:] == (0, False, True, CRASHED)
         assert_same(replayed, local.step(1))
         for env in envs:
             play_alike(env, local, 30)

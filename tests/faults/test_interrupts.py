@@ -22,7 +22,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 STEP_PATH = {
-    "core/history.py", "core/lease.py", "core/stream.py", "protocol/columns.py", "protocol/frames.py",
+    "core/journal.py", "core/lease.py", "core/stream.py", "protocol/columns.py", "protocol/frames.py",
     "protocol/replies.py", "transport/driver.py", "transport/polling.py", "transport/wire.py",
 }  # fmt: skip
 VECTOR_PATH = STEP_PATH | {"vector.py", "shards/shard.py", "protocol/batch.py", "protocol/infos.py"}

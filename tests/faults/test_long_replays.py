@@ -10,7 +10,7 @@ import pytest
 
 import farm_client
 from forking_sims import DiesOfLeak, Global
-from harness import Relay, assert_same, play_alike, sync, wait_until
+from harness import CRASHED, Relay, assert_same, play_alike, sync, wait_until
 from sims import Walk
 
 pytestmark = pytest.mark.slow
@@ -117,7 +117,7 @@ def test_a_restored_env_that_loses_its_snapshot_too_is_truncated_and_the_log_say
             process.kill()
         wait_until(lambda: not box.processes("snapshots"))
         kill_worker(box)
-        assert env.step(0)[4] == {"env_crashed": True}
+        assert env.step(0)[4] == CRASHED
     assert "the snapshot for its replay is gone too, so its episodes end" in caplog.text
 
 
@@ -146,7 +146,7 @@ def test_an_episode_that_does_not_fit_the_deadline_is_truncated(box, caplog):
         for _ in range(150):
             env.step(0)
         kill_worker(box)
-        assert env.step(0)[3:] == (True, {"env_crashed": True})
+        assert env.step(0)[3:] == (True, CRASHED)
     assert "Raise call_timeout to wait for it" in caplog.text
 
 

@@ -16,7 +16,17 @@ from farm_client import EnvError, FarmFull, LeaseLost
 from farm_client.core.lease import Lease
 from farm_client.protocol.messages import Op
 from forking_sims import Outside
-from harness import Relay, assert_same, clean_environment, is_alive, learn, play_alike, sync, wait_until
+from harness import (
+    CRASHED,
+    Relay,
+    assert_same,
+    clean_environment,
+    is_alive,
+    learn,
+    play_alike,
+    sync,
+    wait_until,
+)
 from sims import Walk, fail_on_one, fresh
 
 
@@ -61,8 +71,9 @@ def test_the_room_of_a_dead_worker_is_taken_back_from_a_holder_that_stays_idle(s
     box = serve("--workers", 1, "--idle-timeout", 2)
     with farm_client.make("CartPole-v1", box.address, on_crash="replay") as env:
         os.kill(box.pid_of(env), signal.SIGKILL)
-        with farm_client.make("CartPole-v1", box.address), pytest.raises(LeaseLost, match="--idle-timeout"):
-            env.reset()
+        with farm_client.make("CartPole-v1", box.address, acquire_timeout=30) as other:
+            assert box.pid_of(other)
+        play_alike(env, gymnasium.make("CartPole-v1"), 3)
 
 
 @pytest.mark.slow
@@ -126,7 +137,7 @@ def test_a_journal_that_overflows_is_reported_at_once_and_the_next_crash_truly(a
                 env.step(0)
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not is_alive(pid))
-        assert env.step(0)[4] == {"env_crashed": True}
+        assert env.step(0)[4] == CRASHED
     assert len(caught) == 1 and "episodes end" in caplog.text and "replays" not in caplog.text
 
 

@@ -16,7 +16,7 @@ from gymnasium.wrappers import AtariPreprocessing, NormalizeReward
 
 import farm_client
 from farm_client import EnvCrashed, EnvError, EnvTimeout
-from harness import Box, assert_same, is_alive, play_alike, wait_until
+from harness import CRASHED, Box, assert_same, is_alive, play_alike, wait_until
 from sims import Walk
 
 gymnasium.register_envs(ale_py)
@@ -43,7 +43,7 @@ def killing_at(box, *steps):
 
 
 def is_truncation(step, observation):
-    assert_same(step, (observation, 0.0, False, True, {"env_crashed": True}))
+    assert_same(step, (observation, 0.0, False, True, CRASHED))
     return True
 
 

@@ -9,7 +9,7 @@ import pytest
 import farm
 import farm_client
 from farm_client import EnvCrashed
-from harness import Box, assert_same, is_alive, learn, wait_until
+from harness import CRASHED, Box, assert_same, is_alive, learn, wait_until
 from hungry_sims import Hungry
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def test_a_detached_grandchild_counts_and_dies_too(box):
         env.reset()
         helper = env.call("take_in_a_detached_grandchild", 200)
         wait_until(lambda: not is_alive(helper))
-        assert env.step(0)[3:] == (True, {"env_crashed": True})
+        assert env.step(0)[3:] == (True, CRASHED)
         assert re.fullmatch(CAUSE, box.status()["crashes"][-1]["cause"])
 
 
@@ -88,7 +88,7 @@ def test_a_replay_that_passes_the_limit_again_ends_the_episode(box):
                 break
         else:
             wait_until(lambda: not is_alive(pid))
-            assert env.step(0)[3:] == (True, {"env_crashed": True})
+            assert env.step(0)[3:] == (True, CRASHED)
         assert box.status()["deaths"] - deaths <= 6
         assert_same(env.reset(seed=1), Hungry().reset(seed=1))
 

@@ -19,7 +19,7 @@ from gymnasium.error import ResetNeeded
 
 import farm_client
 from farm_client import EnvError, FarmUnavailable, LeaseLost, LimitExceeded, Opaque, ProtocolError, UnknownEnv
-from harness import TOKEN, assert_same, play_alike
+from harness import CRASHED, TOKEN, assert_same, play_alike
 from sims import AddOne, Walk, fresh
 
 
@@ -248,7 +248,7 @@ def test_an_episode_that_a_crash_truncates_keeps_its_last_frame(make, reusing_bo
     os.kill(reusing_box.pid_of(env), signal.SIGKILL)
     if noticed_in == "render":
         assert_same(env.render(), last)
-    assert env.step(0)[3:] == (True, {"env_crashed": True})
+    assert env.step(0)[3:] == (True, CRASHED)
     assert_same(env.render(), last)
     env.reset(seed=1)
     assert not np.array_equal(env.render(), last)
@@ -258,7 +258,7 @@ def test_a_crash_that_truncates_does_not_raise_from_the_window(make, reusing_box
     env = make("CartPole-v1", render_mode="human", on_crash="truncate")
     env.reset()
     os.kill(reusing_box.pid_of(env), signal.SIGKILL)
-    assert env.step(0)[3:] == (True, {"env_crashed": True})
+    assert env.step(0)[3:] == (True, CRASHED)
 
 
 def test_an_error_in_render_is_not_hidden_by_an_earlier_frame(make):

@@ -16,7 +16,7 @@ from gymnasium.wrappers import NormalizeObservation
 import agent_sims
 import farm_client
 import forking_sims
-from harness import TOKEN, assert_same, sync, wait_until
+from harness import CRASHED, TOKEN, assert_same, sync, wait_until
 from sims import Walk
 
 slow = pytest.mark.slow
@@ -227,7 +227,7 @@ def test_a_restore_mends_a_crash_and_a_later_crash_is_handled_as_usual(shared_bo
             with pytest.raises(farm_client.EnvCrashed):
                 env.step(0)
         elif on_crash == "truncate":
-            assert_same(env.step(0), (last[0], 0.0, False, True, {"env_crashed": True}))
+            assert_same(env.step(0), (last[0], 0.0, False, True, CRASHED))
         else:
             assert_same(play(env, actions_for(env, 1)), expected)
 

@@ -12,6 +12,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import ANY
 
 import gymnasium
 import numpy as np
@@ -49,8 +50,13 @@ def is_alive(pid):
         return False
 
 
+CRASHED = {"env_crashed": True, "crash_cause": ANY}  # the info of a step that a crash has truncated
+
+
 def assert_same(actual, expected, path="value"):
     """The same types and the same bits, all the way down."""
+    if expected is ANY:
+        return
     assert type(actual) is type(expected), f"{path}: {type(actual)} is not {type(expected)}"
     if isinstance(expected, dict):
         assert list(actual) == list(expected), f"{path}: keys differ"

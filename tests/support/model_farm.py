@@ -15,10 +15,11 @@ from gymnasium import spaces
 from farm_client.core import effects
 from farm_client.protocol.errors import Failure, FarmUnavailable, SnapshotLost
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import Crash, Description, Grant, Notes, Op, fields
+from farm_client.protocol.messages import Crash, Description, Grant, Notes, Op, Recipe, fields
 from farm_client.protocol.replies import decode_actions, encode_reply
-from farm_client.protocol.values import Message, decode, encode
+from farm_client.protocol.values import Message, decode, dumps, encode
 
+RECIPE = dumps(fields(Recipe("Sum")))
 SPACE = spaces.Discrete(1 << 32)
 
 
@@ -44,7 +45,7 @@ class Worker:
     def __init__(self, farm, snapshot=None):
         self.farm, self.alive, self.due = farm, True, False
         self.number, self.reply, self.connection = 0, None, None
-        self.envs, self.size, self.track, self.base = copy.deepcopy(snapshot) or ({}, 0, False, None)
+        self.envs, self.size, self.track, self.bases = copy.deepcopy(snapshot) or ({}, 0, False, [None] * 2)
 
     def answer(self, op, number, message):
         assert number >= self.number, "request numbers must rise"
@@ -60,7 +61,11 @@ class Worker:
 
     def _run(self, op, message):
         if op == Op.STEP_BATCH:
-            if self.farm.snapshots_every and self.number % self.farm.snapshots_every == 0:
+            if (
+                self.farm.snapshots_every
+                and self.number % self.farm.snapshots_every == 0
+                and len(self.envs) == self.size
+            ):
                 self._snapshot_for_replay()
             return self._step(decode_actions(message)[0].tolist(), list(self.envs))
         match op, *decode(message):
@@ -81,12 +86,15 @@ class Worker:
                 return [(self._describe(), None)] if describe else []
             case Op.RESTORE, states:
                 self.envs |= {index: _restored(state) for index, state in states.items()}
+            case Op.KEEP_SNAPSHOTS, names:
+                self.farm.end_replay_snapshots(but=names)
             case Op.REPLAY, starts, requests:
+                self.envs = {index: self.envs[index] for index in starts}
                 for number, _, tree, blob in requests:
                     reached = [index for index, start in starts.items() if start <= number]
                     self._step(decode_actions(Message(tree, blob))[0].tolist(), reached, replaying=True)
                 self.notes = Notes()
-            case Op.LOSE, lost:
+            case Op.LOSE, lost, _, _:
                 for index, (_, seen) in lost.items():
                     self.envs[index] = Env()
                     self.envs[index].lost = int(seen[0]) if seen and not seen[1] else None
@@ -122,18 +130,18 @@ class Worker:
         return self._batch(rows)
 
     def _describe(self):
-        return fields(Description(SPACE, SPACE, {}, None, None, [b""] * self.size, self.farm.exact))
+        return fields(Description(SPACE, SPACE, {}, None, None, [RECIPE] * self.size, self.farm.exact))
 
     def _freeze(self, name):
-        self.farm.snapshots[name] = copy.deepcopy((self.envs, self.size, self.track, self.base))
+        self.farm.snapshots[name] = copy.deepcopy((self.envs, self.size, self.track, self.bases))
         return name
 
     def _snapshot_for_replay(self):
-        """As a real worker does, it ends all the earlier ones but the last."""
-        if self.track and self.farm.forks and len(self.envs) == self.size:
-            self.farm.end_replay_snapshots(but=self.base)
-            self.base = self.farm.new_name("r")
-            self.notes.snapshot = self._freeze(self.base)
+        """As a real worker does, it ends its earlier ones but the last."""
+        if self.track and self.farm.forks:
+            self.farm.snapshots.pop(self.bases[0], None)
+            self.bases = [self.bases[1], self.farm.new_name("r")]
+            self.notes.snapshots[self._freeze(self.bases[1])] = list(self.envs)
 
     def _checkpoint(self, indices):
         self.notes.checkpoints |= {index: _saved(self.envs[index]) for index in indices if self.track}
@@ -220,8 +228,8 @@ class ModelFarm:
         self.held[name] = Worker(self, snapshot and self.snapshots[snapshot])
         return self._ticket(name)
 
-    def end_replay_snapshots(self, but=None):
-        self.snapshots = {name: one for name, one in self.snapshots.items() if name[0] != "r" or name == but}
+    def end_replay_snapshots(self, but=()):
+        self.snapshots = {name: one for name, one in self.snapshots.items() if name[0] != "r" or name in but}
 
     def perform(self, effect):
         match effect:
@@ -242,9 +250,10 @@ class ModelFarm:
                 self._reach_daemon()
                 self.held[grant.worker].alive &= not kill
                 return self._ticket(grant.worker)
-            case effects.Replace():
+            case effects.Replace(reason=reason):
                 self._reach_daemon()
-                self.held.clear()
+                if reason != "overlap":
+                    self.held.clear()
                 return self, self.grant()
             case effects.Fork(_, _, snapshot, reason, _):
                 self._reach_daemon()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from farm_client import EnvCrashed, FarmError, FarmUnavailable, LeaseLost, SnapshotLost
-from farm_client.core import recovery, restoring
+from farm_client.core import recovery
 from farm_client.core.lease import Call, Lease
 from farm_client.core.options import Options
 from farm_client.core.states import TRANSITIONS, Event, State
@@ -19,7 +19,7 @@ from farm_client.protocol.replies import encode_actions, encode_reply
 from farm_client.protocol.values import encode
 from harness import ROOT
 from interrupts import interrupt, run_with
-from model_farm import ModelFarm
+from model_farm import RECIPE, ModelFarm
 
 CUTS = ["lose the request", "lose the reply", "stay silent"]
 DEATHS = ["die", "die before replying"]
@@ -33,7 +33,7 @@ class Run:
     def __init__(self, seed, on_crash, size=3, faults=(), deaths_per_call=0, farm=None, **options):
         self.random, self.faults, self.deaths_left = random.Random(seed), [], 0
         self.farm, self.deaths_per_call = ModelFarm(self.fault, **farm or {}), deaths_per_call
-        build = Build([b""] * size, track=on_crash == "replay")
+        build = Build([RECIPE] * size, track=on_crash == "replay")
         self.lease = Lease(self.farm, self.farm.grant(), build, Options(on_crash=on_crash, **options), 0)
         self.run(recovery.start(self.lease))
         self.faults, self.transferring = faults, False
@@ -83,7 +83,7 @@ class Run:
             self.deaths_per_call,
         )
         self.faults = [fault for fault in faults if fault != "daemon down"]  # `resume` would just raise
-        self.run(restoring.resume(self.lease, saved))
+        self.run(recovery.resume(self.lease, saved))
         self.faults = faults
 
     def finish(self, call):
@@ -185,10 +185,8 @@ def test_replay_hides_crashes_too_and_every_transition_is_taken(size, monkeypatc
     )
     for seed in range(40):
         play_alike(Run(seed, "replay", size, [*HARMLESS, *DEATHS, "recycle"], 1))
-    # Packed envs that move after a restore have no base for a replay until their next reset.
-    faults = [*HARMLESS, *DEATHS, *["recycle"] * (size == 1)]
     for seed in range(20):
-        play_alike(Run(seed, "replay", size, faults, 1), going_back=True)
+        play_alike(Run(seed, "replay", size, [*HARMLESS, *DEATHS, "recycle"], 1), going_back=True)
     assert taken >= {key for key, after in TRANSITIONS.items() if after is not State.CLOSED}
 
 

@@ -103,7 +103,7 @@ def test_a_token_at_its_quota_takes_back_its_own_idle_lease_and_no_other():
     lab = Lab(8, a=1)
     (other,), (own,), waiting = lab.ask("b").leases, lab.ask("a").leases, lab.ask("a")
     lab.pool.advance({other.worker: Activity(), own.worker: Activity(quiet_since=5)}, 200)
-    assert list(lab.pool.leases.values()) == [other, *waiting.leases] and waiting.admitted
+    assert (other.reserved, own.reserved, own.crash.taken_back) == (True, False, True) and waiting.admitted
 
 
 def test_one_tokens_waiting_requests_leave_room_in_the_queue_for_others():

@@ -30,7 +30,7 @@ MALFORMED = [
     (Op.SPACE, (0, "sample", ()), "custom space 0"),
     (Op.RESTORE, ({0: 1},), "Expected `bytes`"),
     (Op.REPLAY, ({}, [(0, Op.BUILD, b"", b"")]), "journal"),
-    (Op.LOSE, ({0: ()},), "length 2"),
+    (Op.LOSE, ({0: ()}, "died", True), "length 2"),
     (Op.CONTINUE, ({3: b""}, Op.RESET), "names env 3"),
     (Op.BUILD, ({"recipes": [b""]},), "built already"),
     (99, (), "does not know request 99"),

@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec.structs import replace
-
 from farm.worker.config import Config
 from farm.worker.envs.stand_ins import with_stand_ins
 from farm.worker.process import status_block
@@ -65,8 +63,8 @@ class Context:
         checkpointed, self._checkpointed = self._checkpointed, set()
         return checkpointed
 
-    def offer_snapshot(self, snapshot_id: str) -> None:
-        self.notes = replace(self.note(), snapshot=snapshot_id)
+    def offer_snapshot(self, snapshot_id: str, indices: list[int]) -> None:
+        self.note().snapshots[snapshot_id] = indices
 
     def clear_notes(self) -> None:
         self.notes = None

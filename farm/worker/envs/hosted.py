@@ -37,6 +37,7 @@ class Phase(enum.Enum):
 _RUNNING, _ENDED = Phase.RUNNING, Phase.ENDED
 _ABSENT = (Phase.VACANT, Phase.SUSPENDED, Phase.AHEAD)
 _NO_OUTCOME: Step = (0.0, False, False, {})
+_AS_BUILT = ("spec", "metadata", "render_mode", "observation_space", "action_space")
 _last_of = operator.attrgetter("last")
 
 
@@ -60,6 +61,8 @@ class Hosted:
         self._policy_seed: int | None = None  # for that memory, which most envs never need
         self._steps_played = 0  # of a rollout, before the checkpoint that this env was restored from
         self._has_had_episode = False  # since its last checkpoint
+        self._crash_cause = ""  # of the crash that it has not been reset since
+        self._lacks_state = False  # that crash took what the holder's resets and calls had done
         self._has_checks = known.is_known(env)  # steps still pass through Gymnasium's checking wrappers
         self._play: Callable[[Any], Step] = self._play_tracked if context.track else env.step
         if not vacant:
@@ -79,7 +82,8 @@ class Hosted:
             assert self.last
             # The holder never resets a native vector env, which it expects to reset itself.
             self.phase = _ENDED if self.simulator.batched else Phase.UNSTARTED
-            return self.simulator.filler(self.last[0], {"env_crashed": True}, truncated=True)
+            info = {"env_crashed": True, "crash_cause": self._crash_cause}
+            return self.simulator.filler(self.last[0], info, truncated=True)
         if self.phase is Phase.UNSTARTED:
             raise gymnasium.error.ResetNeeded("Cannot call env.step() before calling env.reset()")
         raise Absent
@@ -93,15 +97,25 @@ class Hosted:
             raise Absent
         return self._reset(seed, options, outcome)
 
+    def get(self, name: str) -> Any:
+        value = checkpoint.get_attribute(self.env, name)
+        if not (callable(value) or name in self.carryover.assigned or name.split(".")[-1] in _AS_BUILT):
+            self._check_has_state()
+        return value
+
+    def assigned(self) -> dict[str, Any]:
+        return checkpoint.attribute_values(self.env, self.carryover.assigned)
+
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A method's result, or the value of any other attribute."""
-        value = checkpoint.get_attribute(self.env, name)
-        if not callable(value):
+        if not callable(value := self.get(name)):
             return value
+        self._check_has_state()
         self.carryover.note_call(name)  # first, since it may change something and then raise
         return event_loop.awaited(value(*args, **kwargs))
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        self._check_has_state()
         self.carryover.spoil("a function that you applied")
         return event_loop.awaited(function(self.simulator.as_made(), *args))
 
@@ -144,7 +158,9 @@ class Hosted:
         if "digest" in saved:  # so that the digest runs on, as it did
             self.carryover.spoil("an earlier call")
         if "lost" in saved:
-            self._mark_lost(saved["lost"])
+            self._mark_lost(
+                saved["lost"], *saved.get("crash", ("crashed", True))
+            )  # a stored history has none
         if "reset" in saved:
             seed, options = saved["reset"]
             with self._context.replay():  # the holder has this checkpoint already
@@ -157,13 +173,22 @@ class Hosted:
         elif self.present:
             self._leave(Phase.AHEAD)
 
-    def lose(self, attributes: dict[str, Any], seen: tuple[Any, bool] | None) -> None:
+    def vacate(self) -> None:
+        self._leave(Phase.VACANT)
+
+    def lose(self, attributes: dict[str, Any], seen: tuple[Any, bool] | None, cause: str, used: bool) -> None:
         """Its episode died with another worker. `seen` is the last observation, and whether it was final."""
         self._restore_state({"attributes": attributes, "policy": (None, None)})
-        self._mark_lost(seen)
-        self._send_checkpoint(lost=seen)
+        self._mark_lost(seen, cause, used)
+        self._send_checkpoint(lost=seen, crash=(cause, used))
         if seen is not None:
             self._tell_of_starting_over(None)
+
+    def _check_has_state(self) -> None:
+        if self._lacks_state:
+            raise gymnasium.error.ResetNeeded(
+                f"The env's state was lost in a crash: its worker {self._crash_cause}. Call reset() first."
+            )
 
     def _tell_of_starting_over(self, state: dict[str, Any] | None) -> None:
         if not self._told_of_starting_over and (warning := self.simulator.starts_over(state)):
@@ -256,7 +281,7 @@ class Hosted:
         if context.track:
             self.digest = checkpoint.after_reset(self.digest, observation, self.env)
         reward, terminated, truncated, final = outcome
-        self.phase = _RUNNING
+        self.phase, self._lacks_state = _RUNNING, False
         self.last = observation, reward, terminated, truncated, {**final, **info} if final else info
         return self.last
 
@@ -273,8 +298,9 @@ class Hosted:
         final = {"final_obs": copy_of(observation), "final_info": copy_of(info)}
         return self.reset(None, None, (copy_of(reward), terminated, truncated, final))
 
-    def _mark_lost(self, seen: tuple[Any, bool] | None) -> None:
+    def _mark_lost(self, seen: tuple[Any, bool] | None, cause: str, used: bool) -> None:
         self.phase, self.last = Phase.UNSTARTED, None
+        self._crash_cause, self._lacks_state = cause, used
         if seen is not None:
             observation, ended = seen
             self.last = observation, 0.0, False, ended, {}

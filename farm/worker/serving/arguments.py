@@ -104,6 +104,8 @@ class Play(_Tuple, frozen=True):
 
 class Lose(_Tuple, frozen=True):
     lost: dict[int, tuple[dict[str, Any], tuple[Any, bool] | None]]  # by index: what `Hosted.lose` takes
+    cause: str
+    used: bool  # the holder had reset or called them
 
 
 class Continue(_Tuple, frozen=True):
@@ -113,6 +115,11 @@ class Continue(_Tuple, frozen=True):
 
 class TakeSnapshot(_Tuple, frozen=True):
     keep: Seconds | None
+    key: str  # random, and a secret
+
+
+class KeepSnapshots(_Tuple, frozen=True):
+    ids: list[str]
 
 
 class Resume(_Tuple, frozen=True):

@@ -10,7 +10,6 @@ from typing import Any
 import gymnasium
 
 from farm.worker import permissions
-from farm.worker.envs import checkpoint
 from farm.worker.envs.hosted import Hosted
 from farm.worker.envs.kinds.foreign import Foreign
 from farm.worker.serving import arguments
@@ -44,7 +43,7 @@ def apply(host: Host, request: arguments.Apply) -> list[Any]:
 
 
 def get(host: Host, request: arguments.Attribute) -> list[Any]:
-    found = host.each(lambda env: checkpoint.get_attribute(env.env, request.name), _allowed(host, request))
+    found = host.each(lambda env: env.get(request.name), _allowed(host, request))
     return [(index, callable(value), None if callable(value) else value) for index, value in found]
 
 

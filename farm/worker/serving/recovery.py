@@ -30,6 +30,8 @@ def replay(host: Host, request: arguments.Replay, run: Callable[[Host, int, Mess
     if any(op not in JOURNALLED - {Op.ROLLOUT} for _, op, _, _ in request.calls):
         raise ProtocolError("A journal holds only steps, resets, calls and assignments.")
     envs = host.pick(request.starts)
+    for env in set(host.present()).difference(envs):  # a copy may hold envs that have moved on since
+        env.vacate()
     with host.context.replay():
         for number, op, tree, blob in request.calls:
             for env in envs:
@@ -45,7 +47,9 @@ def replay(host: Host, request: arguments.Replay, run: Callable[[Host, int, Mess
 
 
 def lose(host: Host, request: arguments.Lose) -> list[Any]:
-    host.each(lambda env: env.lose(*request.lost[env.index]), host.pick(request.lost))
+    host.each(
+        lambda env: env.lose(*request.lost[env.index], request.cause, request.used), host.pick(request.lost)
+    )
     return []
 
 

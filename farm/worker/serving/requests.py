@@ -60,13 +60,18 @@ def _build(built: BuiltEnvs, request: arguments.BuildEnvs) -> list[Any]:
 
 
 def _describe(built: BuiltEnvs, request: arguments.Describe) -> list[Any]:
-    _host_of(built)
-    return [fields(built.describe())]
+    assigned = {env.index: env.assigned() for env in _host_of(built).present()}
+    return [fields(built.describe()), assigned]
 
 
 def _snapshot(built: BuiltEnvs, request: arguments.TakeSnapshot) -> list[Any]:
     host = _host_of(built)
-    return [(built.snapshots.take(host, request.keep), [env.index for env in host.present()])]
+    return [(built.snapshots.take(host, request.keep, request.key), [env.index for env in host.present()])]
+
+
+def _keep_snapshots(built: BuiltEnvs, request: arguments.KeepSnapshots) -> list[Any]:
+    built.snapshots.keep_for_replay(request.ids)
+    return []
 
 
 def _resume(built: BuiltEnvs, request: arguments.Resume) -> list[Any]:
@@ -125,6 +130,9 @@ _REQUESTS: dict[int, Request] = {
     Op.BUILD: Request(reader(arguments.BuildEnvs), _build, _reply_for_built, on_host=False),
     Op.DESCRIBE: Request(reader(arguments.Describe), _describe, _reply_for_built, on_host=False),
     Op.SNAPSHOT: Request(reader(arguments.TakeSnapshot), _snapshot, _reply_for_built, on_host=False),
+    Op.KEEP_SNAPSHOTS: Request(
+        reader(arguments.KeepSnapshots), _keep_snapshots, _reply_for_built, on_host=False
+    ),
     Op.RESUME: Request(reader(arguments.Resume), _resume, _reply_for_built, on_host=False),
     Op.RESET: Request(reader(arguments.Reset), stepping.reset, replies.reset),
     Op.STEP: Request(decode_action, stepping.step, replies.step),

@@ -55,6 +55,7 @@ class Server:
         self._ended = ""  # the last lease
         self._number = 0  # of the last request, whose reply is kept in case it comes again
         self._reply: Outgoing = _NOTHING
+        self._offered_snapshot = False  # in the latest reply
         self._ahead: tuple[int, Outgoing] | None = None  # the key and reply of a rollout that ran early
 
     @property
@@ -123,7 +124,8 @@ class Server:
         elif op == Op.AHEAD:
             key = requests.may_start_ahead(self._built, message)
             if key is not None and number == self._number and not self._ahead:
-                self._ahead = key, self._run(hello, Op.ROLLOUT, message)
+                # A second snapshot would end the one that the holder knows, until that reply has come.
+                self._ahead = key, self._run(hello, Op.ROLLOUT, message, not self._offered_snapshot)
         elif number > self._number:
             self._number = number
             self._reply = (self._ahead and self._take_ahead(op, message)) or self._run(hello, op, message)
@@ -134,9 +136,11 @@ class Server:
         elif number == self._number:
             wire.send(Op.REPLY, number, self._reply)
 
-    def _run(self, hello: Hello, op: int, message: Message) -> Outgoing:
+    def _run(self, hello: Hello, op: int, message: Message, may_snapshot: bool = True) -> Outgoing:
         start, status = self._progress.begin(hello.timeout, True), self._status
-        if (schedule := self._built.schedule) and schedule.due and op in JOURNALLED:
+        self._offered_snapshot = False
+        if (schedule := self._built.schedule) and schedule.due and op in JOURNALLED and may_snapshot:
+            self._offered_snapshot = True
             schedule.run()
             start = monotonic()
         reply = requests.answer(self._built, op, message)
@@ -158,7 +162,8 @@ class Server:
             case Greeted(wire, hello, token):
                 self._admit(wire, hello, token)
             case Command("clear", lease, reason) if lease != self._ended:
-                self._say(Op.GOODBYE, 0, encode(reason))
+                if reason:  # or else the holder asks the daemon, and gets a new worker
+                    self._say(Op.GOODBYE, 0, encode(reason))
                 self._end_lease(lease)
                 self._await_next_lease()
             case Command("picture", index=index, reply_fd=int(fd)):
@@ -183,7 +188,7 @@ class Server:
         self._status[status_block.SHORTEST_SECONDS] = hello.timeout
         status_block.wake_keeper(self._status)
         self._built.serve(token)
-        self._snapshots.serve(hello.lease, token)
+        self._snapshots.serve(hello.lease, os.path.basename(self._folder), token)
         self._say(Op.HELLO, 0, encode(()))
 
     def _leave_if_outdated(self, hello: Hello) -> bool:

@@ -13,7 +13,7 @@ from farm.worker.envs import event_loop
 from farm.worker.process import forkable, freezing, snapshot_files, token_files
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
 from farm.worker.serving.host import Host
-from farm_client.protocol import limits
+from farm_client.protocol import limits, messages
 from farm_client.protocol.errors import CannotSnapshot
 from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES
 
@@ -28,11 +28,11 @@ class Snapshots:
         self._state = Path(folder).parents[1]
         self._config, self._own_descriptors = config, own_descriptors
         self.status_then: list[float] = []  # the status block at the last snapshot, for its copies
-        self._lease, self._token = "", token_files.OWN
-        self._base = ""  # the snapshot from which the holder would now replay
+        self._lease, self._worker, self._token = "", "", token_files.OWN
+        self._older = self._base = ""  # the last two for a replay. The holder knows of both
 
-    def serve(self, lease: str, token: token_files.Token) -> None:
-        self._lease, self._token = lease, token
+    def serve(self, lease: str, worker: str, token: token_files.Token) -> None:
+        self._lease, self._worker, self._token = lease, worker, token
 
     def are_possible(self) -> bool:
         """With no env here. What a closed one has left behind, such as a thread, would hinder the next."""
@@ -41,7 +41,7 @@ class Snapshots:
         except forkable.Unforkable:
             return False
 
-    def take(self, host: Host, keep: float | None) -> str:
+    def take(self, host: Host, keep: float | None, key: str) -> str:
         """Returns its id."""
 
         def check_room() -> None:
@@ -51,25 +51,31 @@ class Snapshots:
             remedy = "Close some, or start the farm with a higher --max-snapshots."
             limits.check("The number of snapshots on this farm", len(names), most, remedy)
 
-        return self._take(host, snapshot_files.new_id(FOR_USER, self._lease), keep, check_room)
+        return self._take(host, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
 
     def take_for_replay(self, host: Host) -> None:
         """The last one stays too, since the reply that names the new one may never arrive.
 
-        So a lease has two at most, and they count towards no quota: replay must work at a full one.
+        So a worker has two at most, and they count towards no quota: replay must work at a full one.
         """
-        if not self._config.max_snapshots or len(host.present()) < len(host.envs):
+        if not self._config.max_snapshots:
             return
-        for name in snapshot_files.names(self._root, FOR_REPLAY + self._lease[:8]):
-            if name != snapshot_files.name_of(self._base):
-                snapshot_files.end(self._root / name, None)
+        if snapshot_files.lease_of(self._older) == self._lease[:8]:  # and not our original's
+            snapshot_files.end(self._root / snapshot_files.name_of(self._older), None)
         # Set first, so that it holds in a copy too.
-        before, self._base = self._base, snapshot_files.new_id(FOR_REPLAY, self._lease)
+        self._older, self._base = self._base, snapshot_files.new_id(FOR_REPLAY, self._lease)
         try:
-            host.context.offer_snapshot(self._take(host, self._base, None, lambda: None))
+            self._take(host, self._base, None, lambda: None)
         except CannotSnapshot:
-            self._base = before
+            self._older, self._base = "", self._older
             raise
+        host.context.offer_snapshot(self._base, [env.index for env in host.present()])
+
+    def keep_for_replay(self, ids: list[str]) -> None:
+        """Ends the lease's other automatic snapshots, whichever of its workers took them."""
+        names = snapshot_files.names(self._root, FOR_REPLAY + self._lease[:8])
+        for name in set(names).difference(map(snapshot_files.name_of, ids)):
+            snapshot_files.end(self._root / name, None)
 
     @property
     def _root(self) -> Path:
@@ -136,8 +142,9 @@ class ReplaySchedule:
     def run(self) -> None:
         """Between two calls. Envs that have all had a checkpoint since the last time need no snapshot."""
         self.due, self._seconds, self._bytes = False, 0.0, 0
-        if len(self._host.context.take_checkpointed()) < len(self._host.envs):
+        host = self._host
+        if len(host.context.take_checkpointed()) < len(host.envs) == len(host.present()):
             start = monotonic()
             with contextlib.suppress(CannotSnapshot):  # the holder keeps the base that it has
-                self._snapshots.take_for_replay(self._host)
+                self._snapshots.take_for_replay(host)
             self._not_before = start + (monotonic() - start) / _MOST_OVERHEAD

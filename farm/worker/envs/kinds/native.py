@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from farm.worker.envs.kinds import plain
 from farm.worker.envs.kinds.interface import (
@@ -24,8 +25,8 @@ from farm_client.support.annotations import signature
 
 _STARTS_OVER = (
     "this native vector env has been built anew in another worker, and the state of its own random "
-    "generators could not come along. If it is seeded when it is built, as an EnvPool is, it starts from "
-    "that seed again, so its episodes may repeat earlier ones."
+    "generators could not come along. If it is seeded when it is built, as an EnvPool is, it goes on from "
+    "another seed that is derived from the first."
 )
 
 
@@ -41,12 +42,18 @@ class NativeEnv(gymnasium.Env[Any, Any]):
             self.metadata["autoreset_mode"] = getattr(mode, "value", mode)
         self.render_mode = getattr(envs, "render_mode", None)
         self._takes_arrays = self.action_space.shape is not None
+        # So that a replay has a generator to start from. A vector env makes it only on first use.
+        self._unused = self._core.np_random.bit_generator.state if isinstance(self._core, VectorEnv) else None
+        self._has_reset = False
         self.takes_seed = "seed" in signature(envs.reset).parameters
 
     @property
     def np_random(self) -> Any:
         """For checkpoints. None if the vector env draws from generators that Gymnasium does not manage."""
-        return getattr(self._core, "_np_random", None)  # its own `np_random` would make an unused one
+        generator = getattr(self._core, "_np_random", None)
+        if self._has_reset and isinstance(generator, np.random.Generator):
+            return None if generator.bit_generator.state == self._unused else generator
+        return generator
 
     @np_random.setter
     def np_random(self, generator: np.random.Generator) -> None:
@@ -61,6 +68,7 @@ class NativeEnv(gymnasium.Env[Any, Any]):
         self._core._np_random_seed = seed
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._has_reset = True
         return self.envs.reset(seed=seed, options=options) if self.takes_seed else self.envs.reset()
 
     def step(self, action: Any) -> Any:

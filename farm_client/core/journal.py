@@ -1,0 +1,183 @@
+"""What a new worker needs to take over a lease's envs: bases, the requests since, and digests.
+
+Recording a reply twice changes nothing, so a lease may do it again after an interrupt.
+"""
+
+import enum
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+from farm_client.core.saved import History, Saved
+from farm_client.protocol.frames import Frame
+from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES, Notes
+from farm_client.protocol.values import Message
+
+
+class Kind(enum.IntEnum):
+    """The kinds of base, best first."""
+
+    SNAPSHOT = enum.auto()  # a paused fork of the env's worker
+    CHECKPOINT = enum.auto()  # all of the env's state. For an unknown env that is the one at its construction
+    EPISODE = enum.auto()  # a checkpoint before a reset, which may lack what the env keeps across episodes
+
+
+class Base(NamedTuple):
+    """A saved state from which one env can be replayed."""
+
+    first: int  # the number of the first request that follows it
+    kind: Kind
+    data: Any  # a snapshot's id, or a checkpoint's bytes
+
+
+Plan = dict[str | None, dict[int, Base]]  # the envs for a copy of each snapshot, then those for a new worker
+
+
+class Journal:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.bases: dict[int, list[Base]] = {}  # by env: at least one, at most one of a kind, best first
+        # Each request as it was sent, the seconds that it was given, and the bytes recorded up to its end.
+        self.entries: deque[tuple[Frame, float, int]] = deque()
+        self.digests: list[int | None] = []
+
+    @classmethod
+    def of(cls, saved: Saved, limit: int) -> "Journal":
+        """One that leads to the state in a user's snapshot."""
+        journal = cls(limit)
+        for order, (snapshot, indices) in enumerate(saved.workers):
+            journal.bases |= {index: [Base(order, Kind.SNAPSHOT, snapshot)] for index in indices}
+        if not saved.workers and (history := saved.history):
+            for index, (first, checkpoint) in history.checkpoints.items():
+                journal.bases[index] = [Base(first, Kind.CHECKPOINT, checkpoint)]
+            for number, op, tree, blob, seconds in history.requests:
+                journal.record(Frame(op, number, Message(tree, blob)), seconds)
+            journal.digests = history.digests
+        return journal
+
+    @property
+    def last_number(self) -> int:
+        firsts = [base.first for base in self._all_bases()]
+        return max([0, *firsts, *(request.number for request, _, _ in self.entries)])
+
+    @property
+    def snapshots(self) -> set[str]:
+        return {bases[0].data for bases in self.bases.values() if bases[0].kind is Kind.SNAPSHOT}
+
+    def plan(self, indices: Iterable[int]) -> Plan:
+        """The best base of each env that has one. Older snapshots come first."""
+        best = {index: self.bases[index][0] for index in indices if index in self.bases}
+        plan: Plan = {}
+        for index, base in sorted(best.items(), key=lambda item: (item[1].kind, item[1].first)):
+            plan.setdefault(base.data if base.kind is Kind.SNAPSHOT else None, {})[index] = base
+        return plan
+
+    def history(self, size: int) -> History | None:
+        """If it is enough to rebuild all `size` envs exactly, on any farm."""
+        checkpoints = {
+            index: (base.first, base.data)
+            for index, bases in self.bases.items()
+            for base in bases
+            if base.kind is Kind.CHECKPOINT
+        }
+        if len(checkpoints) < size:
+            return None
+        requests = [(f.number, f.op, f.message[0], bytes(f.message[1]), s) for f, s, _ in self.entries]
+        return History(checkpoints, requests, self.digests)
+
+    def record(self, request: Frame, seconds: float) -> int:
+        """If the journal is now too long, gives the number of the oldest request that fits, for `trim`."""
+        entries = self.entries
+        if not self.bases:
+            return 0
+        last, _, total = entries[-1] if entries else (None, 0, 0)
+        if last is None or request.number > last.number:
+            total += sum(map(len, request.message)) + JOURNAL_ENTRY_BYTES
+            entries.append((request, seconds, total))
+        if total - entries[0][2] <= self.limit:
+            return 0
+        return next(entry[0].number for entry in entries if total - entry[2] <= self.limit)
+
+    def note(self, notes: Notes, number: int) -> None:
+        """Takes in what a worker said in its reply to request `number`."""
+        if None in notes.digests and self.digests:  # the envs that it does not hold
+            pairs = zip(self.digests, notes.digests, strict=True)
+            self.digests = [old if new is None else new for old, new in pairs]
+        elif notes.digests:
+            self.digests = notes.digests
+        if not (notes.snapshots or notes.checkpoints or notes.episodes):
+            return
+        after = number if notes.played else number + 1  # one from a rollout knows how much of that to skip
+        for snapshot, indices in notes.snapshots.items():
+            for index in indices:
+                self._add(index, Base(number, Kind.SNAPSHOT, snapshot))
+        for index, checkpoint in notes.checkpoints.items():
+            self._add(index, Base(after, Kind.CHECKPOINT, checkpoint))
+        for index, checkpoint in notes.episodes.items():
+            self._add(index, Base(after, Kind.EPISODE, checkpoint))
+        for snapshot in self.snapshots if notes.checkpoints else ():
+            envs = {index: bases for index, bases in self.bases.items() if bases[0].data == snapshot}
+            if all(_has_later_checkpoint(bases) for bases in envs.values()):
+                self.drop_snapshots(envs)
+        self._drop_unneeded()
+
+    def left_after_trim(self, oldest: int) -> list[list[Base]]:
+        """For each env that `trim` would leave worse off, the bases that it would still have."""
+        left = ((bases, [base for base in bases if base.first >= oldest]) for bases in self.bases.values())
+        return [kept for bases, kept in left if not kept or bases[0].kind < kept[0].kind is Kind.EPISODE]
+
+    def trim(self, oldest: int) -> None:
+        self._keep(self.bases, lambda base, _: base.first >= oldest)
+
+    def can_fall_back(self, indices: Iterable[int]) -> bool:
+        return any(len(self.bases.get(index, ())) > 1 for index in indices)
+
+    def fall_back(self) -> bool:
+        """Keeps only each env's last base, which has the least of a leak. False if none had another."""
+        had_others = self.can_fall_back(self.bases)
+        self._keep(self.bases, lambda base, bases: base is bases[-1])
+        return had_others
+
+    def start_at_episodes(self, replayed: Iterable[int]) -> bool:
+        """An env that was replayed from its episode's reset has no earlier past. True if there is one."""
+        indices = [index for index in replayed if self.bases[index][0].kind is Kind.EPISODE]
+        self.bases |= {index: [self.bases[index][0]._replace(kind=Kind.CHECKPOINT)] for index in indices}
+        return bool(indices)
+
+    def drop_snapshots(self, indices: Iterable[int]) -> None:
+        self._keep(indices, lambda base, _: base.kind is not Kind.SNAPSHOT)
+
+    def forget(self, indices: Iterable[int]) -> None:
+        """These envs can no longer be replayed."""
+        self._keep(indices, lambda base, _: False)
+
+    def _add(self, index: int, new: Base) -> None:
+        by_kind = {base.kind: base for base in self.bases.get(index, ())} | {new.kind: new}
+        if new.kind is Kind.CHECKPOINT:
+            by_kind.pop(Kind.EPISODE, None)
+        elif Kind.SNAPSHOT in by_kind and Kind.EPISODE in by_kind:  # or the journal would grow with the run
+            by_kind.pop(Kind.CHECKPOINT, None)
+        self.bases[index] = [by_kind[kind] for kind in sorted(by_kind)]
+
+    def _keep(self, indices: Iterable[int], wanted: Callable[[Base, list[Base]], bool]) -> None:
+        for index in self.bases.keys() & indices:
+            if kept := [base for base in self.bases[index] if wanted(base, self.bases[index])]:
+                self.bases[index] = kept
+            else:
+                del self.bases[index]
+        self._drop_unneeded()
+
+    def _all_bases(self) -> Iterable[Base]:
+        return itertools.chain(*self.bases.values())
+
+    def _drop_unneeded(self) -> None:
+        needed = min(self._all_bases()).first if self.bases else math.inf
+        while self.entries and self.entries[0][0].number < needed:
+            self.entries.popleft()
+
+
+def _has_later_checkpoint(bases: Collection[Base]) -> bool:
+    snapshot, *others = bases
+    return any(base.kind is Kind.CHECKPOINT and base.first > snapshot.first for base in others)
