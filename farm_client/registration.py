@@ -1,5 +1,6 @@
 """`gymnasium.make("farm_client:Farm-v0", env=..., address=...)`, and `make_vec` likewise."""
 
+import sys
 from typing import Any
 
 import gymnasium
@@ -9,11 +10,23 @@ from farm_client.protocol.errors import EnvError
 
 
 def make(**kwargs: Any) -> env.RemoteEnv:
+    # `gymnasium.make` keeps this argument for a time limit of its own, which alone can only shorten episodes.
+    caller = sys._getframe(1)
+    wanted = caller.f_locals.get("max_episode_steps") if caller.f_code is gymnasium.make.__code__ else None
+    made = _make(kwargs.copy())
+    own = made.spec and made.spec.max_episode_steps
+    if not (wanted and own and (wanted > own or wanted == -1)):
+        return made
+    made.close()
+    return _make(kwargs | {"env_kwargs": (kwargs.get("env_kwargs") or {}) | {"max_episode_steps": wanted}})
+
+
+def _make(kwargs: dict[str, Any]) -> env.RemoteEnv:
     try:
         return spec.from_spec(env.make, _without_alias(kwargs))
     except EnvError as error:
         if isinstance(error.__cause__, TypeError):  # TorchRL tries `frameskip`, and drops it at a TypeError
-            raise _type_error(str(error)) from None
+            raise _type_error(error) from None
         raise
 
 
@@ -42,11 +55,12 @@ def _without_alias(kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def _type_error(text: str) -> EnvError:
+def _type_error(error: EnvError) -> EnvError:
     """One that keeps its text when `gymnasium.make` raises it anew with the kwargs, token and all."""
 
     class EnvTypeError(EnvError, TypeError):
         def __init__(self, message: str) -> None:
-            super().__init__(text)
+            super().__init__(str(error))
+            vars(self).update(vars(error))
 
-    return EnvTypeError(text)
+    return EnvTypeError(str(error))

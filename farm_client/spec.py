@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from farm_client.farms import address, tokens
-from farm_client.protocol.errors import EnvError
+from farm_client.protocol.errors import EnvError, retyped
 
 ENTRY_POINT = "farm_client.registration:make"
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def from_spec(make: Callable[..., T], kwargs: dict[str, Any]) -> T:
     try:
         return make(**kwargs)
     except TypeError as error:  # Gymnasium would print the kwargs, and with them the token
-        raise (EnvError if isinstance(error, EnvError) else ValueError)(str(error)) from error
+        raise retyped(error, EnvError if isinstance(error, EnvError) else ValueError) from error
 
 
 def with_known_tokens(addresses: address.Addresses) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from concurrent import futures
@@ -9,6 +10,8 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from farm_client.farms.withdrawal import Withdrawal
+from farm_client.protocol import limits
+from farm_client.protocol.errors import FarmError
 from farm_client.support.parallel import in_background
 
 T = TypeVar("T")
@@ -25,6 +28,25 @@ def detached(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _tasks.add(task := asyncio.Task(work))
     task.add_done_callback(_tasks.discard)
     return task
+
+
+def check_loop_watches_sockets() -> None:
+    """Before any worker is asked for."""
+    loop = asyncio.get_running_loop()
+    try:
+        with socket.socket() as probe:
+            loop.add_reader(probe.fileno(), int)
+            loop.remove_reader(probe.fileno())
+    except OSError as error:
+        limits.check_descriptors(error)
+        raise
+    except NotImplementedError:
+        raise FarmError(
+            f"farm_client.aio needs a selector event loop, and this is a {type(loop).__name__}, which cannot "
+            "watch sockets. On Windows, use asyncio.run(main(), loop_factory=asyncio.SelectorEventLoop). "
+            "Before Python 3.12, first call "
+            "asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())."
+        ) from None
 
 
 async def until_ready(fd: int, deadline: float, *, write: bool) -> None:

@@ -4,27 +4,50 @@ from __future__ import annotations
 
 import builtins
 import functools
+import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium.error
 import msgspec
 
-from farm_client.protocol.text import printable, quoted
+from farm_client.protocol.text import plain_lines, printable, quoted
+
+_BRIEF = 400  # characters of an error's `message`
+_ADDRESS = r"(?:\[[^]\s]+\]|[\w.-]+):\d+"  # a farm's, or a client's `host:pid`
+_WITHOUT_ADDRESSES = (
+    (rf" (?:on farm|at) {_ADDRESS}", ""),
+    (rf"Farm {_ADDRESS}", "The farm"),
+    (rf"farm {_ADDRESS}", "the farm"),
+    (_ADDRESS, "..."),
+)
 
 
 class FarmError(Exception):
     """The base of every error that envfarm raises.
 
     Attributes:
-        args: As for any exception, a tuple that holds the message.
+        args: As for any exception, a tuple that holds the whole text.
         steps: If `step_many` raised this, the results of the steps that it had finished.
         rollout: If a rollout raised this, a `Rollout` of the steps that it had finished.
     """
 
     steps: Sequence[Any] = ()  # that a `step_many` had finished
     rollout: Any = None  # with the steps that a rollout had finished
+
+    @functools.cached_property
+    def message(self) -> str:
+        """What went wrong, in at most 400 characters, with no address and no traceback.
+
+        It suits a reader who cannot mend the farm, such as a language model. For an `EnvError` it is the
+        text of the env's own exception.
+        """
+        # Our texts give the cause in one sentence. Remedies, logs and tracebacks follow it.
+        text = re.split(r"(?<=[^.]\.) |\n|\\n  \|", str(self), maxsplit=1)[0][: 10 * _BRIEF]
+        for pattern, stand_in in _WITHOUT_ADDRESSES:
+            text = re.sub(pattern, stand_in, text)
+        return _brief(text)
 
     def keep_steps(self, steps: Sequence[Any]) -> None:
         """Internal. Sets `steps`."""
@@ -70,6 +93,10 @@ class Closed(LeaseLost, gymnasium.error.ClosedEnvironmentError):
 
 class CannotSnapshot(FarmError):
     """The env cannot be forked, as when it has a thread or a socket, and has no record for a replay."""
+
+
+class CannotCopy(CannotSnapshot):
+    """Internal. Nor may a copy be rebuilt from the env's history."""
 
 
 class SnapshotLost(FarmError):
@@ -151,6 +178,7 @@ _BUILTIN: dict[type[FarmError], type[Exception]] = {
     LeaseLost: LookupError,
     SnapshotLost: LookupError,
     CannotSnapshot: RuntimeError,
+    CannotCopy: RuntimeError,
     LimitExceeded: ValueError,
     ProtocolError: ValueError,
     EnvError: RuntimeError,
@@ -158,13 +186,26 @@ _BUILTIN: dict[type[FarmError], type[Exception]] = {
     EnvCrashed: RuntimeError,
 }
 _BY_NAME = {kind.__name__: kind for kind in _BUILTIN}
-_REFUSALS = (NotAllowed, UnknownEnv, LeaseLost, LimitExceeded, ProtocolError, CannotSnapshot)
+_REFUSALS = (NotAllowed, UnknownEnv, LeaseLost, LimitExceeded, ProtocolError, CannotSnapshot, CannotCopy)
 _TRUSTED = {
     f"{module.__name__}.{name}": kind
     for module in (builtins, gymnasium.error)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Exception) and name not in ("Exception", "ExceptionGroup")
 }
+
+
+def _brief(text: str) -> str:
+    """Keeps both ends, since a long value often stands in the middle."""
+    half = _BRIEF // 2 - 3
+    return text if len(text) <= _BRIEF else f"{text[:half]} ... {text[-half:]}"
+
+
+def retyped(error: Exception, kind: Callable[[str], Exception]) -> Exception:
+    """An error of another class, with the same text and attributes."""
+    twin = kind(str(error))
+    vars(twin).update(vars(error))
+    return twin
 
 
 def to_builtin(error: FarmError) -> Exception:
@@ -227,5 +268,6 @@ class Failure(msgspec.Struct, frozen=True):
         text = f"{where} raised {printable(self.type_name)}: {message}\n{quoted(self.traceback)}"
         error = _env_error(self.base, text)
         error.type_name, error.remote_traceback = self.type_name, self.traceback
+        error.message = _brief("\n".join(plain_lines(self.message)) or printable(self.type_name))
         error.index = None if first is None or self.index is None else first + self.index
         return error
