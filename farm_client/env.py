@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, SupportsFloat, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from farm_client.attributes import ReadValues, contents
 from farm_client.core.lease import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.farms.address import Addresses, without_tokens
@@ -20,8 +21,9 @@ from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import EnvError, FarmError, LeaseLost, NotAllowed, ProtocolError
-from farm_client.protocol.messages import Op
+from farm_client.protocol.messages import SPACES, Op
 from farm_client.protocol.replies import encode_action
+from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import Message, encode
 from farm_client.single import SingleEnv, plain_seed, plan_env
 from farm_client.snapshot import Copyable, set_generators
@@ -38,6 +40,8 @@ _OURS = frozenset({
     "observation_space", "action_space", "metadata", "render_mode", "spec", "unwrapped", "lease_id",
     "reset", "step", "render", "close", "call", "reset_async", "step_async", "step_many",
 })  # fmt: skip
+_SETTINGS = frozenset({*SPACES, "metadata", "render_mode"})  # the env has these too
+_OF_ATTRIBUTES = frozenset({Op.GET, Op.SET, Op.HAS})
 
 
 class Pending(Generic[T]):
@@ -64,6 +68,10 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         render_mode: The render mode that the env was made with.
     """
 
+    # The contents of each attribute that the user has created here, as it was sent to the env. An instance
+    # gets its own only with the first, so that `deepcopy` copies it along with those attributes.
+    _created: Mapping[str, bytes | None] = {}
+
     def __init__(
         self,
         driver: FleetDriver,
@@ -72,14 +80,14 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         human: bool = False,
         names: list[str] | None = None,
     ) -> None:
-        self._driver = driver
+        self._driver, self._read = driver, ReadValues()
         super().__init__(driver.leases[0], arguments, human=human)
         description = self._description
         self._spec: EnvSpec | None = remote_spec(description.spec, arguments) if description.spec else None
         self._screen = Screen(self._frame, self.metadata) if human else None
         self._unreported: FarmError | None = None  # what a probe ran into, for the next call to raise
         # The names are kept for when the farm can no longer be asked.
-        self._remote_names: list[str] = names or self._probe("*") or []
+        self._remote_names: list[str] = names or self._probe(Op.HAS, "*") or []
 
     @property
     def bytes_moved(self) -> int:
@@ -97,11 +105,19 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         if not (spec and spec.entry_point == ENTRY_POINT and self._spec):
             self._spec = without_token(spec)
 
+    @property
+    def simulator_spec(self) -> EnvSpec | None:
+        """The spec that the env has on the farm, or None. `gymnasium.make` builds a local env from it."""
+        spec: EnvSpec | None = self._ask(Op.GET, "spec")[-1]
+        if spec and not spec.entry_point:  # it was a class or a function, and those stay on the farm
+            spec.entry_point = getattr(gymnasium.registry.get(spec.id), "entry_point", None)
+        return spec
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
         """Starts an episode, and returns `(observation, info)`."""
         result = self.reset_async(seed=seed, options=options).result()
-        for name in filter(self._is_remote, vars(self).copy()):
-            delattr(self, name)  # the env has created it since, and ours would hide it
+        for name in filter(self._is_taken_over, vars(self).copy()):
+            delattr(self, name)  # ours would hide the env's
         return result
 
     def step(self, action: Any) -> Step:
@@ -175,7 +191,11 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         if name in _OURS:
             setattr(self, name, value)
             return True
-        return bool(self._ask(Op.SET, name, [value], force)[1])
+        self._read.forget(name.removeprefix("unwrapped."))
+        was_set = bool(self._ask(Op.SET, name, [value], force)[1])
+        if name in self._created:
+            vars(self).pop(name, None)
+        return was_set
 
     def close(self) -> None:
         """Closes the env and frees its worker. It never raises, and a second call does nothing."""
@@ -188,6 +208,7 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         """A public attribute that the client lacks is the remote env's, as in `env.unwrapped.gravity`."""
         if not self._is_remote(name):
             raise AttributeError(f"Neither this client nor its remote env has an attribute {name!r}.")
+        self._check_unambiguous(name)
         try:
             value = self.get_wrapper_attr(name)
         except (EnvError, LeaseLost) as error:
@@ -196,24 +217,62 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
             raise AttributeError(f"{name!r} cannot be read. {error}") from None  # so that `hasattr` answers
         if isinstance(value, np.ndarray):
             value.flags.writeable = False  # an edit of this copy would never reach the env
-        return value
+        return self._read.add(name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_remote(name):
+        created = name in self._created and name in vars(self)
+        if not created and self._is_remote(name):
+            self._check_unambiguous(name)
             self.set_wrapper_attr(name, value)
             self.__dict__.pop(name, None)
-            if name != "np_random":  # the client has its own as well
-                return
+            if name == "np_random":  # the client has its own as well
+                super().__setattr__(name, value)
+            return
+        known = name in vars(self)
         super().__setattr__(name, value)
+        if name in _SETTINGS:
+            if known:
+                self._pass_on_setting(name, value)
+        elif not (name.startswith("_") or name in _OURS) and (sent := self._pass_on(name, value)):
+            self._created = {**self._created, name: sent}  # it stays here too, as the user's own object
+
+    def _pass_on(self, name: str, value: Any) -> bytes | None:
+        """For an env that looks for it. Returns the value's contents if they have arrived."""
+        sent = contents(value)
+        return sent if sent and self._probe(Op.SET, f"unwrapped.{name}", [value], True) else None
+
+    def _pass_on_setting(self, name: str, value: Any) -> None:
+        if name == "render_mode":
+            self._human, value = value == "human", "rgb_array" if value == "human" else value
+            if self._screen:
+                self._screen.close()
+            self._screen = Screen(self._frame, self.metadata) if self._human else None
+        elif name in SPACES and (f"unwrapped.{name}" in self._remote_names or custom_spaces(value)):
+            return  # it describes a wrapper's space, or the env would get a mere stand-in
+        self._pass_on(name, value)
+
+    def _check_unambiguous(self, name: str) -> None:
+        """`env.unwrapped` is `env` itself, so we cannot tell which of the two the user has written."""
+        if (inner := f"unwrapped.{name}") in self._remote_names:
+            raise FarmError(
+                f"Both the remote env and one of its wrappers have {name!r}. Use get_wrapper_attr or "
+                f"set_wrapper_attr, with {inner!r} for the env's and {name!r} for the wrapper's."
+            )
+
+    def _is_taken_over(self, name: str) -> bool:
+        """Whether the env has a value of its own under a name that the user has assigned here."""
+        if name not in self._created:
+            return self._is_remote(name)
+        return bool(self._probe(Op.HAS, name)) and contents(self._probe(Op.GET, name)) != self._created[name]
 
     def _is_remote(self, name: str) -> bool:
         ours = name.startswith("_") or name in _OURS
-        return not ours and (name in self._remote_names or bool(self._probe(name)))
+        return not ours and (name in self._remote_names or bool(self._probe(Op.HAS, name)))
 
-    def _probe(self, name: str) -> Any:
+    def _probe(self, op: int, *args: Any) -> Any:
         """It never raises, so that `hasattr` and the client's own attributes stay harmless."""
         try:
-            return self._ask(Op.HAS, name)[1]
+            return self._ask(op, *args)[-1]
         except FarmError as error:
             self._unreported = None if isinstance(error, NotAllowed | EnvError | ProtocolError) else error
 
@@ -247,6 +306,8 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         if error := self._unreported:
             self._unreported = None
             raise error
+        if self._read and op not in _OF_ATTRIBUTES:
+            self._read.check()
         return self._driver.start(op, message, timeouts)
 
     def _ask(self, op: int, *args: Any) -> Any:

@@ -41,6 +41,8 @@ with extras.needed("sb3"):
 __all__ = ["RemoteVecEnv", "make_vec_env"]
 
 _MONITOR_KWARGS = ("info_keywords", "allow_early_resets", "override_existing")
+# The methods of `Monitor` that list its episodes, and the key of each one's values in `info["episode"]`.
+_HISTORIES = {"get_episode_rewards": "r", "get_episode_lengths": "l", "get_episode_times": "t"}
 
 
 class RemoteVecEnv(Copyable, VecEnv):
@@ -54,6 +56,9 @@ class RemoteVecEnv(Copyable, VecEnv):
     def __init__(self, envs: RemoteVectorEnv, *, human: bool = False) -> None:
         self._envs = envs
         self._started = time.time()
+        self._episodes: list[dict[str, list[Any]]] = [
+            {key: [] for key in "rlt"} for _ in range(envs.num_envs)
+        ]
         self._writers: list[ResultsWriter] = []
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {key: value for key, value in envs.metadata.items() if key != "autoreset_mode"}
@@ -122,7 +127,12 @@ class RemoteVecEnv(Copyable, VecEnv):
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
         """Calls a method of each env on the farm, and returns a list of the results."""
-        return self._select(indices).call(method_name, *method_args, **method_kwargs)
+        chosen = self._select(indices)
+        results = chosen.call(method_name, *method_args, **method_kwargs)
+        if method_name in _HISTORIES or method_name == "get_total_steps":
+            each = zip(chosen.indices, chosen.call("get_episode_lengths"), results, strict=True)
+            return [self._whole_history(method_name, index, len(own), result) for index, own, result in each]
+        return results
 
     def apply(
         self, function: Callable[..., Any], /, *args: Any, each: Any = None, indices: VecEnvIndices = None
@@ -153,10 +163,12 @@ class RemoteVecEnv(Copyable, VecEnv):
 
     def _client_state(self) -> dict[str, Any]:
         pending = self._seeds, self._options, self.reset_infos
-        return {"pending": pending, "human": self._screen is not None, "seconds": time.time() - self._started}
+        seconds, human = time.time() - self._started, self._screen is not None
+        return {"pending": pending, "human": human, "seconds": seconds, "episodes": self._episodes}
 
     def _rewind(self, state: dict[str, Any]) -> None:
         self._seeds, self._options, self.reset_infos = state["pending"]
+        self._episodes = state.get("episodes", self._episodes)
 
     @classmethod
     def _copy_around(cls, inner: RemoteVectorEnv, state: dict[str, Any]) -> RemoteVecEnv:
@@ -171,6 +183,16 @@ class RemoteVecEnv(Copyable, VecEnv):
             path = os.path.join(folder, str(rank))
             self._writers.append(ResultsWriter(path, header, (*keywords,), override))
 
+    def _whole_history(self, method: str, index: int, count: int, result: Any) -> Any:
+        """The `Monitor` of a new worker knows only the last `count` episodes. We saw the earlier ones."""
+        seen = self._episodes[index]
+        earlier = max(len(seen["l"]) - count, 0)
+        if method == "get_total_steps":
+            return sum(seen["l"][:earlier]) + result
+        if method == "get_episode_times" and earlier:  # its clock has started anew
+            return seen["t"].copy()
+        return seen[_HISTORIES[method]][:earlier] + result
+
     def _end_episode(self, index: int, merged: dict[str, Any], timed_out: bool) -> dict[str, Any]:
         """Parts a same-step autoreset's info into the step's and the reset's."""
         info: dict[str, Any] = merged.pop("final_info")
@@ -179,6 +201,8 @@ class RemoteVecEnv(Copyable, VecEnv):
         self.reset_infos[index] = merged
         if isinstance(episode := info.get("episode"), dict):
             episode["t"] = round(time.time() - self._started, 6)  # a worker's clock starts anew with it
+            for key, values in self._episodes[index].items():
+                values.append(episode.get(key))
             if self._writers:
                 self._writers[index].write_row(episode)
         return info

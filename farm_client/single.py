@@ -85,7 +85,7 @@ class SingleEnv:
         description = self._lease.description
         for name in SPACES:
             if (new := getattr(description, name)) is not getattr(self._description, name):
-                setattr(self, name, updated_space(getattr(self, name), new))
+                vars(self)[name] = updated_space(getattr(self, name), new)  # an assignment would go back
         self._description = description
 
     def _drawn(self, frame: Any) -> Any:
@@ -117,7 +117,7 @@ class SingleEnv:
         description = self._lease.description
         for name in SPACES if description is not self._description else ():
             if (space := getattr(description, name)) != getattr(self._description, name):
-                setattr(self, name, space)
+                vars(self)[name] = space
         self._description = description
 
 

@@ -14,8 +14,8 @@ from farm_client.aio import opening
 from farm_client.aio.control import Control
 from farm_client.aio.driver import Driver
 from farm_client.aio.snapshot import Snapshot, free
-from farm_client.aio.waiting import detached
-from farm_client.core.lease import Call
+from farm_client.aio.waiting import check_loop_watches_sockets, detached
+from farm_client.core.lease import Call, Lease
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
 from farm_client.farms.address import Addresses
 from farm_client.farms.fleet import Fleet
@@ -23,15 +23,53 @@ from farm_client.launch import copies, output, recipes, setting_up
 from farm_client.launch.py_modules import PyModules
 from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.protocol.compression import Compress
-from farm_client.protocol.errors import EnvError
+from farm_client.protocol.errors import Closed, EnvCrashed, EnvError, FarmError
 from farm_client.protocol.messages import Op
 from farm_client.protocol.replies import encode_action
+from farm_client.protocol.spaces import CustomSpace, custom_spaces
 from farm_client.protocol.values import Message, encode
 from farm_client.single import SingleEnv, plan_env
 from farm_client.spec import remote_spec
 from farm_client.support import pickling
 
 _NO_WINDOW = "A window would block the event loop. Use render_mode='rgb_array', and `await env.render()`."
+
+
+class _Samples:
+    """`sample()` cannot wait for the farm, so a step asks ahead for each custom space that was sampled."""
+
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        self._wanted: dict[int, Any] = {}  # by the space's number, the generator to draw with
+        self._asked: dict[int, tuple[Any, Call]] = {}
+        description = lease.description
+        for number, space in enumerate(
+            custom_spaces(description.observation_space, description.action_space)
+        ):
+            if isinstance(space, CustomSpace):
+                space.bind(functools.partial(self._answer, number))
+
+    def ask_ahead(self) -> list[Call]:
+        calls = []
+        while self._wanted:
+            number, generator = self._wanted.popitem()
+            calls.append(Call(self._lease, Op.SPACE, encode((number, "sample", (generator, {})))))
+            self._asked[number] = generator, calls[-1]
+            self._lease.submit(calls[-1])
+        return calls
+
+    def _answer(self, number: int, method: str, *args: Any) -> Any:
+        if method == "sample":
+            (generator, given), (then, call) = args, self._asked.pop(number, (None, None))
+            if given:
+                raise FarmError(
+                    f"This space takes no {min(given)} under asyncio. Sample it with `env.apply`."
+                )
+            self._wanted[number] = generator
+            if call and call.done and call.results and then is generator:
+                sample, self._wanted[number] = call.results[0]
+                return sample, self._wanted[number]
+        raise Closed  # so the space turns to its examples
 
 
 class RemoteEnv(SingleEnv):
@@ -51,6 +89,7 @@ class RemoteEnv(SingleEnv):
         self._driver = driver
         super().__init__(driver.lease, arguments)
         self.spec = remote_spec(self._description.spec, arguments) if self._description.spec else None
+        self._samples = _Samples(driver.lease)
 
     async def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -61,7 +100,15 @@ class RemoteEnv(SingleEnv):
 
     async def step(self, action: Any) -> blocking.Step:
         """Takes one step, and returns `(observation, reward, terminated, truncated, info)`."""
-        step: blocking.Step = await self._request(Op.STEP, encode_action(action))
+        message = encode_action(action)
+        self._driver.check_loop()
+        ahead = self._samples.ask_ahead()
+        try:
+            step: blocking.Step = await self._request(Op.STEP, message)
+        except FarmError as error:  # a crash is reported once, to the first call that meets it
+            raise next(
+                (e for call in ahead for e in call.errors if isinstance(e, EnvCrashed)), error
+            ) from None
         return step
 
     async def render(self) -> Any:
@@ -134,6 +181,7 @@ class RemoteEnv(SingleEnv):
         if call.errors:
             raise call.errors[0]
         self._rewind(snapshot._layers[0].state)
+        self._samples = _Samples(self._lease)
 
     async def fork(self, count: int = 1) -> list[RemoteEnv]:
         """Returns a list of `count` independent copies in the present state. Close each of them."""
@@ -166,6 +214,7 @@ class RemoteEnv(SingleEnv):
         await self._driver.complete(call := Call(self._lease, op, message))
         if self._description is not self._lease.description:
             self._follow_spaces()
+            self._samples = _Samples(self._lease)
         if call.errors:
             raise call.errors[0]
         return self._sole(call.results)
@@ -197,6 +246,7 @@ async def make(
     The arguments are those of `farm_client.make`. If the farm is full, tasks queue for workers. Their
     `acquire_timeout` starts anew each time that a task of the queue gets one.
     """
+    check_loop_watches_sockets()
     options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
     if ((env_kwargs or {}) | kwargs).get("render_mode") == "human":
         raise ValueError(_NO_WINDOW)
@@ -209,6 +259,7 @@ async def resume(
     snapshot: snapshots.Snapshot, address: Addresses = None, *, token: str | None = None
 ) -> RemoteEnv:
     """As `farm_client.resume`, for a single env. The snapshot may come from the blocking client too."""
+    check_loop_watches_sockets()
     layers = snapshots.checked(snapshot)._layers
     if [layer.kind for layer in layers] != [blocking.RemoteEnv]:
         raise ValueError(f"The snapshot is of {layers[-1].form}, not of one env. Use farm_client.resume.")

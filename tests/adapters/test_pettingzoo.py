@@ -165,7 +165,7 @@ def test_agents_share_a_space_just_where_they_do_locally_and_keep_it_across_rese
 
 @pytest.mark.parametrize("api", ["parallel", "aec"])
 @pytest.mark.parametrize(
-    "habit", ["seeds in reset", "rebuilds in reset", "edits in reset", "replaces in step"]
+    "habit", ["seeds in reset", "rebuilds in reset", "edits in reset", "replaces in step", "edits in step"]
 )
 def test_spaces_follow_what_the_game_does_to_its_own(aec, parallel, habit, api):
     from pettingzoo.utils import parallel_to_aec

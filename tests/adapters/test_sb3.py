@@ -112,6 +112,23 @@ def test_statistics_count_wrappers_but_not_wrapper_class(remote):
     assert [envs.env_method(name)[0] for name in names] == [[1.0], [2], 3]
 
 
+@pytest.mark.filterwarnings("ignore:.*(afresh|new worker)")
+def test_the_monitors_history_outlasts_its_workers(sb3, remote, serve):
+    box = serve("--recycle-resets", 2)
+    ours, theirs = (
+        remote("CartPole-v1", 2, box.address, seed=0),
+        sb3.common.env_util.make_vec_env("CartPole-v1", 2, 0),
+    )
+    assert play_alike(ours, theirs, 150) >= 8 and box.status()["replacements"] >= 2
+    with ours.fork()[0] as twin:
+        for name in ("get_episode_rewards", "get_episode_lengths", "get_total_steps"):
+            assert ours.env_method(name) == twin.env_method(name) == theirs.env_method(name)
+    (times,), (lengths,) = (
+        ours.env_method(f"get_episode_{name}", indices=1) for name in ("times", "lengths")
+    )
+    assert times == sorted(times) and len(times) == len(lengths)
+
+
 def test_the_farm_needs_neither_torch_nor_stable_baselines3(remote):
     envs = remote("Corridor-v0", 1)
     envs.reset()

@@ -35,6 +35,8 @@ class Shifting(ParallelEnv):
     def step(self, actions):
         if self.habit == "replaces in step":
             self.moves = self.each(Discrete(self.moves["a"].n - 100, seed=1))
+        elif self.habit == "edits in step":
+            self.moves["a"].n -= 100
         return self.each(0), self.each(0.0), self.each(False), self.each(False), self.each({})
 
     def each(self, value):

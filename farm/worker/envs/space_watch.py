@@ -10,11 +10,13 @@ import gymnasium
 import numpy as np
 from gymnasium import Space
 
-from farm_client.protocol.spaces import walk
+from farm_client.protocol.spaces import custom_spaces, walk
 from farm_client.protocol.values import dumps, loads
 
 _NAMES = ("observation_space", "action_space")
 _PLAIN = (bool, int, float, str, bytes, np.generic, np.dtype, frozenset, type(None))
+_BOUNDS = ("low", "high", "nvec", "start")
+_WATCHED_BYTES = 4096  # comparing an image's bounds would cost as much as sending it
 _RANDOM_SEED = 1 << 96  # numpy's own seeds have 128 bits, and people's have far fewer
 
 Key = tuple[str, Any]  # "observation" or "action", and the agent
@@ -27,6 +29,7 @@ class _Part(NamedTuple):
     space: Space[Any]
     generator: Any
     fields: Any
+    edited: Callable[[], bool]  # a quick test of whether it may have changed in place since
 
 
 class SpaceWatch:
@@ -35,10 +38,9 @@ class SpaceWatch:
         self._parts = {name: _look_at(getattr(env, name)) for name in _NAMES}
 
     def replaced_or_seeded(self) -> bool:
-        """Cheap enough for every step. A change in place shows only in `changes`."""
-        for name, parts in self._parts.items():
-            space, generator, _ = parts[0]
-            if getattr(self._env, name) is not space or getattr(space, "_np_random", None) is not generator:
+        """Cheap enough for every step. An edit of large bounds or a custom space shows only in `changes`."""
+        for name, parts in self._parts.items():  # noqa: SIM110, since `any` takes twice as long
+            if _may_differ(getattr(self._env, name), parts):
                 return True
         return False
 
@@ -78,9 +80,8 @@ class AgentSpaceWatch:
         return self._changes(self._spaces())
 
     def after_step(self) -> list[AgentChange]:
-        """As for an env, a change in place is too costly to look for at each step."""
         spaces = self._spaces().items()
-        return self._changes({key: one for key, one in spaces if _replaced_or_seeded(one, self._parts[key])})
+        return self._changes({key: one for key, one in spaces if _may_differ(one, self._parts[key])})
 
     def _spaces(self) -> dict[Key, Space[Any]]:
         spaces = {}
@@ -109,8 +110,13 @@ class AgentSpaceWatch:
         return changes
 
 
-def _replaced_or_seeded(space: Space[Any], before: list[_Part]) -> bool:
-    return space is not before[0].space or getattr(space, "_np_random", None) is not before[0].generator
+def _may_differ(space: Space[Any], before: list[_Part]) -> bool:
+    if space is not before[0].space or getattr(space, "_np_random", None) is not before[0].generator:
+        return True
+    for part in before:  # noqa: SIM110
+        if part.edited():
+            return True
+    return False
 
 
 def _contents(parts: list[_Part]) -> list[Any]:
@@ -118,7 +124,29 @@ def _contents(parts: list[_Part]) -> list[Any]:
 
 
 def _look_at(space: Space[Any]) -> list[_Part]:
-    return [_Part(one, getattr(one, "_np_random", None), _fields(one)) for one in walk(space)]
+    return [
+        _Part(one, getattr(one, "_np_random", None), _fields(one), _edit_test(one)) for one in walk(space)
+    ]
+
+
+def _edit_test(space: Space[Any]) -> Callable[[], bool]:
+    if not isinstance(space, Space) or any(one is space for one in custom_spaces(space)):
+        return bool  # its attributes may change at each step, and the holder asks the real one
+    live = [vars(space), *(one for one in [getattr(space, "spaces", None)] if isinstance(one, dict))]
+    bounds = (vars(space).get(name) for name in _BOUNDS)
+    readers = [one.tobytes for one in bounds if isinstance(one, np.ndarray) and one.nbytes <= _WATCHED_BYTES]
+    then, contents = [one.copy() for one in live], [(read, read()) for read in readers]
+
+    def edited() -> bool:
+        for read, data in contents:
+            if read() != data:
+                return True
+        try:
+            return live != then  # quick, since values that are the same object are not compared
+        except ValueError:  # an array was replaced
+            return True
+
+    return edited
 
 
 def _fields(space: Space[Any]) -> dict[str, Any]:
