@@ -195,7 +195,7 @@ def test_an_envpool_that_starts_over_from_its_seed_says_so_once(serve, event):
         warnings.simplefilter("always")
 
         def told():
-            return sum("may repeat" in str(warning.message) for warning in caught)
+            return sum("goes on from another seed" in str(warning.message) for warning in caught)
 
         first, _ = envs.reset()
         envs.reset()
@@ -204,10 +204,10 @@ def test_an_envpool_that_starts_over_from_its_seed_says_so_once(serve, event):
         if event == "crash":
             os.kill(box.held()[0]["pid"], 9)
             assert envs.step([0, 0])[3].all()
-        assert_same(envs.reset()[0], first)
+        starts = {envs.reset()[0].tobytes()}
         assert told() == 1
-        for _ in range(4):
-            envs.reset()
+        starts |= {envs.reset()[0].tobytes() for _ in range(4)}
+        assert len(starts | {first.tobytes()}) == 6
         assert told() == 1
 
 

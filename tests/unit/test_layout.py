@@ -6,7 +6,7 @@ from harness import ROOT
 
 # Objects of libraries whose fields are named like some of ours.
 LIBRARIES = {"bits.state", "own.state", "core.render_mode", "twin._np_random", "self._core._np_random"}
-LIBRARIES |= {"core._np_random_seed", "self._core._np_random_seed", "owner._np_random"}
+LIBRARIES |= {"core._np_random_seed", "self._core._np_random_seed", "owner._np_random", "twin.__dict__"}
 
 
 def assignments(tree):

@@ -26,7 +26,7 @@ from farm_client.support.annotations import signature
 _STARTS_OVER = (
     "this native vector env has been built anew in another worker, and the state of its own random "
     "generators could not come along. If it is seeded when it is built, as an EnvPool is, it goes on from "
-    "another seed that is derived from the first."
+    "another seed, which is derived from the first."
 )
 
 
