@@ -20,7 +20,7 @@ DEFAULT_PORT = 20099
 Addresses = str | Sequence[str] | None
 
 _FORMS = "Use host, host:port, [v6]:port or farm://TOKEN@host:port."
-_HOST = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?")
+_HOST = re.compile(r"\w[\w-]{0,62}(\.\w[\w-]{0,62})*\.?")
 _OPTIONS = ("pin", "ca", "cert", "key")
 _SEPARATORS = r"\s,;\"'\ufeff\u200b"  # with those that spreadsheets and copying leave behind
 _WORD = re.compile(f"[^{_SEPARATORS}]+")
@@ -28,6 +28,7 @@ _COMMENT = re.compile(f"(?<![^{_SEPARATORS}])#|#(?![^{_SEPARATORS}]*@)")  # but 
 _FAILED_CELL = re.compile(  # what a spreadsheet saves for a formula that failed
     rf"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!|NAME\?)(?![^{_SEPARATORS}])", re.IGNORECASE
 )
+_HEADINGS = ("address", "addresses", "host", "hosts", "hostname", "ip", "url", "total", "subtotal", "sum")
 _LOWEST_PORT = 1024
 
 
@@ -44,6 +45,7 @@ class Address:
     max_workers: int | None = None
     ip: str | None = None  # a record of `host`. A lease stays with it, whatever becomes of the name
     one_of_several: bool = field(default=False, compare=False)
+    line: str | None = field(default=None, compare=False, repr=False)  # where a farm file lists it
 
     def __str__(self) -> str:
         return _location(self.ip if self.ip and self.one_of_several else self.host, self.port)
@@ -186,11 +188,12 @@ def read_file(path: Path) -> list[Address]:
     lines = re.split(r"\r*\n|\r", data.decode("utf-16" if utf16 else "utf-8", "replace").rstrip("\x1a"))
     addresses = []
     for number, line in enumerate(lines, 1):
+        where = f"{printable(str(path))}, line {number}"
         try:
             if words := _words(line):
-                addresses.append(_read_line(*words))
+                addresses.append(dataclasses.replace(_read_line(*words), line=where))
         except ValueError as error:
-            raise ValueError(f"{printable(str(path))}, line {number}: {error}") from None
+            raise ValueError(f"{where}: {error}") from None
     return addresses
 
 
@@ -206,11 +209,17 @@ def _words(line: str) -> list[str]:
 
 
 def _read_line(text: str, limit: str | None = None, *rest: str) -> Address:
+    if text.lower() in _HEADINGS:
+        raise ValueError(
+            f"{text!r} looks like a heading or a total. Start the line with '#', "
+            f"or if it is a host, write {text}:{DEFAULT_PORT}."
+        )
     address = parse(text)
     if limit is None:
         return address
-    if rest or not re.fullmatch("[0-9]{1,9}", limit):
+    if rest or not (number := re.fullmatch(r"([0-9]{1,9})(\.00?)?", limit)):  # but 1.000 may be a thousand
         raise ValueError("Write one address a line, then perhaps the most workers as a whole number.")
+    limit = number[1]
     if int(limit) >= _LOWEST_PORT and not re.search(f":0*{address.port}/*([?]|$)", text):
         raise ValueError(
             f"{limit} looks like a port, but stands where the most workers go. "

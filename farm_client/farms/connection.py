@@ -168,6 +168,11 @@ class Connection:
                 f"The server at {self.name} does not speak TLS ({reason}). Start the farm with --tls, "
                 "or use a farm:// URL."
             )
+        if isinstance(error, socket.gaierror) and self.address.line:
+            return FarmUnavailable(
+                f"{self.address.line}: no host has the name {self.address.host!r} ({error.strerror}). "
+                "Correct it, or start the line with '#'."
+            )
         return FarmUnavailable(
             f"No farm answers at {self.name} ({error.strerror or error}). "
             "Check the address, and that `farm serve` runs there."

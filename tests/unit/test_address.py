@@ -5,7 +5,9 @@ import types
 
 import pytest
 
+from farm_client import FarmUnavailable
 from farm_client.farms.address import Address, read_file, resolve
+from farm_client.farms.connection import Connection
 
 FILE = "# the lab\nbox-a\nbox-b:20100 8  # shared\nfarm://Se-cret@10.0.0.3:20101 16\n[fd00::4]:20102\n"
 FARMS = [
@@ -20,7 +22,7 @@ FARMS = [
 def records(monkeypatch):
     known = {}
 
-    def look_up(name, port, **_):
+    def look_up(name, port, *_, **__):
         if name not in known:
             raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
         return [(socket.AF_INET6 if ":" in ip else socket.AF_INET, 1, 6, "", (ip, 0)) for ip in known[name]]
@@ -53,6 +55,7 @@ SAVED = {
     "no-break spaces": FILE.replace(" ", "\xa0"),
     "commas": FILE.replace(" 8", ", 8").replace(" 16", ",16").replace("box-a", "box-a,"),
     "quoted cells": FILE.replace("box-b:20100 8", '"box-b:20100";"8"'),
+    "limits as decimals": FILE.replace(" 8", ",8.0").replace(" 16", ",16.00"),
     "capitals": FILE.upper().replace("SE-CRET", "Se-cret"),
     "comment with no space": FILE.replace("box-a", "box-a#ours") + "#farm://token@box-z\n",
 }
@@ -76,6 +79,13 @@ def test_a_farm_file_reads_the_same_however_it_was_saved(read, how):
         ("10.0.0.256", "not a host name"),
         ("farm://hunter2\x1b@box", "not printable"),
         ("16", "not a host name"),
+        (",-", "not a host name"),
+        ("-----", "not a host name"),
+        ("address", "looks like a heading"),
+        ("Address,Max workers", "looks like a heading"),
+        ("Total,44", "looks like a heading or a total.*Total:20099"),
+        ("box 8.5", "whole number"),
+        ("box 1.000", "whole number"),
         ("box 20100", "looks like a port.*Write box:20100"),
         ("farm://hunter2@box:0", "must be a number"),
         ("farm://hunter2@box,#N/A", "#N/A is a spreadsheet's error.*most workers"),
@@ -101,6 +111,12 @@ def test_a_spreadsheets_error_after_the_limit_is_a_comment(read):
 
 def test_a_large_limit_is_no_port_where_the_port_is_given(read):
     assert read("box:20099 2048") == [Address("box", max_workers=2048)]
+
+
+def test_a_name_that_no_host_has_is_named_with_its_line(read):
+    (_, unknown) = read("total:20099\nGesamt,44")
+    with pytest.raises(FarmUnavailable, match=r"farms\.txt, line 2: no host has the name 'gesamt'"):
+        Connection(unknown).call("ping")
 
 
 def test_a_token_may_hold_a_hash(read):
