@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import json
 import logging
+import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,12 +16,13 @@ import click
 import gymnasium
 
 import farm_client
-from farm.cli import farms, trial
+from farm.cli import farms, serve, trial
 from farm.cli.comparison import Comparison
 from farm.daemon.model import SHORT
+from farm.daemon.settings import CannotServe
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds.agents import Unspecified
-from farm_client import FarmError, ProtocolError
+from farm_client import CannotSnapshot, FarmError, LimitExceeded
 from farm_client.farms.connection import Connection
 from farm_client.protocol.text import printable
 
@@ -28,10 +32,23 @@ _REPLACE_SECONDS = 60.0
 _SAMPLER = "sample_random_action"  # GEM's name for it
 
 
+def _json_object(context: click.Context, option: click.Parameter, text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise click.BadParameter("""Write a JSON object, such as '{"size": 8, "name": "maze"}'.""")
+
+
 @click.command()
 @click.argument("env")
 @click.argument("address", required=False)
 @trial.import_option
+@click.option(
+    "--env", "listed", metavar="NAME=module:callable", help="What ENV stands for, as in `farm serve`."
+)
+@click.option(
+    "--kwargs", default="{}", callback=_json_object, metavar="JSON", help="The arguments of its constructor."
+)
 @click.option(
     "--episodes",
     default=3,
@@ -48,12 +65,21 @@ _SAMPLER = "sample_random_action"  # GEM's name for it
     show_default=True,
     help="The most steps in each.",
 )
-def check(env: str, address: str | None, imports: tuple[str, ...], episodes: int, steps: int) -> None:
+def check(
+    env: str,
+    address: str | None,
+    imports: tuple[str, ...],
+    listed: str | None,
+    kwargs: dict[str, Any],
+    episodes: int,
+    steps: int,
+) -> None:
     """Test that an env plays the same on a farm as here.
 
     It plays seeded episodes in both places, lists the values that arrive as another type, and reports
-    the first difference. Then it tests recovery by having the farm replace the env's worker twice: in
-    mid-episode (a replay), and at a reset (a recycle). Without ADDRESS it starts an embedded farm.
+    the first difference. Then it has the farm replace the env's worker three times: in mid-episode (a
+    replay), by a restored snapshot (a copy), and at a reset (a recycle). ENV is an id, or reads
+    NAME=module:callable. Without ADDRESS it starts an embedded farm.
     Exits with 0 if the results agree bit for bit, apart from the listed types, 1 if something differs
     or the env cannot be played, and 2 for a usage error.
 
@@ -61,13 +87,22 @@ def check(env: str, address: str | None, imports: tuple[str, ...], episodes: int
     Example:
       farm check HalfCheetah-v5 farm://TOKEN@box:20099
     """
+    try:
+        envs = dict([serve.listed_env(listed or env)]) if listed or "=" in env else {}
+    except CannotServe as error:
+        raise click.UsageError(printable(str(error))) from None
+    env = env.partition("=")[0]
+    target = None if address else envs.get(env)  # as a listed env, it would have to build with no arguments
     with (
-        trial.farm_and_twin(env, address, imports) as (address, make_local),
-        farm_client.make(env, address, on_crash="replay") as remote,
+        trial.farm_and_twin(env, address, imports, envs, kwargs) as (address, make_local),
+        farm_client.make(
+            pkgutil.resolve_name(target) if target else env, address, on_crash="replay", env_kwargs=kwargs
+        ) as remote,
     ):
         if make_local is None:
             raise click.ClickException(
-                f"{env} is not installed here, so there is nothing to compare it with."
+                f"{env} is not installed here, so there is nothing to compare it with. "
+                f"Name its code with --import MODULE, or with --env {env}=module:callable as on the farm."
             )
         with make_local() as local:
             twins = _Twins(env, local, remote, steps)
@@ -79,6 +114,7 @@ def check(env: str, address: str | None, imports: tuple[str, ...], episodes: int
             click.echo(f"{env} is the same here and on the farm: {played} steps in {episodes} episodes.")
             with _without_recovery_warnings():
                 click.echo(_try_replay(twins, address, remote.lease_id))
+                click.echo(_try_copy(twins, remote))
                 click.echo(_try_recycle(twins, address, remote.lease_id))
 
 
@@ -90,18 +126,13 @@ class _Twins:
         self._env, self._local, self._remote, self._steps = env, local, remote, steps
         self._actions = copy.deepcopy(local.action_space)
         self._actions.seed(0)
+        self._recorded: list[tuple[int, Any, Any]] | None = None  # steps: the number, action and local result
 
     def play(
         self, seed: int | None, context: str = "", remedy: str = "", fault: Callable[[], None] | None = None
     ) -> int:
         """One episode, early in which `fault` strikes. Returns its length, or raises at a difference."""
-
-        def compare(where: str, paths: tuple[str, ...], ours: Any, theirs: Any) -> None:
-            if difference := self.comparison.first(paths, ours, theirs):
-                raise click.ClickException(
-                    printable(f"{self._env} differs{context} at {where}: {difference}") + remedy
-                )
-
+        compare = functools.partial(self._compare, context, remedy)
         start = "no seed" if seed is None else f"seed {seed}"
         theirs: Any = self._remote.reset(seed=seed)
         compare(f"the reset with {start}", ("observation", "info"), self._local.reset(seed=seed), theirs)
@@ -109,6 +140,8 @@ class _Twins:
             action = self._next_action()
             theirs, ours = self._remote.step(action), self._local.step(action)
             compare(f"step {step}" if seed is None else f"step {step} after {start}", _STEP, ours, theirs)
+            if self._recorded is not None:
+                self._recorded.append(copy.deepcopy((step, action, ours)))
             last = ours[2] or ours[3] or step == self._steps
             if fault and (last or step == _STEPS_BEFORE_FAULT):
                 fault()
@@ -116,6 +149,25 @@ class _Twins:
             if last:
                 break
         return step
+
+    def record(self) -> None:
+        self._recorded = []
+
+    def repeat(self, context: str, remedy: str) -> None:
+        """Has the farm take the steps since `record` once more."""
+        recorded, self._recorded = self._recorded or [], None
+        for step, action, ours in recorded:
+            if isinstance(self._actions, Unspecified):
+                self._remote.get_wrapper_attr(_SAMPLER)()
+            self._compare(context, remedy, f"step {step}", _STEP, ours, self._remote.step(action))
+
+    def _compare(
+        self, context: str, remedy: str, where: str, paths: tuple[str, ...], ours: Any, theirs: Any
+    ) -> None:
+        if difference := self.comparison.first(paths, ours, theirs):
+            raise click.ClickException(
+                printable(f"{self._env} differs{context} at {where}: {difference}") + remedy
+            )
 
     def _next_action(self) -> Any:
         if not isinstance(self._actions, Unspecified):
@@ -141,12 +193,30 @@ def _try_replay(twins: _Twins, address: str, lease: str) -> str:
     return "It is the same after a replay."
 
 
+def _try_copy(twins: _Twins, remote: farm_client.RemoteEnv) -> str:
+    """A restore needs no second worker, and shows what the original has changed outside its process."""
+    taken: list[farm_client.Snapshot | FarmError] = []
+
+    def take() -> None:
+        try:
+            taken.append(stack.enter_context(remote.snapshot()))
+        except (CannotSnapshot, LimitExceeded) as error:
+            taken.append(error)
+        else:
+            twins.record()
+
+    with contextlib.ExitStack() as stack:
+        twins.play(0, " after a snapshot", fault=take)
+        if isinstance(snapshot := taken[0], FarmError):
+            return f"A copy was not tried: {snapshot}"
+        remote.restore(snapshot)
+        twins.repeat(" in a copy", ". It has state outside its process, which its snapshots and forks share.")
+    return "It is the same in a copy."
+
+
 def _try_recycle(twins: _Twins, address: str, lease: str) -> str:
     farm, worker = _locate(address, lease)
-    try:
-        farm.call("recycle", id=lease)
-    except ProtocolError:
-        return f"A recycle was not tried: farm {farm.name} is too old to recycle one lease. Upgrade it."
+    farm.call("recycle", id=lease)
     remedy = ". It keeps state across episodes, which --recycle-*, `farm renew` and `farm drain` lose."
     for _ in range(2):
         twins.play(None, " after a recycle", remedy)

@@ -280,7 +280,7 @@ def _settings(
     for_workers = {name: flags.pop(name) for name in Config.__struct_fields__ if name in flags}
     config = Config(
         imports=(*for_workers["preload"], *_split(imports)),
-        envs=dict(map(_listed_env, _split(envs))),
+        envs=dict(map(listed_env, _split(envs))),
         path=path or (os.getcwd(),),
         **for_workers,
     )
@@ -292,7 +292,7 @@ def _split(values: tuple[str, ...]) -> list[str]:
     return [item.strip() for value in values for item in value.split(",") if item.strip()]
 
 
-def _listed_env(text: str) -> tuple[str, str | None]:
+def listed_env(text: str) -> tuple[str, str | None]:
     name, named, target = text.partition("=")
     fit = name and name.isprintable() and not name.startswith("<")
     if not fit or (named and not re.fullmatch(r"[\w.]+:[\w.]+", target)):

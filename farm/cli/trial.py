@@ -28,11 +28,18 @@ import_option = click.option(
 
 @contextlib.contextmanager
 def farm_and_twin(
-    env: str, address: str | None, imports: tuple[str, ...]
+    env: str,
+    address: str | None,
+    imports: tuple[str, ...],
+    envs: dict[str, str | None] | None = None,
+    kwargs: dict[str, Any] | None = None,
 ) -> Iterator[tuple[str, MakeLocal | None]]:
-    """The farm's address, and how to make the env here: None if it is not installed here."""
+    """The farm's address, and how to make the env here: None if it is not installed here.
+
+    `envs` is as the farm's `--env` flags.
+    """
     sys.path.append(os.getcwd())
-    config, recipe = Config(allow_code=True), Recipe(env)
+    config, recipe = Config(allow_code=True, envs=envs or {}), Recipe(env, kwargs=kwargs or {})
     make_local: MakeLocal | None = None
     try:
         for module in imports:

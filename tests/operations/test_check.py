@@ -6,8 +6,7 @@ from click.testing import CliRunner
 
 import farm_client
 from farm.cli import main
-from farm_client.farms.connection import Connection
-from harness import Box, play_alike
+from harness import Box, play_alike, run_farm
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*Opaque")]
 
@@ -37,6 +36,7 @@ def test_conversions_are_listed_and_replay_and_recycle_disturb_no_other_lease(bo
         "info['grid']: a strided or Fortran-ordered array",
         "30 steps in 3 episodes",
         "the same after a replay",
+        "the same in a copy",
         "the same after a recycle",
     ):
         assert result.output.count(words) == 1, result.output
@@ -54,12 +54,30 @@ def test_state_that_a_recycle_loses_is_reported(box):
     assert "differs after a recycle" in result.output
 
 
-def test_a_farm_that_cannot_recycle_one_lease_gets_a_note(box, monkeypatch):
-    call = Connection.call
+SIZED = """
+import ctypes, gymnasium, os, sims
+def sized(length):
+    return sims.Walk(length, remember=False)
+class Counting(sims.Walk):
+    '''Keeps a count in a file, through native code.'''
+    def __init__(self):
+        super().__init__(remember=False)
+        self.name = f"count{os.getpid()}".encode()
+    def step(self, action):
+        _, *rest = super().step(action)
+        made = ctypes.CDLL(None).mkdir(self.name + b"-%d-%d" % (self.resets, self.time), 0o700)
+        return self.observe() + made, *rest
+"""
 
-    def without_recycle(self, method, *args, **kwargs):
-        return call(self, "no_such_method" if method == "recycle" else method, *args, **kwargs)
 
-    monkeypatch.setattr(Connection, "call", without_recycle)
-    result = check("CartPole-v1", box)
-    assert result.exit_code == 0 and "A recycle was not tried" in result.output
+@pytest.mark.parametrize("names", [["C", "--env", "C=chk:sized"], ["C=chk:sized"]])
+def test_a_listed_env_that_needs_arguments_can_be_checked(tmp_path, names):
+    (tmp_path / "chk.py").write_text(SIZED)
+    result = run_farm("check", *names, "--kwargs", '{"length": 7}', cwd=tmp_path)
+    assert result.returncode == 0 and "21 steps in 3 episodes" in result.stdout, result.stderr
+
+
+def test_a_copy_that_differs_is_reported(tmp_path):
+    (tmp_path / "chk.py").write_text(SIZED)
+    result = run_farm("check", "C=chk:Counting", cwd=tmp_path)
+    assert result.returncode == 1 and "differs in a copy at step 6" in result.stderr
