@@ -8,7 +8,7 @@ from typing import Any
 from farm_client.core import effects
 from farm_client.farms import snapshots
 from farm_client.farms.connection import Connection, attempts
-from farm_client.farms.fleet import Fleet, Granted
+from farm_client.farms.fleet import Fleet, Granted, Need
 from farm_client.farms.uploads import Archive
 from farm_client.protocol.errors import (
     AuthError,
@@ -24,7 +24,8 @@ _MOVE_SECONDS = 20.0  # a worker with one env must be gone before its successor 
 REPLACE_SECONDS = 5.0  # the least wait for a new worker, even with acquire_timeout=0
 
 
-def perform(fleet: Fleet, effect: effects.Effect) -> Any:
+def perform(fleet: Fleet, effect: effects.Effect, need: Need | None = None) -> Any:
+    """`need` is the lease's, if other leases of the fleet may have other envs."""
     match effect:
         case effects.Open(farm, ticket, deadline):
             return farm.open_wire(ticket, deadline)
@@ -32,19 +33,19 @@ def perform(fleet: Fleet, effect: effects.Effect) -> Any:
             return _ask_ticket(fleet, farm, grant, seconds, kill)
         case effects.Replace(farm, grant, released, seconds, reason):
             same = None if released else _replace(fleet, farm, grant, seconds, reason=reason)
-            return same or fleet.acquire(grant.env, 1, seconds)[0]
+            return same or fleet.place([need or Need(grant.env)], seconds)[0]
         case effects.Fork(farm, grant, snapshot, reason, seconds):
             return _fork(fleet, farm, grant, snapshot, reason, seconds)
         case effects.AskSuccessor(farm, grant, overlap):
             with contextlib.suppress(FarmUnavailable, FarmFull, AuthError):
-                return _ask_successor(fleet, farm, grant, "overlap" if overlap else "move")
+                return _ask_successor(fleet, farm, grant, "overlap" if overlap else "move", need)
         case effects.Upload(farm, code, seconds):
             _archive(fleet, code).send(farm, seconds)
         case effects.Leave(farm, grant, seconds, keep_lease):
             with contextlib.suppress(FarmError):  # the farm frees it after its grace time
                 farm.insist("leave", fleet.patience(farm, seconds), **_naming(grant), keep_lease=keep_lease)
         case effects.PassOver(farm, error):
-            return fleet.pass_over(farm, error)
+            return fleet.pass_over(farm, error, need)
         case effects.HasOthers(farm):
             return fleet.alone() is not farm
     return None
@@ -120,10 +121,12 @@ def _fork(
     return snapshots.lease(fleet, grant.env, [snapshot], seconds)[0]
 
 
-def _ask_successor(fleet: Fleet, farm: Connection, grant: Grant, reason: str) -> Granted | None:
+def _ask_successor(
+    fleet: Fleet, farm: Connection, grant: Grant, reason: str, need: Need | None
+) -> Granted | None:
     arguments = _naming(grant) | {"timeout": _MOVE_SECONDS, "reason": reason}
     try:
         answer = farm.call("replace", 2 * _MOVE_SECONDS, **arguments)
     except FarmFull:  # it is draining
-        return fleet.acquire(grant.env, 1, 0, avoid=[farm])[0]
+        return fleet.place([need or Need(grant.env)], 0, avoid=[farm])[0]
     return answer and (farm, parse(answer, Grant))

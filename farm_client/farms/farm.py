@@ -30,6 +30,7 @@ class Farm(Connection):
         self.unopened = _unopened.setdefault(self.location, {})
         self.dispensable = False  # there are other farms to turn to
         self.identity: str | None = None  # of the daemon that last made an offer
+        self.room = 0  # in that offer
         self.failure: FarmError | None = None
         self._rest_until = self._down_at = 0.0
 

@@ -6,9 +6,11 @@ import os
 import secrets
 import socket
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from farm_client.core.effects import LACKING
 from farm_client.farms import address as addressing
@@ -35,6 +37,13 @@ Offers = dict[Farm, Offer]
 T = TypeVar("T")
 
 
+class Need(NamedTuple):
+    """What a worker is wanted for. A farm that cannot build one env of a vector may have another."""
+
+    env: str | None  # as the daemon calls it
+    recipes: frozenset[bytes] = frozenset()  # none: any env of that name
+
+
 class Fleet:
     """One farm is a fleet too, with one difference: its daemon keeps the queue of those who wait."""
 
@@ -47,7 +56,9 @@ class Fleet:
         self._token = token
         self._known: dict[Address, Farm] = {}  # all that were ever listed
         self._listed: list[Farm] = []
-        self._lacking: dict[str | None, Exception] = {}  # by daemon, so that a restarted one is tried anew
+        self._was_read = self._was_empty = False
+        # By need, or None for all, and then by daemon, so that a restarted one is tried anew.
+        self._lacking: dict[Need | None, dict[str | None, Exception]] = {}
         self._warned: set[object] = set()
 
     @property
@@ -75,12 +86,12 @@ class Fleet:
         try:
             addresses = addressing.resolve(self._entries, [farm.address for farm in self._listed])
         except ValueError as error:
-            if not self._known:
+            if not (self._known or self._was_read):
                 raise
             self._warn(str(error), f"Keeping the farms that were listed before. {error}")
         else:
             listed = dict(map(self._entry, addresses))
-            self._listed = list(listed)
+            self._listed, self._was_read = list(listed), True
             for farm in list(self._known.values()):
                 farm.update(listed.get(farm, farm.address), dispensable=self._only(self._listed) is not farm)
         return self._listed
@@ -101,14 +112,26 @@ class Fleet:
             return min(now + seconds, (farm.down_since or now) + FAILOVER_SECONDS)
         return now + seconds
 
-    def pass_over(self, farm: Connection, reason: Exception) -> bool:
-        """Notes that `farm` cannot build our env. False if no other farm that answers is left."""
+    def lacking(self, need: Need | None) -> dict[str | None, Exception]:
+        """The daemons that are known to be of no use for it, and why."""
+        scopes = (None, need and Need(need.env), need)
+        return {
+            daemon: why for scope in scopes for daemon, why in self._lacking.get(scope, {}).copy().items()
+        }
+
+    def pass_over(self, farm: Connection, reason: Exception, need: Need | None = None) -> bool:
+        """Notes that `farm` cannot build that env. False if no other farm that answers is left."""
         if not isinstance(farm, Farm) or not farm.dispensable:
             return False
-        self._lacking[farm.identity or farm.name] = reason
-        others = [one for one in self._listed if one is not farm and one.identity not in self._lacking]
+        self._lacking.setdefault(need, {})[farm.identity or farm.name] = reason
+        lacking = self.lacking(need)
+        others = [one for one in self._listed if one is not farm and one.identity not in lacking]
         if left := any(one.identity or not (one.failure or one.silent) for one in others):
-            self._warn((farm, LACKING), f"Passing over a farm that cannot build the env. {reason}")
+            cause = str(reason).partition("\n")[0]  # without the env's traceback
+            self._warn(
+                (farm, type(reason), need and need.env),
+                f"Passing over a farm that cannot build the env. {cause}",
+            )
         return left
 
     def free(self, timeout: float) -> tuple[int, int]:
@@ -116,29 +139,41 @@ class Fleet:
         deadline = time.monotonic() + timeout
         if farm := self.alone():
             offers = [parse(farm.insist("offer", deadline), Offer)]
-        elif not (offers := list(next(filter(None, self._rounds(1, deadline)), {}).values())):
-            raise self._shortfall({}, 1)
+        else:
+            lacking = self._lacking_any(self._lacking)
+            rounds = (
+                [one for one in each.values() if one.farm not in lacking]
+                for each in self._rounds(1, deadline)
+            )
+            if not (offers := next(filter(None, rounds), [])):
+                raise self._shortfall({}, 1)
         cores = sum(min(offer.cores, offer.room) for offer in offers)
         cores = cores or sum(min(offer.cores, offer.capacity) for offer in offers)
         return max(cores, 1), sum(offer.room for offer in offers)
 
-    def acquire(
-        self, env: str | None, count: int, timeout: float, avoid: Collection[Connection] = ()
-    ) -> list[Granted]:
+    def acquire(self, env: str | None, count: int, timeout: float) -> list[Granted]:
         """`count` leases, or none."""
-        deadline = time.monotonic() + timeout
+        return self.place([Need(env)] * count, timeout)
+
+    def place(
+        self, needs: Sequence[Need], timeout: float, avoid: Collection[Connection] = ()
+    ) -> list[Granted]:
+        """A lease for each, or none."""
+        deadline, count = time.monotonic() + timeout, len(needs)
         if (farm := self.alone()) and farm not in avoid:
             try:
-                return lease_on(farm, env, count, deadline)
+                return lease_on(farm, needs[0].env, count, deadline)
             except (FarmFull, FarmUnavailable):
                 if self.alone() is farm:  # or else its name has gained records meanwhile
                     raise
         for offers in self._rounds(count, deadline, avoid):
-            if granted := self._lease_shares(spread(offers, count), env):
+            likely, possible = self._choices(offers, needs)
+            offers = {farm: one for farm, one in offers.items() if any(farm in own for own in possible)}
+            if granted := self._lease_shares(spread(offers, likely) or spread(offers, possible), needs):
                 return granted
             everyone_answered = not any(farm.failure for farm in self._listed)
-            too_small = sum(offer.capacity for offer in offers.values()) < count
-            if everyone_answered and too_small and not self._may_grow():
+            emptied = {farm: replace(offer, room=offer.capacity) for farm, offer in offers.items()}
+            if everyone_answered and not self._may_grow() and not spread(emptied, possible):
                 break
         error = self._shortfall(offers, count)
         raise FarmFull(*error.args) if avoid else error
@@ -147,8 +182,9 @@ class Fleet:
         """A lease from every farm that has room, or else the first to come free."""
         if not self.alone():
             for offers in self._rounds(1, time.monotonic()):
-                shares = {farm: 1 for farm, offer in offers.items() if offer.room}
-                if granted := self._lease_shares(shares, env, all_or_none=False):
+                lacking = self.lacking(Need(env))
+                farms = [farm for farm, offer in offers.items() if offer.room and offer.farm not in lacking]
+                if granted := self._lease_shares(farms, [Need(env)] * len(farms), all_or_none=False):
                     return granted
         return self.acquire(env, 1, timeout)
 
@@ -188,7 +224,10 @@ class Fleet:
         return self._known.get(key) or self._known.setdefault(key, Farm(address)), address
 
     def _rounds(self, wanted: int, deadline: float, avoid: Collection[Connection] = ()) -> Iterator[Offers]:
-        """Fresh offers, at least once. If no farm has ever answered, the address is taken to be wrong."""
+        """Fresh offers, at least once. If no farm has ever answered, the address is taken to be wrong.
+
+        But a farm file that was empty is still being written, perhaps before its farms have started.
+        """
         first_contact = time.monotonic() + FIRST_CONTACT_SECONDS
         for _ in attempts(deadline):
             self.farms()
@@ -198,10 +237,37 @@ class Fleet:
             if sum(offer.room for offer in offers.values()) < wanted:
                 offers |= self._ask(doubtful)
             by_daemon = {offer.farm: (farm, offer) for farm, offer in reversed(offers.items())}
-            yield dict(pair for name, pair in reversed(by_daemon.items()) if name not in self._lacking)
+            yield dict(reversed(by_daemon.values()))
+            if not self._listed:
+                self._was_empty = True
+                self._warn("empty", f"{self._files} lists no farm yet.")
             reached = any(farm.identity or farm.wires for farm in list(self._known.values()))
-            if not reached and time.monotonic() > first_contact:
+            if not (reached or self._was_empty) and time.monotonic() > first_contact:
                 return
+
+    @property
+    def _files(self) -> str:
+        return ", ".join(entry[1:] for entry in self._entries)
+
+    def _lacking_any(self, needs: Collection[Need | None]) -> dict[str | None, Exception]:
+        return {daemon: why for need in list(needs) for daemon, why in self.lacking(need).items()}
+
+    def _choices(self, offers: Offers, needs: Sequence[Need]) -> tuple[list[list[Farm]], list[list[Farm]]]:
+        """For each need, the farms that are likely to have it, and those that may.
+
+        A farm that lacks one env is unlikely to have another of its name, and each try costs a build.
+        """
+        failed = [need for need in list(self._lacking) if need]
+        doubtful = {
+            env: self._lacking_any([need for need in failed if need.env == env])
+            for env in {need.env for need in needs}
+        }
+        likely, possible = {}, {}
+        for need in set(needs):
+            lacking = self.lacking(need)
+            possible[need] = [farm for farm in offers if offers[farm].farm not in lacking]
+            likely[need] = [farm for farm in possible[need] if offers[farm].farm not in doubtful[need.env]]
+        return [likely[need] for need in needs], [possible[need] for need in needs]
 
     def _ask(self, farms: list[Farm]) -> Offers:
         offers: Offers = {}
@@ -209,7 +275,7 @@ class Fleet:
             if isinstance(answer, Exception):
                 self._back_off(farm, answer)
             else:
-                offers[farm] = answer
+                offers[farm], farm.room = answer, answer.room
         for farm in farms if offers else ():  # with no offer at all, the error will tell
             if farm.failure:
                 self._warn((farm, type(farm.failure)), f"Passing over a farm for now. {farm.failure}")
@@ -221,32 +287,37 @@ class Fleet:
         farm.back_off(error)
 
     def _lease_shares(
-        self, shares: Mapping[Farm, int], env: str | None, *, all_or_none: bool = True
+        self, farms: Sequence[Farm], needs: Sequence[Need], *, all_or_none: bool = True
     ) -> list[Granted]:
-        """Farms share no transaction: take without waiting, and on a shortfall give all back."""
-        farms = list(shares)
+        """A lease on each farm, for its need. Farms share no transaction: on a shortfall give all back."""
+        shares: defaultdict[tuple[Farm, str | None], list[int]] = defaultdict(list)
+        for number, farm in enumerate(farms):
+            shares[farm, needs[number].env].append(number)
 
-        def take(farm: Farm) -> list[Granted]:
-            return farm.within_limit(
-                shares[farm], lambda: lease_on(farm, env, shares[farm], time.monotonic())
-            )
+        def take(share: tuple[Farm, str | None]) -> list[Granted]:
+            count = len(shares[share])
+            return share[0].within_limit(count, lambda: lease_on(*share, count, time.monotonic()))
 
-        answers = in_parallel(take, farms)
-        granted = [one for answer in answers if not isinstance(answer, Exception) for one in answer]
-        refusals = {m: error for m, error in zip(farms, answers, strict=True) if isinstance(error, Exception)}
+        granted: dict[int, Granted] = {}
+        refusals = {}
+        for share, answer in zip(shares, in_parallel(take, list(shares)), strict=True):
+            if isinstance(answer, Exception):
+                refusals[share] = answer
+            else:
+                granted.update(zip(shares[share], answer, strict=True))
         if refusals and all_or_none:
-            in_parallel(give_back, granted)  # the grace time frees what we cannot
-            granted = []
-        for farm, error in refusals.items():
+            in_parallel(give_back, list(granted.values()))  # the grace time frees what we cannot
+            granted = {}
+        for (farm, env), error in refusals.items():
             if not isinstance(error, LACKING):
                 self._back_off(farm, error)
-            elif not self.pass_over(farm, error):
+            elif not self.pass_over(farm, error, Need(env)):
                 raise error
-        return granted
+        return [granted[number] for number in sorted(granted)]
 
     def _shortfall(self, offers: Offers, count: int) -> FarmError:
         failures = [farm.failure for farm in self._listed if farm.failure]
-        reasons = _lines([*failures, *self._lacking.values()])
+        reasons = _lines([*failures, *self._lacking_any(self._lacking).values()])
         if offers:
             free = ", ".join(
                 f"{farm.name} has {o.room} of {o.capacity} free{o.reason and f' ({printable(o.reason)})'}"
@@ -257,8 +328,7 @@ class Fleet:
                 f"Add farms, pack more envs with envs_per_worker, or raise acquire_timeout.{reasons}"
             )
         if not self._listed:
-            files = ", ".join(entry[1:] for entry in self._entries)
-            return FarmUnavailable(f"{files} lists no farm. Write one address a line.")
+            return FarmUnavailable(f"{self._files} lists no farm. Write one address a line.")
         kinds = {type(error) for error in failures}
         kind = kinds.pop() if len(kinds) == 1 else FarmUnavailable
         return kind(f"No farm of the fleet can be used.{reasons}")
@@ -269,21 +339,39 @@ class Fleet:
             log.warning("%s", text)
 
 
-def spread(offers: Mapping[T, Offer], count: int) -> Counter[T]:
-    """One worker goes where there is the most room; several go by free cores. Empty if they don't fit."""
-    shares: Counter[T] = Counter()
-    if sum(offer.room for offer in offers.values()) < count:
-        return shares
+def spread(offers: Mapping[T, Offer], choices: Sequence[Sequence[T]]) -> list[T]:
+    """For each worker one of its choices, or nothing if they don't fit.
+
+    One worker goes where there is the most room; several go by free cores.
+    """
+    if sum(offer.room for offer in offers.values()) < len(choices):
+        return []
+    shares: dict[T, list[int]] = {farm: [] for farm in offers}
 
     def load(farm: T) -> float:
         offer = offers[farm]
-        if count == 1:
+        if len(choices) == 1:
             return -offer.room
-        return (offer.capacity - offer.room + shares[farm] + 1) / max(offer.cores, 1)
+        return (offer.capacity - offer.room + len(shares[farm]) + 1) / max(offer.cores, 1)
 
-    for _ in range(count):
-        shares[min((farm for farm in offers if shares[farm] < offers[farm].room), key=load)] += 1
-    return shares
+    def put(worker: int, tried: set[T]) -> bool:
+        """If its farms are full, it takes the place of a worker that can go elsewhere."""
+        if free := [farm for farm in choices[worker] if len(shares[farm]) < offers[farm].room]:
+            shares[min(free, key=load)].append(worker)
+            return True
+        full = [farm for farm in choices[worker] if farm not in tried]
+        tried.update(full)
+        for farm in full:
+            for at, other in enumerate(shares[farm]):
+                if put(other, tried):
+                    shares[farm][at] = worker
+                    return True
+        return False
+
+    if not all(put(worker, set()) for worker in range(len(choices))):
+        return []
+    homes = {worker: farm for farm, share in shares.items() for worker in share}
+    return [homes[worker] for worker in range(len(choices))]
 
 
 def lease_on(farm: Connection, env: str | None, count: int, deadline: float, **more: Any) -> list[Granted]:

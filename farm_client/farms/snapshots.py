@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from farm_client.farms.address import Address
 from farm_client.farms.connection import Connection, attempts
@@ -35,8 +35,11 @@ def find(fleet: Fleet, snapshot: str, seconds: float) -> Connection:
     raise SnapshotLost(f"No farm of the fleet has the snapshot.{errors}")
 
 
-def lease(fleet: Fleet, env: str, snapshots: Sequence[str], seconds: float) -> list[Granted]:
-    """For each snapshot a lease whose worker is a copy of it: all of them, or none."""
+def lease(
+    fleet: Fleet, env: str | Mapping[str, str], snapshots: Sequence[str], seconds: float
+) -> list[Granted]:
+    """For each snapshot a lease whose worker is a copy of it: all, or none. `env` may be by snapshot."""
+    envs = dict.fromkeys(snapshots, env) if isinstance(env, str) else env
     deadline, alone = time.monotonic() + seconds, fleet.alone()
     homes = {one: alone or find(fleet, one, seconds) for one in dict.fromkeys(snapshots)}
     granted: dict[Connection, list[Granted]] = {}
@@ -44,11 +47,17 @@ def lease(fleet: Fleet, env: str, snapshots: Sequence[str], seconds: float) -> l
         # In one order, so that two callers cannot deadlock.
         for farm in sorted(set(homes.values()), key=lambda farm: farm.name):
             own = [one for one in snapshots if homes[one] is farm]
-            granted[farm] = lease_on(farm, env, len(own), deadline, snapshots=own)
+            granted[farm] = lease_on(farm, envs[own[0]], len(own), deadline, snapshots=_period(own))
     except BaseException:
         in_parallel(give_back, [one for share in granted.values() for one in share])
         raise
     return [granted[homes[one]].pop(0) for one in snapshots]
+
+
+def _period(ids: list[str]) -> list[str]:
+    """The farm takes them in turn, so a request for many copies stays small."""
+    once = list(dict.fromkeys(ids))
+    return once if ids == once * (len(ids) // len(once)) else ids
 
 
 def close(fleet: Fleet, snapshots: Sequence[str]) -> None:

@@ -14,14 +14,15 @@ from farm_client.core.effects import LACKING, Procedure
 from farm_client.core.lease import Lease, differing
 from farm_client.core.options import Options
 from farm_client.farms import control
-from farm_client.farms.fleet import Fleet
+from farm_client.farms.fleet import Fleet, Need
 from farm_client.launch import output, progress
-from farm_client.protocol.messages import Build, Op
+from farm_client.protocol.messages import Build, Op, Recipe, parse
 from farm_client.protocol.spaces import CustomSpace, custom_spaces
-from farm_client.protocol.values import encode
+from farm_client.protocol.values import encode, loads
 from farm_client.support.parallel import in_parallel
 from farm_client.transport import watchdog
 from farm_client.transport.driver import Driver
+from farm_client.transport.procedures import Runner
 
 START_FAILURES = (Crashed, *LACKING)
 
@@ -30,6 +31,9 @@ class FleetDriver(Driver):
     def __init__(self, fleet: Fleet, leases: Sequence[Lease]) -> None:
         super().__init__(leases, functools.partial(control.perform, fleet))
         self.fleet = fleet
+        for lease in leases:  # each passes over the farms that lack its own envs
+            need = Need(lease.grant.env, frozenset(lease.build.recipes))
+            self.runners[lease] = Runner(lease, functools.partial(control.perform, fleet, need=need))
 
     def close(self) -> None:
         super().close()
@@ -41,14 +45,25 @@ def open_leases(
 ) -> FleetDriver:
     """One lease for each build, started in parallel. For a vector, `sizes` counts the envs of each."""
     options = dataclasses.replace(options, journal_bytes=max(options.journal_bytes // len(builds), 1))
+    names = {
+        first: _name(first, env) for first in {build.recipes[0] for build in builds} - {builds[0].recipes[0]}
+    }
+    needs = [Need(names.get(build.recipes[0], env), frozenset(build.recipes)) for build in builds]
 
     def acquire(timeout: float) -> list[Lease]:
         firsts = itertools.accumulate(sizes, initial=0) if sizes else [None]
-        each = zip(fleet.acquire(env, len(builds), timeout), builds, firsts, strict=False)
+        each = zip(fleet.place(needs, timeout), builds, firsts, strict=False)
         return [Lease(farm, grant, build, options, first) for (farm, grant), build, first in each]
 
-    driver, _ = _with_workers(fleet, acquire, recovery.start, options, show_progress=bool(sizes))
+    driver, _ = _with_workers(fleet, needs, acquire, recovery.start, options, show_progress=bool(sizes))
     return started(driver)
+
+
+def _name(recipe: bytes, first: str | None) -> str | None:
+    """What the daemon is to call this env, in a vector whose first env it calls `first`."""
+    if (read := parse(loads(recipe), Recipe)).factory is None:
+        return read.env
+    return first if first and first.startswith("<") else "<factory>"
 
 
 def started(driver: FleetDriver) -> FleetDriver:
@@ -72,7 +87,7 @@ def is_known(fleet: Fleet, env: str | None, options: Options) -> bool:
     def acquire(timeout: float) -> list[Lease]:
         return [Lease(farm, grant, Build([]), options) for farm, grant in fleet.sample(env, timeout)]
 
-    driver, known = _with_workers(fleet, acquire, recovery.prepare, options)
+    driver, known = _with_workers(fleet, [Need(env)], acquire, recovery.prepare, options)
     driver.close()
     return all(known)
 
@@ -108,11 +123,13 @@ def _ask_space(driver: Driver, number: int, method: str, *args: Any) -> Any:
     return driver.results(driver.start(Op.SPACE, encode((number, method, args), "arguments")))[0]
 
 
-def failure_to_start(fleet: Fleet, lease: Lease, error: Exception, deadline: float) -> Exception | None:
+def failure_to_start(
+    fleet: Fleet, lease: Lease, error: Exception, deadline: float, need: Need | None = None
+) -> Exception | None:
     """What to raise for one of `START_FAILURES`, or None if another farm is to be tried."""
     farm = lease.streams[0].farm
     if not isinstance(error, Crashed):
-        return None if fleet.pass_over(farm, error) else error
+        return None if fleet.pass_over(farm, error, need) else error
     if farm.down_since and fleet.alone() is not farm and time.monotonic() < deadline:
         return None
     return error.to_error(lease.where())
@@ -124,26 +141,35 @@ class _TryElsewhere(Exception):
 
 def _with_workers(
     fleet: Fleet,
+    needs: Sequence[Need],
     acquire: Callable[[float], list[Lease]],
     procedure: Callable[[Lease], Procedure[Any]],
     options: Options,
     show_progress: bool = False,
 ) -> tuple[FleetDriver, list[Any]]:
-    deadline = time.monotonic() + options.acquire_timeout
+    """`needs` has one for each lease, or one for all."""
+    deadline, alike = time.monotonic() + options.acquire_timeout, len(set(needs)) == 1
+    wanted: dict[Lease, Need] = {}
 
     def run(driver: Driver, lease: Lease) -> Any:
         try:
             return driver.runners[lease].run(procedure(lease))
         except START_FAILURES as error:
-            if failure := failure_to_start(fleet, lease, error, deadline):
+            if failure := failure_to_start(fleet, lease, error, deadline, wanted[lease]):
                 raise failure from failure.__cause__
-            raise _TryElsewhere from None
+            if alike:
+                raise _TryElsewhere from None
+            return _TryElsewhere  # the others go on, so that one try tells where each of them cannot be
 
     while True:
         driver = FleetDriver(fleet, leases := acquire(max(deadline - time.monotonic(), 0)))
+        wanted.update(zip(leases, itertools.cycle(needs)))
+        start = functools.partial(run, driver)
         with (
             contextlib.suppress(_TryElsewhere),
             closed_on_error(driver),
             progress.starting(len(leases), show=show_progress) as report,
         ):
-            return driver, in_parallel(functools.partial(run, driver), leases, report, fail_fast=True)
+            if _TryElsewhere in (results := in_parallel(start, leases, report, fail_fast=True)):
+                raise _TryElsewhere
+            return driver, results

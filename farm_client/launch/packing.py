@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from farm_client.core.options import Options, positive
-from farm_client.farms.fleet import Fleet
+from farm_client.farms.fleet import Fleet, Need
 from farm_client.launch import recipes
 from farm_client.launch.opening import is_known
 from farm_client.launch.recipes import EnvLike, WrapperLike
@@ -48,7 +48,9 @@ def may_pack(
     distinct = {id(wrapper): wrapper for own in wrappers for wrapper in own}.values()
     if not all(recipes.name_of(wrapper).startswith(KNOWN_WRAPPERS) for wrapper in distinct):
         return False
-    return all(is_known(fleet, name, options) for name in dict.fromkeys(map(recipes.label, envs)))
+    names = dict.fromkeys(map(recipes.label, envs))
+    known = all(is_known(fleet, name, options) for name in names)
+    return known and len({frozenset(fleet.lacking(Need(name))) for name in names}) == 1  # on the same farms
 
 
 def sizes(count: int, envs_per_worker: int | None, workers: int) -> list[int]:

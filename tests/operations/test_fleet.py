@@ -77,8 +77,14 @@ def test_make_picks_the_farm_with_the_most_room(boxes, fleet):
     ],
 )
 def test_workers_are_spread_by_free_cores(offers, count, shares):
-    chosen = spread({index: Offer("", *offer) for index, offer in enumerate(offers)}, count)
-    assert [chosen[0], chosen[1]] == shares
+    chosen = spread({index: Offer("", *offer) for index, offer in enumerate(offers)}, [[0, 1]] * count)
+    assert [chosen.count(0), chosen.count(1)] == shares
+
+
+def test_a_worker_gives_way_to_one_that_has_no_other_farm():
+    offers = {"a": Offer("", 1, 2, 2), "b": Offer("", 8, 1, 1), "c": Offer("", 8, 1, 1)}
+    assert spread(offers, ["abc", "ab", "bc", "c"]) == ["a", "a", "b", "c"]
+    assert spread(offers, ["bc", "bc", "c"]) == []
 
 
 @pytest.mark.parametrize(("per_worker", "workers"), [(7, 1), (4, 2), (2, 4), (None, None)])
@@ -105,9 +111,10 @@ def test_a_vector_that_can_never_fit_does_not_wait(fleet):
 def test_leases_are_given_back_when_another_client_is_quicker(boxes, fleet, monkeypatch):
     with contextlib.ExitStack() as rivals:
 
-        def spread_too_late(offers, count):
+        def spread_too_late(offers, choices):
+            monkeypatch.undo()
             rivals.enter_context(make(CARTPOLE, fleet[1]))
-            return spread(offers, count)
+            return spread(offers, choices)
 
         monkeypatch.setattr(farm_client.farms.fleet, "spread", spread_too_late)
         with pytest.raises(FarmFull):
