@@ -10,6 +10,7 @@ import click
 
 from farm.cli import farms
 from farm.daemon.model import SHORT
+from farm.worker.process import snapshot_files
 from farm_client.farms.connection import Connection, attempts
 from farm_client.protocol.errors import FarmError, FarmUnavailable
 from farm_client.protocol.text import printable
@@ -40,6 +41,7 @@ def ping(addresses: tuple[str, ...], ready: bool) -> None:
     def timed(farm: Connection) -> str:
         if farm.address.needs_look_up:  # dialling would wait for the resolver again
             raise FarmUnavailable(
+                f"{farm.address.line + ': ' if farm.address.line else ''}"
                 f"No farm answers at {farm.name} (its name is unknown, or the resolver took over "
                 f"{_LOOK_UP_SECONDS:g} s). Check the address."
             )
@@ -80,21 +82,21 @@ def logs(worker: str, address: str | None) -> None:
 @click.argument("lease", metavar="ID")
 @click.argument("address", required=False)
 def release(lease: str, address: str | None) -> None:
-    """Free a lease, whoever holds it.
+    """Free a lease or a snapshot, whoever holds it.
 
-    ID is the short id that `farm status` shows, or the whole one. The holder's next call raises
-    LeaseLost. Exits with 0 if it was freed, 1 if no farm has it, and 2 for a usage error.
+    ID is what `farm status` shows under LEASE or SNAPSHOT, or a lease's whole id. The holder gets LeaseLost
+    or SnapshotLost. Exits with 0 if it was freed, 1 if no farm has it, and 2 for a usage error.
 
     \b
     Example:
       farm release 5d41402a box
     """
     _refuse_address(lease, "ID")
-    short = printable(lease[:SHORT])
+    short = printable(snapshot_files.name_of(lease) if lease.startswith("s") else lease[:SHORT])
     name = farms.search(
         address,
         lambda farm: farm.name if farm.call("release", 10, id=lease) else None,
-        f"There is no lease with the id {short!r}. `farm status` lists them under LEASE.",
+        f"There is no lease or snapshot with the id {short!r}. `farm status` lists them.",
     )
     click.echo(f"{name} released {short}.")
 

@@ -58,6 +58,7 @@ def _farm(farm: Fields, view: View) -> Iterator[RenderableType]:
     if named := any(token["name"] for token in farm["tokens"]):
         yield _Table([_token(token) for token in farm["tokens"]])
     yield from _workers(farm["workers"], view, named)
+    yield from _snapshots(farm["snapshot_list"], view, named)
     if farm["crashes"]:
         now = farm["started"] + farm["uptime"]  # by the farm's clock
         yield _Table([_crash(crash, now) for crash in reversed(farm["crashes"])])
@@ -88,6 +89,26 @@ def _workers(workers: list[Fields], view: View, named: bool) -> Iterator[Rendera
         yield _Table([_worker(worker, named) for worker in listed])
     if note:
         yield Text(note.strip(), "dim")
+
+
+def _snapshots(snapshots: list[Fields], view: View, named: bool) -> Iterator[RenderableType]:
+    found = [
+        one for one in snapshots if all(w in f"{one['name']} {one['token'].lower()}" for w in view.words)
+    ]
+    rows = [
+        {
+            "SNAPSHOT": _text(one["name"]),
+            "LEASE": _text(one["lease"]),
+            **({"TOKEN": _text(one["token"])} if named else {}),
+            "AGE": _text(duration(one["age"])),
+            "ENDS": _text("with its lease" if one["left"] is None else f"in {duration(one['left'])}"),
+        }
+        for one in (found if view.list_all else found[:_LISTED])
+    ]
+    if rows:
+        yield _Table(rows)
+    if len(rows) < len(found):
+        yield Text(f"These are the {_LISTED} oldest of {len(found):,} snapshots. See all with --all.", "dim")
 
 
 def _state(worker: Fields) -> str:

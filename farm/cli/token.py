@@ -24,6 +24,12 @@ _state_dir = click.option(
     callback=lambda context, option, path: StateDir(path or default_state_dir()),
     help="The farm's state directory.",
 )
+_quota = click.option(
+    "--max-workers",
+    type=click.IntRange(1, limits.ENVS),
+    metavar="N",
+    help="Its quota: the most workers and snapshots that it may hold together.",
+)
 
 
 def _name(context: click.Context, argument: click.Parameter, text: str) -> str:
@@ -56,12 +62,7 @@ def token() -> None:
 
 @token.command()
 @click.argument("name", callback=_name)
-@click.option(
-    "--max-workers",
-    type=click.IntRange(1, limits.ENVS),
-    metavar="N",
-    help="Its quota: the most workers and snapshots that it may hold together.",
-)
+@_quota
 @click.option("--allow-code", is_flag=True, help="Let it run its own code, if the farm allows that too.")
 @_state_dir
 def add(name: str, max_workers: int | None, allow_code: bool, state: StateDir) -> None:
@@ -78,6 +79,30 @@ def add(name: str, max_workers: int | None, allow_code: bool, state: StateDir) -
         click.echo(tokens.add(state.path, name, max_workers, allow_code))
     if not state.wake_daemon():  # --state-dir may be mistyped
         click.echo(f"No farm runs in {state.path} now. The token will work once one does.", err=True)
+
+
+@token.command("set")
+@click.argument("name", callback=_name)
+@_quota
+@click.option("--no-quota", is_flag=True, help="Take its quota away.")
+@_state_dir
+def set_(name: str, max_workers: int | None, no_quota: bool, state: StateDir) -> None:
+    """Change a named token's quota.
+
+    The token and its leases stay. If it holds more than the new quota, it gets nothing more until it is
+    back under. Exits with 0 if it was changed, 1 if there is no such token or the change could not be
+    stored, and 2 for a usage error.
+
+    \b
+    Example:
+      farm token set ci --max-workers 8
+    """
+    if (max_workers is not None) == no_quota:
+        raise click.UsageError("Give either --max-workers or --no-quota.")
+    with _reporting():
+        tokens.set_quota(state.path, name, max_workers)
+    state.wake_daemon()
+    click.echo(f"{name} now has {f'a quota of {max_workers}' if max_workers else 'no quota'}.")
 
 
 @token.command("list")
@@ -117,7 +142,6 @@ def remove(name: str, state: StateDir) -> None:
       farm token remove ci
     """
     with _reporting():
-        tokens.listed(state.path)  # so that a mistyped --state-dir is not made
         tokens.remove(state.path, name)
     if state.wake_daemon():
         click.echo(f"Removed {name}, which ends its leases.")

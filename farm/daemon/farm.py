@@ -88,11 +88,11 @@ class Farm:
 
     @any_token
     def release(self, id: str) -> bool:
-        """Takes a whole id or the short one that `status` shows. False if there is no such lease."""
+        """Takes a lease's whole id, or what `status` shows of a lease or a snapshot. False if it has none."""
         with self.view.changing() as pool:
             lease = next((one for one in self.view.leases() if as_text(id) in (one.id, one.short)), None)
             if lease is None:
-                return False
+                return self.view.release_snapshot(as_text(id))
             worker = pool.workers.get(lease.worker or "")
             pool.end(lease, "This lease was released.", clock.now())
         if worker:  # so that the next acquire finds it idle
@@ -169,7 +169,7 @@ class Farm:
     ) -> list[Grant]:
         """`count` leases or none, in the order of the queue. A retry with the same key takes no more.
 
-        With `snapshots`, an id for each lease, their workers are copies of those.
+        With `snapshots`, their workers are copies of those with these ids, in turn.
         """
         if type(count) is not int or count < 1:
             raise ProtocolError(f"count must be a whole number above 0, not {count!r}.")
@@ -178,8 +178,8 @@ class Farm:
             permissions.check_factory(self.view.config)
         else:
             env = self.view.config.served(env)
-        if not isinstance(snapshots, list | tuple) or len(snapshots) not in (0, count):
-            raise ProtocolError("snapshots must be a list with an id for each lease.")
+        if not isinstance(snapshots, list | tuple) or count % (len(snapshots) or 1):
+            raise ProtocolError("snapshots must be a list of ids, and count a multiple of its length.")
         records = [self.view.snapshot(one) for one in snapshots]
         request = Request(
             as_text(key),

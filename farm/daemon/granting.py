@@ -51,7 +51,7 @@ def _why_not(supervisor: Supervisor, request: Request, seconds: float) -> FarmFu
     return FarmFull(
         f"No room for {request.count} more of its {pool.capacity} workers came free within "
         f"{seconds:.3g} s{f': {reason}' if reason else ''}. "
-        "Close unused envs, raise acquire_timeout, or give the farm more --workers."
+        f"Close unused envs, raise acquire_timeout, or {pool.queue.how_to_grow()}."
     )
 
 

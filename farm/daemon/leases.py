@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import secrets
 from collections import Counter, OrderedDict
@@ -55,13 +56,14 @@ class Leases(dict[str, Lease]):
         request.admitted = True
         for lease in request.leases:
             lease.reserved = True
+        snapshots = itertools.cycle(request.snapshots)
         shown = {lease.short for lease in self.values()}
         while len(request.leases) < request.count:
             new_id = secrets.token_hex(20)
             lease = Lease(new_id, request.key, request.env, request.holder, since=now, owner=request.owner)
             if lease.short not in shown:
                 shown.add(lease.short)
-                lease.snapshot = request.snapshots[len(request.leases)] if request.snapshots else None
+                lease.snapshot = next(snapshots, None)
                 request.leases.append(self.setdefault(lease.id, lease))
 
     def unreserve(self, lease: Lease) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import queue
 import resource
 import select
 import socket
@@ -60,15 +61,18 @@ class Listener:
         self._trusted: dict[socket.socket, View] = {}
         self._quiet_until: dict[str, float] = {}
         self._running = True
+        self._threadless: queue.SimpleQueue[tuple[socket.socket, _Stranger] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._accept, name="farm-listener", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
+        threading.Thread(target=self._serve_threadless, name="farm-standby", daemon=True).start()
 
     def stop(self) -> None:
         self._running = False
         _shut(self._socket, socket.SHUT_RDWR)
         self._thread.join()
+        self._threadless.put(None)
         self._socket.close()
         with self._lock:
             for sock in (*self._strangers, *self._trusted):
@@ -92,13 +96,25 @@ class Listener:
                 threading.Thread(target=self._serve, args=(sock, stranger), daemon=True).start()
             except (BlockingIOError, ConnectionError):
                 pass
-            except (OSError, RuntimeError) as error:  # out of descriptors or threads
+            except RuntimeError as error:
+                self._note("cannot accept", reason=str(error))
+                assert sock
+                self._threadless.put((sock, stranger))
+            except OSError as error:  # out of descriptors
                 if sock:
                     self._forget(sock)
                 if self._running:
                     self._note("cannot accept", reason=str(error))
                     self._evict(keep=len(self._strangers) * 3 // 4)
                     time.sleep(0.02)
+
+    def _serve_threadless(self) -> None:
+        """On a box that allows no more threads, clients can still hear why, and give workers back."""
+        while waiting := self._threadless.get():
+            try:
+                threading.Thread(target=self._serve, args=waiting, daemon=True).start()
+            except RuntimeError:
+                self._serve(*waiting)
 
     def _evict(self, keep: int) -> None:
         """Those past their deadline, then the oldest from the host that has the most."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,7 @@ class Rules:
     spares: int  # the most idle workers that we start ahead of need
     warm: tuple[str, ...] = ()
     reuse: bool = False
+    most_workers: int = sys.maxsize  # that the daemon has descriptors for, whatever --workers says
 
 
 class Lease(msgspec.Struct):
@@ -94,7 +96,7 @@ class Request:
     admitted: bool = False
     error: FarmError | None = None
     callers: int = 0  # the calls that wait for it: a retry may overlap the first try
-    snapshots: Sequence[str] = ()  # by name: one for each new lease to be forked from, or none
+    snapshots: Sequence[str] = ()  # by name: those that the new leases are forked from, in turn
     owner: str = ""
     uncounted: frozenset[str] = frozenset()  # those of `snapshots` that its token's quota overlooks for it
 
@@ -110,6 +112,7 @@ class Activity:
     starting: bool = False
     busy: bool = False  # in a call
     attached: bool = False
+    hung_up: float | None = None  # since when its holder has had no connection, in a call that cannot notice
     serving: bool = False  # its envs have been built
     quiet_since: float = 0.0
     ended: str | None = None  # the short id of the last lease that ended there

@@ -31,7 +31,7 @@ class Pool:
         self._effects: list[Effect] = []
         self._awaited: dict[tuple[str, str], Request] = {}  # those for new leases, by owner and key
         self.leases = Leases(self._effects)
-        self.queue = Queue(capacity, self.leases)
+        self.queue = Queue(capacity, self.leases, rules.most_workers)
         self.workers = Workers(rules, self._effects)
 
     @property

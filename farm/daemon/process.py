@@ -19,6 +19,7 @@ import msgspec
 import psutil
 
 from farm.daemon import clock
+from farm.daemon.connections import Connections
 from farm.daemon.model import Activity
 from farm.daemon.settings import Settings
 from farm.daemon.state import write_private
@@ -95,6 +96,19 @@ def _has_exited(pid: int) -> bool:
         return isinstance(error, psutil.NoSuchProcess)
 
 
+def _kill_session(keeper: int) -> None:
+    """What a keeper that was killed has left running. No stranger gets its pid while its session lasts."""
+    for _ in range(10 if keeper else 0):  # they may be forking
+        found = False
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) == keeper and not _has_exited(pid):
+                    found = True
+                    os.kill(pid, signal.SIGKILL)
+        if not found:
+            return
+
+
 def read_log(folder: Path, size: int) -> str:
     """Up to the last `size` bytes, from the start of a line."""
     data = b""
@@ -166,6 +180,7 @@ class Process:
         self.orders = orders
         self.assignment = assignment
         self.status = status_block.open_block(str(folder))
+        self.connections = Connections(folder)
         self.closed, self._closing = False, threading.Lock()
         self._child = child
         self._inherited = self.status[status_block.STEPS], self.status[status_block.RESETS]
@@ -218,6 +233,7 @@ class Process:
             busy=bool(status[status_block.DEADLINE])
             and phase in (status_block.BUILDING, status_block.SERVING),
             attached=bool(status[status_block.ATTACHED]),
+            hung_up=self.connections.hung_up,
             serving=phase == status_block.SERVING,
             quiet_since=self._quiet_since[1],
             ended=f"{ended - 1:08x}" if ended else None,
@@ -253,3 +269,5 @@ class Process:
             os.close(self.orders)
         if exited and self._child:
             self._child.wait()
+        if exited and not (self.folder / files.EXIT).exists():
+            _kill_session(int(self.status[status_block.KEEPER]))

@@ -36,8 +36,8 @@ def is_start_up_check(request: Request) -> bool:
 class Queue:
     """A part of `Pool`. Where a method takes `held`, that is `Leases.held()`."""
 
-    def __init__(self, capacity: int, leases: Leases) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, leases: Leases, ceiling: int) -> None:
+        self.capacity, self._ceiling = min(capacity, ceiling), ceiling
         self.quotas: Mapping[str, int] = {}  # by owner
         self.snapshots: Mapping[str, set[str]] = {}  # the names of those that count towards the quotas
         self._leases = leases
@@ -53,6 +53,7 @@ class Queue:
 
     def set_quotas(self, quotas: Mapping[str, int]) -> None:
         self.quotas = quotas
+        self._refuse_what_never_fits()
 
     def set_snapshots(self, snapshots: Mapping[str, set[str]]) -> None:
         self.snapshots = snapshots
@@ -82,10 +83,13 @@ class Queue:
         request.error = error
 
     def resize(self, capacity: int) -> None:
-        self.capacity = capacity
-        for request in list(self):
-            if error := self._never_fits(request):
-                self.refuse(request, error)
+        self.capacity = min(capacity, self._ceiling)
+        self._refuse_what_never_fits()
+
+    def how_to_grow(self) -> str:
+        if self.capacity < self._ceiling:
+            return "give the farm more --workers"
+        return "raise the farm's `ulimit -n`, since its limit on open files allows no more workers"
 
     def first(self, held: Counter[str]) -> Request | None:
         """The one that goes next, as soon as it fits."""
@@ -130,13 +134,19 @@ class Queue:
         return room, ""
 
     def check_overlap(self, owner: str) -> None:
-        """A worker that envs are leaving has no reservation, so it would be a way round the quota."""
-        quota = self.quotas.get(owner)
-        if quota is not None and sum(len(lease.formers) for lease in self._leases.of(owner)) >= quota:
-            raise FarmFull(
-                f"The token {token_name(owner)} is moving envs out of as many workers as its quota, {quota}. "
-                "Ask again when some have moved."
-            )
+        """A worker that envs are leaving has no reservation, so those have bounds of their own."""
+        own = self._leases.of(owner)
+        share = max(sum(lease.reserved for lease in own), self.capacity // 2)
+        bounds = [
+            ("This token", own, min(share, self.most(owner))),
+            ("The farm", list(self._leases.values()), self.capacity),
+        ]
+        for who, leases, most in bounds:
+            if sum(len(lease.formers) for lease in leases) >= most:
+                raise FarmFull(
+                    f"{who} is moving envs out of {_counted(most, 'worker')}, the most that it may. "
+                    "Ask again when some have moved."
+                )
 
     def why_over_quota(self, request: Request) -> str | None:
         if request not in self._entries or request.owner not in self.quotas:
@@ -182,6 +192,11 @@ class Queue:
         use = f"{_counted(held[owner], 'worker')} and {_counted(snapshots, 'snapshot')}"
         return f"the token {token_name(owner)} has a quota of {self.quotas[owner]}, and holds {use}"
 
+    def _refuse_what_never_fits(self) -> None:
+        for request in list(self):
+            if error := self._never_fits(request):
+                self.refuse(request, error)
+
     def _never_fits(self, request: Request) -> FarmFull | None:
         if request.count <= (most := self.most(request.owner)):
             return None
@@ -192,7 +207,7 @@ class Queue:
             )
         return FarmFull(
             f"{request.count} workers can never fit: this farm runs at most {self.capacity}. "
-            "Pack envs with envs_per_worker, or start the farm with more --workers."
+            f"Pack envs with envs_per_worker, or {self.how_to_grow()}."
         )
 
 

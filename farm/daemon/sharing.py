@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from farm.daemon import timeouts
 from farm.daemon.pool import Pool
 from farm.daemon.snapshots import Snapshots
@@ -17,6 +19,7 @@ from farm.daemon.tokens import Tokens
 from farm.daemon.uploads import Uploads
 from farm.worker.process import token_files
 from farm.worker.process.snapshot_files import FOR_USER
+from farm.worker.process.token_files import Share
 
 
 class Sharing:
@@ -26,7 +29,7 @@ class Sharing:
         self.tokens = Tokens(state)
         self._state, self._pool, self._snapshots = state, pool, snapshots
         self._applied: object = None  # the tokens that the pool knows
-        self._published: dict[str, int] = {}
+        self._published: dict[str, Share] = {}
         self._uploads: dict[str, Uploads] = {}
         self._uploads_lock = threading.Lock()
         self._deleting: set[str] = set()
@@ -49,7 +52,7 @@ class Sharing:
         if any(map(self._pool.queue.of, self._pool.queue.quotas)):
             self.count_snapshots()
         yield
-        self._publish_held()
+        self._publish()
 
     def count_snapshots(self) -> None:
         self._pool.queue.set_snapshots(self._snapshots.by_owner(FOR_USER))
@@ -73,19 +76,18 @@ class Sharing:
 
     def _delete(self, owner: str) -> None:
         self._deleting.add(owner)
-        self._published.pop(owner, None)
         folder = self._state / token_files.ROOT / owner
         # In a thread, since its uploads may be gigabytes.
         threading.Thread(target=shutil.rmtree, args=(folder, True), daemon=True).start()
 
-    def _publish_held(self) -> None:
-        if not (quotas := self._pool.queue.quotas):
-            return
-        held = self._pool.leases.held()
-        for owner in [owner for owner in quotas if self._published.get(owner) != held[owner]]:
+    def _publish(self) -> None:
+        quotas = self._pool.queue.quotas
+        held = self._pool.leases.held() if quotas else {}
+        shares = {
+            owner: Share(quotas[owner], held.get(owner, 0)) if owner in quotas else Share()
+            for owner in self.tokens.by_id
+        }
+        if shares != self._published:
             with contextlib.suppress(OSError):  # on a full disk no snapshot can be taken either
-                path = token_files.held_file(self._state, owner)
-                path.parent.parent.mkdir(0o700, exist_ok=True)
-                path.parent.mkdir(0o700, exist_ok=True)
-                write_private(path, b"%d" % held[owner])
-                self._published[owner] = held[owner]
+                write_private(self._state / token_files.SHARES, msgspec.json.encode(shares))
+                self._published = shares

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hmac
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,16 +13,24 @@ from farm.daemon.model import reaches
 from farm.worker.process import snapshot_files, token_files
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER, Record
 from farm_client.protocol import VERSION
-from farm_client.protocol.errors import SnapshotLost
+from farm_client.protocol.errors import LimitExceeded, SnapshotLost
 
 _SWEEP_SECONDS = 1.0
 _SETTING_UP_SECONDS = 30.0  # a folder with no record by then was left by a worker that died
 # A holder whose network was down for longer than the grace time comes back for a replay, and needs its base.
 _LAPSED_REPLAY_SECONDS = 120.0
-_REMEMBERED_ENDS = 2000
 _UNKNOWN = (
     "this farm does not have it. A snapshot stays on the box where it was taken, and ends with that box"
 )
+
+
+def _check_descriptors() -> None:
+    """Without one, no record can be read."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise LimitExceeded("The daemon can open no more files. Raise the farm's `ulimit -n`.") from None
 
 
 class Snapshots:
@@ -40,7 +50,11 @@ class Snapshots:
         record = snapshot_files.read(folder) if reaches(caller, token_files.read_owner(folder)) else None
         if record and hmac.compare_digest(record.id, snapshot_id) and self._check(folder.name, record):
             return record
+        _check_descriptors()
         raise SnapshotLost(f"The snapshot is gone: {self.why_gone(folder.name)}. Take another.")
+
+    def is_alive(self, name: str) -> bool:
+        return bool((record := self.record(name)) and self._check(name, record))
 
     def why_gone(self, name: str) -> str:
         return snapshot_files.why_ended(self._root / name) or _UNKNOWN
@@ -48,6 +62,15 @@ class Snapshots:
     def close(self, snapshot_id: object, caller: str) -> None:
         with contextlib.suppress(SnapshotLost):
             self._end(snapshot_files.name_of(self.find(snapshot_id, caller).id), "it was closed")
+
+    def release(self, name: str, caller: str) -> bool:
+        """By its name, which is no secret. False if `caller` reaches no such snapshot."""
+        if found := name in snapshot_files.names(self._root, FOR_USER) and reaches(caller, self._owner(name)):
+            self._end(name, "it was freed with `farm release`")
+        return found
+
+    def record(self, name: str) -> Record | None:
+        return self._records.get(name) or snapshot_files.read(self._root / name)
 
     def by_owner(self, kind: str) -> dict[str, set[str]]:
         """The names of those that exist now, with any that are being taken."""
@@ -66,8 +89,7 @@ class Snapshots:
         """Ends those that have died, or whose leases are not among `held`, by short id."""
         self._sweep_at = now + _SWEEP_SECONDS
         names = snapshot_files.names(self._root)
-        read = ((name, self._records.get(name) or snapshot_files.read(self._root / name)) for name in names)
-        self._records = {name: record for name, record in read if record}
+        self._records = {name: record for name in names if (record := self.record(name))}
         self._owners = {name: self._owner(name) for name in self._records}
         self._unrecorded = {
             name: self._unrecorded.get(name, now) for name in names if name not in self._records
@@ -85,7 +107,6 @@ class Snapshots:
         for name, since in self._unrecorded.items():
             if now > since + _SETTING_UP_SECONDS:
                 self._end(name, None)
-        self._forget_old_ends()
 
     def end_of_removed_tokens(self, owners: Collection[str]) -> None:
         """Of those that the last sweep has seen. `owners` are the tokens in force."""
@@ -114,10 +135,3 @@ class Snapshots:
 
     def _end(self, name: str, why: str | None) -> None:
         snapshot_files.end(self._root / name, why)
-
-    def _forget_old_ends(self) -> None:
-        with contextlib.suppress(OSError):
-            ends = list((self._root / snapshot_files.ENDED).iterdir())
-            if len(ends) > _REMEMBERED_ENDS:
-                for path in sorted(ends, key=lambda path: path.stat().st_mtime)[: -_REMEMBERED_ENDS // 2]:
-                    path.unlink()

@@ -14,7 +14,7 @@ from farm.daemon.model import State, token_name
 from farm.daemon.supervisor import Supervisor
 from farm.daemon.view import View
 from farm.daemon.workers import Worker
-from farm.worker.process import status_block
+from farm.worker.process import snapshot_files, status_block
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
 from farm_client.protocol import VERSION
 
@@ -72,6 +72,7 @@ def report(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]
             "draining": pool.draining,
             "start_method": supervisor.starter.method,
             "snapshots": sum(token["snapshots"] for token in tokens),
+            "snapshot_list": _snapshots(supervisor, view, snapshots),
             "replay_snapshots": sum(len(names) for owner, names in replays.items() if view.reaches(owner)),
             "max_snapshots": supervisor.settings.worker.max_snapshots,
             "envs": list(supervisor.settings.worker.envs),
@@ -85,6 +86,23 @@ def report(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]
         with contextlib.suppress(psutil.Error):
             worker["memory"] = worker["pid"] and psutil.Process(worker["pid"]).memory_info().rss
     return status
+
+
+def _snapshots(supervisor: Supervisor, view: View, names: dict[str, set[str]]) -> list[dict[str, Any]]:
+    now = time.monotonic()
+    found: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "lease": snapshot_files.lease_of(name),
+            "token": token_name(owner),
+            "age": now - record.taken,
+            "left": record.expires and max(record.expires - now, 0),
+        }
+        for owner in filter(view.reaches, names)
+        for name in names[owner]
+        if (record := supervisor.snapshots.record(name))
+    ]
+    return sorted(found, key=lambda one: -one["age"])
 
 
 def _worker(supervisor: Supervisor, worker: Worker) -> dict[str, Any]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import logging
 import math
 import os
+import resource
 import select
 import shutil
+import sys
 import threading
 import time
 import traceback
@@ -18,9 +21,23 @@ from pathlib import Path
 
 import msgspec
 
-from farm.daemon import clock, events, process
+from farm.daemon import clock, connections, events, process
 from farm.daemon.enforcer import Enforcer
-from farm.daemon.model import Clear, Effect, Forget, Lease, Log, MarkDue, Rules, Save, Start, State, Stop
+from farm.daemon.leftovers import KEPT_FOLDERS, Leftovers
+from farm.daemon.model import (
+    SHORT,
+    Clear,
+    Effect,
+    Forget,
+    Lease,
+    Log,
+    MarkDue,
+    Rules,
+    Save,
+    Start,
+    State,
+    Stop,
+)
 from farm.daemon.pool import Pool
 from farm.daemon.process import Launcher, Process
 from farm.daemon.readiness import Readiness
@@ -40,7 +57,18 @@ from farm_client.protocol.messages import Crash
 _TICK_SECONDS = 0.1
 _FEW_WORKERS, _LOOK_SECONDS = 64, 0.001  # each further worker puts off the next look at all by this much
 _REPORT_SECONDS = 10.0
-_KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
+_CONNECTIONS_SECONDS = 0.5  # between two looks at the connections of busy workers
+_NO_FORK = (
+    "the box allows no more processes, or lacks the memory for one. "
+    "Close unused envs, or raise the farm's `ulimit -u` or its cgroup's pids.max"
+)
+_REMEDIES = {errno.EAGAIN: f": {_NO_FORK}", errno.EMFILE: ": raise the farm's `ulimit -n`"}
+
+
+def _most_workers() -> int:
+    """Each takes two descriptors. An eighth are for strangers, and some for the daemon and for calls."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if limit < 0 else max((limit * 7 // 8 - 24) // 2, 1)
 
 
 class Supervisor:
@@ -48,7 +76,8 @@ class Supervisor:
 
     def __init__(self, settings: Settings, state: StateDir, launch: Launcher | None = None) -> None:
         config = settings.worker
-        rules = Rules(settings.grace, settings.idle_timeout, settings.cores, tuple(config.envs), config.reuse)
+        warm, most = tuple(config.envs), _most_workers()
+        rules = Rules(settings.grace, settings.idle_timeout, settings.cores, warm, config.reuse, most)
         self.settings = settings
         self.state = state
         self.pool = Pool(settings.workers, rules)
@@ -57,7 +86,7 @@ class Supervisor:
         self.snapshots = Snapshots(state.snapshots)
         self.sharing = Sharing(state.path, self.pool, self.snapshots)
         self.enforcer = Enforcer(self.processes)
-        self.crashes: deque[Crash] = deque(maxlen=_KEPT_FOLDERS)
+        self.crashes: deque[Crash] = deque(maxlen=KEPT_FOLDERS)
         # Of events, and of what workers that are gone had done. By owner, and the farm's own has them all.
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.start_failure: str | None = None  # if the last try at starting a worker failed, how
@@ -66,9 +95,9 @@ class Supervisor:
         self._readiness = Readiness(state, trials if config.own_process else None)
         self._on_lease_end: Callable[[Lease], None] = lambda lease: None
         self._attempts: Counter[str] = Counter()  # of each worker whose fork server died before forking it
-        self._renewed = self._look_at_all = -math.inf
+        self._renewed = self._look_at_all = self._look_at_connections = -math.inf
         self._unsaved: dict[str, Lease] = {}
-        self._old_folders: dict[bool, deque[Path]] = {True: deque(), False: deque()}  # by whether it crashed
+        self._leftovers = Leftovers(state)
         self._waiters: dict[threading.Event, Callable[[], bool]] = {}
         self._bell = os.open(state.bell, os.O_RDWR | os.O_NONBLOCK)
         self._stopping = False
@@ -184,7 +213,25 @@ class Supervisor:
             self.starter.attend(now)
             if self.snapshots.is_sweep_due(now):
                 self.sharing.sweep(now)
+                self._leftovers.trim_ends()
+                self._leftovers.make_room()
             self.state.catch_up()
+        if now >= self._look_at_connections:
+            self._find_hang_ups(now)
+
+    def _find_hang_ups(self, now: float) -> None:
+        """Short calls notice for themselves. The kernel's table may be long, so it is read with no lock."""
+        with self.lock:
+            seen = {name: one.activity(now) for name, one in self.processes.items()}
+        busy = [
+            name for name, one in seen.items() if one.busy and now > one.quiet_since + _CONNECTIONS_SECONDS
+        ]
+        alive = connections.established() if busy else None
+        self._look_at_connections = now + max(_CONNECTIONS_SECONDS, 50 * (clock.now() - now))
+        with self.lock:
+            for name in busy:
+                if alive is not None and name in self.processes and (lease := self.pool.workers[name].lease):
+                    self.processes[name].connections.look(lease[:SHORT], alive, now)
 
     def _advance(self, dead: list[str] | None = None) -> None:
         if not self._stopping:
@@ -215,6 +262,7 @@ class Supervisor:
             case Stop(name, discard) if name in self.processes:
                 self.enforcer.order(name, files.DISCARD if discard else files.STOP, clock.now())
             case Clear(name, lease_id, reason) if name in self.processes:
+                self.processes[name].connections.clear()
                 self.processes[name].send(Command("clear", lease_id, reason))
             case MarkDue(name) if name in self.processes:
                 self.processes[name].mark_due()
@@ -232,14 +280,16 @@ class Supervisor:
     def _start(self, worker: Worker, warm: str | None, snapshot: str | None) -> None:
         assignment = Assignment(self.settings.worker, worker.slot, warm, time.time(), VERSION, snapshot)
         folder = self.state.workers / worker.name
+        self._leftovers.make_room()
         try:
             self.processes[worker.name] = self.starter.start(worker.name, assignment, snapshot)
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
+            self._leftovers.make_room(over_quota=error.errno == errno.EDQUOT)
             crash = Crash(
                 worker.name,
                 worker.env or "",
-                f"could not be started ({error.strerror or error})",
+                f"could not be started ({error.strerror or error}{_REMEDIES.get(error.errno or 0, '')})",
                 time=time.time(),
             )
             if crash.cause != self.start_failure:  # a replacement is tried again and again
@@ -277,7 +327,8 @@ class Supervisor:
             self._attempts[name] = attempts * never_forked
             return self._start(worker, None if worker.lease else dead.assignment.warm, None)
         if never_forked:
-            why = f"its snapshot is gone: {self.snapshots.why_gone(snapshot)}" if snapshot else "fork failed"
+            gone = snapshot and not self.snapshots.is_alive(snapshot)
+            why = f"its snapshot is gone: {self.snapshots.why_gone(snapshot or '')}" if gone else _NO_FORK
             crash = msgspec.structs.replace(crash, cause=f"could not be started ({why})")
         if self.enforcer.forget(name):
             cause = "was killed together with its keeper, since neither answered"
@@ -308,10 +359,7 @@ class Supervisor:
     def _keep_for_logs(self, folder: Path, crashed: bool, owner: str | None) -> None:
         with contextlib.suppress(OSError):  # then only the farm's own token can read them
             token_files.write_owner(folder, owner or "")
-        folders = self._old_folders[crashed]
-        folders.append(folder)
-        if len(folders) > _KEPT_FOLDERS:
-            shutil.rmtree(folders.popleft(), ignore_errors=True)
+        self._leftovers.keep(folder, crashed)
 
     def _adopt(self) -> None:
         """From files alone, since a busy worker cannot answer."""

@@ -49,4 +49,5 @@ class Tickets:
             token = self._supervisor.sharing.tokens.by_id.get(lease.owner) if lease else None
             if lease and token and worker and name in lease.workers and clock.now() < expiry:
                 self._supervisor.pool.hear_from(lease, clock.now())
+                worker.connections.add(lease.short, sock)
                 worker.send(Command("stream", lease_id, tls=tls, token=token), sock)

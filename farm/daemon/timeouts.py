@@ -15,9 +15,11 @@ _NOT_STARTED = Activity(starting=True)
 
 def lacks_stream(lease: Lease, activity: Mapping[str, Activity], grace: float, now: float) -> bool:
     seen = _seen(lease, activity)
-    if not seen or lease.stock or any(one.attached or one.busy or one.starting for one in seen):
+    in_use = (one.starting or ((one.attached or one.busy) and one.hung_up is None) for one in seen)
+    if not seen or lease.stock or any(in_use):
         return False
-    return now > max(lease.since + max(grace, _ARRIVAL_SECONDS), *(one.quiet_since + grace for one in seen))
+    left = max(one.hung_up or one.quiet_since for one in seen)
+    return now > max(lease.since + max(grace, _ARRIVAL_SECONDS), left + grace)
 
 
 def loses_reservation(lease: Lease, grace: float, now: float) -> bool:

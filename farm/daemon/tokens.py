@@ -61,19 +61,27 @@ def add(state: Path, name: str, max_workers: int | None, allow_code: bool) -> st
     return secret
 
 
+def set_quota(state: Path, name: str, max_workers: int | None) -> None:
+    with _editing(state, name) as entries:
+        entries[name] = msgspec.structs.replace(entries[name], max_workers=max_workers)
+
+
 def remove(state: Path, name: str) -> None:
-    with _editing(state) as entries:
-        if entries.pop(name, None) is None:
-            raise TokenError(f"There is no token named {name} in {state}. See `farm token list`.")
+    with _editing(state, name) as entries:
+        del entries[name]
 
 
 @contextlib.contextmanager
-def _editing(state: Path) -> Iterator[dict[str, _Entry]]:
+def _editing(state: Path, existing: str | None = None) -> Iterator[dict[str, _Entry]]:
+    if existing:
+        _read(state)  # so that a mistyped --state-dir is not made
     try:
         state.mkdir(0o700, parents=True, exist_ok=True)
         _check_user(state)
         with filelock.FileLock(state / "tokens.lock", timeout=_LOCK_SECONDS, mode=0o600):
             entries = {entry.token.name: entry for entry in _parse(state, _read(state))}
+            if existing and existing not in entries:
+                raise TokenError(f"There is no token named {existing} in {state}. See `farm token list`.")
             yield entries
             write_private(state / _FILE, msgspec.json.format(msgspec.json.encode([*entries.values()])))
     except filelock.Timeout:
@@ -146,8 +154,11 @@ class Tokens:
             if self.by_id is not before:
                 for owner in before.keys() - self.by_id.keys():
                     events.event("token removed", token=before[owner].name)
-                for owner in self.by_id.keys() - before.keys():
-                    events.event("token added", token=self.by_id[owner].name)
+                for owner, token in self.by_id.items():
+                    if owner not in before:
+                        events.event("token added", token=token.name)
+                    elif token != before[owner]:
+                        events.event("token changed", token=token.name, quota=token.max_workers)
 
     def _load(self) -> None:
         if (data := _read(self._state)) != self._data:  # its size and its time could miss a change

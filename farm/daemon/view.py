@@ -45,7 +45,7 @@ class View:
 
     def room(self) -> tuple[int, str]:
         """As `Pool.room`. The caller holds the supervisor's lock."""
-        if self.token.max_workers is not None:
+        if self.owner in self._supervisor.pool.queue.quotas:
             self._supervisor.sharing.count_snapshots()
         return self._supervisor.pool.room(self.owner)
 
@@ -76,6 +76,9 @@ class View:
 
     def close_snapshot(self, snapshot_id: object) -> None:
         self._supervisor.snapshots.close(snapshot_id, self.owner)
+
+    def release_snapshot(self, name: str) -> bool:
+        return self._supervisor.snapshots.release(name, self.owner)
 
     def _demand_token(self) -> None:
         if not self.in_force:

@@ -311,6 +311,19 @@ def test_a_former_workers_slow_close_is_not_cut_and_delays_no_recovery():
     assert pool.workers[former].state is State.STOPPING
 
 
+def test_workers_that_envs_are_leaving_are_bounded_and_one_token_cannot_have_them_all():
+    pool = Pool(4, Rules(grace=1000, idle_timeout=1000, spares=0))
+
+    def overlap_nine_times(owner, count):
+        for lease in settle(pool, pool.request(Request("key", "b", count, owner=owner), 0), 0).leases * 9:
+            with contextlib.suppress(FarmFull):
+                settle(pool, pool.replace(lease, lease.worker, "overlap", 0), 0)
+        return len(pool.workers)
+
+    assert overlap_nine_times("ci.1", 1) == 1 + 2
+    assert overlap_nine_times("vision.1", 3) == 2 * 4
+
+
 def test_a_first_try_that_gives_up_leaves_its_retry_the_leases():
     pool = Pool(1, RULES)
     pool.advance({}, 0)  # the warm env takes the only slot, so a lease for another has to wait for a worker

@@ -141,6 +141,6 @@ def test_moves_that_overlap_are_no_way_round_the_quota():
     for _ in range(2):
         lab.pool.replace(lease, lease.worker, "overlap", 0)
         lab.pool.advance({}, 0)
-    with pytest.raises(FarmFull, match="as many workers as its quota"):
+    with pytest.raises(FarmFull, match="This token is moving envs out of 2 workers"):
         lab.pool.replace(lease, lease.worker, "overlap", 0)
     assert len(lease.workers) == 3

@@ -18,11 +18,11 @@ class RecycleRule:
     """The counts are for each env, and go on across the leases that one process serves."""
 
     def __init__(self, config: Config, status: memoryview[float]) -> None:
-        self._config = config
         self._status = status
         self._resets: Counter[int] = Counter()
-        self._has_limits = bool(config.recycle_resets or config.recycle_steps or config.recycle_memory)
-        self._exceeded = False
+        self._threads = config.threads  # which libraries read once, as they are loaded
+        self._was_marked = False  # the daemon had found its original due
+        self._config, self._exceeded = config, False
         self._earlier_steps = 0.0  # of the workers that this one is a copy of
         self._baseline: int | None = None
         self._children = 0, 0.0  # their memory, and until when that figure will do
@@ -34,13 +34,17 @@ class RecycleRule:
     def inherit(self, earlier: list[float]) -> None:
         """A copy has its original's leaks. `earlier` is the original's status block."""
         self._earlier_steps += _steps_of(earlier)
-        self._exceeded = self._exceeded or bool(earlier[status_block.DUE])
+        self._was_marked = self._was_marked or bool(earlier[status_block.DUE])
+
+    def obey(self, config: Config) -> None:
+        """For a copy, whose farm may have other flags than its original had."""
+        if config != self._config:
+            self._config, self._exceeded = config, config.threads != self._threads
 
     def is_due(self, index: int) -> bool:
         """Asked between two episodes of the env at `index`."""
-        if self._has_limits and not self._exceeded:
-            self._exceeded = self._is_past_a_limit(self._resets[index])
-        return self._exceeded or bool(self._status[status_block.DUE])
+        self._exceeded = self._exceeded or self._is_past_a_limit(self._resets[index])
+        return self._exceeded or self._was_marked or bool(self._status[status_block.DUE])
 
     def _is_past_a_limit(self, resets: int) -> bool:
         config, steps = self._config, self._earlier_steps + _steps_of(self._status)

@@ -12,11 +12,13 @@ import re
 import secrets
 import shutil
 import signal
+from collections import Counter
 from pathlib import Path
 
 import msgspec
 
-from farm_client.protocol import VERSION
+from farm.worker.process import token_files
+from farm_client.protocol import VERSION, limits
 
 FOR_USER, FOR_REPLAY = "s", "r"
 ID = re.compile("[sr][0-9a-f]{48}")
@@ -53,6 +55,27 @@ def names(root: Path, prefix: str = "") -> list[str]:
         return [name for name in os.listdir(root) if name.startswith(prefix) and len(name) == _NAME_LENGTH]
     except OSError:
         return []
+
+
+def check_room(root: Path, token: token_files.Token, most: int) -> None:
+    """For a user's snapshot whose folder exists already, so that two workers cannot both pass a limit."""
+    shares, taken = token_files.read_shares(root.parent), names(root, FOR_USER)
+    counts = Counter(token_files.read_owner(root / name) for name in taken if len(shares) > 1)
+    if (share := shares.pop(token.id, None)) and share.quota is not None:
+        limits.check(
+            f"With this snapshot, the number of workers and snapshots of the token {token.name}",
+            max(share.held, 1) + counts[token.id],
+            share.quota,
+            "Close some, or ask the farm's operator for a larger quota.",
+        )
+    remedy = "Close some, or start the farm with a higher --max-snapshots."
+    limits.check("The number of snapshots on this farm", len(taken), most, remedy)
+    # Half of them are set aside in equal parts, so that no token can leave the others none.
+    part = max(most // (2 * (len(shares) + 1)), 1)
+    if counts[token.id] > part:
+        kept = sum(max(part - counts[owner], 0) for owner in shares)
+        what = f"The number of snapshots on this farm, with {kept:,} that it keeps free for other tokens,"
+        limits.check(what, len(taken) + kept, most, remedy)
 
 
 def announce(folder: Path, snapshot_id: str, taken: float, expires: float | None) -> int:

@@ -1,7 +1,7 @@
 """What a token may do, and the files by which daemon and workers keep track of a named one.
 
-`STATE/tokens/ID` holds its uploads and the number of its workers. The folder of a snapshot or of a dead
-worker has a file that names its owner. One that has none belongs to the farm's own token.
+`STATE/tokens/ID` holds its uploads, and `STATE/shares.json` each token's quota and use. The folder of a
+snapshot or of a dead worker has a file that names its owner. One that has none belongs to the farm's own.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-ROOT = "tokens"
-_HELD, _OWNER = "held", "owner"
+ROOT, SHARES = "tokens", "shares.json"
+_OWNER = "owner"
 
 
 class Token(msgspec.Struct, frozen=True):
@@ -29,20 +29,27 @@ class Token(msgspec.Struct, frozen=True):
 OWN = Token("", None, True)  # the farm's own
 
 
+class Share(msgspec.Struct, frozen=True):
+    """What the daemon tells workers of a token, since they take snapshots without it."""
+
+    quota: int | None = None
+    held: int = 0  # its workers, if it has a quota
+
+
 def uploads(state: Path, owner: str) -> Path:
     return state / ROOT / owner / "uploads" if owner else state / "uploads"
 
 
-def held_file(state: Path, owner: str) -> Path:
-    return state / ROOT / owner / _HELD
+def read_shares(state: Path) -> dict[str, Share]:
+    """By owner. Empty if the daemon could not write them."""
+    try:
+        return msgspec.json.decode((state / SHARES).read_bytes(), type=dict[str, Share])
+    except FileNotFoundError:
+        return {}
 
 
 def read_held(state: Path, owner: str) -> int:
-    """For a worker, so it is at least 1."""
-    try:
-        return max(int(held_file(state, owner).read_bytes()), 1)
-    except (FileNotFoundError, ValueError):
-        return 1
+    return max(read_shares(state).get(owner, Share()).held, 1)
 
 
 def write_owner(folder: Path, owner: str) -> None:
