@@ -73,10 +73,10 @@ class Farm(Connection):
     def offer(self) -> Offer:
         """What the farm has to give, within what the farm file lets this process take."""
         offer = parse(self.call("offer", PROBE_SECONDS), Offer)
-        self.identity = offer.farm
+        self.identity, self.room = offer.farm, offer.room
         if (limit := self.address.max_workers) is None:
             return offer
-        room = max(0, min(offer.room, limit - self._taken()))
+        self.room = room = max(0, min(offer.room, limit - self._taken()))
         capacity = min(offer.capacity, limit)
         return Offer(offer.farm, min(offer.cores, limit), capacity, room, offer.reason)
 

@@ -275,7 +275,7 @@ class Fleet:
             if isinstance(answer, Exception):
                 self._back_off(farm, answer)
             else:
-                offers[farm], farm.room = answer, answer.room
+                offers[farm] = answer
         for farm in farms if offers else ():  # with no offer at all, the error will tell
             if farm.failure:
                 self._warn((farm, type(farm.failure)), f"Passing over a farm for now. {farm.failure}")
