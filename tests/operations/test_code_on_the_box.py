@@ -78,6 +78,19 @@ def test_a_job_that_is_rebuilt_on_changed_code_is_told(serve, edit):
             env.step(0)
 
 
+def test_a_copy_that_is_renewed_onto_changed_code_is_told(serve, edit):
+    box = serve("--import", "mine")
+    with farm_client.make("Mine-v0", box.address) as env:
+        env.reset()
+        snapshot = env.snapshot(keep=60)
+    edit(22)
+    assert run_farm("renew", box.address).returncode == 0
+    with snapshot, farm_client.resume(snapshot) as copy:
+        assert copy.version != 22
+        with pytest.warns(UserWarning, match="runs other code than before: tuning changed"):
+            wait_until(lambda: copy.reset() and copy.version == 22)
+
+
 def test_a_vector_across_boxes_with_different_code_is_told(serve, edit, tmp_path):
     (tmp_path / "box1").mkdir()
     (tmp_path / "box1" / "mine.py").write_text(MODULE)
