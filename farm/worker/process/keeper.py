@@ -14,6 +14,7 @@ from time import monotonic
 from farm.worker.process import command_line, files, memory, oom_score, proc, status_block
 
 LOG_BYTES = 1 << 20  # each of two files
+_LOW_BYTES, _LOW_LOG_BYTES = 2 << 20, 32 << 10  # logs leave the last of the disk to new workers
 _STOP_SECONDS = 2.0
 _STACK_SECONDS = 0.15
 _LONGEST_NAP = 3600.0
@@ -31,7 +32,9 @@ class Log:
 
     def write(self, data: bytes) -> None:
         try:
-            if self._size + len(data) > LOG_BYTES:
+            disk = os.statvfs(os.path.dirname(self._path))
+            is_low = disk.f_bavail * disk.f_frsize < _LOW_BYTES and disk.f_blocks
+            if self._size and self._size + len(data) > (_LOW_LOG_BYTES if is_low else LOG_BYTES):
                 self._status[status_block.LOG_START] += self._size
                 self._size = 0
                 os.replace(self._path, self._old_path)

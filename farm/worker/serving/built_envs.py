@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from farm.worker import permissions
-from farm.worker.config import Assignment
+from farm.worker.config import Assignment, Config
 from farm.worker.envs import building, env_warnings, event_loop, known, setting_up, user_modules
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Env, Simulator
@@ -67,6 +67,30 @@ class BuiltEnvs:
     def serve(self, token: token_files.Token) -> None:
         """Before a stream's first request. A process that has lost the right to run code never regains it."""
         self._config, self._owner = permissions.for_token(self._config, token), token.id
+        if self.host:
+            if self.host.context.config.allow_code != self._config.allow_code:
+                self._rollouts = None  # with the policies that it has loaded
+            self.host.context.config = self._config
+
+    def obey(self, config: Config) -> None:
+        """In a copy, before it serves. Its snapshot may be from a daemon that had other flags."""
+        self._config = config
+        self._recycle_rule.obey(config)
+        self.snapshots.obey(config)
+
+    def check_allowed(self) -> None:
+        """Raises if the envs of a copy could not be built under its flags."""
+        config = self._config
+        if self._code:
+            permissions.check_code(config, "py_modules")
+        for recipe in (parse(loads(data), Recipe) for data in set(self._recipes)):
+            permissions.check_factory(config) if recipe.factory else config.served(recipe.env)
+            if recipe.code_kwargs:
+                permissions.check_code(config, "kwargs that are not plain data")
+            for wrapper in recipe.wrappers:
+                module = (wrapper.name or "").partition(":")[0]
+                if wrapper.code and not permissions.names_module(config, module):
+                    permissions.check_code(config, "a wrapper")
 
     def import_modules(self) -> None:
         config = self._config

@@ -11,9 +11,9 @@ from time import monotonic
 from farm.worker.config import Config
 from farm.worker.envs import event_loop
 from farm.worker.process import forkable, freezing, snapshot_files, token_files
-from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
+from farm.worker.process.snapshot_files import FOR_REPLAY
 from farm.worker.serving.host import Host
-from farm_client.protocol import limits, messages
+from farm_client.protocol import messages
 from farm_client.protocol.errors import CannotSnapshot
 from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES
 
@@ -34,6 +34,9 @@ class Snapshots:
     def serve(self, lease: str, worker: str, token: token_files.Token) -> None:
         self._lease, self._worker, self._token = lease, worker, token
 
+    def obey(self, config: Config) -> None:
+        self._config = config
+
     def are_possible(self) -> bool:
         """With no env here. What a closed one has left behind, such as a thread, would hinder the next."""
         try:
@@ -45,11 +48,7 @@ class Snapshots:
         """Returns its id."""
 
         def check_room() -> None:
-            """The new snapshot's folder is counted too, so two workers cannot both pass the limit."""
-            names, most = snapshot_files.names(self._root, FOR_USER), self._config.max_snapshots
-            self._check_quota(names)
-            remedy = "Close some, or start the farm with a higher --max-snapshots."
-            limits.check("The number of snapshots on this farm", len(names), most, remedy)
+            snapshot_files.check_room(self._root, self._token, self._config.max_snapshots)
 
         return self._take(host, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
 
@@ -80,16 +79,6 @@ class Snapshots:
     @property
     def _root(self) -> Path:
         return self._state / "snapshots"
-
-    def _check_quota(self, names: list[str]) -> None:
-        if (token := self._token).max_workers is not None:
-            snapshots = sum(token_files.read_owner(self._root / name) == token.id for name in names)
-            limits.check(
-                f"With this snapshot, the number of workers and snapshots of the token {token.name}",
-                token_files.read_held(self._state, token.id) + snapshots,
-                token.max_workers,
-                "Close some, or ask the farm's operator for a larger quota.",
-            )
 
     def _inspect(self) -> forkable.Descriptors:
         return forkable.inspect(self._own_descriptors() | event_loop.descriptors(), self._state)
