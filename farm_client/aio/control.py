@@ -99,7 +99,10 @@ class Control:
                 return await self.insist(kind, farm, seconds, lambda: self._block(effect, CALL_SECONDS))
             case effects.Leave(_, _, seconds):
                 with contextlib.suppress(FarmError):  # the farm frees it after its grace time
-                    await self.insist(kind, farm, seconds, lambda: control.leave_once(effect))
+                    try:
+                        await self.insist(kind, farm, seconds, lambda: control.leave_once(effect))
+                    except FarmUnavailable:
+                        control.leave_later(effect)
                 return None
             case effects.Replace() | effects.Fork():
                 return await self._replace(effect)

@@ -9,7 +9,7 @@ from time import monotonic
 from farm_client import snapshot
 from farm_client.aio.control import Control
 from farm_client.aio.waiting import detached
-from farm_client.farms import snapshots
+from farm_client.farms import outbox, snapshots
 from farm_client.farms.farm import Farm
 from farm_client.launch import copies
 from farm_client.protocol.errors import FarmUnavailable
@@ -43,7 +43,7 @@ async def free(control: Control, ids: list[str]) -> None:
                 try:
                     farm.check_up_since(queued)
                 except FarmUnavailable:
-                    return snapshots.close_later(farm, ids)
+                    return outbox.tell_later(farm, "close_snapshots", ids=ids)
             return snapshots.close(control.fleet, ids)
 
     if ids:

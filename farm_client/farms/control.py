@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from farm_client.core import effects
-from farm_client.farms import snapshots
+from farm_client.farms import outbox, snapshots
 from farm_client.farms.connection import Connection, attempts
 from farm_client.farms.fleet import Fleet, Granted, Need
 from farm_client.farms.uploads import Archive
@@ -43,7 +43,9 @@ def perform(fleet: Fleet, effect: effects.Effect, need: Need | None = None) -> A
             _archive(fleet, code).send(farm, seconds)
         case effects.Leave(farm, grant, seconds, keep_lease):
             with contextlib.suppress(FarmError):  # the farm frees it after its grace time
-                farm.insist("leave", fleet.patience(farm, seconds), **_naming(grant), keep_lease=keep_lease)
+                outbox.tell(
+                    farm, "leave", fleet.patience(farm, seconds), **_naming(grant), keep_lease=keep_lease
+                )
         case effects.PassOver(farm, error):
             return fleet.pass_over(farm, error, need)
         case effects.HasOthers(farm):
@@ -54,6 +56,10 @@ def perform(fleet: Fleet, effect: effects.Effect, need: Need | None = None) -> A
 def leave_once(effect: effects.Leave) -> None:
     """A single attempt, for a driver that does its own waiting."""
     effect.farm.call("leave", **_naming(effect.grant), keep_lease=effect.keep_lease)
+
+
+def leave_later(effect: effects.Leave) -> None:
+    outbox.tell_later(effect.farm, "leave", **_naming(effect.grant), keep_lease=effect.keep_lease)
 
 
 def replace_once(effect: effects.Replace | effects.Fork) -> Granted | None:

@@ -2,23 +2,18 @@
 
 import contextlib
 import logging
-import math
-import os
-import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from farm_client.farms.address import Address
-from farm_client.farms.connection import Connection, attempts
+from farm_client.farms import outbox
+from farm_client.farms.connection import Connection
 from farm_client.farms.fleet import Fleet, Granted, give_back, lease_on
-from farm_client.protocol.errors import AuthError, FarmUnavailable, ProtocolError, SnapshotLost
+from farm_client.protocol.errors import SnapshotLost
 from farm_client.support.parallel import in_parallel
 
 log = logging.getLogger("farm_client")
 
-_CLOSE_SECONDS, _RETRY_SECONDS = 3.0, 2.0
-_unclosed: dict[tuple[int, Address], set[str]] = {}
-_lock = threading.Lock()
+_CLOSE_SECONDS = 3.0
 
 
 def find(fleet: Fleet, snapshot: str, seconds: float) -> Connection:
@@ -64,34 +59,8 @@ def close(fleet: Fleet, snapshots: Sequence[str]) -> None:
     """It never raises. A farm that is out of reach is told in the background, once it is back."""
 
     def close_on(farm: Connection) -> None:
-        try:
-            farm.insist("close_snapshots", fleet.patience(farm, _CLOSE_SECONDS), ids=list(snapshots))
-        except FarmUnavailable:
-            close_later(farm, snapshots)
+        outbox.tell(farm, "close_snapshots", fleet.patience(farm, _CLOSE_SECONDS), ids=list(snapshots))
 
     with contextlib.suppress(ValueError):  # a farm file that cannot be read
         for failure in filter(None, in_parallel(close_on, fleet.farms()) if snapshots else ()):
             log.warning("A snapshot may not have been closed. %s", failure)
-
-
-def close_later(farm: Connection, snapshots: Sequence[str]) -> None:
-    """One thread for each farm keeps trying."""
-    key = os.getpid(), farm.address  # a forked child lacks its parent's thread
-
-    def keep_trying() -> None:
-        for _ in attempts(math.inf, longest_pause=_RETRY_SECONDS):
-            with contextlib.suppress(FarmUnavailable):
-                told = _unclosed[key].copy()
-                with contextlib.suppress(AuthError, ProtocolError):  # it is another farm now
-                    farm.call("close_snapshots", ids=list(told))
-                with _lock:
-                    _unclosed[key] -= told
-                    if not _unclosed[key]:
-                        del _unclosed[key]
-                        return
-
-    with _lock, contextlib.suppress(RuntimeError):  # no thread can start while the interpreter shuts down
-        is_first = key not in _unclosed
-        _unclosed.setdefault(key, set()).update(snapshots)
-        if is_first:
-            threading.Thread(target=keep_trying, name="farm-client", daemon=True).start()

@@ -233,14 +233,15 @@ def test_a_snapshot_whose_reply_died_with_its_worker_is_freed(serve, on_crash):
 
 
 @slow
-def test_a_snapshot_that_is_closed_while_the_daemon_is_down_is_freed_once_it_is_back(serve):
+def test_what_is_closed_while_the_daemon_is_down_is_freed_once_it_is_back(serve):
     box = serve()
-    with farm_client.make("CartPole-v1", box.address) as env:
+    with farm_client.make("CartPole-v1", box.address, on_crash="replay") as env:
         snapshot = env.snapshot(keep=1000)
+        env.restore(snapshot)  # so that it has an automatic one too
         box.kill()
         snapshot.close()
-        box.start()
-        wait_until(lambda: not box.status()["snapshots"])
+    box.start()
+    wait_until(lambda: not box.processes("snapshots"))
 
 
 @pytest.mark.parametrize(
