@@ -22,6 +22,9 @@ _BY_NAME = (
 )  # fmt: skip
 
 
+unpickled = 0  # how often this process has loaded a holder's code
+
+
 class _TokenWithoutCode(Config, frozen=True):
     """Of a farm that allows code, for a token that does not. A refusal then names the token."""
 
@@ -82,7 +85,9 @@ class _ByNameOnly(pickle.Unpickler):
 
 
 def unpickle(config: Config, data: bytes, python: str | None, what: str) -> Any:
+    global unpickled
     check_code(config, what)
+    unpickled += 1
 
     def load(file: io.BytesIO) -> Any:
         if python == PYTHON:
