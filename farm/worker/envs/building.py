@@ -36,7 +36,11 @@ def build_simulator(config: Config, recipe: Recipe) -> Simulator:
         kwargs |= permissions.unpickle(
             config, recipe.code_kwargs, recipe.python, "kwargs that are not plain data"
         )
-    return kind.build(source, kwargs, [kind.wrapper(config, one, recipe.python) for one in recipe.wrappers])
+    wrappers = [kind.wrapper(config, one, recipe.python) for one in recipe.wrappers]
+    simulator = kind.build(source, kwargs, wrappers)
+    if recipe.factory is not None:  # a listed env is built before anyone has said how it will be played
+        simulator.check_playable()
+    return simulator
 
 
 def find(config: Config, recipe: Recipe) -> Source:

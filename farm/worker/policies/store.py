@@ -18,7 +18,6 @@ from farm.worker.policies.models import ModelRunner
 from farm_client.protocol import batches, values
 from farm_client.protocol.errors import FarmError, NotAllowed, ProtocolError
 from farm_client.protocol.policies import PolicyRecipe, digest
-from farm_client.support.by_value import Brought
 
 
 class PolicyStore:
@@ -72,12 +71,12 @@ class PolicyStore:
         try:
             with randomness.globals_kept(self._config.own_process):  # an import may draw
                 loaded = permissions.unpickle(self._config, self._parts[recipe.model], recipe.python, what)
-            (function, state), _, brought = loaded if len(loaded) == 3 else (loaded, (), Brought())
         except NotAllowed as error:  # its remedies are for envs
             cause = str(error).partition(". ")[0]
             allowing = "Start it with --allow-code (a named token needs that flag too)"
             remedy = "Use the same version" if self._config.allow_code else allowing
             raise NotAllowed(f"{cause}. {remedy}, or use Policy.from_torch or Policy.from_onnx.") from None
+        (function, state), _, brought = loaded
         own_process = self._config.own_process
         return FunctionRunner(function, state, recipe.distribution, actions, brought, own_process)
 

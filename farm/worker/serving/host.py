@@ -22,8 +22,6 @@ T = TypeVar("T")
 
 class Host:
     def __init__(self, simulators: Sequence[Simulator], context: Context, *, vacant: bool) -> None:
-        for simulator in simulators:
-            simulator.begin_lease()
         context.learn_reward_shape(simulators[0].reward_shape())
         self.envs = [Hosted(one, index, context, vacant=vacant) for index, one in enumerate(simulators)]
         self.context = context
@@ -33,6 +31,8 @@ class Host:
         self.observation_space, self.action_space = first.env.observation_space, first.env.action_space
         self.form = batches.form(self.observation_space)
         single = len(simulators) == 1 and not first.batched and context.autoreset == "Disabled"
+        for simulator in () if single else simulators:
+            simulator.check_playable()
         self._watch = SpaceWatch(first.env) if single else None
         self.status[status_block.ENVS] = len(simulators) * first.size
 

@@ -26,6 +26,7 @@ from farm_client.support.extras import install_command
 
 _FAMILIES = tuple(f"pettingzoo.{name}" for name in ("atari", "butterfly", "classic", "mpe", "sisl"))
 _FACTORIES = {"parallel": "parallel_env", "aec": "env"}
+_UNPLAYABLE = "This is a PettingZoo game. Use farm_client.pettingzoo.parallel_env or aec_env."
 _TURN = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations")
 
 
@@ -173,10 +174,13 @@ class TurnGame(Game):
 class Unplayable(Game):
     """A game that was asked for as a Gymnasium env. It can be built, as a farm does with all it lists."""
 
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        raise UnknownEnv(_UNPLAYABLE)
+
 
 class UnplayableSimulator(ForeignSimulator):
-    def begin_lease(self) -> None:
-        raise UnknownEnv("This is a PettingZoo game. Use farm_client.pettingzoo.parallel_env or aec_env.")
+    def check_playable(self) -> None:
+        raise UnknownEnv(_UNPLAYABLE)
 
 
 PARALLEL, AEC = (

@@ -35,8 +35,8 @@ class Simulator:
         self.env = env
         self.carryover = Carryover(env)
 
-    def begin_lease(self) -> None:
-        """Raises if its holder could not use it."""
+    def check_playable(self) -> None:
+        """Raises if it is of another API than its holder asked for."""
 
     def as_made(self) -> Any:
         """The object that the user knows, for `apply`."""

@@ -1,0 +1,340 @@
+"""A function on the farm is the user's function: its present values, its own noise, and its outputs."""
+
+import os
+import random
+import signal
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import farm_client
+import own_code_tools
+from farm.worker.config import Config
+from farm.worker.policies import PolicyStore
+from farm_client import Policy
+from harness import assert_same, sync
+from policy_tools import actor_of, seeded
+
+slow, project = pytest.mark.slow, own_code_tools.project
+REAL = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+
+AGENT = {
+    "learner/__init__.py": "",
+    "learner/table.txt": "0",
+    "learner/store.py": """
+        import socket, types
+        GAIN = 1.0
+        LINK = types.SimpleNamespace(unpicklable=socket.socket.__new__(socket.socket))
+        def gain():
+            return GAIN
+    """,
+    "learner/agent.py": """
+        import dataclasses, enum, functools, importlib, pathlib, threading, typing
+        import numpy as np
+        import learner.store
+        from . import store
+        from .store import gain
+
+        WEIGHT, LOCK, TABLE = 1.0, threading.Lock(), pathlib.Path(__file__).parent / "table.txt"
+        T = typing.TypeVar("T")
+
+        class Mode(enum.Enum):
+            GREEDY = 0
+
+        @dataclasses.dataclass
+        class Base(typing.Generic[T]):
+            mode: Mode = Mode.GREEDY
+            scale = 1.0
+
+            def __call__(self, seen):
+                return full(seen, self.scale + self.mode.value + self.nothing)
+
+            @functools.cached_property
+            def nothing(self):
+                return 0
+
+        class Net(Base[int]):
+            def __call__(self, seen):
+                return super().__call__(seen)
+
+        @functools.lru_cache
+        def cached():
+            return WEIGHT
+
+        @functools.singledispatch
+        def full(seen, value):
+            return np.full((len(seen), 1), value)
+
+        def own_global(seen):
+            with LOCK:
+                return full(seen, WEIGHT + float(TABLE.read_text()))
+
+        def imported_inside(seen):
+            from . import store as late
+            from learner.store import GAIN
+            return full(seen, (late.GAIN + GAIN) / 2)
+
+        def by_text(seen, name="".join(["GA", "IN"])):
+            return full(seen, getattr(store, name))
+
+        def by_key(seen):
+            return full(seen, (globals()["WEIGHT"] + importlib.import_module("learner.store").GAIN) / 2)
+
+        WAYS = [
+            own_global, imported_inside, by_text, by_key, Net(),
+            lambda seen: full(seen, gain()),
+            lambda seen: full(seen, store.GAIN),
+            lambda seen: full(seen, learner.store.gain()),
+            lambda seen: full(seen, cached()),
+        ]
+    """,
+}
+
+
+@pytest.mark.parametrize("sent", [pytest.param(True, marks=slow), False], ids=["py_modules", "nothing sent"])
+def test_a_policy_reads_the_present_values_of_the_users_modules(address, project, sent):
+    agent = project.load("learner.agent", AGENT)
+    policies, modules = [Policy(way) for way in agent.WAYS], [project.folder / "learner"] * sent
+    with farm_client.make_vec("Pendulum-v1", 9, address, envs_per_worker=9, py_modules=modules) as envs:
+        envs.reset(seed=0)
+        if sent:  # as on another machine
+            (project.folder / "learner" / "table.txt").unlink()
+        for value in (1.0, 0.5, 1.0, -0.25):
+            agent.WEIGHT = agent.store.GAIN = agent.Base.scale = value
+            assert envs.rollout(policies, 1).actions.ravel().tolist() == [value] * 9
+
+
+def test_loading_a_policy_in_the_users_process_leaves_their_classes_alone(project):
+    agent = project.load("learner.agent", AGENT)
+    method = agent.Base.__call__
+    actor_of(Policy(agent.Net()), REAL, REAL)
+    assert agent.Base.__call__ is method
+
+
+@pytest.mark.parametrize("place", ["site-packages", "target"])
+@pytest.mark.parametrize("source", ["dir_info", "archive_info"])
+def test_a_library_goes_by_name_and_a_project_installed_from_its_folder_by_value(
+    project, monkeypatch, place, source
+):
+    project.write({
+        f"{place}/tool.py": "def act(seen): return 'its own constant'",
+        f"{place}/tool-1.dist-info/RECORD": "tool.py,,",
+        f"{place}/tool-1.dist-info/WHEEL": "Root-Is-Purelib: true",
+        f"{place}/tool-1.dist-info/direct_url.json": f'{{"{source}": {{}}}}',
+    })  # fmt: skip
+    monkeypatch.syspath_prepend(project.folder / place)
+    recipe, parts = Policy(project.load("tool").act).pack()
+    assert (b"its own constant" in parts[recipe.model]) == (source == "dir_info")
+
+
+def test_a_global_that_cannot_travel_is_refused_and_not_left_stale(project):
+    store = project.load("learner.store", AGENT)
+    with pytest.raises(ValueError, match=r"cannot be pickled.*socket"):
+        Policy(lambda seen: store.LINK).pack()
+
+
+def noisy():
+    """Each output is drawn from another kind of generator."""
+    modern, legacy, plain = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+    unseeded, used, bound = spaces.Dict(a=REAL), spaces.Box(0, 1, seed=0), np.random.rand
+
+    def function(seen):
+        draws = {
+            "modern": modern.random,
+            "legacy": legacy.randn,
+            "plain": plain.random,
+            "unseeded": lambda: unseeded.sample()["a"][0],
+            "used": lambda: used.sample()[0],
+            "bound": bound,
+            "numpy": np.random.randn,
+            "random": random.random,
+        }
+        extras = {name: [draw() for _ in seen] for name, draw in draws.items()}
+        return np.array(extras["modern"])[:, None], extras
+
+    return Policy(function)
+
+
+def test_a_functions_noise_is_independent_and_follows_the_envs_seeds(make_vec):
+    envs, policy = make_vec("Pendulum-v1", 4, envs_per_worker=2), noisy()
+
+    def noise(seed, lengths):
+        envs.reset(seed=seed)
+        each = [envs.rollout(policy, length).extras for length in lengths]
+        return np.array([np.concatenate([extras[name] for extras in each]) for name in each[0]])
+
+    first, other = noise(0, [3, 3]), noise(10, [6])
+    assert len(np.unique([first, other])) == first.size + other.size
+    assert_same(noise(0, [1, 5]), first)
+
+
+@slow
+def test_a_functions_noise_is_the_same_after_a_crash(shared_box):
+    def play(kills):
+        policy, results = noisy(), []
+        with farm_client.make_vec("Pendulum-v1", 2, shared_box.address, on_crash="replay") as envs:
+            envs.reset(seed=0)
+            for _ in range(3):
+                results.append(envs.rollout(policy, 150).extras)
+                if kills:
+                    os.kill(shared_box.held()[0]["pid"], signal.SIGKILL)
+                    envs.call("spec")
+        return results
+
+    assert_same(play(kills=True), play(kills=False))
+
+
+@slow
+def test_torchs_noise_follows_the_seeds_and_leaves_its_global_generator_alone():
+    torch = pytest.importorskip("torch")
+    own = torch.Generator().manual_seed(0)
+    policy = Policy(lambda seen: (torch.rand(1, 1), torch.rand(1, generator=own)))
+    before = torch.get_rng_state()
+
+    def noise(seed):
+        actor, memories = actor_of(policy, REAL, REAL, PolicyStore(Config(allow_code=True))), seeded([seed])
+        steps = [actor.act(np.zeros((1, 1)), memories) for _ in range(3)]
+        return [number for actions, extras in steps for number in (actions.item(), extras["value"].item())]
+
+    assert noise(0) == noise(0) and len({*noise(0), *noise(1)}) == 12
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+class Global(gymnasium.Env):
+    observation_space, action_space = REAL, REAL
+
+    def reset(self, *, seed=None, options=None):
+        np.random.seed(seed), random.seed(seed)
+        return np.zeros(1), {}
+
+    def step(self, action):
+        return np.random.randn(1) + random.gauss(0, 1), 0.0, False, False, {}
+
+
+def test_a_policy_leaves_the_global_generators_to_the_env(make_vec):
+    envs, local = make_vec(Global, 1), sync(Global, 1)
+    envs.reset(seed=0)
+    rollout = envs.rollout(noisy(), 5)
+    local.reset(seed=0)
+    assert_same(rollout.observations[1:], np.array([local.step(one)[0] for one in rollout.actions[:-1]]))
+
+
+def giving(**extras):
+    return Policy(lambda seen: (seen[:, :1] * 0, {key: [one] * len(seen) for key, one in extras.items()}))
+
+
+@pytest.mark.parametrize("per_worker", [1, 2])
+def test_extras_of_several_policies_do_not_depend_on_the_workers(make_vec, per_worker):
+    envs = make_vec("Pendulum-v1", 2, envs_per_worker=per_worker)
+    envs.reset(seed=0)
+    extras = envs.rollout([giving(value=1), giving(value=0.5)], 1).extras
+    assert_same(extras, {"value": np.array([[1, 0.5]])})
+    for pair in ([giving(value=1.0), giving()], [giving(value=[1.0, 2.0]), giving(value=1.0)]):
+        for policies in (pair, pair[::-1]):
+            with pytest.raises(farm_client.EnvError, match="must have the same extras") as caught:
+                envs.rollout(policies, 1)
+            assert isinstance(caught.value, ValueError) and not caught.value.rollout.extras
+
+
+@pytest.mark.parametrize("state", [0, False, np.zeros((), np.int8)])
+def test_a_state_is_never_truncated_to_its_first_dtype(state):
+    actor = actor_of(Policy(lambda seen, total: (seen, total + 200.5), state=state), REAL, REAL)
+    with pytest.raises(ValueError, match=r"next state.*state=0\.0"):
+        actor.act(np.zeros((1, 1)), seeded([0]))
+
+
+class Cornered(gymnasium.Env):
+    """Its observation is a mask, and after the last move it allows none."""
+
+    observation_space, action_space = spaces.MultiBinary(3), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.free = np.array([1, 1, self.np_random.integers(2)], np.int8)
+        return self.free.copy(), {}
+
+    def step(self, action):
+        assert self.free[action]
+        self.free[action] = 0
+        return self.free.copy(), 1.0, not self.free.any(), False, {}
+
+
+def masked(seen):
+    entropy = np.where(seen.any(1), 1.0, np.nan)
+    return np.where(seen, 0.0, -np.inf), {"value": np.full(len(seen), 7.0), "entropy": entropy}
+
+
+ON_NO_MOVES = {
+    "masks": Policy(masked, "categorical"),
+    "gives no action": Policy(
+        lambda seen: (np.where(seen.any(1), seen.argmax(1), -1), np.full(len(seen), 7.0))
+    ),
+    "raises": Policy(lambda seen: ([np.flatnonzero(row)[0] for row in seen], np.full(len(seen), 7.0))),
+}
+
+
+@pytest.mark.parametrize("per_worker", [1, 3])
+@pytest.mark.parametrize("way", ON_NO_MOVES)
+def test_a_final_observation_needs_no_usable_action(make_vec, way, per_worker):
+    envs, local = make_vec(Cornered, 3, envs_per_worker=per_worker), sync(Cornered, 3)
+    envs.reset(seed=0)
+    seen, _ = local.reset(seed=0)
+    for length in (12, 1, 1, 1, 1):
+        rollout = envs.rollout(ON_NO_MOVES[way], length)
+        for step, actions in enumerate(rollout.actions):
+            assert_same(rollout.observations[step], seen)
+            assert (
+                rollout.extras["value"][step].tolist() == (7.0 * (seen.any(1) | (way != "raises"))).tolist()
+            )
+            seen, *_ = local.step(actions)
+        assert all(np.isfinite(column).all() for column in rollout.extras.values())
+
+
+def test_a_fault_beside_a_final_observation_is_still_reported(make_vec):
+    envs = make_vec(Cornered, 3, envs_per_worker=3)
+    envs.reset(seed=0)
+    with pytest.raises(farm_client.EnvError, match="NaN or infinity in logits"):
+        envs.rollout(Policy(lambda seen: np.where(seen * [1, 1, 0], 0.0, -np.inf), "categorical"), 12)
+
+
+class Clock(gymnasium.Env):
+    observation_space, action_space = REAL, REAL
+
+    def __init__(self, start):
+        self.start = start
+
+    def reset(self, *, seed=None, options=None):
+        self.time = self.start
+        return np.array([self.time]), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.array([self.time]), 0.0, self.time == 14, False, {}
+
+
+def test_collect_gives_every_complete_segment_before_a_policys_error(make_vec):
+    def fragile(seen):
+        assert seen[0, 0] != 2
+        return seen
+
+    envs, found = make_vec([partial(Clock, 0.0), partial(Clock, 10.0)], envs_per_worker=1), []
+    with (
+        pytest.raises(farm_client.EnvError, match="fragile"),
+        farm_client.collect(envs, Policy(fragile), 4) as c,
+    ):
+        found.extend((one.env_id, one.next_observation.tolist()) for one in c)
+    assert found == [(1, [14.0])]
+
+
+def test_a_segment_that_ends_where_the_policy_fails_has_its_next_observation(make_vec):
+    def fragile(seen):
+        assert seen[0, 0] != 1
+        return seen
+
+    envs, found = make_vec([partial(Clock, 0.0), partial(Clock, 13.0)], envs_per_worker=2), []
+    with pytest.raises(farm_client.EnvError), farm_client.collect(envs, Policy(fragile), 4) as segments:
+        found.extend(one.next_observation.tolist() for one in segments)
+    assert found == [[14.0]]
