@@ -235,6 +235,15 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         """Sets an attribute of every env. A list or a tuple gives each env its own value."""
         self._everyone.set_attr(name, packing.per_env("values", values, len(self._everyone.indices)))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A native vector's attribute is assigned on the farm, as in `envs.unwrapped.gravity = 3`."""
+        built = name[0] != "_" and "_everyone" in vars(self)
+        ours = not built or not isinstance(self._shards[0], NativeShard) or name in dir(self)
+        if ours or self.closed or not all(self._everyone.has_attr(name)):
+            super().__setattr__(name, value)
+        else:
+            self._everyone.set_attr(name, [value] * len(self._everyone.indices))
+
     def close_extras(self, **kwargs: Any) -> None:
         """Closes the envs and frees their workers. Do not call it yourself: `close` does."""
         self._driver.close()

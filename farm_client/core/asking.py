@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from farm_client.core import connecting
+from farm_client.core import connecting, versions
 from farm_client.core.effects import Procedure, Upload
 from farm_client.core.lease import Lease
 from farm_client.core.stream import Stream
@@ -49,6 +49,7 @@ def build(lease: Lease, *, vacant: bool) -> Procedure[Description]:
         lease.build, vacant=vacant, timeout=stream.start_timeout, journal_bytes=lease.journal.limit
     )
     description = yield from describe(lease, stream.start_timeout * lease.size, Op.BUILD, fields(wanted))
+    yield from versions.keep(lease, description)
     lease.note_modules(description.modules)
     return description
 

@@ -102,6 +102,7 @@ class Lease:
         self.calls: deque[Call] = deque()  # the oldest is in flight
         self.workers = deque([(farm, grant.worker, grant.lease[:8])], _REMEMBERED_WORKERS)  # for their logs
         self.modules: dict[str, int] = {}  # as in the description of its latest build
+        self.built_on: Any = None  # the farm of that build
         self.warnings: deque[str | EnvWarning] = deque()  # for the driver to issue
         self.journal = Journal(options.journal_bytes)
         self.last_seen = LastSeen() if options.recovers else None
@@ -321,6 +322,10 @@ class Lease:
         ]
         return [failure.to_error(self.where(failure.index), self.first) for failure in failures]
 
+    def note_versions(self, versions: dict[str, str]) -> None:
+        self.build = replace(self.build, versions=self.build.versions | versions)
+        self.built_on = self.streams[0].farm
+
     def note_modules(self, modules: dict[str, int]) -> None:
         if changed := differing(self.modules, modules):
             self.warnings.append(
@@ -361,6 +366,7 @@ class Lease:
         """For envs that another holder has built. The results of DESCRIBE tell how to build them again."""
         description, self.attributes = parse(described, tuple[Description, dict[int, dict[str, Any]]])
         self.describe(description)
+        self.note_versions(description.versions)
         self.build, self.used = replace(self.build, recipes=description.recipes), True
         self.options = dataclasses.replace(self.options, code=description.code)
 

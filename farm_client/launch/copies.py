@@ -12,9 +12,10 @@ from farm_client.core.lease import Call, Lease
 from farm_client.core.options import Options
 from farm_client.core.saved import Saved
 from farm_client.farms import snapshots
-from farm_client.farms.fleet import Fleet
+from farm_client.farms.fleet import Fleet, Need
 from farm_client.launch import opening
 from farm_client.launch.opening import FleetDriver
+from farm_client.protocol import limits
 from farm_client.protocol.errors import CannotSnapshot, FarmError
 from farm_client.protocol.messages import Build, Op, parse, snapshot_id
 from farm_client.protocol.values import decode, encode
@@ -85,12 +86,15 @@ def restore(driver: FleetDriver, parts: Sequence[Saved]) -> None:
 
 def start(fleet: Fleet, parts: Sequence[Saved], options: Options, count: int) -> list[FleetDriver]:
     """`count` drivers, each with a lease for every part: all of them, or none. `options` are a lease's."""
-    wanted, env, deadline = [*parts] * count, parts[0].env, time.monotonic() + options.acquire_timeout
+    limits.check("The number of workers for these copies", len(parts) * count, limits.ENVS, "Ask for fewer.")
+    wanted, deadline = [*parts] * count, time.monotonic() + options.acquire_timeout
+    envs = {saved.workers[0][0]: saved.env for saved in parts if saved.workers}
+    needs = [Need(saved.env, frozenset(saved.build["recipes"])) for saved in parts if not saved.workers]
     forked = [saved.workers[0][0] for saved in wanted if saved.workers]
-    copies = snapshots.lease(fleet, env, forked, options.acquire_timeout) if forked else []
+    copies = snapshots.lease(fleet, envs, forked, options.acquire_timeout) if forked else []
     try:
         left = max(deadline - time.monotonic(), 0)
-        plain = fleet.acquire(env, len(wanted) - len(forked), left) if len(forked) < len(wanted) else []
+        plain = fleet.place(needs * count, left) if needs else []
     except BaseException:
         FleetDriver(fleet, [Lease(*granted, Build([]), options) for granted in copies]).close()
         raise

@@ -135,6 +135,7 @@ class Build(Struct, frozen=True):
     track: bool = False  # report checkpoints and digests
     vacant: bool = False  # the envs wait for a RESTORE, LOSE or CONTINUE
     journal_bytes: int = JOURNAL_BYTES  # of the holder's journal
+    versions: dict[str, str] = {}  # of the simulator, which every further build must have too
 
 
 class Description(Struct, frozen=True):
@@ -147,6 +148,7 @@ class Description(Struct, frozen=True):
     exact: bool  # a checkpoint holds all that outlives an episode
     code: str | None = None  # the digest of the upload that the worker uses
     modules: dict[str, int] = {}  # a checksum of each of the user's modules that it has imported from the box
+    versions: dict[str, str] = {}  # of the packages that make up the simulator
 
     def __post_init__(self) -> None:
         for space in (self.observation_space, self.action_space):
