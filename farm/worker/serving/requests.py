@@ -77,6 +77,7 @@ def _keep_snapshots(built: BuiltEnvs, request: arguments.KeepSnapshots) -> list[
 def _resume(built: BuiltEnvs, request: arguments.Resume) -> list[Any]:
     """The first request to a copy. Gives the description now, and the spaces as built if they differ."""
     host = _host_of(built)
+    built.check_allowed()
     if request.snapshot and built.schedule:
         built.snapshots.take_for_replay(host)
     if not request.describe:

@@ -7,7 +7,10 @@ import os
 import socket
 import struct
 import sys
+from pathlib import Path
 from time import monotonic
+
+import msgspec
 
 from farm.worker.config import Assignment
 from farm.worker.envs import user_modules
@@ -113,6 +116,9 @@ class Server:
         status_block.move(self._status, folder)
         self._settle(folder, control)
         self._status[status_block.INDEX], self._status[status_block.QUIET_SINCE] = -1, monotonic()
+        config = msgspec.json.decode(Path(folder, files.CONFIG).read_bytes(), type=Assignment).config
+        self._farm_timeout = config.call_timeout
+        self._built.obey(config)
         self._built.go_on_as_copy()
 
     def _answer(self, wire: Wire, frame: Frame) -> None:
