@@ -11,6 +11,7 @@ A program is one line of text: a setting, and then operations and faults.
 | faults.py      | What happens to it meanwhile. To add one, write a generator there           |
 | language.py    | Programs as text: declaring their words, parsing and simplifying them       |
 | writing.py     | The program of a seed                                                       |
+| striking.py    | When faults strike, and Ctrl-C                                              |
 | trainer.py     | Runs one program, and decides whether it has failed                         |
 | clients.py     | Each kind of remote env and its twin, behind the same few methods           |
 | twins.py       | The local envs, which also play rollouts                                    |

@@ -1,9 +1,7 @@
 """What happens to a trainer while it works.
 
-A fault's line only arms it. It strikes at once, or when `after` more messages have crossed the link, and the
-last of those waits for it. So it lands at the same point of a call or a recovery however busy the machine is.
-
-Each is a generator, which strikes and yields whether it has. The rest of it puts things right, in a thread.
+Each fault is a generator, which strikes and yields whether it has. The rest of it puts things right.
+It notes in `faults`, a `striking.Faults`, what the manual allows after it.
 """
 
 import contextlib
@@ -28,12 +26,12 @@ def occupies(part):
 
     def decorate(function):
         @functools.wraps(function)
-        def alone(trainer, site, **arguments):
+        def alone(faults, site, **arguments):
             if not site.locks[part].acquire(blocking=False):
                 yield False
                 return
             try:
-                yield from function(trainer, site, **arguments)
+                yield from function(faults, site, **arguments)
             finally:
                 site.locks[part].release()
 
@@ -55,8 +53,8 @@ def _pause(processes, seconds):
     _signal(processes, signal.SIGCONT)
 
 
-def _cut(trainer, site):
-    trainer.allowances.add("unheard releases")
+def _cut(faults, site):
+    faults.allowances.add("unheard releases")
     site.link.cut()
 
 
@@ -64,92 +62,99 @@ def _one(items, which):
     return [items[which % len(items)]] if items else []
 
 
-def _end_worker(trainer, workers, which, number):
+def _end_worker(faults, workers, which, number):
     victims = _one(workers, which)
-    trainer.deaths += [worker.lease for worker in victims]
+    faults.deaths += [worker.lease for worker in victims]
     return _signal([worker.process for worker in victims], number)
 
 
-@fault(30, which=(0, 1, 2), unsent=(False, True))
-def kill(trainer, site, which, unsent):
-    """With `unsent` what is on the link is lost too, as is a reply too large for the socket's buffer."""
-    landed = _end_worker(trainer, site.workers(), which, signal.SIGKILL)
-    if unsent:
-        time.sleep(0.02)  # for the worker to be gone
-        _cut(trainer, site)
-    yield landed
+@fault(18, which=(0, 1, 2))
+def kill(faults, site, which):
+    yield _end_worker(faults, site.workers(), which, signal.SIGKILL)
+
+
+@fault(14, which=(0, 1, 2))
+@occupies("replies")
+def kill_unheard(faults, site, which):
+    """A worker goes on for a moment, and its replies die with it, as large ones do on a slow link."""
+    site.link.replies_pass.clear()
+    yield True
+    time.sleep(0.1)
+    _end_worker(faults, site.workers(), which, signal.SIGKILL)
+    _cut(faults, site)
+    site.link.replies_pass.set()
 
 
 @fault(2, which=(0, 1, 2))
-def freeze(trainer, site, which):
+def freeze(faults, site, which):
     """Not one that is building its envs, which may take minutes."""
     built = [worker for worker in site.workers() if worker.steps]
-    yield _end_worker(trainer, built, which, signal.SIGSTOP)
+    yield _end_worker(faults, built, which, signal.SIGSTOP)
 
 
 @fault(3, when=lambda setting: setting.copyable, which=(0, 1, 2))
-def kill_snapshot(trainer, site, which):
+def kill_snapshot(faults, site, which):
     victims = _one(site.box.processes("snapshots"), which)
-    trainer.allowances |= {"lost snapshots", "lost bases"} if victims else set()
+    faults.allowances |= {"lost snapshots", "lost bases"} if victims else set()
     yield _signal(victims, signal.SIGKILL)
 
 
 @fault(2, when=lambda setting: setting.copyable, seconds=PAUSES)
-def pause_snapshots(trainer, site, seconds):
+def pause_snapshots(faults, site, seconds):
     yield from _pause(site.box.processes("snapshots"), seconds)
 
 
 @fault(2)
-def kill_template(trainer, site):
+def kill_template(faults, site):
     yield _signal(site.box.processes("template"), signal.SIGKILL)
 
 
 @fault(1, seconds=PAUSES)
-def pause_template(trainer, site, seconds):
+def pause_template(faults, site, seconds):
     yield from _pause(site.box.processes("template"), seconds)
 
 
 @fault(16)
-def cut(trainer, site):
-    _cut(trainer, site)
+def cut(faults, site):
+    _cut(faults, site)
     yield True
 
 
 @fault(2)
 @occupies("link")
-def outage(trainer, site):
+def outage(faults, site):
     """For longer than the grace time, so the farm frees the workers, and snapshots that have no `keep`."""
-    trainer.allowances.add("lost snapshots")
-    trainer.deaths.append(None)
+    faults.allowances.add("lost snapshots")
+    faults.deaths.append(None)
     site.link.refuses = True
-    _cut(trainer, site)
+    _cut(faults, site)
     yield True
     time.sleep(LONG)
-    trainer.deaths.append(None)
+    faults.deaths.append(None)
     site.link.refuses = False
 
 
 @fault(8, delay=(0.005, 0.03))
 @occupies("link")
-def slow_link(trainer, site, delay):
+def slow_link(faults, site, delay):
     """It also passes messages on in pieces."""
     site.link.delay, site.link.largest_part, usual = delay, 4096, site.link.largest_part
     yield True
-    trainer.over.wait(1.5)
+    faults.over.wait(1.5)
     site.link.delay, site.link.largest_part = 0, usual
 
 
 @fault(20, microseconds=(1, 30, 100, 300, 1000))
-def ctrl_c(trainer, site, microseconds):
+def ctrl_c(faults, site, microseconds):
     """It is counted if it lands, which is in the next call that the trainer can go on from."""
-    trainer.keyboard.press(microseconds / 1e6)
-    yield False
+    faults.keyboard.press(microseconds / 1e6)
+    yield None
 
 
 @fault(5, seconds=(0, 0.5))
 @occupies("daemon")
-def restart_daemon(trainer, site, seconds):
-    trainer.allowances.add("unheard releases")
+def restart_daemon(faults, site, seconds):
+    faults.allowances.add("unheard releases")
     site.box.kill()
     yield True
     time.sleep(seconds)
@@ -158,24 +163,24 @@ def restart_daemon(trainer, site, seconds):
 
 @fault(3, seconds=PAUSES)
 @occupies("daemon")
-def pause_daemon(trainer, site, seconds):
+def pause_daemon(faults, site, seconds):
     yield from _pause([psutil.Process(site.box.daemon.pid)], seconds)
 
 
 @fault(2, when=lambda setting: setting.movable)
 @occupies("daemon")
-def renew(trainer, site):
+def renew(faults, site):
     site.box.call("renew")
     yield True
 
 
 @fault(1, when=lambda setting: setting.movable)
 @occupies("daemon")
-def drain(trainer, site):
-    trainer.allowances |= {"refusals", "unheard releases"}
+def drain(faults, site):
+    faults.allowances |= {"refusals", "unheard releases"}
     site.box.call("drain")
     yield True
-    trainer.over.wait(1)
+    faults.over.wait(1)
     site.box.daemon.send_signal(signal.SIGHUP)  # a restart ends the drain
     site.box.daemon.wait(30)
     site.restart()
@@ -183,11 +188,11 @@ def drain(trainer, site):
 
 @fault(3, seconds=(0.2, 1))
 @occupies("disk")
-def fill_disk(trainer, site, seconds):
+def fill_disk(faults, site, seconds):
     if not site.small_disk:
         yield False
         return
-    trainer.allowances |= {"refusals", "lost bases"} if trainer.setting.short_journal else {"refusals"}
+    faults.allowances |= {"refusals", "lost bases"} if faults.setting.journal else {"refusals"}
     with open(site.state / "ballast", "wb", buffering=0) as file:
         try:
             while True:
@@ -200,13 +205,13 @@ def fill_disk(trainer, site, seconds):
 
 
 @fault(3)
-def rival(trainer, site):
+def rival(faults, site):
     """Another client with the same token, which takes any worker that its quota leaves free."""
     yield True
     with (
         contextlib.suppress(farm_client.FarmError),  # the other faults strike it too
         farm_client.make(
-            "CartPole-v1", site.address(trainer.quota), acquire_timeout=1, call_timeout=2
+            "CartPole-v1", site.address(faults.setting.most_workers), acquire_timeout=1, call_timeout=2
         ) as env,
     ):
         env.reset()

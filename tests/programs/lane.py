@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -22,14 +23,36 @@ from programs.sites import Site
 from programs.trainer import Trainer
 from programs.writing import read
 
-SETTING_UP_SECONDS = 120
+
+class Watchdog:
+    """Calls `on_hang(what)` when that has taken too long. Time starts anew while `is_excused()`."""
+
+    def __init__(self, patience, on_hang):
+        self.patience, self.is_excused, self._on_hang = patience, lambda: False, on_hang
+        self.expect(None)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def waited(self):
+        return time.monotonic() - self._since
+
+    def expect(self, what):
+        self._since, self._what = time.monotonic(), what
+
+    def _watch(self):
+        while not (self._what and self.waited > self.patience):
+            time.sleep(0.5)
+            if self.is_excused():
+                self._since = time.monotonic()
+        self._on_hang(self._what)
 
 
 class Lane:
     def __init__(self, folder, patience, small_disk):
-        self._folder, self._patience, self._small_disk = Path(folder), patience, small_disk
+        self._folder, self._small_disk = Path(folder), small_disk
+        self._watchdog = Watchdog(patience, self._fail_as_hung)
         self._farm, self._sites, self._made = None, [], 0
-        self._timer, self._failing, self._log = None, threading.Lock(), io.StringIO()
+        self._failing, self._log = threading.Lock(), io.StringIO()
         self._answers, sys.stdout = sys.stdout, sys.stderr
         logging.basicConfig(stream=self._log, level=logging.INFO, format="%(asctime)s %(message).600s")
         threading.excepthook = lambda raised: self._fail_with(raised.exc_value)
@@ -43,15 +66,15 @@ class Lane:
             self._fail_with(error)
 
     def _run(self, program):
-        self._watch("setting up", SETTING_UP_SECONDS)
         self._set_up(program.setting)
         self._log.seek(self._log.truncate(0))
-        trainer = Trainer(program, self._sites, self._patience, self._watch)
-        trainer.run()
-        self._timer.cancel()
+        trainer = Trainer(program, self._sites, self._watchdog)
+        self._watchdog.is_excused = lambda: trainer.faults.under_way  # each has a deadline of its own
+        outcome = trainer.run()
+        self._watchdog.expect(None)
         if "Traceback" in (logged := "".join(site.new_log() for site in self._sites)):
             self._fail("DaemonError", logged)
-        return {"counts": trainer.counts, "faults": +trainer.landed}
+        return outcome
 
     def _set_up(self, setting):
         if setting.farm != self._farm:
@@ -70,13 +93,6 @@ class Lane:
     def _close_sites(self, orderly=True):
         while self._sites:
             self._sites.pop().close(orderly)
-
-    def _watch(self, what, seconds=None):
-        if self._timer:
-            self._timer.cancel()
-        self._timer = threading.Timer(seconds or self._patience, self._fail_as_hung, [what])
-        self._timer.daemon = True
-        self._timer.start()
 
     def _fail_as_hung(self, what):
         stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident])

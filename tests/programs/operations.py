@@ -11,7 +11,7 @@ import farm_client
 from programs import simulators, twins
 from programs.language import Vocabulary
 from programs.sites import GRACE
-from programs.trainer import Interrupted
+from programs.striking import Interrupted
 
 operation = OPERATIONS = Vocabulary(on=(0, 0, 1, 2))
 MOST_ENVS = 3
@@ -160,7 +160,7 @@ def snapshot(pair, keep):
 def restore(pair, which):
     if saved := _saved(pair, which):
         with pair.unless_gone(saved):
-            since = len(pair.trainer.deaths)
+            since = len(pair.faults.deaths)
             pair.insist(pair.remote.restore, saved.snapshot, after_crashes=True)
             pair.become(saved, since)
 
@@ -170,7 +170,7 @@ def fork(pair, count):
     # With no room at all it is refused at once. With too little it would wait.
     if len(pair.trainer.pairs) + count <= MOST_ENVS and (count == 1 or pair.trainer.has_room(count)):
         with pair.unless_refused():
-            since = len(pair.trainer.deaths)
+            since = len(pair.faults.deaths)
             for remote in pair.attempt(pair.remote.fork, count):
                 pair.trainer.add(remote).become(pair.saved_as(None, None), since)
 
@@ -180,7 +180,7 @@ def resume(pair, which, pickled):
     trainer = pair.trainer
     if len(trainer.pairs) < MOST_ENVS and (saved := _saved(pair, which)) and trainer.has_room(1):
         with pair.unless_refused(), pair.unless_gone(saved):
-            since = len(trainer.deaths)
+            since = len(pair.faults.deaths)
             snapshot = pickle.loads(pickle.dumps(saved.snapshot)) if pickled else saved.snapshot
             trainer.add(pair.attempt(pair.client.resume, snapshot, trainer.address)).become(saved, since)
 

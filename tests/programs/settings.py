@@ -13,7 +13,8 @@ CHOICES = {
     "envs_per_worker": (1, 2, 3, 4),
     "autoreset": ("NextStep", "SameStep"),
     "on_crash": ("replay",) * 4 + ("truncate", "raise"),
-    "short_journal": (False, True),  # so that workers take automatic snapshots all the time
+    # In bytes for each worker. Such a short one makes it take an automatic snapshot every few calls, or each.
+    "journal": (None, None, 6000, 1000),
     "farm": ("plain",) * 6 + ("recycling",) * 5 + ("tls", "fleet"),
     "quota": (None,) * 5 + (1, 2, 3),  # in multiples of the workers that one env has
     "seed": (0, 1, 2, 3),
@@ -29,7 +30,7 @@ class Setting:
     envs_per_worker: int
     autoreset: str
     on_crash: str
-    short_journal: bool
+    journal: int | None
     farm: str
     quota: int | None
     seed: int
@@ -37,6 +38,10 @@ class Setting:
     @property
     def envs(self):
         return self.workers * self.envs_per_worker
+
+    @property
+    def most_workers(self):
+        return self.quota and self.quota * self.workers
 
     @property
     def movable(self):
@@ -58,7 +63,7 @@ class Setting:
             and (self.env == "walk" or self.client != "pettingzoo")
             and (self.farm == "plain" or self.client != "sb3")  # so that few lanes import torch
             and (self.movable or self.farm in ("plain", "tls"))
-            and (not self.short_journal or (self.on_crash == "replay" and not self.movable))
+            and (not self.journal or (self.on_crash == "replay" and not self.movable))
             and (not self.quota or self.copyable)
         )
 

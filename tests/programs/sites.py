@@ -20,13 +20,16 @@ class Link(Relay):
     """Calls `on_message` before it passes on anything, in either direction."""
 
     def __init__(self, address):
-        self.on_message = lambda: None
+        self.on_message, self.replies_pass = lambda: None, threading.Event()
+        self.replies_pass.set()
         super().__init__(address)
 
     def _pump(self, source, sink, to_client):
         def recv(size):
             if data := source.recv(size):
                 self.on_message()
+                if to_client:
+                    self.replies_pass.wait()
             return data
 
         super()._pump(SimpleNamespace(recv=recv, shutdown=source.shutdown), sink, to_client)

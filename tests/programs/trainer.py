@@ -9,10 +9,7 @@ import copy
 import gc
 import logging
 import os
-import signal
-import threading
 import time
-import traceback
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -20,14 +17,12 @@ from typing import Any
 import numpy as np
 from gymnasium.error import ResetNeeded
 
-import farm_client
 from farm_client import CannotSnapshot, EnvCrashed, FarmFull, LimitExceeded, SnapshotLost
 from harness import assert_same
 from programs import clients
+from programs.striking import Faults, Interrupted
 
 log = logging.getLogger("programs")
-CLIENT = os.path.dirname(farm_client.__file__)
-SHORT_JOURNAL = 6000  # bytes for each worker: about 16 steps, or a few rollouts
 
 
 class Differs(Exception):
@@ -40,35 +35,6 @@ class Lost(Exception):
 
 class LeftBehind(Exception):
     """Something has outlived its use."""
-
-
-class Interrupted(KeyboardInterrupt):
-    """Our Ctrl-C, and not that of whoever runs the test."""
-
-
-class Keyboard:
-    """Once pressed, it signals until one lands in the client's code, in a call that is `armed`."""
-
-    def __init__(self, counts):
-        self.armed, self._counts = False, counts
-        signal.signal(signal.SIGALRM, self._handle)
-
-    def press(self, delay):
-        signal.setitimer(signal.ITIMER_REAL, delay, 0.0007)
-
-    def release(self):
-        signal.setitimer(signal.ITIMER_REAL, 0)
-
-    def _handle(self, _, frame):
-        codes = [one.f_code for one, _ in traceback.walk_stack(frame)] if self.armed else []
-        if any(
-            code.co_filename.startswith(CLIENT) or code is clients.wait_for_loop.__code__ for code in codes
-        ):
-            self.armed = False
-            self.release()
-            self._counts["ctrl_c"] += 1
-            log.info("Ctrl-C in %s:%s", frame.f_code.co_filename, frame.f_lineno)
-            raise Interrupted
 
 
 @dataclass
@@ -84,15 +50,16 @@ class Pair:
 
     def __init__(self, trainer, remote):
         self.trainer, self.remote, self.twin = trainer, remote, trainer.client.make_twin()
-        self.client, self.setting, self.random = trainer.client, trainer.setting, trainer.random
-        self._sound_at = len(trainer.deaths)  # it has been seen to survive the deaths before that one
+        self.client, self.setting = trainer.client, trainer.setting
+        self.faults, self.random = trainer.faults, trainer.random
+        self._sound_at = len(self.faults.deaths)  # it has been seen to survive the deaths before that one
         self._resets_then = 0
 
     # Calls
 
     def attempt(self, function, *args):
         """A call in which Ctrl-C may land."""
-        keyboard = self.trainer.keyboard
+        keyboard = self.faults.keyboard
         try:
             keyboard.armed = True
             return function(*args)
@@ -154,8 +121,8 @@ class Pair:
         self.trainer.counts["transitions"] += transitions
 
     def may_be_lost(self):
-        deaths = self.trainer.deaths[self._sound_at :]
-        if self.setting.on_crash != "replay" or "lost bases" in self.trainer.allowances:
+        deaths = self.faults.deaths[self._sound_at :]
+        if self.setting.on_crash != "replay" or "lost bases" in self.faults.allowances:
             return bool(deaths)
         workers = [lease for lease in deaths if lease]
         return len(set(workers)) < len(workers)  # a replay may fail if its worker dies too
@@ -163,7 +130,7 @@ class Pair:
     @contextlib.contextmanager
     def stepping(self):
         """Around calls whose results show that all the envs have survived what came before."""
-        since = len(self.trainer.deaths)
+        since = len(self.faults.deaths)
         yield
         self._sound_at = max(self._sound_at, since)
 
@@ -187,8 +154,8 @@ class Pair:
         except Interrupted:
             pass
         except (LimitExceeded, CannotSnapshot, FarmFull) as error:
-            at_quota = self.trainer.quota and isinstance(error, LimitExceeded)
-            if not (at_quota or "refusals" in self.trainer.allowances):
+            at_quota = self.setting.quota and isinstance(error, LimitExceeded)
+            if not (at_quota or "refusals" in self.faults.allowances):
                 raise
             self.trainer.counts["copies refused"] += 1
 
@@ -197,7 +164,7 @@ class Pair:
         try:
             yield
         except SnapshotLost as error:
-            if "lost snapshots" not in self.trainer.allowances:
+            if "lost snapshots" not in self.faults.allowances:
                 raise
             self.trainer.counts["snapshots lost"] += 1
             self.trainer.close_snapshot(saved)
@@ -225,38 +192,29 @@ class Pair:
 
 
 class Trainer:
-    """`watch(what)` is called before each thing that must end within the patience."""
-
-    def __init__(self, program, sites, patience, watch):
-        self.program, self.sites, self._patience, self._watch = program, sites, patience, watch
-        self.setting = setting = program.setting
-        self.client, self.random = (
-            clients.CLIENTS[setting.client](setting),
-            np.random.default_rng(setting.seed),
-        )
-        self.quota = setting.quota and setting.quota * setting.workers
-        self.address = [site.address(self.quota) for site in sites]
+    def __init__(self, program, sites, watchdog):
+        self.program, self.setting, self.sites, self._watchdog = program, program.setting, sites, watchdog
+        self.client = clients.CLIENTS[self.setting.client](self.setting)
+        self.random = np.random.default_rng(self.setting.seed)
+        self.address = [site.address(self.setting.most_workers) for site in sites]
+        self.faults, self.counts = Faults(sites, self.setting), Counter()
         self.pairs, self.snapshots = [], []
-        self.deaths = []  # the lease of each worker that a fault has ended, or None for all at once
-        self.allowances = set()  # what else the faults so far account for
-        self.counts, self.landed = Counter(), Counter()
-        self.keyboard, self.over = Keyboard(self.landed), threading.Event()
-        self._armed, self._messages, self._striking, self._repairs = [], 0, threading.RLock(), []
 
     def run(self):
+        """Returns what it has counted."""
         descriptors = _descriptors()
-        self._watch("make")
+        self._watchdog.expect("make")
         self.add(self.client.make(self.address, **self._options())).reset(self.setting.seed)
-        for site in self.sites:
-            site.link.on_message = self._count_message
         for line in self.program.lines:
             log.info("> %s", line)
-            self._watch(str(line))
-            self._arm(line) if "after" in line.arguments else self._perform(line)
+            self._watchdog.expect(line)
+            self.faults.arm(line) if "after" in line.arguments else self._perform(line)
         self._finish()
-        unheard = "unheard releases" in self.allowances
+        landed = self.faults.end()
+        unheard = "unheard releases" in self.faults.allowances
         self._await_none(lambda: [left for site in self.sites for left in site.leftovers(unheard)])
-        self._await_none(lambda: [f"{n} descriptors" for n in [_descriptors() - descriptors] if n > 0])
+        self._await_none(lambda: ["a descriptor"] * (_descriptors() - descriptors))
+        return {"counts": self.counts, "faults": landed}
 
     def add(self, remote):
         self.pairs.append(Pair(self, remote))
@@ -272,14 +230,15 @@ class Trainer:
         self.pairs[0].insist(self.client.close_snapshot, saved.snapshot)
 
     def has_room(self, envs):
-        return not self.quota or self.sites[0].room(self.quota) >= envs * self.setting.workers
+        most = self.setting.most_workers
+        return not most or self.sites[0].room(most) >= envs * self.setting.workers
 
     def _options(self):
         frozen = any(line.name == "freeze" for line in self.program.lines)
         options = {"on_crash": self.setting.on_crash, "call_timeout": 3 if frozen else 60}
-        return options | (
-            {"journal_bytes": SHORT_JOURNAL * self.setting.workers} if self.setting.short_journal else {}
-        )
+        if self.setting.journal:
+            options["journal_bytes"] = self.setting.journal * self.setting.workers
+        return options
 
     def _perform(self, line):
         arguments = dict(line.arguments)
@@ -288,55 +247,26 @@ class Trainer:
 
     def _finish(self):
         """Each env takes a last step. Snapshots are closed first, since most would end with their envs."""
-        self._watch("the last steps")
+        self._watchdog.expect("the last step")
         for pair in self.pairs:
             pair.perform(Pair.step)
-        self._watch("closing")
+        self._watchdog.expect("closing a snapshot")
         while self.snapshots:
             self.close_snapshot(self.snapshots[0])
         self._await_none(lambda: [f"snapshot {name}" for site in self.sites for name in site.snapshots()])
+        self._watchdog.expect("closing an env")
         while self.pairs:
             self.close(self.pairs[0])
-        with self._striking:
-            self._armed.clear()
-        self.over.set()
-        self.keyboard.release()
-        for repair in self._repairs:
-            repair.join()
 
     def _await_none(self, find):
-        self._watch("looking for leftovers", 2 * self._patience)
-        deadline, pause = time.monotonic() + self._patience, 0.01
+        self._watchdog.expect("the search for leftovers")
+        pause = 0.01
         while left := find():
-            if time.monotonic() > deadline:
+            if self._watchdog.waited > 0.6 * self._watchdog.patience:
                 raise LeftBehind(", ".join(left))
             if pause > 0.1:
                 gc.collect()  # what Ctrl-C has dropped may be part of a cycle
             time.sleep(pause := min(2 * pause, 0.5))
-        self._watch("closing")
-
-    # Faults
-
-    def _arm(self, line):
-        with self._striking:
-            self._armed.append((self._messages + line.arguments["after"], line))
-            self._strike_those_due()
-
-    def _count_message(self):
-        with self._striking:
-            self._messages += 1
-            self._strike_those_due()
-
-    def _strike_those_due(self):
-        for _, line in [armed for armed in self._armed if armed[0] <= self._messages]:
-            arguments = {name: value for name, value in line.arguments.items() if name != "after"}
-            site = max(self.sites, key=lambda site: len(site.workers()))
-            fault = line.word.function(self, site, **arguments)
-            self.landed[line.name] += (landed := next(fault))
-            log.info("! %s%s", line, "" if landed or line.name == "ctrl_c" else " has missed")
-            self._repairs.append(threading.Thread(target=list, args=(fault,), daemon=True))
-            self._repairs[-1].start()
-        self._armed = [armed for armed in self._armed if armed[0] > self._messages]
 
 
 def _descriptors():
