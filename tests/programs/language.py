@@ -60,9 +60,10 @@ class Vocabulary(dict):
 
         return add
 
-    def draw(self, setting, random):
+    def sample(self, setting, random, count):
+        """Words that the setting allows, by weight. One may come several times."""
         words = [word for word in self.values() if word.when(setting)]
-        return random.choices(words, [word.weight for word in words])[0].draw(random)
+        return random.choices(words, [word.weight for word in words], k=count)
 
 
 @dataclass(frozen=True)

@@ -85,9 +85,9 @@ def _row(step, index):
 @operation(
     24,
     when=vector,
-    count=(1, 2, 4, 8),
+    count=(1, 2, 4, 6, 8),
     length=(1, 4, 16, 40),
-    in_flight=(1, 2),
+    in_flight=(1, 2, 2),
     learns=(False, True),
     recurrent=(False, True),
     sampled=(False, True),

@@ -9,13 +9,13 @@ CHOICES = {
     "client": ("single",) * 3 + ("asyncio",) * 3 + ("vector",) * 12 + ("sb3", "pettingzoo"),
     # A `Walk` that remembers shows its earlier episodes, and a wide one's observations are compressed.
     "env": ("walk", "walk", "remembering", "remembering", "remembering", "wide", "cartpole", "cartpole"),
+    "farm": ("plain",) * 5 + ("recycling",) * 8 + ("tls", "fleet", "fleet"),
     "workers": (1, 1, 2),
-    "envs_per_worker": (1, 2, 3, 4),
+    "envs_per_worker": (1, 2, 3, 8, 8),
     "autoreset": ("NextStep", "SameStep"),
     "on_crash": ("replay",) * 4 + ("truncate", "raise"),
     # In bytes for each worker. Such a short one makes it take an automatic snapshot every few calls, or each.
-    "journal": (None, None, 6000, 1000),
-    "farm": ("plain",) * 6 + ("recycling",) * 5 + ("tls", "fleet"),
+    "journal": (None, 6000, 1000, 1000),
     "quota": (None,) * 5 + (1, 2, 3),  # in multiples of the workers that one env has
     "seed": (0, 1, 2, 3),
 }
@@ -78,7 +78,7 @@ SETTING = Word(setting, 1, Setting.makes_sense, CHOICES)
 def draw_setting(random):
     """One choice after another, each among those that make sense beside the earlier ones."""
     line = SETTING.line()
-    for name in ("client", "farm", *(name for name in CHOICES if name not in ("client", "farm"))):
-        lines = [line.but(**{name: value}) for value in CHOICES[name]]
+    for name, values in CHOICES.items():
+        lines = [line.but(**{name: value}) for value in values]
         line = random.choice([one for one in lines if Setting(**one.arguments).makes_sense()])
     return line

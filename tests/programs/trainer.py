@@ -6,9 +6,12 @@ and the two `unless_` methods, and each needs a fault that has really struck.
 
 import contextlib
 import copy
+import difflib
 import gc
+import itertools
 import logging
 import os
+import pprint
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -117,7 +120,7 @@ class Pair:
             # An env that is built anew between two episodes has nothing to announce, but has lost its seed.
             if self.may_be_lost() and (announced or self._resets() > self._resets_then):
                 raise Lost("An env has started afresh.") from None
-            raise Differs(str(error)[:1000]) from None
+            raise Differs(f"{str(error)[:100]}\n{_difference(actual, expected)}") from None
         self.trainer.counts["transitions"] += transitions
 
     def may_be_lost(self):
@@ -267,6 +270,11 @@ class Trainer:
             if pause > 0.1:
                 gc.collect()  # what Ctrl-C has dropped may be part of a cycle
             time.sleep(pause := min(2 * pause, 0.5))
+
+
+def _difference(actual, expected):
+    lines = (pprint.pformat(value, sort_dicts=False).splitlines() for value in (expected, actual))
+    return "\n".join(itertools.islice(difflib.unified_diff(*lines, "twin", "farm", lineterm=""), 30))
 
 
 def _descriptors():

@@ -9,7 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 import farm_client
 from programs import simulators
 
-SEEDS, MOST_DRAWS = 12, 2000
+SEEDS, MOST_DRAWS = 20, 3000
 ROLLOUT = ("observations", "actions", "rewards", "terminated", "truncated", "infos")
 _draws = {}
 

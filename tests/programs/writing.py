@@ -13,9 +13,12 @@ def write(seed):
     chance = random.Random(seed)
     head = draw_setting(chance)
     setting, lines = Program(head, ()).setting, []
+    # Swarm testing: a program with few words has them meet more often.
+    operations = OPERATIONS.sample(setting, chance, chance.choice([2, 3, 5, 20]))
+    faults = FAULTS.sample(setting, chance, chance.choice([1, 2, 3, 20]))
     for _ in range(chance.randint(3, 9)):
-        burst = [FAULTS.draw(setting, chance) for _ in range(chance.choice([0, 0, 0, 0, 1, 1, 1, 1, 2, 3]))]
-        lines += [*burst, OPERATIONS.draw(setting, chance)]
+        burst = chance.choices(faults, k=chance.choice([0, 0, 0, 0, 1, 1, 1, 1, 2, 3]))
+        lines += [word.draw(chance) for word in (*burst, chance.choice(operations))]
     return Program(head, tuple(lines))
 
 
