@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import copy
 import enum
 import functools
 import random
@@ -20,17 +21,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.distributions import Distribution, Transform
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from farm_client.launch.models import DRAWS
 from farm_client.support.own_code import is_own
 
 _SHARED = {type(None), bool, int, float, str, torch.Tensor, torch.nn.Parameter}
 _MAPPINGS = {dict, collections.OrderedDict, collections.defaultdict}
+_REGISTRIES = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)}
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _METHODS = {types.MethodType, types.BuiltinMethodType}
 _WITH_GENERATORS = {"random", "numpy", "numpy.random"}
 _NEVER_COPIED = {*sys.stdlib_module_names, "torch", "numpy", "farm_client"}
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict)
+_COPIED = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, Distribution, Transform)
 _cached: Callable[[Callable[[Any], Any]], Callable[[Any], Any]] = functools.lru_cache(1024)
 _running = threading.local()
 
@@ -63,9 +68,11 @@ class Mirror:
             made = self._note(value, self._copy(value))
         finally:
             self._new_modules = None
-        for module in modules:  # once they are whole, and a parent before its children
-            if module.training:
+        reached: set[int] = set()
+        for module in modules:  # once they are whole. A parent comes first, and decides for its children
+            if id(module) not in reached:
                 module.eval()
+                reached.update(map(id, module.modules()))
         return made
 
     def advance_counters(self, factor: int) -> None:
@@ -150,7 +157,7 @@ class Mirror:
 
     def _torch_module(self, module: Any) -> Any:
         if isinstance(module, torch.jit.ScriptModule):
-            raise Unfit("it calls a TorchScript module. Use the module that was scripted or traced.")
+            return _Scripted(module)
         if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             return self.of(module.module)
         if "_orig_mod" in module._modules:  # of torch.compile
@@ -163,9 +170,15 @@ class Mirror:
         names.pop("_compiled_call_impl", None)
         # torch reads these three from `__dict__`.
         eager = ("_modules", "_parameters", "_buffers") if lazy else names
-        vars(made).update(names | {name: self.of(names[name]) for name in eager})
+        own = vars(made)
+        own.update(names)
+        for name in eager:
+            if type(value := names[name]) in _SHARED:
+                continue
+            unused = name in _REGISTRIES and not value  # most of a module, so it is worth a short cut
+            own[name] = type(value)() if unused else self.of(value)
         if lazy:
-            vars(made)["_farm_original"] = self, names
+            own["_farm_original"] = self, names
         return made
 
     def _object(self, value: Any) -> Any:
@@ -178,6 +191,32 @@ class Mirror:
             if isinstance(slot, types.MemberDescriptorType) and name[:2] != "__" and hasattr(value, name):
                 slot.__set__(made, names.setdefault(name, getattr(value, name)))
         return made
+
+
+class _Scripted(torch.nn.Module):
+    """Python cannot see into TorchScript, so a call of it counts as one torch function of all its tensors."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self._originals = [original]  # in a list, or `eval` would reach it
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._originals[0]
+        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        call = _script_function(module)
+        return torch.overrides.handle_torch_function(call, (), tensors, args, kwargs)
+
+
+@functools.lru_cache(16)
+def _script_function(module: Any) -> Callable[..., Any]:
+    def call(tensors: Any, args: Any, kwargs: Any) -> Any:
+        with unset_fake_temporarily(), disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
+            own = torch.nn.Sequential(copy.deepcopy(module)).eval()  # functional_call takes no script itself
+        return torch.func.functional_call(
+            own, {f"0.{key}": one for key, one in tensors.items()}, args, kwargs
+        )
+
+    return call
 
 
 class _Globals(dict[str, Any]):
@@ -224,7 +263,7 @@ def _lazy_class(kind: type) -> Any:
     if issubclass(kind, enum.Enum | type | torch.Tensor):
         return None
     package = str(kind.__module__).partition(".")[0]
-    if package in _NEVER_COPIED and kind not in _NAMESPACES and not _has_users_code(kind):
+    if package in _NEVER_COPIED and not issubclass(kind, _COPIED) and not _has_users_code(kind):
         return None
     inherited = kind.__getattribute__
 

@@ -144,35 +144,42 @@ def export(module: Any, signature: Signature, batch: Tensors, run: Run) -> tuple
 
     class Flat(torch.nn.Module):
         def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            with Tracer(inputs[: len(batch)], inputs[len(batch) :]) as tracer:
-                given = {name: tensor.clone() for name, tensor in zip(batch, inputs, strict=False)}
-                outputs = signature.call(lambda *arguments: Mirror().call(module, *arguments), given)
-                # A value has one name in ONNX, so an input or another output cannot serve as an output.
-                results = tuple(value.clone() for value in outputs.values())
-            tracer.finish()
-            return results
+            # Explained here already, since torch would print the whole graph beside its own error.
+            with _export_explained():
+                with Tracer(inputs[: len(batch)], inputs[len(batch) :]) as tracer:
+                    given = {name: tensor.clone() for name, tensor in zip(batch, inputs, strict=False)}
+                    outputs = signature.call(functools.partial(Mirror().call, module), given)
+                    # A value has one name in ONNX, so an input or another output cannot serve as an output.
+                    results = tuple(value.clone() for value in outputs.values())
+                tracer.finish()
+                return results
 
     rows = {0: torch.export.Dim("rows")}
     shapes = tuple(rows if name in batch else None for name in examples)
+    with _exporting, _unnoticed(), _export_explained(), torch.inference_mode(False), torch.no_grad():
+        # In two stages, since torch.onnx would fix the batch's size where it cannot keep it free.
+        traced = torch.export.export(Flat().eval(), tuple(examples.values()), dynamic_shapes=(shapes,))
+        if run.recorder.tape.draws:
+            _refuse_draws(traced)
+        names = list(run.outputs[0])
+        program = torch.onnx.export(traced, input_names=list(examples), output_names=names, verbose=False)
+    assert program is not None
+    return onnx_graphs.finish(program.model_proto)
+
+
+@contextlib.contextmanager
+def _export_explained() -> Iterator[None]:
     try:
-        with _exporting, _unnoticed(), torch.inference_mode(False), torch.no_grad():
-            # In two stages, since torch.onnx would fix the batch's size where it cannot keep it free.
-            traced = torch.export.export(Flat().eval(), tuple(examples.values()), dynamic_shapes=(shapes,))
-            if run.recorder.tape.draws:
-                _refuse_draws(traced)
-            names = list(run.outputs[0])
-            program = torch.onnx.export(traced, input_names=list(examples), output_names=names, verbose=False)
+        yield
     except Unfit:
         raise
     except Exception as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise Unfit(
             f"it cannot be exported to ONNX: {cause}\nIts forward must take a batch of any size (write "
-            "x.shape[0], not len(x)), and must not branch on a tensor's values or leave torch. "
-            "Otherwise make it a function: Policy(function)."
+            "x.shape[0], not len(x)), and must not branch on that size or on a tensor's values, or leave "
+            "torch. Otherwise make it a function: Policy(function)."
         ) from error
-    assert program is not None
-    return onnx_graphs.finish(program.model_proto)
 
 
 def _refuse_draws(traced: Any) -> None:
@@ -206,7 +213,7 @@ def _tensor(value: Any, floats: torch.dtype) -> torch.Tensor:
 def _only_other_threads(owner: Any, name: str) -> Iterator[None]:
     """For a while, this thread's calls of a function do nothing."""
     function, thread = getattr(owner, name), threading.get_ident()
-    setattr(owner, name, lambda *a, **k: "" if threading.get_ident() == thread else function(*a, **k))
+    setattr(owner, name, lambda *a, **k: None if threading.get_ident() == thread else function(*a, **k))
     try:
         yield
     finally:
@@ -215,16 +222,14 @@ def _only_other_threads(owner: Any, name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unnoticed() -> Iterator[None]:
-    log = logging.getLogger("torch.onnx")
-    level = log.level
     with contextlib.ExitStack() as stack:
         # The exporter warns of its own deprecations, and of packages that a policy does not need.
-        stack.callback(log.setLevel, level)
-        log.setLevel(logging.ERROR)
+        for log in map(logging.getLogger, ("torch.onnx", "torch.fx.experimental.symbolic_shapes")):
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.CRITICAL)
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         # It draws nothing, yet rewinds the generators, so that a thread that trains would repeat its draws.
         for owner in (torch.random, torch.cuda):
             stack.enter_context(_only_other_threads(owner, "set_rng_state"))
-        stack.enter_context(_only_other_threads(torch.fx.GraphModule, "print_readable"))  # at a failure
         yield

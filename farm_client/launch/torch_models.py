@@ -66,7 +66,7 @@ class _Export:
                 if result.size != tensor.numel():
                     raise Unfit(_DIFFERS.format(name, f"the shape {result.shape}", tuple(tensor.shape)))
                 wanted = tensor.numpy().reshape(result.shape)  # `squeeze()` takes a lone row's axis too
-                if not (wrong := _differing(result, wanted, 0)).any():
+                if _near(result, tensor) or not (wrong := _differing(result, wanted, 0)).any():
                     continue
                 spreads = spreads or self._spreads(weights, batches)
                 if (
@@ -139,7 +139,8 @@ class TorchModel:
     def current(self, *, named: bool = False) -> Model:
         """The module as it is now. With `named`, its weights have the names that `with_weights` takes."""
         tensors = _tensors(self._module) if named else {}
-        with _explained(self._name, "it fails on its example, a batch of observations"):
+        rows = "recent observations" if self._exports else "its example, a batch of observations"
+        with _explained(self._name, f"it fails on {rows}"):
             export, batches, run = self._run()
             model = export.model(self._name, run, {id(tensor): key for key, tensor in tensors.items()})
             export.compare(model, run.recorder.weights, batches, run.outputs)
@@ -244,6 +245,13 @@ def _with_one_row(batch: Tensors) -> list[Tensors]:
     return [batch, {name: tensor[:1] for name, tensor in batch.items()}]
 
 
+def _near(result: Array, wanted: torch.Tensor) -> bool:
+    """The usual case, which is quick to tell."""
+    if not wanted.is_floating_point() or not result.size:
+        return False
+    return torch.dist(torch.from_numpy(result).view(wanted.shape), wanted, torch.inf).item() <= _ABSOLUTE
+
+
 def _differing(result: Array, wanted: Array, spread: Any) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
         size, gap = np.abs(wanted, dtype=np.float64), np.abs(np.subtract(result, wanted, dtype=np.float64))
@@ -257,14 +265,19 @@ def _telling_rows(rollout: Any, envs: list[int], count: int) -> tuple[Array, Arr
     steps, own = np.nonzero(np.arange(len(rollout))[:, None] < rollout.lengths[envs])
     if not len(steps):
         return None
-    index, arrays, rows = (steps, np.array(envs)[own]), list(rollout.extras.values()), []
+    index, arrays, extremes, rows = (steps, np.array(envs)[own]), list(rollout.extras.values()), [], []
+    flat = steps * len(rollout.lengths) + index[1]
+    arrays.sort(key=lambda array: np.isfinite(array).all())  # an infinite extra always gets its row
     map_batch(lambda _, array: arrays.append(array), (rollout.actions, rollout.observations))
     for array in arrays:
-        if array.dtype.kind == "f" and array[0, 0].size <= _LARGE:
-            columns = np.ascontiguousarray(array[index].reshape(len(steps), -1).T)
+        if array.dtype.kind == "f" and 0 < array[0, 0].size <= _LARGE:
+            table = array.reshape(array.shape[0] * array.shape[1], -1)
+            columns = np.ascontiguousarray((table if len(table) == len(flat) else table.take(flat, 0)).T)
             low, high = columns.argmin(1), columns.argmax(1)
-            rows += [low[columns.min(1).argmin()], high[columns.max(1).argmax()], *low[:count], *high[:count]]
-    chosen = [*dict.fromkeys(rows)][: count - count // 4]
+            each = np.arange(len(columns))
+            extremes += [int(low[columns[each, low].argmin()]), int(high[columns[each, high].argmax()])]
+            rows += low[:count].tolist() + high[:count].tolist()
+    chosen = [*dict.fromkeys(extremes + rows)][: count - count // 4]
     chosen += np.linspace(0, len(steps) - 1, count - len(chosen), dtype=int).tolist()
     return index[0][chosen], index[1][chosen]
 

@@ -16,13 +16,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from farm_client.launch.mirror import Unfit
+from farm_client.launch.torch_rewrites import REWRITES
 
 Tensors = dict[str, torch.Tensor]
 
 _ARITHMETIC = "add sub mul div truediv true_divide multiply divide subtract pow lt le gt ge"
-# In these, a tensor with no dimensions does what a Python float does.
+# In these, a tensor with no dimensions does what a Python number does.
 _TAKE_FLOATS = {
     form.format(name)
     for name in _ARITHMETIC.split()
@@ -31,6 +35,7 @@ _TAKE_FLOATS = {
 _TAKE_FLOATS |= {"where", "masked_fill", "masked_fill_"}
 _TAKE_BOUNDS = {f"{name}{end}" for name in ("clamp", "clip", "clamp_min", "clamp_max") for end in ("", "_")}
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+_NESTED = {tuple, list, dict}
 _FLOATS = (float, np.floating, torch.SymFloat)
 _OTHER_TENSORS = "it reads other tensors during the export than when it runs."
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
@@ -134,6 +139,8 @@ class _Weights(TorchFunctionMode):
         name, kwargs = _name(function), kwargs or {}
         if name == "_is_all_true":  # torch.distributions validates its arguments, and a graph cannot raise
             return True
+        if isinstance(function, torch._ops.HigherOrderOperator):
+            raise Unfit(f"it calls torch's {name}, whose functions cannot be checked. Use torch.where.")
         if function in _FROM_DATA and args and not isinstance(args[0], torch.Tensor):
             if not any(isinstance(one, (torch.Tensor, *_SYMBOLS)) for one in _leaves(args[0])):
                 return self._own(self._weight(function(*args, **kwargs)))
@@ -145,14 +152,12 @@ class _Weights(TorchFunctionMode):
         return self._call(function, args, kwargs)
 
     def _with_floats_replaced(self, name: str, args: Any, kwargs: Any) -> Any:
-        tensors = _tensors_in((args, kwargs))
-        dtype = next((one.dtype for one in tensors if one.is_floating_point()), None)
-        if len({one.dtype for one in tensors if one.is_floating_point()}) > 1:
-            return args, kwargs
+        dtypes = {one.dtype for one in _tensors_in((args, kwargs)) if one.is_floating_point()}
         # The bounds of `clamp` are both tensors, or neither.
-        kinds = (*_FLOATS, int, torch.SymInt) if name in _TAKE_BOUNDS else _FLOATS
-        if name in _TAKE_BOUNDS and dtype is None:
+        if len(dtypes) > 1 or (name in _TAKE_BOUNDS and not dtypes):
             return args, kwargs
+        dtype = next(iter(dtypes), None)
+        kinds = (*_FLOATS, int, np.integer, torch.SymInt) if dtype and "pow" not in name else _FLOATS
 
         def replaced(value: Any) -> Any:
             if not isinstance(value, kinds):
@@ -205,11 +210,19 @@ class Recorder(_Weights):
         self.originals.append(value)
         return self._numbered(own)
 
+    def _replaced(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and _functorch.is_batchedtensor(value):  # one row, inside `vmap`
+            self.tape.replayable = False
+            return value if id(value) in self._values else self._numbered(self._own(value))
+        return super()._replaced(value)
+
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         self._add(function, _map(lambda one: self._values.get(id(one), one), (args, kwargs)))
         result = function(*args, **kwargs)
         for tensor in _tensors_in(result):
             self._numbered(self._own(tensor))
+            if _functorch.is_batchedtensor(tensor):
+                self._numbered(self._own(_functorch.get_unwrapped(tensor)))
         if _name(function) in ("item", "tolist", "__float__"):
             self.tape.replayable = False
         return result
@@ -257,42 +270,10 @@ class Tracer(_Weights):
         return weight.clone()
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        result = _STABLE.get(_name(function), function)(*args, **kwargs)
+        result = REWRITES.get(_name(function), function)(*args, **kwargs)
         for tensor in _tensors_in(result):
             self._own(tensor)
         return result
-
-
-def _log_sigmoid(input: Any) -> Any:
-    return -torch.nn.functional.softplus(-input)
-
-
-def _logaddexp(input: Any, other: Any) -> Any:
-    gap = torch.where(input == other, 0, (input - other).abs())  # two infinities would give NaN
-    return torch.maximum(input, other) + torch.nn.functional.softplus(-gap)
-
-
-def _atan2(input: Any, other: Any) -> Any:
-    below, left = (torch.where(one == 0, 1 / one, one) < 0 for one in (input, other))  # -0.0 counts too
-    angle = torch.where(input == 0, 0, torch.atan(input.abs() / other.abs()))
-    angle = torch.where(left, torch.pi - angle, angle)
-    return torch.where(below, -angle, angle)
-
-
-def _squeeze(input: Any, dim: Any = None) -> Any:
-    if type(dim) is int and input.dim() and input.shape[dim] != 1:
-        return input
-    return input.squeeze() if dim is None else input.squeeze(dim)
-
-
-# The exporter's own translations of these overflow, are wrong on an axis, or fail.
-_STABLE: dict[str, Callable[..., Any]] = {
-    "log_sigmoid": _log_sigmoid,
-    "logaddexp": _logaddexp,
-    "atan2": _atan2,
-    "arctan2": _atan2,
-    "squeeze": _squeeze,
-}
 
 
 class _OwnGenerator(TorchDispatchMode):
@@ -352,10 +333,10 @@ def _name(function: Any) -> str:
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)([_map(function, item) for item in value])
-    if type(value) is dict:
-        return {key: _map(function, item) for key, item in value.items()}
+    if (kind := type(value)) is dict:
+        return value and {key: _map(function, item) for key, item in value.items()}
+    if kind is tuple or kind is list:
+        return kind([_map(function, one) if type(one) in _NESTED else function(one) for one in value])
     return function(value)
 
 

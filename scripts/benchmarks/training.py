@@ -14,6 +14,7 @@ from benchmarks import policy_contestants as ways
 from benchmarks.harness import Bench, Contestant, Runner
 from benchmarks.policy_contestants import ENVS, STEPS, Agent
 from benchmarks.round_trip import delayed, relay
+from farm_client.policy import check_rollout
 
 CHEETAH, CARTPOLE = contestants.NAMES["HalfCheetah"], contestants.NAMES["CartPole"]
 ADDED_MS = (1, 5, 20)
@@ -32,6 +33,7 @@ def run(bench: Bench) -> None:
     with farm.local(workers=32) as local, relay(local.address) as (behind_relay, delay):
         near, far = (partial(farm_client.make_vec, CHEETAH, ENVS, to) for to in (local.address, behind_relay))
         collect_cheetahs(bench, agent, near, far, delay)
+        check_policy(bench, agent, near)
         collect_cartpoles(bench, partial(farm_client.make_vec, CARTPOLE, ENVS, local.address))
         learn(bench, agent, near, far, delay)
     bench.figure("The first `Policy.from_torch` in a process", agent.export_seconds, "s")
@@ -93,6 +95,23 @@ def noting_cpu(contestant: Contestant, microseconds: list[float]) -> Iterator[Ru
             return rate
 
         yield run
+
+
+def check_policy(bench: Bench, agent: Agent, make: ways.Make) -> None:
+    """A race would lose so small a share in its noise. So the check is timed again after each rollout."""
+    whole = "the whole rollout"
+    costs: dict[str, list[float]] = {"check": [], whole: []}
+    with make() as envs:
+        envs.reset(seed=0)
+        for _ in range(5 * bench.rounds):
+            start = time.perf_counter()
+            rollout = envs.rollout(agent.updated(), STEPS)
+            middle = time.perf_counter()
+            check_rollout([agent.updated().pack()] * ENVS, rollout)  # packing counts against us too
+            costs[whole].append(1e3 * (middle - start))
+            costs["check"].append(1e3 * (time.perf_counter() - middle))
+    work = f"HalfCheetah x{ENVS}, {ROLLOUTS}: checking the policy against its module"
+    bench.cost(work, costs, "check", whole, "ms", 0.05)
 
 
 def collect_cartpoles(bench: Bench, make: ways.Make) -> None:

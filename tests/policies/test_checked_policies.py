@@ -68,7 +68,7 @@ class Scattered(Base):
         self.normaliser, self.closure, self.lock = Normaliser(), closure, threading.Lock()
         self.body, self.value = nn.Linear(4, 4), torch.compile(nn.Linear(4, 4), backend="eager")
         self.algorithm = types.SimpleNamespace(policy=nn.Linear(4, 4), config={"offsets": [0.0] * 4})
-        self.temperature, self.shift = 1.0, np.zeros(4, np.float32)
+        self.temperature, self.shift = 1, np.zeros(4, np.float32)
 
     def forward(self, x):
         x = self.body(self.normaliser(super().forward(x)) + torch.from_numpy(self.shift))
@@ -193,10 +193,9 @@ def decays(self, x):
     [
         (lambda self, x: x.clamp(-9, 9) if x.shape[0] > 1 else x, "batch of one row"),
         (lambda self, x: (x + 1) * (2 if x.shape[0] > 1 else 3), "size of the batch"),
-        (lambda self, x: x if x.shape[0] > 8 else -x.abs(), "batch"),
-        (lambda self, x: x if x.shape[0] < 100 else -x, "batch of any size"),
         (lambda self, x: x if x.shape[0] != 8 else -x, "batch of any size"),
         (lambda self, x: F.batch_norm(x, None, None, training=True), "batch of one row"),
+        (lambda self, x: x if x.sum() > 0 else -x, "a tensor's values"),
         (lambda self, x: F.dropout(x, 0.5), "draws random numbers"),
         (lambda self, x: F.dropout1d(x[:, :, None], 1e-9)[:, :, 0], "draws random numbers"),
         (lambda self, x: F.rrelu(x, training=True), "draws random numbers"),
@@ -221,7 +220,9 @@ def test_a_module_that_no_graph_could_follow_is_refused(forward, text, capfd):
 def test_operations_that_the_exporter_gets_wrong_at_extremes_are_right():
     def forward(self, x):
         a, b = x[:, :1], x[:, 1:2]
-        each = [F.logsigmoid(a), torch.logaddexp(a, b), torch.atan2(a, b), F.softplus(a), F.mish(a)]
+        each = [F.logsigmoid(a), torch.logaddexp(a, b), torch.logaddexp2(a, b), torch.atan2(a, b)]
+        masked = torch.distributions.Categorical(logits=torch.cat([a, b, a - torch.inf], 1))
+        each += [masked.entropy()[:, None], torch.distributions.Bernoulli(logits=a).entropy()]
         return x.tanh(), torch.cat(each, 1)
 
     values = [0.0, -0.0, 1, -1, -18, 200, -200]
@@ -247,10 +248,10 @@ class Spike(gymnasium.Env):
 
 
 def test_a_graph_that_leaves_its_module_on_one_observation_fails_every_kind_of_use(make_vec, monkeypatch):
-    from farm_client.launch import torch_tape
+    from farm_client.launch import torch_rewrites
 
     # An operation that the exporter is known to get wrong stands for those that are not known.
-    monkeypatch.delitem(torch_tape._STABLE, "logaddexp")
+    monkeypatch.delitem(torch_rewrites.REWRITES, "logaddexp")
     envs, module = make_vec(Spike, 2), Module(lambda self, x: (x.tanh(), torch.logaddexp(x, -x)[:, 0]))
     policy, fine = (Policy.from_torch(one, X) for one in (module, Module(lambda self, x: (x * 0, x[:, 0]))))
 
@@ -310,6 +311,20 @@ def test_weights_in_bfloat16_and_a_copy_of_the_policy():
     for variant in [*variants, pickle.loads(pickle.dumps(variants[0])), copy.deepcopy(variants[0])]:
         assert_close(played(variant)[0], other.float()(torch.tensor(X)))
     assert_close(played(pickle.loads(pickle.dumps(policy)))[0], module.float()(torch.tensor(X)))
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.*deprecated")
+def test_a_scripted_layer_and_vmap():
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Dropout()))
+    module = Module(
+        lambda self, x: torch.vmap(self.layer)(self.scripted(x)), scripted=scripted, layer=nn.Linear(4, 4)
+    )
+    policy = Policy.from_torch(module, X)
+    for weights in module.parameters():
+        nn.init.normal_(weights)
+    actions, _ = played(policy)
+    assert scripted.training
+    assert_close(actions, module.eval()(torch.tensor(X)))
 
 
 def test_float64_with_elu():
