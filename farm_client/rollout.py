@@ -15,8 +15,8 @@ from farm_client.core.lease import Call
 from farm_client.protocol import batches, infos
 from farm_client.protocol.errors import MALFORMED, Failure, malformed
 from farm_client.protocol.infos import Array, Table
-from farm_client.protocol.rollouts import Choices, Outcomes, shapes_of, unlike_extras
-from farm_client.shards.rollouts import as_played
+from farm_client.protocol.messages import parse
+from farm_client.protocol.rollouts import Choices, Outcomes, Played, shapes_of, unlike_extras
 from farm_client.shards.shard import Shard
 from farm_client.transport.driver import Driver
 
@@ -53,7 +53,11 @@ class Rollout:
         self._unlike: str | None = None  # why the workers' extras cannot be joined
         chosen, extras = np.zeros(count, np.int64), []
         for shard, results in shares.items():
-            for played in (as_played(result, len(shard.ids)) for result in results):
+            for result in results:
+                if type(result) is not dict:
+                    _fill(self._space, self.next_observations, shard.ids_in(result), result[0])
+                    continue
+                played = parse(result, Played)
                 for choices in played.choices:
                     index = self._advance(chosen, shard, choices)
                     _fill(self._space, self.observations, index, choices.observations)
@@ -62,8 +66,6 @@ class Rollout:
                         extras.append((index, choices.policy, choices.extras))
                 for outcomes in played.outcomes:
                     self._add_outcomes(self._advance(self.lengths, shard, outcomes), outcomes)
-                for batch in played.last:
-                    _fill(self._space, self.next_observations, shard.ids_in(batch), batch[0])
         self._join_extras(extras)
 
     def __len__(self) -> int:
@@ -136,10 +138,7 @@ class PendingRollout:
 
     def wait(self, timeout: float = 0) -> bool:
         """Waits up to `timeout` seconds for the rollout to finish, and returns whether it has."""
-        deadline = time.monotonic() + timeout
-        while not (done := all(call.done for call in self._calls.values())) and time.monotonic() < deadline:
-            self._driver.poll(deadline)
-        return done
+        return self._driver.wait_until(list(self._calls.values()), time.monotonic() + timeout)
 
     def result(self) -> Rollout:
         """Waits for the `Rollout` and returns it. After Ctrl-C, call it again.
@@ -166,7 +165,7 @@ class PendingRollout:
     @functools.cached_property
     def _rollout(self) -> Rollout:
         try:
-            shares = {shard: [*call.earlier, *call.results] for shard, call in self._calls.items()}
+            shares = {shard: call.results for shard, call in self._calls.items()}
             return Rollout(shares, *self._shape)
         except MALFORMED as error:
             raise malformed("The farm", error) from error

@@ -327,7 +327,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
             raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
         calls = self._rollouts.start(policies, steps, until_end)
         if background:
-            self._rollouts.keep_moving(list(calls.values()))
+            self._driver.finish_in_background(list(calls.values()))
         check = functools.partial(check_rollout, policies)
         return PendingRollout(self._driver, calls, self.num_envs, max(steps), check)
 

@@ -143,8 +143,7 @@ class Driver:
             self._timer = self.loop.call_later(pause, self._on_timer)
 
     def _send(self, now: float) -> None:
-        for stream in self.lease.outgoing(now):
-            request: Any = stream.request
+        for stream, request in self.lease.outgoing(now):
             try:
                 stream.connection.send(request.op, request.number, request.message)
             except OSError:

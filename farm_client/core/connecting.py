@@ -91,7 +91,7 @@ def release(stream: Stream, close: Frame, keep_lease: bool = False) -> Procedure
     start, reply = (yield NOW), None
     with contextlib.suppress(FarmError):
         yield from _read_arrived(stream)
-        if stream.connected and not stream.waiting:
+        if stream.idle:
             reply = yield from _try(stream, close, _CLOSE_SECONDS)
     yield from disconnect(stream)
     yield from leave(stream, start + _CLOSE_SECONDS - (yield NOW), keep_lease)

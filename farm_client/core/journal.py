@@ -109,7 +109,7 @@ class Journal:
             self.digests = notes.digests
         if not (notes.snapshots or notes.checkpoints or notes.episodes):
             return
-        after = number if notes.played else number + 1  # one from a rollout knows how much of that to skip
+        after = number if notes.entry else number + 1  # one from a rollout knows how much of that to skip
         for snapshot, indices in notes.snapshots.items():
             for index in indices:
                 self._add(index, Base(number, Kind.SNAPSHOT, snapshot))

@@ -4,7 +4,7 @@ from typing import Any
 
 from farm_client.protocol import batches
 from farm_client.protocol.batch import columns_of
-from farm_client.protocol.messages import BATCHES, RESETS, STEPS, Op
+from farm_client.protocol.messages import BATCHES, RESETS, STEPS
 from farm_client.protocol.values import copy_of
 
 
@@ -17,10 +17,10 @@ class LastSeen:
         self._since: dict[int, tuple[Any, int]] = {}  # by env: a later batch, and the env's row in it
 
     def add(self, op: int, results: list[Any]) -> None:
-        if op == Op.ROLLOUT:
-            results = [batch for one in results for batch in (one["last"] if type(one) is dict else [one])]
         if op in BATCHES:
             for batch in results:
+                if type(batch) is dict:  # a record beside the batches
+                    continue
                 if batch[1] is None:
                     self._all, self._since = batch, {}
                 else:

@@ -10,9 +10,10 @@ ways that are harmless to repeat, and `check` finishes whatever was left half do
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 from zlib import crc32
 
 from msgspec import Struct
@@ -38,33 +39,18 @@ from farm_client.protocol.messages import (
     Notes,
     Op,
     Recipe,
+    Unfinished,
     fields,
     parse,
 )
-from farm_client.protocol.replies import Reply
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import Message, copy_of, decode, dumps, encode, loads
 
 _REMEMBERED_WORKERS = 16
 _USES = RESETS | {Op.CALL, Op.APPLY}  # after these an env has state that a crash can lose
 _REMEMBERED = _USES | {Op.SET, Op.SNAPSHOT}
-_MOST_STALLS = 3  # requests of one call in a row that bring it no nearer to its end
-
-
-class Sequel(Protocol):
-    """For a call that may take several requests. Its methods are given the results so far."""
-
-    @property
-    def asks_for_all(self) -> bool:
-        """Whether its present request is meant to be its last."""
-
-    def work_left(self, results: list[Any]) -> int: ...
-
-    def following(self, results: list[Any], *, stalled: bool) -> Message:
-        """The next request. `stalled` says that the last one did none of the work."""
-
-    def after_crash(self, results: list[Any]) -> tuple[Message, bool]:
-        """The request in place of the lost one, and whether it asks for less."""
+_MOST_STALLS = 3
+_SHRINK = 8  # after a crash a request is for this many times fewer steps, since a crash loses them all
 
 
 class Call(Struct, eq=False):
@@ -76,18 +62,39 @@ class Call(Struct, eq=False):
     timeouts: int = 1  # how many times call_timeout it may take
     persistent: bool = False  # it stays queued, and does not fail, if no new worker can be had
     saved: Saved | None = None  # for a restore, which is a procedure and no request
-    sequel: Sequel | None = None
-    earlier: Sequence[Any] = ()  # the results of its earlier requests
-    stalls: int = 0
+    series: Series | None = None
+
     queued: bool = False
-    request: Frame | None = None  # with its number, once it is the oldest call
-    results: Any = None  # a list, once the replies have been applied
-    errors: Sequence[FarmError] = ()  # one for each env that raised, or why the call failed
-    suspended: Any = ()  # by index: the checkpoints of envs whose resets are still to run
-    continuation: Frame | None = None  # the request that runs those resets
-    crashes: int = 0  # how many workers were lost while it waited
+    number: int = 0  # of its request in flight
+    rest: Rest | None = None  # if that request is a CONTINUE
+    moves: bool = False  # its suspended envs have yet to be given a worker
+    crashes: int = 0  # how many workers were lost since it last made progress
     blamed: int = 0  # how many of those died, by the daemon's report, with this call in flight
+    results: Any = None  # a list, once all the replies have been applied
+    errors: Sequence[FarmError] = ()  # one for each env that raised, or why the call failed
     done: bool = False
+
+    @property
+    def suspended(self) -> set[int]:
+        """The envs that have stopped before a reset, and of which we hold a checkpoint."""
+        unfinished = self.rest.unfinished if self.rest else {}
+        return {index for index, (_, checkpoint) in unfinished.items() if checkpoint}
+
+
+class Series(Struct, frozen=True):
+    """Of a call that takes many steps. It can be done in parts, and sent while another such is in flight."""
+
+    steps: int
+    arguments: Callable[[bool], Any]  # its request's: whole, or else without what a worker keeps of them
+
+
+class Rest(Struct, frozen=True):
+    """What is left of a call that its first request has not finished."""
+
+    unfinished: Unfinished
+    results: list[Any]  # so far
+    most_steps: int  # for one request
+    stalls: int = 0  # requests in a row that have left an env where it was
 
 
 class Lease:
@@ -151,39 +158,52 @@ class Lease:
             calls.append(call)
         call.queued = True
 
-    def outgoing(self, now: float) -> list[Stream]:
-        """The streams whose `request` the driver must now send. Only for a live lease with a call."""
+    def outgoing(self, now: float) -> list[tuple[Stream, Frame]]:
+        """The requests that the driver must now send. Only for a live lease with a call."""
         call = self.calls[0]
-        unsent: list[Stream] = []
-        if (request := call.request) is None:
+        unsent: list[tuple[Stream, Frame]] = []
+        if not call.number:
             if call.saved:
                 return unsent
-            self._number += 1
-            request = call.request = Frame(call.op, self._number, call.message)
+            self._number = call.number = self._number + 1
         for stream in self.streams:
-            if stream.sent is not request and stream.begin(request, call.timeouts * stream.timeout, now):
-                unsent.append(stream)
+            if stream.number == call.number:
+                request = stream.request
+            else:
+                request = (
+                    self._continuation(call, stream)
+                    if call.rest
+                    else Frame(call.op, call.number, call.message)
+                )
+            if stream.begin(request, call.timeouts * stream.timeout, now):
+                unsent.append((stream, request))
+        if call.series and (following := self._following()):
+            self._number = following.number = call.number + 1
+            if stream.send_ahead(following.number):
+                unsent.append((stream, Frame(following.op, following.number, following.message)))
         return unsent
 
-    def ahead(self, call: Call) -> Stream | None:
-        """The stream, if `call` may be announced to the worker while the one before it is in flight."""
-        is_next = len(self.calls) == 2 and self.calls[1] is call
-        if self.state is not LIVE or len(self.streams) > 1 or not is_next:
-            return None
-        before, stream = self.calls[0], self.streams[0]
-        in_flight = stream.connected and stream.waiting and stream.sent is before.request
-        follows = before.sequel and before.sequel.asks_for_all
-        return stream if in_flight and follows else None
+    def _following(self) -> Call | None:
+        """The second call, if it may be in flight too. Its worker then starts on it a round trip sooner."""
+        usual = len(self.calls) > 1 and len(self.streams) == 1 and not self.calls[0].crashes
+        return self.calls[1] if usual and self.calls[1].series else None
 
-    def announced(self, call: Call, message: Message) -> None:
-        """Its request need not repeat all that the announcement had."""
-        call.message = message
+    def _continuation(self, call: Call, stream: Stream) -> Frame:
+        """For the unfinished envs that this stream's worker holds."""
+        rest: Any = call.rest
+        newest = self.streams[0]
+        own = {i: one for i, one in rest.unfinished.items() if self._left_behind.get(i, newest) is stream}
+        has_seen_call = stream.request and stream.request.op in (call.op, Op.CONTINUE) and not rest.stalls
+        arguments = call.series and call.series.arguments(not has_seen_call)
+        return Frame(Op.CONTINUE, call.number, encode((call.op, arguments, own, rest.most_steps)))
 
     def receive(self, stream: Stream, frame: Frame, now: float) -> bool:
-        """True if the frame was the stream's reply. If this raises a FarmError, pass that to `reject`."""
+        """True if no further frame is awaited. If this raises a FarmError, pass that to `reject`."""
         if not stream.read(frame, now):
             return False
-        self._advance(self.calls[0])
+        if self._advance(self.calls[0]) and self.calls and stream.sent == (call := self.calls[0]).number:
+            stream.begin(Frame(call.op, call.number, call.message), call.timeouts * stream.timeout, now)
+            return False
         return True
 
     def reject(self, error: FarmError) -> None:
@@ -213,64 +233,71 @@ class Lease:
 
     def _advance(self, call: Call) -> bool:
         """Applies the oldest call's replies if all have come. True if that call is done."""
-        if call.results is None:
+        if call.results is None and call.number:
             for stream in self.streams:
-                if (reply := stream.reply) is None or stream.request is not call.request:
+                if (reply := stream.reply) is None or stream.number != call.number:
                     return False
             results, notes = reply if len(self.streams) == 1 else merged_reply(self.streams)  # type: ignore[misc]
-            if notes or self.last_seen or call.op in _REMEMBERED:
-                self._apply(call, call.request, results, notes)
+            if notes or self.last_seen or call.op in _REMEMBERED or call.rest:
+                self._apply(call, results, notes)
             else:  # there is nothing to remember
                 call.results = results
-        if call.suspended:
-            if self.state is LIVE:
+        if call.results is None:
+            if call.moves and self.state is LIVE:
                 self.fire(Event.SUSPENDED)
-            return False
-        if call.sequel and self._goes_on(call, call.sequel):
             return False
         call.done = True
         self.calls.popleft()
         return True
 
-    def _goes_on(self, call: Call, sequel: Sequel) -> bool:
-        if call.errors:
-            return False
-        try:
-            if not (left := sequel.work_left(results := [*call.earlier, *call.results])):
-                return False
-            stalls = 0 if left < sequel.work_left(list(call.earlier)) else call.stalls + 1
-            if stalls == _MOST_STALLS:
-                raise ProtocolError(f"it has answered {stalls} requests in a row without doing their work")
-            message = sequel.following(results, stalled=bool(stalls))
-        except (*MALFORMED, FarmError) as error:
-            self.fail(call, malformed(self.where(), error))
-            return False
-        call.earlier, call.results, call.request, call.message, call.crashes, call.blamed, call.stalls = (
-            results, None, None, message, 0, 0, stalls
-        )  # fmt: skip
-        return True
-
-    def _apply(self, call: Call, request: Any, results: list[Any], notes: Notes | None) -> None:
-        errors, suspended = call.errors, None
-        self.used = self.used or call.op in _USES
+    def _apply(self, call: Call, results: list[Any], notes: Notes | None) -> None:
+        errors, unfinished = call.errors, notes.unfinished if notes else None
+        if unfinished:  # a worker then passes over the next number, in case that request is on its way
+            self._number = max(self._number, call.number + 1)
+            self._renumber_following()
         try:
             if notes:
-                errors, suspended = [*errors, *self.note(notes, request.number)], notes.suspended
-            if self.last_seen:
-                self.last_seen.add(call.op, results)
-            if request.op == Op.ROLLOUT:  # the journal gets its steps, so that a replay runs no policy
-                played = notes.played if notes else []
-                request = Frame(Op.PLAY if played else 0, request.number, encode((played,)))
-            if request.op in JOURNALLED and (oldest := self.journal.record(request, self.streams[0].seconds)):
-                self._overflow(oldest)
-            if call.op == Op.SET:
-                self._remember_attribute(call.message, results)
-            elif call.op == Op.SNAPSHOT:
-                results = [self._save(results, whole=not errors)]
+                errors = [*errors, *self.note(notes, call.number)]
+            results = self._remember(call, results, notes, failed=bool(errors))
         except MALFORMED as error:
-            errors, suspended = [malformed(self.where(), error)], None
-        results = call.results + results if call.results else results
-        call.results, call.errors, call.suspended = results, errors, suspended or {}
+            errors, unfinished = [malformed(self.where(), error)], None
+        if call.rest:
+            results = call.rest.results + results
+        if unfinished and (rest := _rest_of(call, unfinished, results, failed=bool(errors))):
+            if rest.stalls < _MOST_STALLS:
+                moves = any(checkpoint for _, checkpoint in unfinished.values())
+                call.rest, call.moves, call.errors, call.number, call.crashes, call.blamed = (
+                    rest,
+                    moves,
+                    errors,
+                    0,
+                    0,
+                    0,
+                )
+                return
+            errors = [
+                ProtocolError(f"{self.where()} answers each request for this call, and does none of it.")
+            ]
+        call.results, call.errors, call.rest = results, errors, None
+
+    def _remember(self, call: Call, results: list[Any], notes: Notes | None, *, failed: bool) -> list[Any]:
+        """Keeps what a new worker would need of this request. Returns the results for the caller."""
+        stream = self.streams[0]
+        self.used = self.used or call.op in _USES
+        if self.last_seen:
+            self.last_seen.add(call.op, results)
+        request = stream.request
+        if notes and notes.entry:
+            request = Frame(notes.entry[0], call.number, encode((notes.entry[1],)))
+        if request.op in JOURNALLED and (oldest := self.journal.record(request, stream.seconds)):
+            self._overflow(oldest)
+        if call.op == Op.SET:
+            self._remember_attribute(call.message, results)
+        return [self._save(results, whole=not failed)] if call.op == Op.SNAPSHOT else results
+
+    def _renumber_following(self) -> None:
+        if len(self.calls) > 1:
+            self.calls[1].number = 0
 
     def _overflow(self, oldest: int) -> None:
         journal = self.journal
@@ -341,8 +368,7 @@ class Lease:
 
     def fail(self, call: Call, error: FarmError) -> None:
         self.journal.forget(call.suspended)  # their resets will never run
-        kept = call.results if call.sequel and call.results else []
-        call.results, call.errors, call.suspended = kept, [error], {}
+        call.results, call.errors, call.rest = call.rest.results if call.rest else [], [error], None
 
     def finish(self, call: Call) -> None:
         call.results = []
@@ -403,20 +429,17 @@ class Lease:
 
     def wants_successor(self, call: Call, now: float) -> bool:
         """Whether the newest worker is itself due to be replaced."""
-        return now > self._stay_until and not self._left_behind.keys() >= call.suspended.keys()
+        return now > self._stay_until and not self._left_behind.keys() >= call.suspended
 
     def postpone_moving(self, until: float) -> None:
         self._stay_until = until
 
-    def plan_continuation(self, call: Call) -> None:
-        call.continuation = self.request(Op.CONTINUE, call.suspended, call.op)
-
-    def continued(self, call: Call, reply: Reply) -> None:
-        self.journal.drop_snapshots(self._left_behind.keys() & call.suspended)
-        self._left_behind = {i: old for i, old in self._left_behind.items() if i not in call.suspended}
-        self._apply(call, call.continuation, *reply)
-        call.continuation = None
-        self.fire(Event.CONTINUED)
+    def move(self, call: Call) -> None:
+        """Gives the call's suspended envs to the newest worker."""
+        suspended = call.suspended
+        self.journal.drop_snapshots(self._left_behind.keys() & suspended)
+        self._left_behind = {i: old for i, old in self._left_behind.items() if i not in suspended}
+        call.moves = False
 
     def emptied(self) -> list[Stream]:
         """The older streams that no env is left on."""
@@ -441,12 +464,24 @@ class Lease:
         """The call gets a new number, since the next worker's first requests come before it."""
         self.cause = cause
         if call:
-            call.request = call.continuation = None
-            call.crashes, call.blamed = call.crashes + 1, call.blamed + blame
-            if call.sequel and not call.suspended:
-                call.message, smaller = call.sequel.after_crash(list(call.earlier))
-                call.blamed = 0 if smaller else call.blamed  # until it is down to the step that crashes
+            self._renumber_following()
+            call.number, call.crashes, call.blamed = 0, call.crashes + 1, call.blamed + blame
+            if call.series:
+                rest = call.rest or Rest(dict.fromkeys(range(self.size), (0, None)), [], call.series.steps)
+                call.rest = replace(rest, most_steps=math.ceil(rest.most_steps / _SHRINK))
+                if rest.most_steps > 1:  # it is not to blame until it is down to the step that crashes
+                    call.blamed = 0
         self.fire(Event.CRASHED)
+
+
+def _rest_of(call: Call, unfinished: Unfinished, results: list[Any], *, failed: bool) -> Rest | None:
+    """After an error only the resets of suspended envs are left to run."""
+    if failed:
+        suspended = {index: one for index, one in unfinished.items() if one[1]}
+        return Rest(suspended, results, 0) if suspended else None
+    before = call.rest or Rest({}, [], call.series.steps if call.series else 0)
+    stalled = any(one == before.unfinished.get(index, (0, None)) for index, one in unfinished.items())
+    return Rest(unfinished, results, before.most_steps, before.stalls + 1 if stalled else 0)
 
 
 def differing(modules: dict[str, int], others: dict[str, int]) -> str:

@@ -50,7 +50,7 @@ def recover(lease: Lease, call: Call) -> Procedure[None]:
 
     If this raises, as when no daemon answers, the call stays queued, and recovery can be run anew.
     """
-    while lease.needs_procedure and (call.results is None or call.suspended):
+    while lease.needs_procedure and call.results is None:
         with _outcomes(lease, call):
             yield from (_restore if call.saved else _PROCEDURES[lease.state])(lease, call)
 
@@ -113,8 +113,7 @@ def _rebuild(lease: Lease, call: Call) -> Procedure[None]:
         if isinstance(error, LeaseLost) or call.persistent:
             raise
         lease.fail(call, error)  # no worker has the call, so it can fail for good
-    if call.suspended:
-        lease.plan_continuation(call)  # the newest worker is a new one, so they need no successor
+    lease.move(call)  # the newest worker is a new one, so suspended envs need no successor
 
 
 def _restore(lease: Lease, call: Call) -> Procedure[None]:
@@ -135,22 +134,18 @@ def _restore(lease: Lease, call: Call) -> Procedure[None]:
 
 
 def _move(lease: Lease, call: Call) -> Procedure[None]:
-    """Runs the resets of the suspended envs: on a successor if one can be had, and else where they are."""
-    if call.continuation is None:
-        began = yield NOW
-        if lease.wants_successor(call, began) and not (yield from _start_successor(lease, call)):
-            now = yield NOW  # ask again at a later reset, but spend little of the run on asking
-            lease.postpone_moving(now + max(10 * (now - began), 0.05))
-        lease.plan_continuation(call)
-    assert call.continuation
-    stream = lease.streams[0]
-    reply = yield from connecting.exchange(stream, call.continuation, stream.timeout * len(call.suspended))
-    lease.continued(call, reply)
+    """Gives the suspended envs a successor if one can be had. Otherwise they go on where they are."""
+    began, worker = (yield NOW), lease.streams[0]
+    if lease.wants_successor(call, began) and not (yield from _start_successor(lease, call)):
+        now = yield NOW  # ask again at a later reset, but spend little of the run on asking
+        lease.postpone_moving(now + max(10 * (now - began), 0.05))
+    lease.move(call)
     for old in (emptied := lease.emptied()):
         yield from asking.let_go(lease, old)
-    if emptied or lease.size == 1:
-        with contextlib.suppress(Crashed, FarmError):  # the next call will find that out
+    if emptied or worker not in lease.streams:
+        with contextlib.suppress(Crashed, FarmError):  # the call will find that out
             yield from asking.end_other_snapshots(lease)
+    lease.fire(Event.MOVED)
 
 
 def _start_successor(lease: Lease, call: Call) -> Procedure[bool]:

@@ -17,7 +17,7 @@ class Event(Enum):
     DISCONNECTED = "disconnected"
     CONNECTED = "connected"
     SUSPENDED = "suspended"
-    CONTINUED = "continued"
+    MOVED = "moved"
     CRASHED = "crashed"
     REPLACED = "replaced"  # by a worker that is to take up a snapshot
     ENDED = "ended"  # the holder closed it, or the farm took it away
@@ -29,7 +29,7 @@ TRANSITIONS = {
     (State.LIVE, Event.SUSPENDED): State.MOVING,
     (State.RECONNECTING, Event.CONNECTED): State.LIVE,
     (State.RECONNECTING, Event.CRASHED): State.REBUILDING,
-    (State.MOVING, Event.CONTINUED): State.LIVE,
+    (State.MOVING, Event.MOVED): State.LIVE,
     (State.MOVING, Event.CRASHED): State.REBUILDING,
     (State.REBUILDING, Event.BUILT): State.LIVE,
     (State.STARTING, Event.REPLACED): State.STARTING,

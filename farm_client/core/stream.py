@@ -1,7 +1,7 @@
 """A lease's stream to one worker: the request in flight, its deadline and its reply.
 
-A stream outlives its connections. A worker keeps its last reply, and answers a request number that it
-has seen with that reply. So sending a request again on a new connection never runs it twice.
+A stream outlives its connections. A worker keeps its last two replies, and answers a request number that it
+has seen with its reply. So sending a request again on a new connection never runs it twice.
 """
 
 import secrets
@@ -31,10 +31,11 @@ class Stream:
         self.connection: Any = None  # None until the worker has first greeted us
         self.connected = False  # nothing that was sent or received on `connection` has been lost
         self.released = False  # the worker is no longer ours to give back
-        self.request: Frame | None = None  # the latest
+        self.request: Any = None  # the frame whose reply is awaited, or came last
+        self.number = 0  # of that request
         self.reply: Reply | None = None  # to that request
         self.seconds = self.deadline = 0.0
-        self.sent: Frame | None = None  # the latest request that went out on this connection, or was answered
+        self.sent = 0  # the highest number that went out on this connection, or was answered
         self._overdue_since = self._give_up = 0.0
         self._ticket, self._holder = grant.ticket, secrets.token_hex(8)
 
@@ -43,34 +44,39 @@ class Stream:
         return self.request is not None and self.reply is None
 
     @property
+    def idle(self) -> bool:
+        return self.connected and not self.waiting and self.sent <= self.number
+
+    @property
     def overdue(self) -> bool:
         """We have seen the connection whole and silent at the deadline. An earlier break proves nothing."""
         return self.waiting and self._overdue_since > self.deadline - _EARLY_SECONDS
 
     def begin(self, request: Frame, seconds: float, now: float) -> bool:
         """Makes `request` the one in flight, unless it is. True if the caller must now send it."""
-        if request is not self.request:
+        if (number := request.number) != self.number:
             self.seconds, self.deadline, self._give_up = seconds, now + seconds, 0.0
-            self.reply, self.request = None, request
-        if self.sent is request or not self.connected:
+            self.reply, self.request, self.number = None, request, number
+        if self.sent >= number or not self.connected:
             return False
-        self.deadline, self.sent = now + seconds, request
+        self.deadline, self.sent = now + seconds, number
         return True
+
+    def send_ahead(self, number: int) -> bool:
+        """True if the caller must now send the request that follows the one in flight."""
+        if unsent := self.connected and self.waiting and self.number <= self.sent < number:
+            self.sent = number
+        return unsent
 
     def read(self, frame: Frame, now: float) -> bool:
         """Takes in a frame from the worker. True if it was the reply."""
-        if (
-            frame.op == Op.REPLY
-            and self.request
-            and frame.number == self.request.number
-            and self.reply is None
-        ):
+        if frame.op == Op.REPLY and frame.number == self.number and self.reply is None and self.request:
             self.reply = decode_reply(frame.message)
             return True
-        # Another part of the request has begun, such as the next env's reset. A rollout that was announced
-        # ahead reports under the number before its own.
-        if frame.op == Op.WORKING and self.request and frame.number <= self.request.number:
+        if frame.op == Op.WORKING and self.request:  # another part has begun, such as the next env's reset
             self.deadline = max(self.deadline, now + max(self.timeout, self.seconds))
+            return False
+        if frame.op == Op.REPLY and self.number < frame.number == self.sent:  # only as the lease closes
             return False
         if frame.op == Op.GOODBYE:
             self.release()
@@ -79,7 +85,7 @@ class Stream:
 
     def check_deadline(self, polled: float) -> None:
         """A silent connection counts as broken. `polled` is when the driver last looked for the reply."""
-        listening = self.connected and self.waiting and self.sent is self.request
+        listening = self.connected and self.waiting and self.sent >= self.number
         if listening and polled > self.deadline - _EARLY_SECONDS:
             if not self.overdue:  # the slack starts now, since a long reply may have waited for us to read
                 self._overdue_since = polled
@@ -104,7 +110,7 @@ class Stream:
         return Frame(Op.HELLO, 0, encode(fields(hello)))
 
     def connect(self, connection: Any) -> None:
-        self.connection, self.sent, self.connected = connection, None if self.waiting else self.request, True
+        self.connection, self.sent, self.connected = connection, self.number - self.waiting, True
 
     def give_up_at(self, proposed: float) -> float:
         """When to stop reconnecting. The first time proposed for a request holds until `give_up`."""
@@ -119,15 +125,16 @@ def merged_reply(streams: list[Stream]) -> Reply:
     """While envs move, each worker answers for those that it holds."""
     replies: list[Any] = [stream.reply for stream in streams]
     each = [notes for _, notes in replies if notes]
+    entries = [notes.entry for notes in each if notes.entry]
     digests = zip(*(notes.digests for notes in each if notes.digests), strict=False)
     return [result for results, _ in replies for result in results], Notes(
         failures=[failure for notes in each for failure in notes.failures],
         warnings=[text for notes in each for text in notes.warnings],
         digests=[next((digest for digest in own if digest is not None), None) for own in digests],
         checkpoints={index: state for notes in each for index, state in notes.checkpoints.items()},
-        played=[record for notes in each for record in notes.played],
+        entry=(entries[0][0], [record for _, records in entries for record in records]) if entries else None,
         env_warnings=[warning for notes in each for warning in notes.env_warnings],
         snapshots={id: indices for notes in each for id, indices in notes.snapshots.items()},
         episodes={index: state for notes in each for index, state in notes.episodes.items()},
-        suspended={index: state for notes in each for index, state in notes.suspended.items()},
+        unfinished={index: rest for notes in each for index, rest in notes.unfinished.items()},
     )

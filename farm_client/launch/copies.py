@@ -1,6 +1,5 @@
 """Snapshots of all the leases of an env or a vector: to take, to go back to, and to start from."""
 
-import contextlib
 import secrets
 import time
 from collections.abc import Sequence
@@ -19,9 +18,7 @@ from farm_client.protocol import limits
 from farm_client.protocol.errors import CannotSnapshot, FarmError
 from farm_client.protocol.messages import Build, Op, parse, snapshot_id
 from farm_client.protocol.values import decode, encode
-from farm_client.support.parallel import in_parallel, start_thread
-
-_PAUSE_SECONDS = 0.05
+from farm_client.support.parallel import in_parallel
 
 
 def ids(parts: Sequence[Saved]) -> list[str]:
@@ -50,15 +47,10 @@ def leftovers(calls: Sequence[Call], parts: Sequence[Saved]) -> list[str]:
 def discard(driver: FleetDriver, calls: list[Call]) -> None:
     """Frees the snapshots that these calls have taken, or will take once they have run."""
 
-    def close_when_done() -> None:
-        with contextlib.suppress(FarmError):  # the env has been closed
-            driver.pump()
-            while any(call.queued and not call.done for call in calls):
-                time.sleep(_PAUSE_SECONDS)
-                driver.pump()
+    def close() -> None:
         snapshots.close(driver.fleet, list(possible_ids(calls)))
 
-    close_when_done() if all(call.done for call in calls) else start_thread(close_when_done)
+    close() if all(call.done for call in calls) else driver.finish_in_background(calls, then=close)
 
 
 def save(driver: FleetDriver, calls: list[Call]) -> list[Saved]:

@@ -14,6 +14,9 @@ from farm_client.protocol.text import printable
 
 T = TypeVar("T")
 Autoreset = Literal["NextStep", "SameStep", "Disabled"]
+# The envs for which a call goes on with CONTINUE: the steps that each has taken, and a checkpoint if it is
+# suspended before a reset, to move to another worker.
+Unfinished = dict[int, tuple[int, bytes | None]]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 
@@ -47,7 +50,6 @@ class Op:
     SET_UP = 25
     APPLY = 26
     ROLLOUT = 27
-    AHEAD = 28  # has no reply: the next request will be this ROLLOUT, which may start as soon as it can
     PLAY = 29  # only in a journal: the steps of a ROLLOUT
     KEEP_SNAPSHOTS = 30
 
@@ -55,7 +57,8 @@ class Op:
 STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH, Op.ROLLOUT})
 RESETS = frozenset({Op.RESET, Op.RESET_BATCH})
 BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH, Op.ROLLOUT})
-JOURNALLED = STEPS | RESETS | {Op.CALL, Op.SET, Op.APPLY, Op.PLAY}
+CHANGES = STEPS | RESETS | {Op.CALL, Op.SET, Op.APPLY, Op.PLAY}  # the requests that change an env
+JOURNALLED = CHANGES - {Op.ROLLOUT}  # as they were sent. Any other's reply may carry an entry in its place
 JOURNAL_BYTES = 256 << 20
 JOURNAL_ENTRY_BYTES = 350  # what a client's journal spends on an entry beside its payload
 SPACES = ("observation_space", "action_space")
@@ -174,8 +177,7 @@ class Notes(Struct):
     warnings: list[str] = []
     digests: list[int | None] = []
     checkpoints: dict[int, bytes] = {}
-    # Checkpoints of the envs that stopped before a reset, to go on in another worker.
-    suspended: dict[int, bytes] = {}
+    unfinished: Unfinished = {}
     # One env's "observation_space" or "action_space", if the request replaced, changed or seeded it.
     # A part that was not seeded comes with no generator.
     spaces: dict[str, Any] = {}
@@ -183,7 +185,7 @@ class Notes(Struct):
     # Checkpoints, taken at a reset, of envs that may keep more across episodes than these hold.
     episodes: dict[int, bytes] = {}
     env_warnings: list[EnvWarning] = []  # `warnings` are the farm's own
-    played: list[bytes] = []  # what the journal is to record of a ROLLOUT, for a PLAY
+    entry: tuple[int, list[bytes]] | None = None  # for the journal: an op, and the records that it takes
 
 
 class Offer(Struct, frozen=True):

@@ -23,7 +23,6 @@ def shapes_of(extras: dict[str, Any]) -> dict[str, Any]:
 class RolloutRequest(Struct, frozen=True):
     """The lists have an item for each of the worker's envs."""
 
-    key: int  # ties it to the AHEAD that announced it
     steps: list[_Count]
     assignment: list[_Count]  # which of `policies`
     policies: list[PolicyRecipe]
@@ -43,7 +42,7 @@ class Choices(Struct, frozen=True):
 
 
 class Outcomes(Struct, frozen=True):
-    """Likewise. An env that was suspended has a choice here, and its outcome in the reply to CONTINUE."""
+    """Likewise. An env that was suspended has a choice in one reply, and its outcome in the next."""
 
     indices: list[_Count]
     steps: _Count
@@ -53,8 +52,7 @@ class Outcomes(Struct, frozen=True):
 
 
 class Played(Struct, frozen=True):
+    """A rollout's first result. A batch may follow, with each env's latest transition."""
+
     choices: list[Choices] = []
     outcomes: list[Outcomes] = []
-    # At most one batch, with each env's latest transition.
-    last: list[tuple[Any, np.ndarray | None, Any, Any, Any]] = []
-    lacks_parts: bool = False  # so nothing was run

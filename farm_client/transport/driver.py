@@ -9,7 +9,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -18,15 +18,14 @@ from farm_client.core.states import LIVE
 from farm_client.core.stream import Stream
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Closed, EnvCrashed, FarmError
-from farm_client.protocol.messages import EnvWarning, Op
+from farm_client.protocol.messages import EnvWarning
 from farm_client.protocol.values import Message
-from farm_client.support.parallel import in_parallel
+from farm_client.support.parallel import in_parallel, start_thread
 from farm_client.transport import env_warnings, polling, watchdog
 from farm_client.transport.polling import READ, WRITE
 from farm_client.transport.procedures import Control, Recovery, Runner
 
 _REVIEW_SECONDS = 0.1
-_RECOVERY_SECONDS = 0.001  # how often we look whether a recovery has finished
 _FRESH_SECONDS = 0.5  # an older failure of a recovery is not raised, since the farm may be back
 _FORKED = "This env belongs to the process that made it. Make another one after forking."
 _pid = os.getpid()  # kept here, since asking for it at each step would be a system call
@@ -44,6 +43,7 @@ class Driver:
         self._poller: Any = None
         self._watched: dict[int, tuple[Lease, Stream]] = {}  # by descriptor
         self._recoveries: dict[Lease, Recovery] = {}  # until one has finished, its lease is not ours to use
+        self._bell = polling.Bell()  # which each of those rings as it finishes
         self._review_at = self._polled = 0.0
         self._warned: set[EnvWarning] = set()  # by any of the envs, on any of their workers
         self._submitting: Sequence[Call] = ()
@@ -74,18 +74,6 @@ class Driver:
             if not review_at:
                 self._review(now)
 
-    def send_ahead(self, call: Call, shorter: Message) -> None:
-        """Lets the worker start on a queued rollout when it ends the last, and not a round trip later."""
-        with self._lock:
-            if call.lease not in self._recoveries and (stream := call.lease.ahead(call)) and stream.request:
-                self._review_at, self._transferring = 0.0, call.lease
-                try:
-                    stream.connection.send(Op.AHEAD, stream.request.number, call.message)
-                except OSError:
-                    stream.disconnect()
-                self._transferring = None
-                call.lease.announced(call, shorter)
-
     def wait(self, calls: Sequence[Call]) -> None:
         """Until all are done, or one has crashed: a slow worker must not hide another's death."""
         if self._pid != _pid:
@@ -98,10 +86,11 @@ class Driver:
 
     def wait_until(self, calls: Sequence[Call], deadline: float) -> bool:
         """Whether all are done by then."""
-        self.poll(0)
-        while not (done := all(call.done for call in calls)) and monotonic() < deadline:
+        while not all(call.done for call in calls):
             self.poll(deadline)
-        return done
+            if monotonic() >= deadline:
+                break
+        return all(call.done for call in calls)
 
     def start(self, op: int, message: Message, timeouts: int = 1) -> Call:
         """Submits a call on the first lease, which is the only one of a single env."""
@@ -131,6 +120,7 @@ class Driver:
             if self._transferring:
                 self._transferring.disconnect()
             in_parallel(Runner.close, list(self.runners.values()))
+            self._bell.close()
             with contextlib.suppress(Warning):
                 self._warn()
 
@@ -141,37 +131,55 @@ class Driver:
 
     def attend(self) -> None:
         """For the watchdog: mends what has broken while nobody is calling."""
-        if monotonic() > self._review_at + _REVIEW_SECONDS:
-            self.pump()
-
-    def pump(self) -> None:
-        """For another thread than the caller's: moves the calls along, unless the caller is doing that."""
-        if self._lock.acquire(blocking=False):
+        if monotonic() > self._review_at + _REVIEW_SECONDS and self._lock.acquire(blocking=False):
             try:
-                self._end_recoveries(self.leases)
-                self._turn(0, unattended=True)
+                self._turn_unattended()
             finally:
                 self._lock.release()
+
+    def finish_in_background(self, calls: Sequence[Call], then: Callable[[], None] = lambda: None) -> None:
+        """While the caller is busy elsewhere, a thread sends the requests, reads the replies and recovers."""
+
+        def run() -> None:
+            with contextlib.suppress(FarmError):  # the env has been closed
+                while True:
+                    with self._lock:
+                        if self._turn_unattended():
+                            poller = polling.new_poller()  # so that we only wait: it would fail again at once
+                        elif all(call.done or not call.queued for call in calls):
+                            break
+                        else:
+                            poller = self._new_poller()
+                    polling.sleep_on(poller, monotonic() + _REVIEW_SECONDS)
+            then()
+
+        start_thread(run)
 
     def __del__(self) -> None:
         for lease in self.leases:  # its calls refer to it, which would keep the sockets of a dropped env open
             lease.end(Closed())
             lease.check(0)
 
+    def _turn_unattended(self) -> Exception | None:
+        """Returns the failure of a recovery, which the next call would meet again."""
+        error = self._end_recoveries(self.leases)
+        self._turn(0, unattended=True)
+        return error
+
     def _turn(self, until: float, unattended: bool = False) -> bool:
         """Reads what has come or comes before `until`. True if that took a review."""
         now = monotonic()
-        if self._recoveries:
-            if error := self._end_recoveries(self.leases):
-                raise error
-            until = min(until, now + _RECOVERY_SECONDS)
+        if self._recoveries and not unattended and (error := self._end_recoveries(self.leases)):
+            raise error
         if reviewed := now > self._review_at:
             self._review(now, unattended)
             until = now  # it may have finished what the caller waits for
         review_at = self._review_at
         until = until if until < review_at else review_at
         for fd, events in self._wait(self._poller, until) if until > now else self._poller.poll(0):
-            lease, stream = self._watched[fd]
+            if not (watched := self._watched.get(fd)):  # a recovery has finished
+                continue
+            lease, stream = watched
             self._review_at, self._transferring = 0.0, lease
             try:
                 while (frame := stream.connection.read()) and not lease.receive(stream, frame, now):
@@ -194,8 +202,7 @@ class Driver:
         if lease.state is not LIVE or lease in self._recoveries:
             return False
         usual, self._transferring = not lease.calls[0].saved, lease
-        for stream in lease.outgoing(now):
-            request: Any = stream.request
+        for stream, request in lease.outgoing(now):
             try:
                 usual &= stream.connection.send(request.op, request.number, request.message)
             except OSError:
@@ -213,28 +220,35 @@ class Driver:
         for call in self._submitting:
             call.lease.submit(call)
         self._transferring, self._submitting = None, ()
-        poller, watched = polling.new_poller(), {}
+        watched = {}
         for lease in self.leases:
             if lease not in self._recoveries:
                 lease.check(self._polled)
                 if lease.calls:
                     self._send(lease, now)
                 if lease.needs_procedure and (lease.calls or unattended):
-                    self._recoveries[lease] = Recovery(lease, self.runners[lease])
+                    self._recoveries[lease] = Recovery(lease, self.runners[lease], self._bell)
             if lease in self._recoveries:
+                self._bell.open()
                 self._recoveries[lease].start()
             elif lease.state is LIVE:
-                for stream in lease.streams:
-                    wire = stream.connection
-                    poller.register(wire.fd, READ | WRITE if wire.unsent else READ)
-                    watched[wire.fd] = lease, stream
-        self._poller, self._watched, self._review_at = poller, watched, now + _REVIEW_SECONDS
+                watched.update({stream.connection.fd: (lease, stream) for stream in lease.streams})
+        self._watched = watched
+        self._poller, self._review_at = self._new_poller(), now + _REVIEW_SECONDS
         if not unattended:
             self._warn()
+
+    def _new_poller(self) -> Any:
+        poller = polling.new_poller()
+        for fd, (_, stream) in self._watched.items():
+            poller.register(fd, READ | WRITE if stream.connection.unsent else READ)
+        self._bell.register(poller) if self._recoveries else self._bell.close()
+        return poller
 
     def _end_recoveries(self, leases: Iterable[Lease]) -> Exception | None:
         """Takes back the leases whose recoveries have finished, and returns the first failure."""
         error = None
+        self._bell.silence()
         for lease in leases:
             if (recovery := self._recoveries.get(lease)) and recovery.finished:
                 fresh = monotonic() < recovery.finished + _FRESH_SECONDS

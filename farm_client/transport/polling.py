@@ -1,7 +1,9 @@
 """Waiting until a socket is ready."""
 
+import contextlib
 import os
 import select
+import socket
 import time
 from collections.abc import Callable
 from time import monotonic, perf_counter
@@ -45,6 +47,40 @@ class _Select:
 
 
 new_poller: Callable[[], Any] = getattr(select, "poll", _Select)
+
+
+class Bell:
+    """Lets another thread end a wait for sockets. It has descriptors only from `open` to `close`."""
+
+    def __init__(self) -> None:
+        self._ends: tuple[socket.socket, ...] = ()
+
+    def open(self) -> None:
+        with contextlib.suppress(OSError):  # with no descriptor to spare, the wait just runs its time
+            self._ends = self._ends or socket.socketpair()
+        for end in self._ends:
+            end.setblocking(False)
+
+    def register(self, poller: Any) -> None:
+        for end in self._ends[:1]:
+            poller.register(end.fileno(), READ)
+
+    def ring(self) -> None:
+        for end in self._ends[1:]:
+            with contextlib.suppress(OSError):
+                end.send(b".")
+
+    def silence(self) -> None:
+        for end in self._ends[:1]:
+            with contextlib.suppress(OSError):
+                end.recv(4096)
+
+    def close(self) -> None:
+        ends, self._ends = self._ends, ()
+        for end in ends:
+            end.close()
+
+    __del__ = close
 
 
 class Waiter:

@@ -10,6 +10,7 @@ from farm_client.core.effects import Effect, Exchange, HangUp, Procedure, Sleep
 from farm_client.core.lease import Lease
 from farm_client.protocol.errors import Closed
 from farm_client.support.parallel import start_thread
+from farm_client.transport.polling import Bell
 
 T = TypeVar("T")
 Control = Callable[[Effect], Any]  # performs the effects that need a farm's daemon
@@ -76,10 +77,10 @@ class Recovery:
     """A lease's recovery, in a thread of its own. There it holds up no other lease, and Ctrl-C, which
     only ever lands in the main thread, cannot leave it half done."""
 
-    def __init__(self, lease: Lease, runner: Runner) -> None:
+    def __init__(self, lease: Lease, runner: Runner, bell: Bell) -> None:
         self.finished = 0.0  # when
         self.error: Exception | None = None  # for the caller whose call had to wait
-        self._lease, self._runner = lease, runner
+        self._lease, self._runner, self._bell = lease, runner, bell
         self._call = lease.calls[0] if lease.calls else None
         self._started = threading.Lock()  # no future or event: Ctrl-C can leave their locks held
 
@@ -96,3 +97,4 @@ class Recovery:
             except Exception as error:
                 self.error = error if call else None
             self.finished = time.monotonic()
+            self._bell.ring()

@@ -92,7 +92,15 @@ def replies() -> list[Message]:
         Failure("NotAllowed", "no"),
         Failure("EnvError", "bad", 0, "Mine", "builtins.UnicodeDecodeError", "Traceback\n  here"),
     ]
-    notes = Notes(failures, ["mind"], [1, None], {0: b"a"}, {1: b"b"}, snapshot=_SNAPSHOT, episodes={0: b"c"})
+    notes = Notes(
+        failures,
+        ["mind"],
+        [1, None],
+        {0: b"a"},
+        {1: (0, b"b")},
+        snapshots={_SNAPSHOT: [0]},
+        episodes={0: b"c"},
+    )
     batch = np.ones((2, 3), np.float32), None, np.ones(2), np.ones((2, 2), bool), [(None, {"a": np.ones(2)})]
     flat = [encode_batch(batch), encode_batch((batch[0].copy("F"), *batch[1:]), [1, 2])]
     return [
@@ -107,18 +115,19 @@ def replies() -> list[Message]:
     ]
 
 
-def rollouts() -> list[dict[str, object]]:
+def rollouts() -> list[list[object]]:
     """Replies for two CartPoles and three steps: whole, with one env a step behind, and empty."""
 
-    def played(indices: list[int], steps: int) -> Played:
+    def played(indices: list[int], steps: int) -> list[object]:
         rows = len(indices) * steps
         seen, flags = np.ones((rows, 4), np.float32), np.zeros((2, rows), bool)
         tables = [(None, {"a": np.ones(rows)}), (np.array([1]), {"final_info": {"b": ["text"]}})]
         last = seen[:2], np.array([0, 1]), np.ones(2), flags[:, :2], []
-        choices = Choices(indices, steps, seen, np.ones(rows, int), {"log_prob": np.ones(rows, np.float32)})
-        return Played([choices], [Outcomes(indices, steps, np.ones(rows), flags, tables)], [last])
+        extras = {"log_prob": np.ones(rows, np.float32)}
+        choices = Choices(indices, steps, seen, np.ones(rows, int), extras, "policy")
+        return [fields(Played([choices], [Outcomes(indices, steps, np.ones(rows), flags, tables)])), last]
 
-    return [fields(one) for one in (played([0, 1], 3), played([1], 2), Played(lacks_parts=True))]
+    return [played([0, 1], 3), played([1], 2), [fields(Played())]]
 
 
 def streams() -> list[bytes]:

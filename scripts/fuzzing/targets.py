@@ -65,7 +65,7 @@ def value(data: bytes) -> None:
         for record in (Hello, Build, Recipe, Description):
             with typed_errors():
                 parse(decoded, record)
-        for request in (*_REQUESTS, RolloutRequest):
+        for request in (*_REQUESTS, arguments.Continue, RolloutRequest):
             with typed_errors():
                 arguments.reader(request)(trees.split(data))
 
@@ -89,7 +89,7 @@ def rollout(data: bytes) -> None:
     """As the client puts a worker's reply together."""
     with typed_errors():
         shard = Shard(SimpleNamespace(first=0, as_built=_CARTPOLE), 2)
-        call = SimpleNamespace(earlier=(), results=[values.loads(data)], errors=())
+        call = SimpleNamespace(results=values.loads(data), errors=())
         result = PendingRollout(SimpleNamespace(wait=len), {shard: call}, 2, 3).result()
         assert result.observations.shape == (3, 2, 4) and len(result.infos) == 3
 

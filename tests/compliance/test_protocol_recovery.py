@@ -76,16 +76,17 @@ def test_a_due_env_stops_before_a_reset_and_goes_on_in_the_same_worker_or_a_succ
 
     def park():
         assert holder.ask(Op.RESET, {"seed": None, "options": {"start": 3}}) == []
-        return holder.notes["suspended"], int(Op.RESET)
+        holder.number += 1
+        return int(Op.RESET), None, holder.notes["unfinished"], 0
 
-    assert_same(holder.one(Op.ARRIVE, park()), local.reset(options={"start": 3}))
+    assert_same(holder.one(Op.CONTINUE, park()), local.reset(options={"start": 3}))
 
     arrival = park()
     grant = control.replace(id=holder.id, worker=holder.worker, protocol=VERSION, timeout=30, reason="move")
     successor = holder.other(grant)
     successor.hello(grant["ticket"])
     successor.build(vacant=True)
-    assert_same(successor.one(Op.ARRIVE, arrival), local.reset(options={"start": 3}))
+    assert_same(successor.one(Op.CONTINUE, arrival), local.reset(options={"start": 3}))
     assert_same(successor.one(Op.STEP, 1), local.step(1))
 
 
@@ -99,7 +100,7 @@ def test_packed_envs_can_move_one_by_one_while_two_workers_overlap(control, hold
         env.step(1)
     control.renew()
     assert_same(rows(holder.one(Op.STEP_BATCH, step)), {1: local[1].step(1)})
-    suspended = holder.notes["suspended"]
+    suspended, holder.number = holder.notes["unfinished"], holder.number + 1
     assert list(suspended) == [0]
 
     grant = control.replace(
@@ -109,7 +110,7 @@ def test_packed_envs_can_move_one_by_one_while_two_workers_overlap(control, hold
     successor.hello(grant["ticket"])
     successor.build(recipe(length=1), recipe(), autoreset="NextStep", vacant=True)
     local[0].total = 0  # a checkpoint holds the generator, and not the env's own fields
-    arrived = rows(successor.one(Op.ARRIVE, (suspended, int(Op.STEP_BATCH))))
+    arrived = rows(successor.one(Op.CONTINUE, (int(Op.STEP_BATCH), None, suspended, 0)))
     assert_same(arrived, {0: (local[0].reset()[0], 0.0, False, False, {})})
     assert_same(rows(holder.one(Op.STEP_BATCH, step)), {1: local[1].step(1)})
 

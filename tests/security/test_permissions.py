@@ -13,7 +13,7 @@ from Pyro5.serializers import serializers
 import farm_client
 import security_envs
 from farm_client import LeaseLost, NotAllowed, UnknownEnv
-from farm_client.protocol import pyro
+from farm_client.protocol import VERSION, pyro
 from farm_client.protocol.messages import Build, Op, Recipe, fields
 from farm_client.protocol.values import dumps, encode
 from harness import Box
@@ -148,7 +148,7 @@ def test_a_lease_cannot_be_used_by_part_of_its_id(box, probe):
             for use in (
                 partial(proxy.step, offered, 0),
                 partial(proxy.reset, offered),
-                partial(proxy.connect, offered),
+                partial(proxy.connect, offered, protocol=VERSION),
             ):
                 with pytest.raises(LookupError, match="LeaseLost"):
                     use()

@@ -99,7 +99,8 @@ class Worker:
                     self.envs[index] = Env()
                     self.envs[index].lost = int(seen[0]) if seen and not seen[1] else None
                 self._checkpoint(lost)
-            case Op.CONTINUE, states, _:
+            case Op.CONTINUE, _, _, unfinished, _:
+                states = {index: state for index, (_, state) in unfinished.items()}
                 assert not states.keys() & self.envs.keys(), "a reset ran twice"
                 self.envs |= {index: _restored(state) for index, state in states.items()}
                 rows = {index: self.envs[index].reset() for index in states}
@@ -120,7 +121,7 @@ class Worker:
             elif not env.ended:
                 rows[index] = env.step(actions[index])
             elif self.due and not replaying:
-                self.notes.suspended[index] = _saved(self.envs.pop(index))
+                self.notes.unfinished[index] = 0, _saved(self.envs.pop(index))
             else:
                 rows[index] = env.reset()
                 if self.farm.exact:

@@ -114,11 +114,11 @@ class Run:
         self.review()
         lease.submit(call)
         self.transferring = True
-        unsent = lease.outgoing(now) if lease.calls and lease.state is State.LIVE else []
+        unsent = dict(lease.outgoing(now)) if lease.calls and lease.state is State.LIVE else {}
         for stream in lease.streams if lease.state is State.LIVE else ():
             try:
                 if stream in unsent:
-                    stream.connection.send(stream.request)
+                    stream.connection.send(unsent[stream])
                 if frame := stream.connection.read():
                     lease.receive(stream, frame, now)
             except OSError:
@@ -187,7 +187,8 @@ def test_replay_hides_crashes_too_and_every_transition_is_taken(size, monkeypatc
         play_alike(Run(seed, "replay", size, [*HARMLESS, *DEATHS, "recycle"], 1))
     for seed in range(20):
         play_alike(Run(seed, "replay", size, [*HARMLESS, *DEATHS, "recycle"], 1), going_back=True)
-    assert taken >= {key for key, after in TRANSITIONS.items() if after is not State.CLOSED}
+    impossible = {(State.MOVING, Event.CRASHED)} if size > 1 else set()  # packed envs keep their old worker
+    assert taken >= {key for key, after in TRANSITIONS.items() if after is not State.CLOSED} - impossible
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -31,7 +31,7 @@ MALFORMED = [
     (Op.RESTORE, ({0: 1},), "Expected `bytes`"),
     (Op.REPLAY, ({}, [(0, Op.BUILD, b"", b"")]), "journal"),
     (Op.LOSE, ({0: ()}, "died", True), "length 2"),
-    (Op.CONTINUE, ({3: b""}, Op.RESET), "names env 3"),
+    (Op.CONTINUE, (Op.RESET, None, {3: (0, b"x")}, 0), "names env 3"),
     (Op.BUILD, ({"recipes": [b""]},), "built already"),
     (99, (), "does not know request 99"),
 ]

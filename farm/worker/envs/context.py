@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from farm.worker.config import Config
 from farm.worker.envs.stand_ins import with_stand_ins
 from farm.worker.process import status_block
@@ -47,6 +49,7 @@ class Context:
         self.step_counter = status_block.STEPS  # the field that counts steps now
         self.steps_played: int | None = None  # so far in a rollout, counting the step that is running
         self.notes: Notes | None = None
+        self.sent_notes: Notes | None = None
         self._warned: set[str] = set()
 
     def note(self) -> Notes:
@@ -66,8 +69,16 @@ class Context:
     def offer_snapshot(self, snapshot_id: str, indices: list[int]) -> None:
         self.note().snapshots[snapshot_id] = indices
 
+    def offer_entry(self, op: int, record: bytes) -> None:
+        self.notes = replace(self.note(), entry=(op, [record]))
+
     def clear_notes(self) -> None:
-        self.notes = None
+        """Once they are in a reply."""
+        self.sent_notes, self.notes = self.notes, None
+
+    def take_sent_notes(self) -> Notes:
+        notes, self.sent_notes = self.sent_notes or Notes(), None
+        return notes
 
     def fail(self, error: Exception, index: int | None) -> None:
         self.note().failures.append(Failure.of(error, index))

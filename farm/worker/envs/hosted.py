@@ -110,6 +110,8 @@ class Hosted:
         """A method's result, or the value of any other attribute."""
         if not callable(value := self.get(name)):
             return value
+        if "." in name:  # the operator's wrappers may be there to guard the env
+            permissions.check_code(self._context.config, f"a call of {name!r}, past the wrappers")
         self._check_has_state()
         self.carryover.note_call(name)  # first, since it may change something and then raise
         return event_loop.awaited(value(*args, **kwargs))
@@ -207,12 +209,15 @@ class Hosted:
                 f"come along; whatever else {self.carryover.spoiled_by} may have changed starts afresh. "
                 "Make such a change with set_wrapper_attr, in the constructor, or after each reset."
             )
-        context.note().suspended[self.index] = self._checkpoint(
-            reset=(seed, options),
-            outcome=(*with_arrays(outcome[:3]), context.travelling(outcome[3])),
-            warned=not context.promised_exact,
-            started=self.last is not None,
-            told_of_starting_over=self._told_of_starting_over,
+        context.note().unfinished[self.index] = (
+            0,
+            self._checkpoint(
+                reset=(seed, options),
+                outcome=(*with_arrays(outcome[:3]), context.travelling(outcome[3])),
+                warned=not context.promised_exact,
+                started=self.last is not None,
+                told_of_starting_over=self._told_of_starting_over,
+            ),
         )
         self._leave(Phase.SUSPENDED)
 

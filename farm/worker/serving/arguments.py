@@ -10,9 +10,10 @@ from msgspec import Struct
 
 from farm_client.protocol import columns
 from farm_client.protocol.errors import ProtocolError
-from farm_client.protocol.messages import Build, Seconds, Surroundings
+from farm_client.protocol.messages import Build, Seconds, Surroundings, Unfinished
 from farm_client.protocol.policies import Digest
 from farm_client.protocol.replies import decode_actions
+from farm_client.protocol.rollouts import RolloutRequest
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import Message, decode
 
@@ -109,8 +110,10 @@ class Lose(_Tuple, frozen=True):
 
 
 class Continue(_Tuple, frozen=True):
-    suspended: dict[int, bytes]
-    op: int  # of the request during which they were suspended
+    op: int  # of the call's first request
+    rollout: RolloutRequest | None
+    unfinished: Unfinished
+    most_steps: int
 
 
 class TakeSnapshot(_Tuple, frozen=True):

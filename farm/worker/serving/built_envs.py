@@ -156,10 +156,6 @@ class BuiltEnvs:
         self._warm = first if first in config.envs else None
         self._status[status_block.PHASE] = status_block.SERVING
 
-    @property
-    def recorded_bytes(self) -> int:
-        return self._rollouts.recorded_bytes if self._rollouts else 0
-
     def rollouts(self, host: Host) -> Rollouts:
         self._rollouts = self._rollouts or Rollouts(host)
         return self._rollouts

@@ -15,8 +15,6 @@ from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import BATCHES, JOURNALLED, Op
 from farm_client.protocol.values import Message
 
-Continued = tuple[int, list[tuple[int, Step]]]  # the op that was cut short, and each env's index and reset
-
 
 def restore(host: Host, request: arguments.Restore) -> list[Any]:
     host.each(lambda env: env.restore(request.checkpoints[env.index]), host.pick(request.checkpoints))
@@ -27,7 +25,7 @@ def restore(host: Host, request: arguments.Restore) -> list[Any]:
 
 def replay(host: Host, request: arguments.Replay, run: Callable[[Host, int, Message], Any]) -> list[Any]:
     """Runs old requests again, each on the envs whose checkpoints came before it."""
-    if any(op not in JOURNALLED - {Op.ROLLOUT} for _, op, _, _ in request.calls):
+    if any(op not in JOURNALLED for _, op, _, _ in request.calls):
         raise ProtocolError("A journal holds only steps, resets, calls and assignments.")
     envs = host.pick(request.starts)
     for env in set(host.present()).difference(envs):  # a copy may hold envs that have moved on since
@@ -53,17 +51,17 @@ def lose(host: Host, request: arguments.Lose) -> list[Any]:
     return []
 
 
-def continue_envs(host: Host, request: arguments.Continue) -> Continued:
-    envs = host.pick(sorted(request.suspended))
-    resets = host.each(lambda env: env.continue_from(request.suspended[env.index]), envs)
+def continue_envs(host: Host, request: arguments.Continue) -> list[tuple[int, Step]]:
+    """Runs the resets of those that were suspended."""
+    checkpoints = {index: data for index, (_, data) in sorted(request.unfinished.items()) if data}
+    resets = host.each(lambda env: env.continue_from(checkpoints[env.index]), host.pick(checkpoints))
     if request.op not in BATCHES:
         host.note_spaces()
-    return request.op, resets
+    return resets
 
 
-def reply_to_continue(host: Host, continued: Continued) -> Outgoing:
+def reply_to_continue(host: Host, op: int, resets: list[tuple[int, Step]]) -> Outgoing:
     """The reply that the reset or step would have given, had its envs not been suspended."""
-    op, resets = continued
     if op in BATCHES:
         return replies.batch(host, rows_of(host, resets))
     if op == Op.STEP and resets:  # a native vector env's autoreset after a crash

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,11 +9,11 @@ from farm.worker.serving import arguments, attributes, recovery, replies, rollou
 from farm.worker.serving.arguments import reader
 from farm.worker.serving.built_envs import BuiltEnvs
 from farm.worker.serving.host import Host
-from farm_client.protocol.errors import Failure, FarmError, ProtocolError
+from farm_client.protocol.errors import Failure, ProtocolError
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import Notes, Op, fields
 from farm_client.protocol.replies import decode_action, encode_reply
-from farm_client.protocol.rollouts import Played, RolloutRequest
+from farm_client.protocol.rollouts import RolloutRequest
 from farm_client.protocol.values import Message
 
 
@@ -87,21 +86,21 @@ def _resume(built: BuiltEnvs, request: arguments.Resume) -> list[Any]:
     return [(fields(now), None if same else as_built)]
 
 
-def _rollout(built: BuiltEnvs, request: RolloutRequest) -> Played:
+def _rollout(built: BuiltEnvs, request: RolloutRequest) -> Outgoing:
     return built.rollouts(_host_of(built)).run(request)
 
 
-def _reply_to_rollout(built: BuiltEnvs, played: Played) -> Outgoing:
-    return rollouts.reply(_host_of(built), played)
+def _continue(built: BuiltEnvs, request: arguments.Continue) -> Outgoing:
+    host = _host_of(built)
+    resets = recovery.continue_envs(host, request)
+    if not request.rollout:
+        return recovery.reply_to_continue(host, request.op, resets)
+    done = {index: steps for index, (steps, _) in request.unfinished.items()}
+    return built.rollouts(host).run(request.rollout, done, resets, request.most_steps)
 
 
-def may_start_ahead(built: BuiltEnvs, message: Message) -> int | None:
-    """For AHEAD: the rollout's key, if the one before was whole. Else that one has more requests to come."""
-    with contextlib.suppress(FarmError):  # the request itself will be told
-        own, request = built.rollouts(_host_of(built)), read_rollout(message)
-        if own.take_parts(request) and own.whole:
-            return request.key
-    return None
+def _as_it_is(built: BuiltEnvs, reply: Outgoing) -> Outgoing:
+    return reply
 
 
 def _host_of(built: BuiltEnvs) -> Host:
@@ -123,7 +122,6 @@ def _run_again(host: Host, op: int, message: Message) -> Any:
     return request.run(host, request.read(message))
 
 
-read_rollout = reader(RolloutRequest)
 _NOT_BUILT = "The lease's env has not been built yet."
 _REQUESTS: dict[int, Request] = {
     Op.SET_UP: Request(reader(arguments.SetUp), _set_up, _reply_for_built, on_host=False),
@@ -140,7 +138,7 @@ _REQUESTS: dict[int, Request] = {
     Op.STEP_MANY: Request(reader(list), stepping.step_many, replies.steps),
     Op.RESET_BATCH: Request(reader(arguments.ResetBatch), stepping.reset_batch, replies.batch),
     Op.STEP_BATCH: Request(arguments.read_step_batch, stepping.step_batch, replies.batch),
-    Op.ROLLOUT: Request(read_rollout, _rollout, _reply_to_rollout, on_host=False),
+    Op.ROLLOUT: Request(reader(RolloutRequest), _rollout, _as_it_is, on_host=False),
     Op.PLAY: Request(reader(arguments.Play), rollouts.play, replies.values),
     Op.CALL: Request(reader(arguments.Call), attributes.call, replies.values),
     Op.APPLY: Request(reader(arguments.Apply), attributes.apply, replies.values),
@@ -151,5 +149,5 @@ _REQUESTS: dict[int, Request] = {
     Op.RESTORE: Request(reader(arguments.Restore), recovery.restore, replies.values),
     Op.REPLAY: Request(reader(arguments.Replay), _replay, replies.values),
     Op.LOSE: Request(reader(arguments.Lose), recovery.lose, replies.values),
-    Op.CONTINUE: Request(reader(arguments.Continue), recovery.continue_envs, recovery.reply_to_continue),
+    Op.CONTINUE: Request(reader(arguments.Continue), _continue, _as_it_is, on_host=False),
 }

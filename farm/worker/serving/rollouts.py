@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
-from collections.abc import Sequence
+import sys
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -19,7 +20,7 @@ from farm.worker.serving.host import Host
 from farm_client.protocol import batches, infos
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.frames import Outgoing
-from farm_client.protocol.messages import fields, parse
+from farm_client.protocol.messages import Op, fields, parse
 from farm_client.protocol.rollouts import (
     KEPT_REQUESTS,
     Choices,
@@ -40,13 +41,11 @@ class Rollouts:
     """Those of one lease."""
 
     def __init__(self, host: Host) -> None:
-        self.whole = False  # the last one took every step that was asked for
-        self.recorded_bytes = 0  # of the last one, in the holder's journal
         self._host = host
         self._store = PolicyStore(host.context.config)
         self._used: deque[set[str]] = deque(maxlen=KEPT_REQUESTS)
 
-    def take_parts(self, request: RolloutRequest) -> bool:
+    def _take_parts(self, request: RolloutRequest) -> bool:
         """Returns whether all that it needs is here."""
         needed = {digest for policy in request.policies for digest in policy.digests}
         if not self._used or needed != self._used[-1]:
@@ -55,41 +54,69 @@ class Rollouts:
         self._store.keep_only(set().union(*self._used))
         return all(digest in self._store for digest in needed)
 
-    def run(self, request: RolloutRequest) -> Played:
-        host, context, self.whole = self._host, self._host.context, False
-        envs = self._checked(request)
-        if not self.take_parts(request):
-            return Played(lacks_parts=True)
-        context.progress.renew(max(context.config.call_timeout, context.progress.allowed))
-        actors = {
-            number: self._store.actor(request.policies[number], host.observation_space, host.action_space)
-            for number in {request.assignment[env.index] for env in envs}
-        }
-        played, done, everyone = Played(), 0, envs
-        try:
-            while envs and not (context.notes and context.notes.failures):
-                actor = _Team(host, envs, [actors[request.assignment[env.index]] for env in envs])
-                last = min(request.steps[env.index] for env in envs)
-                done, envs = self._play(played, envs, actor, range(done, last), request.until_end)
-                envs = [env for env in envs if request.steps[env.index] > done]
-        finally:
-            context.count_played(None)
-            self._record(played, everyone)
-        rows = stacking.rows_of(host, [(env.index, env.last) for env in host.present() if env.last])
-        played.last.extend(stacking.stack(host, rows))
-        self.whole = not (context.notes and (context.notes.failures or context.notes.suspended))
-        return played
+    def run(
+        self,
+        request: RolloutRequest,
+        done: Mapping[int, int] | None = None,
+        resets: Sequence[tuple[int, Step]] = (),
+        most_steps: int = sys.maxsize,
+    ) -> Outgoing:
+        """To go on with one, `done` has the steps that each of its envs has taken before those `resets`."""
+        host, context = self._host, self._host.context
+        envs, played = self._checked(request, done), Played()
+        if resets:
+            indices, steps = zip(*resets, strict=True)
+            played.outcomes.append(_tabulated(host, host.pick(indices), list(steps)))
 
-    def _checked(self, request: RolloutRequest) -> list[Hosted]:
+        def taken() -> Counter[int]:
+            counts = Counter(done)
+            for outcomes in played.outcomes:
+                counts.update(dict.fromkeys(outcomes.indices, outcomes.steps))
+            return counts
+
+        def left() -> dict[Hosted, int]:
+            counts, stopped = taken(), not most_steps or (context.notes and context.notes.failures)
+            ended = {env for env in envs if request.until_end and counts[env.index] and _has_ended(env)}
+            steps = {env: request.steps[env.index] - counts[env.index] for env in envs if env not in ended}
+            return {env: count for env, count in steps.items() if count > 0 and env.present and not stopped}
+
+        try:
+            if self._take_parts(request) and (counts := left()):
+                self._take_steps(request, played, {env: min(one, most_steps) for env, one in counts.items()})
+        except Exception as error:  # the resets have run all the same
+            host.fail(error)
+        unfinished, totals = context.note().unfinished, taken()
+        unfinished |= dict.fromkeys((env.index for env in left()), (0, None))
+        unfinished |= {index: (totals[index], checkpoint) for index, (_, checkpoint) in unfinished.items()}
+        rows = stacking.rows_of(host, [(env.index, env.last) for env in host.present() if env.last])
+        return replies.encode_mended(host, [fields(played), *stacking.stack(host, rows)], _travelling)
+
+    def _checked(self, request: RolloutRequest, indices: Mapping[int, int] | None) -> list[Hosted]:
         host = self._host
         host.check_one_each("step counts", request.steps)
         host.check_one_each("policies", request.assignment)
         if host.simulator.batched or max(request.assignment) >= len(request.policies):
             raise ProtocolError("A rollout needs envs that are not a native vector, and a policy for each.")
-        envs = [env for env in host.present() if request.steps[env.index]]
+        return host.present(None if indices is None else sorted(indices))
+
+    def _take_steps(self, request: RolloutRequest, played: Played, steps: dict[Hosted, int]) -> None:
+        host, context, envs, done = self._host, self._host.context, list(steps), 0
         if any(env.last is None for env in envs):
             raise gymnasium.error.ResetNeeded("Cannot start a rollout before calling reset().")
-        return envs
+        context.progress.renew(max(context.config.call_timeout, context.progress.allowed))
+        actors = {
+            number: self._store.actor(request.policies[number], host.observation_space, host.action_space)
+            for number in {request.assignment[env.index] for env in envs}
+        }
+        try:
+            while envs and not (context.notes and context.notes.failures):
+                actor = _Team(host, envs, [actors[request.assignment[env.index]] for env in envs])
+                last = min(steps[env] for env in envs)
+                done, envs = self._play(played, envs, actor, range(done, last), request.until_end)
+                envs = [env for env in envs if steps[env] > done]
+        finally:
+            context.count_played(None)
+            self._record(played, list(steps))
 
     def _play(
         self, played: Played, envs: list[Hosted], actor: _Team, steps: range, until_end: bool
@@ -123,15 +150,14 @@ class Rollouts:
         for own, part in ((envs, outcomes[:whole]), (going, outcomes[whole:])):
             if part:
                 played.outcomes.append(_tabulated(host, own, part))
-        return done, [env for env in going if not (until_end and env.last and any(env.last[2:4]))]
+        return done, [env for env in going if not (until_end and _has_ended(env))]
 
     def _record(self, played: Played, envs: list[Hosted]) -> None:
         context = self._host.context
         if context.track and played.choices:
             actions = [(one.indices, one.steps, one.actions) for one in played.choices]
             memories = {env.index: env.policy_memory().save() for env in envs}
-            context.note().played.append(record := dumps((actions, memories)))
-            self.recorded_bytes = len(record)
+            context.offer_entry(Op.PLAY, dumps((actions, memories)))
 
 
 class _Team:
@@ -217,6 +243,10 @@ def _joined_extras(each: Sequence[Extras], counts: Sequence[int]) -> Extras:
     }  # fmt: skip
 
 
+def _has_ended(env: Hosted) -> bool:
+    return bool(env.last and any(env.last[2:4]))
+
+
 def _kept(step: Step) -> Step:
     return None, copy_of(step[1]), step[2], step[3], copy_of(step[4])
 
@@ -239,16 +269,11 @@ def _tabulated(host: Host, envs: list[Hosted], steps: list[Step]) -> Outcomes:
     return Outcomes([env.index for env in envs], len(steps) // len(envs), *columns, infos.tabulate(info))
 
 
-def reply(host: Host, played: Played) -> Outgoing:
-    return replies.encode_mended(host, [fields(played)], _travelling)
-
-
-def _travelling(host: Host, played: dict[str, Any]) -> dict[str, Any]:
-    outcomes = [one | {"infos": host.context.travelling(one["infos"])} for one in played["outcomes"]]
-    return played | {
-        "outcomes": outcomes,
-        "last": [replies.travelling_step(host, one) for one in played["last"]],
-    }
+def _travelling(host: Host, result: Any) -> Any:
+    if type(result) is not dict:
+        return replies.travelling_step(host, result)
+    outcomes = [one | {"infos": host.context.travelling(one["infos"])} for one in result["outcomes"]]
+    return result | {"outcomes": outcomes}
 
 
 def play(host: Host, request: arguments.Play) -> list[Any]:

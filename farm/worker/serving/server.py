@@ -25,12 +25,12 @@ from farm.worker.serving.handshakes import SILENCE_SECONDS, WRONG_ID, Greeted, H
 from farm.worker.serving.snapshots import Snapshots
 from farm_client.protocol.errors import Failure, FarmError
 from farm_client.protocol.frames import Frame, Outgoing
-from farm_client.protocol.messages import JOURNALLED, STEPS, Hello, Notes, Op
+from farm_client.protocol.messages import CHANGES, STEPS, Hello, Notes, Op
 from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import Message, encode
 from farm_client.transport.wire import Wire
 
-_NOTHING = encode_reply([])
+_NOTHING, _NO_NOTES = encode_reply([]), Notes()
 _TAKEN_OVER = "Another holder has attached to this lease."
 
 
@@ -56,10 +56,13 @@ class Server:
         self._wire: Wire | None = None
         self._hello: Hello | None = None  # the holder's
         self._ended = ""  # the last lease
-        self._number = 0  # of the last request, whose reply is kept in case it comes again
-        self._reply: Outgoing = _NOTHING
-        self._offered_snapshot = False  # in the latest reply
-        self._ahead: tuple[int, Outgoing] | None = None  # the key and reply of a rollout that ran early
+        self._forget_requests()
+
+    def _forget_requests(self) -> None:
+        self._number = 0  # of the last request
+        # To the last two, with their numbers, in case they come again.
+        self._replies: tuple[tuple[int, Outgoing], ...] = ((0, _NOTHING),) * 2
+        self._notes = _NO_NOTES  # of the last reply
 
     @property
     def closing(self) -> bool:
@@ -122,46 +125,41 @@ class Server:
         self._built.go_on_as_copy()
 
     def _answer(self, wire: Wire, frame: Frame) -> None:
-        op, number, message = frame.op, frame.number, frame.message
-        hello, status = self._hello, self._status
+        op, number, hello = frame.op, frame.number, self._hello
         assert hello
         if op == Op.CLOSE:
             self._close_lease(hello.lease, number)
-        elif op == Op.AHEAD:
-            key = requests.may_start_ahead(self._built, message)
-            if key is not None and number == self._number and not self._ahead:
-                # A second snapshot would end the one that the holder knows, until that reply has come.
-                self._ahead = key, self._run(hello, Op.ROLLOUT, message, not self._offered_snapshot)
-        elif number > self._number:
+        elif number <= self._number:
+            if kept := dict(self._replies).get(number):
+                wire.send(Op.REPLY, number, kept)
+        # A request that was sent ahead must not run in the middle of a call. Its holder sends it again.
+        elif not self._notes.unfinished or number > self._number + 1:
             self._number = number
-            self._reply = (self._ahead and self._take_ahead(op, message)) or self._run(hello, op, message)
+            self._replies = self._replies[1], (number, reply := self._run(hello, op, frame.message))
             try:
-                wire.send(Op.REPLY, number, self._reply)
+                wire.send(Op.REPLY, number, reply)
             finally:  # after the send, so that the holder does not wait for it
-                status[status_block.INDEX] = -1
-        elif number == self._number:
-            wire.send(Op.REPLY, number, self._reply)
+                self._status[status_block.INDEX] = -1
 
-    def _run(self, hello: Hello, op: int, message: Message, may_snapshot: bool = True) -> Outgoing:
-        start, status = self._progress.begin(hello.timeout, True), self._status
-        self._offered_snapshot = False
-        if (schedule := self._built.schedule) and schedule.due and op in JOURNALLED and may_snapshot:
-            self._offered_snapshot = True
-            schedule.run()
+    def _run(self, hello: Hello, op: int, message: Message) -> Outgoing:
+        start, status, built = self._progress.begin(hello.timeout, True), self._status, self._built
+        if (schedule := built.schedule) and schedule.due and op in CHANGES:
+            # A rollout may have been sent before the last reply arrived.
+            schedule.run(unconfirmed=len(self._notes.snapshots) if op == Op.ROLLOUT else 0)
             start = monotonic()
-        reply = requests.answer(self._built, op, message)
+        reply = requests.answer(built, op, message)
         status[status_block.QUIET_SINCE] = end = monotonic()
         status[status_block.DEADLINE] = 0
-        if op in STEPS:
+        host = built.host
+        notes = self._notes = (
+            host.context.take_sent_notes() if host and host.context.sent_notes else _NO_NOTES
+        )
+        if op in STEPS or op == Op.CONTINUE:
             status[status_block.STEP_SECONDS] += end - start
         if schedule:
-            size = len(message[0]) + len(message[1]) if op != Op.ROLLOUT else self._built.recorded_bytes
+            size = sum(map(len, notes.entry[1] if notes.entry else message))
             schedule.count(end - start, size, hello.timeout, end)
         return reply
-
-    def _take_ahead(self, op: int, message: Message) -> Outgoing | None:
-        (key, reply), self._ahead = self._ahead or (0, None), None
-        return reply if op == Op.ROLLOUT and requests.read_rollout(message).key == key else None
 
     def _serve_control_socket(self) -> None:
         match self._handshakes.poll(wait=self._wire is None):
@@ -186,7 +184,7 @@ class Server:
             return
         if not same_holder:
             self._say(Op.GOODBYE, 0, encode(_TAKEN_OVER))
-            self._number, self._ahead = 0, None
+            self._forget_requests()
         self._hang_up()
         self._hello, self._wire = hello, wire
         wire.wake_on(self._handshakes.fileno())
@@ -221,8 +219,8 @@ class Server:
         self._handshakes.drop_all_of(lease)
         self._progress.begin(self._timeout, reporting)
         reusable, failures = self._built.end_lease(lease, self._timeout)
-        self._hello, self._ended, self._number, self._reply = None, lease, 0, _NOTHING
-        self._ahead = None
+        self._hello, self._ended = None, lease
+        self._forget_requests()
         if reusable:
             self._built.mark_log(lease)
         if not reusable:

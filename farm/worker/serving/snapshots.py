@@ -29,7 +29,7 @@ class Snapshots:
         self._config, self._own_descriptors = config, own_descriptors
         self.status_then: list[float] = []  # the status block at the last snapshot, for its copies
         self._lease, self._worker, self._token = "", "", token_files.OWN
-        self._older = self._base = ""  # the last two for a replay. The holder knows of both
+        self._for_replay: list[str] = []  # oldest first
 
     def serve(self, lease: str, worker: str, token: token_files.Token) -> None:
         self._lease, self._worker, self._token = lease, worker, token
@@ -52,23 +52,25 @@ class Snapshots:
 
         return self._take(host, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
 
-    def take_for_replay(self, host: Host) -> None:
-        """The last one stays too, since the reply that names the new one may never arrive.
+    def take_for_replay(self, host: Host, unconfirmed: int = 0) -> None:
+        """The last one that the holder knows stays too, since later replies may never arrive.
 
-        So a worker has two at most, and they count towards no quota: replay must work at a full one.
+        `unconfirmed` counts those that it may not know yet. They count towards no quota: replay must work at
+        a full one.
         """
         if not self._config.max_snapshots:
             return
-        if snapshot_files.lease_of(self._older) == self._lease[:8]:  # and not our original's
-            snapshot_files.end(self._root / snapshot_files.name_of(self._older), None)
-        # Set first, so that it holds in a copy too.
-        self._older, self._base = self._base, snapshot_files.new_id(FOR_REPLAY, self._lease)
+        taken = self._for_replay
+        while len(taken) > 1 + unconfirmed:
+            if snapshot_files.lease_of(old := taken.pop(0)) == self._lease[:8]:  # and not our original's
+                snapshot_files.end(self._root / snapshot_files.name_of(old), None)
+        taken.append(snapshot_files.new_id(FOR_REPLAY, self._lease))  # first, so that a copy has it too
         try:
-            self._take(host, self._base, None, lambda: None)
+            self._take(host, taken[-1], None, lambda: None)
         except CannotSnapshot:
-            self._older, self._base = "", self._older
+            taken.pop()
             raise
-        host.context.offer_snapshot(self._base, [env.index for env in host.present()])
+        host.context.offer_snapshot(taken[-1], [env.index for env in host.present()])
 
     def keep_for_replay(self, ids: list[str]) -> None:
         """Ends the lease's other automatic snapshots, whichever of its workers took them."""
@@ -128,12 +130,12 @@ class ReplaySchedule:
         elif self._bytes > _REPLAY_BYTES or self._seconds > _REPLAY_SECONDS or 4 * self._seconds > timeout:
             self.due = now > self._not_before
 
-    def run(self) -> None:
+    def run(self, unconfirmed: int) -> None:
         """Between two calls. Envs that have all had a checkpoint since the last time need no snapshot."""
         self.due, self._seconds, self._bytes = False, 0.0, 0
         host = self._host
         if len(host.context.take_checkpointed()) < len(host.envs) == len(host.present()):
             start = monotonic()
             with contextlib.suppress(CannotSnapshot):  # the holder keeps the base that it has
-                self._snapshots.take_for_replay(host)
+                self._snapshots.take_for_replay(host, unconfirmed)
             self._not_before = start + (monotonic() - start) / _MOST_OVERHEAD
