@@ -72,6 +72,7 @@ class LaneProcess:
             text=True,
             env=environment,
             cwd=self._folder.name,
+            start_new_session=True,  # the kernel hangs up on a group that loses its shell while one is paused
         )
 
 

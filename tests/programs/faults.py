@@ -58,6 +58,15 @@ def _cut(faults, site):
     site.link.cut()
 
 
+@contextlib.contextmanager
+def _daemon_away(faults):
+    """A client of a fleet that needs the daemon meanwhile soon takes the whole box for lost."""
+    faults.allowances.add("unheard releases")
+    faults.deaths += [None] * (len(faults.sites) > 1)
+    yield
+    faults.deaths += [None] * (len(faults.sites) > 1)
+
+
 def _one(items, which):
     return [items[which % len(items)]] if items else []
 
@@ -147,6 +156,7 @@ def slow_link(faults, site, delay):
 @fault(20, microseconds=(1, 30, 100, 300, 1000))
 def ctrl_c(faults, site, microseconds):
     """It is counted if it lands, which is in the next call that the trainer can go on from."""
+    faults.allowances.add("unheard releases")
     faults.keyboard.press(microseconds / 1e6)
     yield None
 
@@ -154,17 +164,18 @@ def ctrl_c(faults, site, microseconds):
 @fault(5, seconds=(0, 0.5))
 @occupies("daemon")
 def restart_daemon(faults, site, seconds):
-    faults.allowances.add("unheard releases")
-    site.box.kill()
-    yield True
-    time.sleep(seconds)
-    site.restart()
+    with _daemon_away(faults):
+        site.box.kill()
+        yield True
+        time.sleep(seconds)
+        site.restart()
 
 
 @fault(3, seconds=PAUSES)
 @occupies("daemon")
 def pause_daemon(faults, site, seconds):
-    yield from _pause([psutil.Process(site.box.daemon.pid)], seconds)
+    with _daemon_away(faults):
+        yield from _pause([psutil.Process(site.box.daemon.pid)], seconds)
 
 
 @fault(2, when=lambda setting: setting.movable)
@@ -177,13 +188,14 @@ def renew(faults, site):
 @fault(1, when=lambda setting: setting.movable)
 @occupies("daemon")
 def drain(faults, site):
-    faults.allowances |= {"refusals", "unheard releases"}
+    faults.allowances.add("refusals")
     site.box.call("drain")
     yield True
     faults.over.wait(1)
-    site.box.daemon.send_signal(signal.SIGHUP)  # a restart ends the drain
-    site.box.daemon.wait(30)
-    site.restart()
+    with _daemon_away(faults):
+        site.box.daemon.send_signal(signal.SIGHUP)  # a restart ends the drain
+        site.box.daemon.wait(30)
+        site.restart()
 
 
 @fault(3, seconds=(0.2, 1))

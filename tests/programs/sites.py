@@ -1,6 +1,7 @@
 """A farm and the link to it, seen from outside."""
 
 import contextlib
+import socket
 import subprocess
 import threading
 import time
@@ -25,14 +26,19 @@ class Link(Relay):
         super().__init__(address)
 
     def _pump(self, source, sink, to_client):
-        def recv(size):
-            if data := source.recv(size):
+        try:
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(self.largest_part):
                 self.on_message()
                 if to_client:
                     self.replies_pass.wait()
-            return data
-
-        super()._pump(SimpleNamespace(recv=recv, shutdown=source.shutdown), sink, to_client)
+                time.sleep(self.delay)
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)  # only this half: a client that cancels a request awaits the answer
+        except OSError:
+            for sock in (source, sink):
+                with contextlib.suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
 
 
 class Site:

@@ -161,6 +161,10 @@ class Pair:
             if not (at_quota or "refusals" in self.faults.allowances):
                 raise
             self.trainer.counts["copies refused"] += 1
+        except SnapshotLost:  # the one that a fork takes for itself
+            if "lost snapshots" not in self.faults.allowances:
+                raise
+            self.trainer.counts["snapshots lost"] += 1
 
     @contextlib.contextmanager
     def unless_gone(self, saved):
