@@ -54,11 +54,11 @@ class Op:
     KEEP_SNAPSHOTS = 30
 
 
-STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH, Op.ROLLOUT})
+STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH, Op.ROLLOUT, Op.CONTINUE})
 RESETS = frozenset({Op.RESET, Op.RESET_BATCH})
 BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH, Op.ROLLOUT})
 CHANGES = STEPS | RESETS | {Op.CALL, Op.SET, Op.APPLY, Op.PLAY}  # the requests that change an env
-JOURNALLED = CHANGES - {Op.ROLLOUT}  # as they were sent. Any other's reply may carry an entry in its place
+JOURNALLED = CHANGES - {Op.ROLLOUT, Op.CONTINUE}  # the reply to those two may carry an entry for them
 JOURNAL_BYTES = 256 << 20
 JOURNAL_ENTRY_BYTES = 350  # what a client's journal spends on an entry beside its payload
 SPACES = ("observation_space", "action_space")

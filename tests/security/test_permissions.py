@@ -133,6 +133,12 @@ def test_private_and_dotted_attributes_are_out_of_reach(probe, name):
     assert probe.get_wrapper_attr("public") == 1
 
 
+def test_no_call_goes_past_the_operators_wrappers(probe):
+    assert probe.get_wrapper_attr("unwrapped.public") == 1
+    with pytest.raises(NotAllowed, match=r"past the wrappers.*--allow-code"):
+        probe.call("unwrapped.reset")
+
+
 def test_a_checkpoint_cannot_set_a_private_attribute(box):
     with farm_client.make("CartPole-v1", box.address) as env:
         wire, _ = greet(box, env.lease_id)

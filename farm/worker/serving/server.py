@@ -154,7 +154,7 @@ class Server:
         notes = self._notes = (
             host.context.take_sent_notes() if host and host.context.sent_notes else _NO_NOTES
         )
-        if op in STEPS or op == Op.CONTINUE:
+        if op in STEPS:
             status[status_block.STEP_SECONDS] += end - start
         if schedule:
             size = sum(map(len, notes.entry[1] if notes.entry else message))
