@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from farm_client.core import recovery
+from farm_client.core import recovery, versions
 from farm_client.core.connecting import Crashed
 from farm_client.core.effects import LACKING, Procedure
 from farm_client.core.lease import Lease, differing
 from farm_client.core.options import Options
 from farm_client.farms import control
+from farm_client.farms.farm import Farm
 from farm_client.farms.fleet import Fleet, Need
 from farm_client.launch import output, progress
 from farm_client.protocol.messages import Build, Op, Recipe, parse
@@ -172,4 +173,27 @@ def _with_workers(
         ):
             if _TryElsewhere in (results := in_parallel(start, leases, report, fail_fast=True)):
                 raise _TryElsewhere
+            _keep_to_one_version(fleet, leases, wanted)
             return driver, results
+
+
+def _keep_to_one_version(fleet: Fleet, leases: Sequence[Lease], needs: dict[Lease, Need]) -> None:
+    """Of the versions of a simulator that the farms have, the one with the most room is kept."""
+    kinds = {(lease.streams[0].farm, *lease.build.versions.items()): lease.build.versions for lease in leases}
+
+    def room(kind: tuple[Any, ...]) -> int:
+        agreeing = {other[0] for other in kinds if not versions.clashes(kinds[other], kinds[kind])}
+        return sum(farm.room for farm in agreeing if isinstance(farm, Farm))
+
+    kept: dict[str, str] = {}
+    for kind in sorted(kinds, key=room, reverse=True):
+        if not versions.clashes(kinds[kind], kept):
+            kept |= kinds[kind]
+    others = [
+        (lease, error) for lease in leases if (error := versions.refusal(lease, lease.build.versions, kept))
+    ]
+    for lease, error in others:
+        if not fleet.pass_over(lease.streams[0].farm, error, needs[lease]):
+            raise error
+    if others:
+        raise _TryElsewhere

@@ -91,13 +91,13 @@ def test_a_copy_that_is_renewed_onto_changed_code_is_told(serve, edit):
             wait_until(lambda: copy.reset() and copy.version == 22)
 
 
-def test_a_vector_across_boxes_with_different_code_is_told(serve, edit, tmp_path):
+def test_a_vector_does_not_span_boxes_with_different_code(serve, edit, tmp_path):
     (tmp_path / "box1").mkdir()
     (tmp_path / "box1" / "mine.py").write_text(MODULE)
     (tmp_path / "box1" / "tuning.py").write_text("VERSION = 2\n")
     fleet = [serve("--import", "mine", "--workers", 1).address for _ in range(2)]
-    with pytest.warns(UserWarning, match="Env 1 .* runs another version of tuning than env 0"):
-        farm_client.make_vec("Mine-v0", 2, fleet).close()
+    with pytest.raises(farm_client.FarmFull, match=r"Env 1 .* would run tuning .* checksum.*py_modules"):
+        farm_client.make_vec("Mine-v0", 2, fleet)
 
 
 def test_renew_idle_leaves_held_workers_alone(serve):
