@@ -130,6 +130,7 @@ def test_an_embedded_farm_follows_the_trainer_as_it_is_at_each_make(tmp_path, mo
             made[name] = farm_client.make_vec("late:Walk-v0", 2, local.address, on_crash="truncate")
         os.kill(made["a"].call("pid")[0], signal.SIGKILL)  # its successor gets what it had
         for name, envs in made.items():
+            envs.reset()
             assert envs.apply(look) == ((str(tmp_path / name), name, None, name),) * 2
             assert (
                 envs.call("variable", "FARM_TOKEN") == (None, None)

@@ -16,7 +16,7 @@ from sims import Walk
 
 def take(box, count=1, timeout=30, holder="test"):
     """Leases with no stream, so that no client recovers them behind the test's back."""
-    request = {"env": "CartPole-v1", "key": uuid.uuid4().hex, "holder": holder, "protocol": 1}
+    request = {"env": "CartPole-v1", "key": uuid.uuid4().hex, "holder": holder}
     return box.call("lease", count=count, timeout=timeout, **request)
 
 

@@ -48,10 +48,6 @@ def read_shares(state: Path) -> dict[str, Share]:
         return {}
 
 
-def read_held(state: Path, owner: str) -> int:
-    return max(read_shares(state).get(owner, Share()).held, 1)
-
-
 def write_owner(folder: Path, owner: str) -> None:
     if owner:
         (folder / _OWNER).touch(0o600)
