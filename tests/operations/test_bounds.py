@@ -140,7 +140,7 @@ def test_a_fork_that_can_never_fit_says_so(address, count):
         env.fork(count)
 
 
-def check_refusal(box, count, cause):
+def check_refusal(box, count, cause, has_room=lambda: True):
     """The original, its snapshot and the farm go on afterwards."""
     twin = gymnasium.make(CARTPOLE)
     with farm_client.make(CARTPOLE, box.address, acquire_timeout=600) as env:
@@ -149,7 +149,7 @@ def check_refusal(box, count, cause):
         with pytest.raises(farm_client.FarmError, match=cause):
             env.fork(count)
         assert time.monotonic() - began < 60, "it waited for room"
-        wait_until(lambda: len(box.status()["workers"]) < 4)
+        wait_until(lambda: has_room() and len(box.status()["workers"]) < 4)
         with farm_client.resume(snapshot) as copy:
             assert_same(copy.step(0), twin.step(0))
 
@@ -162,11 +162,16 @@ def test_a_fork_past_the_farms_limit_of_open_files_names_it(serve):
 @slow
 @pytest.mark.skipif(os.getuid() != 0, reason="needs a user of its own, whose processes can be counted")
 def test_a_fork_past_the_farms_limit_of_processes_names_it(serve):
-    taken = {one.uids().real for one in psutil.process_iter()}
+    taken = {getattr(one.info["uids"], "real", 0) for one in psutil.process_iter(["uids"])}
     user = next(uid for uid in range(61000 + os.getpid() % 1000, 65000) if uid not in taken)
     rights = "+dac_override"  # so that it can read the checkout and write the test's folder
     prefix = ["setpriv", f"--reuid={user}", f"--inh-caps={rights}", f"--ambient-caps={rights}"]
-    check_refusal(serve("--workers", 40, prefix=["prlimit", "--nproc=30", *prefix]), 20, "ulimit -u")
+    box = serve("--workers", 40, prefix=["prlimit", "--nproc=30", *prefix])
+
+    def has_room():  # those that have ended count until init has reaped them
+        return sum(getattr(one.info["uids"], "real", 0) == user for one in psutil.process_iter(["uids"])) < 12
+
+    check_refusal(box, 20, "ulimit -u", has_room)
 
 
 @slow
