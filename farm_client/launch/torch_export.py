@@ -210,10 +210,12 @@ def _tensor(value: Any, floats: torch.dtype) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _only_other_threads(owner: Any, name: str) -> Iterator[None]:
-    """For a while, this thread's calls of a function do nothing."""
+def _limited(owner: Any, name: str, *, to_this_thread: bool) -> Iterator[None]:
+    """For a while a function works only in this thread, or only in the others. Elsewhere it returns False."""
     function, thread = getattr(owner, name), threading.get_ident()
-    setattr(owner, name, lambda *a, **k: None if threading.get_ident() == thread else function(*a, **k))
+    setattr(
+        owner, name, lambda *a, **k: (threading.get_ident() == thread) == to_this_thread and function(*a, **k)
+    )
     try:
         yield
     finally:
@@ -231,5 +233,8 @@ def _unnoticed() -> Iterator[None]:
         warnings.simplefilter("ignore")
         # It draws nothing, yet rewinds the generators, so that a thread that trains would repeat its draws.
         for owner in (torch.random, torch.cuda):
-            stack.enter_context(_only_other_threads(owner, "set_rng_state"))
+            stack.enter_context(_limited(owner, "set_rng_state", to_this_thread=False))
+        # These read globals, and would send that thread's optimizer down the exporter's paths.
+        for name in ("is_compiling", "is_exporting"):
+            stack.enter_context(_limited(torch.compiler, name, to_this_thread=True))
         yield

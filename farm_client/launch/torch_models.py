@@ -27,6 +27,7 @@ from farm_client.protocol.policies import STATE_IN, STATE_OUT, Distribution, dig
 Array = np.ndarray[Any, Any]
 
 _ROWS, _LARGE_ROWS, _LARGE = 61, 5, 1024  # fewer if an observation has more numbers than that, as images do
+_OLDEST_TORCH = "2.8"
 _KEPT_EXPORTS = 4  # a flag may switch back and forth
 _RELATIVE, _ABSOLUTE = 1e-3, 1e-4
 _ROUNDING, _TRIALS = 1e-5, 24
@@ -125,6 +126,10 @@ class TorchModel:
     def __init__(self, module: Any, example: Any, distribution: Distribution, state: Any, name: str) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"from_torch needs a torch.nn.Module, not a {type(module).__name__}.")
+        if torch.__version__ < _OLDEST_TORCH:
+            raise ImportError(
+                f'from_torch needs a newer torch than {torch.__version__}. Run: pip install "torch>={_OLDEST_TORCH}"'
+            )
         self._module, self._distribution, self._state, self._name = module, distribution, state, name
         self._example = map_batch(
             lambda _, one: on_cpu(one).clone() if torch.is_tensor(one) else np.array(one), example

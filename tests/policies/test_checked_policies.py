@@ -152,7 +152,7 @@ def test_a_module_trains_in_another_thread_as_it_would_alone():
     def trained(meanwhile, steps=None):
         torch.manual_seed(0)
         module = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
-        optimizer, done = torch.optim.SGD(module.parameters(), 0.01), 0
+        optimizer, done = torch.optim.Adam(module.parameters()), 0
         thread = threading.Thread(target=meanwhile, args=[module])
         thread.start()
         while thread.is_alive() if steps is None else done < steps:
