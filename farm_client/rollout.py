@@ -87,7 +87,8 @@ class Rollout:
                 order = np.argsort(steps[rows], kind="stable")
                 for own in np.split(order, np.flatnonzero(np.diff(steps[rows[order]])) + 1):
                     by_step[steps[rows[own[0]]]].append((envs[rows[own]], infos.pick(columns, own)))
-        return [infos.merge(sorted(own, key=lambda table: table[0][0]), self._shape[1]) for own in by_step]
+        # Keys come in the order of the envs. A table's rows may not: an env that has moved lags behind.
+        return [infos.merge(sorted(own, key=lambda table: table[0].min()), self._shape[1]) for own in by_step]
 
     def _advance(self, counts: Array, shard: Shard, block: Choices | Outcomes) -> Index:
         """Where the block's rows go, given how many each env has so far."""
