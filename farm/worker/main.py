@@ -20,7 +20,7 @@ import msgspec
 
 from farm.worker.config import Assignment, Config
 from farm.worker.envs import env_warnings, user_modules
-from farm.worker.process import console, files, status_block
+from farm.worker.process import console, files, forkable, status_block
 from farm.worker.serving.server import Server
 
 _THREAD_SECONDS = 10.0
@@ -69,6 +69,7 @@ def run(folder: str, control: socket.socket) -> None:
         server.let_go()
 
     signal.signal(signal.SIGTERM, stop)
+    signal.signal(files.DISCARD_SIGNAL, _discard)
     os.register_at_fork(after_in_child=forget_in_child)
     code = 0
     try:
@@ -84,6 +85,14 @@ def run(folder: str, control: socket.socket) -> None:
     server.close()
     server.allow_exit(2 * _THREAD_SECONDS)
     _exit(code)
+
+
+def _discard(*_: object) -> None:
+    """The envs live on in a copy, so they are not closed. But what they have logged must stay."""
+    try:
+        forkable.flush_files()
+    finally:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _end_after_imports(server: Server, folder: str) -> None:
@@ -132,7 +141,7 @@ def _exit(code: int) -> None:
 
 def _close_files() -> None:
     """Those that the env has left open."""
-    opened = [one for one in gc.get_objects() if issubclass(type(one), io.IOBase)]  # none of the template's
+    opened = forkable.open_files()
     for file in (sys.stdout, sys.stderr, *opened):
         with contextlib.suppress(Exception):
             file.flush()

@@ -8,7 +8,16 @@ import benchmarks
 from benchmarks import report
 from benchmarks.harness import Bench
 
-SHARED = {"__main__", "harness", "contestants", "floor", "light_env", "policy_contestants", "report"}
+SHARED = {
+    "__main__",
+    "harness",
+    "contestants",
+    "floor",
+    "light_env",
+    "policy_contestants",
+    "report",
+    "unwatched",
+}
 PRINTED_ONLY = {"release"}  # it compares two versions, and the manual describes one
 SUITES = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if module.name not in SHARED]
 

@@ -22,4 +22,15 @@ class Light(gymnasium.Env):
         return self.position, float(self.total), self.time == 200, False, {}
 
 
+class LoggingLight(Light):
+    def __init__(self, log: str) -> None:
+        self.log = log
+
+    def step(self, action: Any) -> Any:
+        with open(self.log, "a") as log:
+            print(self.time, action, file=log)
+        return super().step(action)
+
+
+gymnasium.register("LoggingLight-v0", f"{__name__}:LoggingLight")
 gymnasium.register("Light-v0", f"{__name__}:Light")

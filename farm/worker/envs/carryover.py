@@ -16,13 +16,16 @@ class Carryover:
         self.exact = forgetful.is_forgetful(env)  # a checkpoint holds all of it
         self.spoiled_by = ""  # what a holder did to end that
         self.assigned: list[str] = []  # attributes that a holder has set, latest last
+        self.reached = False  # a holder has called or set a dotted name, which may lead to a class or a module
         self._env = env
 
     def note_call(self, name: str) -> None:
         if name.removeprefix("unwrapped.") not in forgetful.READERS:
+            self._note_change(name)
             self.spoil(f"the call of {name!r}")
 
     def note_assignment(self, name: str) -> None:
+        self._note_change(name)
         self.assigned = [other for other in self.assigned if other != name] + [name]
 
     def check_assignments(self) -> None:
@@ -32,6 +35,9 @@ class Carryover:
             for name in self.assigned:
                 if name not in held:
                     self.spoil(f"the assignment to {name!r}")
+
+    def _note_change(self, name: str) -> None:
+        self.reached = self.reached or "." in name.removeprefix("unwrapped.")
 
     def spoil(self, cause: str) -> None:
         if self.exact:

@@ -12,6 +12,7 @@ from zlib import crc32
 import gymnasium
 import numpy as np
 
+from farm.worker.envs import films
 from farm_client.protocol.errors import Untravelable
 from farm_client.protocol.values import dumps, travels, with_arrays
 
@@ -30,6 +31,8 @@ def take(env: Env, attributes: Iterable[str], *, with_globals: bool) -> dict[str
         state["generator"] = generator, getattr(core, "_np_random_seed", None)
     if type(core).__module__.startswith("ale_py."):
         state["ale"] = core.clone_state(include_rng=True).serialize()
+    if counts := films.counts(env):
+        state["films"] = counts
     if with_globals:
         version, words, gauss = random.getstate()
         state["globals"] = np.random.get_state(), (version, np.fromiter(words, np.uint32, len(words)), gauss)
@@ -54,6 +57,8 @@ def restore(env: Env, state: dict[str, Any]) -> None:
         core._np_random_seed = seed
     if "ale" in state:
         core.restore_state(type(core.clone_state())(state["ale"]))
+    if "films" in state:
+        films.set_counts(env, state["films"])
     if "globals" in state:
         numpy_state, (version, words, gauss) = state["globals"]
         if not 0 <= numpy_state[2] <= len(numpy_state[1]):  # numpy would use it as an index unchecked

@@ -26,10 +26,14 @@ def is_known(env: gymnasium.Env[Any, Any]) -> bool:
     return known_wrappers and type(env.unwrapped).__module__.startswith(_ENVS)
 
 
-def wrapper_classes(env: gymnasium.Env[Any, Any]) -> Iterator[type]:
+def wrappers(env: gymnasium.Env[Any, Any]) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
     while isinstance(env, gymnasium.Wrapper):
-        yield type(env)
+        yield env
         env = env.env
+
+
+def wrapper_classes(env: gymnasium.Env[Any, Any]) -> Iterator[type]:
+    return map(type, wrappers(env))
 
 
 def pass_spent_checks(env: gymnasium.Env[Any, Any]) -> bool:

@@ -1,6 +1,7 @@
-"""A forked process rewrites its command line, so that `ps`, keepers and the daemon can tell what it is.
+"""What a forked process is: keepers and the daemon tell by its name, and `ps` shows it in its command line.
 
-The line reads `python ... boot.py ROLE FOLDER`. The keeper imports this file too.
+The line reads `python ... boot.py ROLE FOLDER`, where the kernel lets it be rewritten. The keeper imports
+this file too.
 """
 
 import ctypes
@@ -12,23 +13,31 @@ KEEPER, WORKER = "farm.worker.process.keeper", "farm.worker.main"
 TEMPLATE, SNAPSHOT = "farm.worker.template", "farm.worker.snapshot"
 PADDING = " " * 48  # a last argument, since a line cannot grow
 
+_NAMES = {KEEPER: b"farm-keeper", SNAPSHOT: b"farm-snapshot"}
+_PYTHON = proc.name("self")
+_PR_SET_NAME = 15
+_libc_prctl = ctypes.CDLL(None).prctl
+
+
+def set_role(role: str) -> None:
+    _libc_prctl(_PR_SET_NAME, _NAMES.get(role, _PYTHON), 0, 0, 0)
+
 
 def rewrite(role: str, folder: str) -> None:
-    stat = proc.stat("self")
-    start, end = int(stat[proc.ARG_START]), int(stat[proc.ARG_END])
-    old = ctypes.string_at(start, end - start)
-    new = old.partition(b"\0farm.worker.")[0] + b"\0" + os.fsencode(f"{role}\0{folder}")
-    ctypes.memmove(start, new[: len(old) - 1].ljust(len(old), b"\0"), len(old))
+    start, end = [*map(int, proc.stat("self")[proc.ARG_START : proc.ARG_END + 1]), 0, 0][:2]
+    if 0 < start < end:  # gVisor does not say where the line is
+        old = ctypes.string_at(start, end - start)
+        new = old.partition(b"\0farm.worker.")[0] + b"\0" + os.fsencode(f"{role}\0{folder}")
+        ctypes.memmove(start, new[: len(old) - 1].ljust(len(old), b"\0"), len(old))
 
 
 def role_of(pid: int) -> str | None:
-    try:
-        words = proc.arguments(pid)
-    except OSError:
-        return None
-    return next((word for word in words if word in (KEEPER, WORKER, TEMPLATE, SNAPSHOT)), None)
+    """KEEPER, SNAPSHOT or neither."""
+    name = proc.name(pid)
+    return next((role for role, own in _NAMES.items() if own == name), None)
 
 
 def outlives_worker(pid: int) -> bool:
     """Snapshots, and the keepers that they start, descend from a worker and yet are not its env's."""
-    return role_of(pid) in (SNAPSHOT, KEEPER)
+    # A keeper that sheds its memory has no name of its own while its new interpreter starts.
+    return role_of(pid) is not None or proc.arguments(pid)[4:5] == [KEEPER]

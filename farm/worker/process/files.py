@@ -8,6 +8,8 @@ CONTROL_SOCKET = "control"  # a Unix socket, through which the daemon passes str
 LOG = "log"
 OLD_LOG = "log.1"
 READY = "ready"  # in the template's folder, once it forks
+BASES = "bases"  # a line "PID FOLDER" for each automatic snapshot of its lease, the oldest first
+RECORD = "record.json"  # in a snapshot's folder; its process keeps it open
 EXIT = "exit"  # "CODE WHY", written by the keeper once no descendant is left
 
 # A FIFO that the keeper reads and the daemon writes. Each sees from it whether the other lives, so
@@ -18,6 +20,7 @@ FLUSH = b"f"  # copy what the worker has printed so far to the log, and count th
 DISCARD = b"k"  # stop without closing the envs, which live on in a copy
 
 STACK_SIGNAL = signal.SIGUSR2  # makes the worker write its stack to its log
+DISCARD_SIGNAL = 64  # SIGRTMAX. It makes the worker flush its files and die
 
 BELL = os.path.join("..", "..", "bell")  # a FIFO that wakes the daemon
 

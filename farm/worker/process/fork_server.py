@@ -35,7 +35,7 @@ def serve(
     while (seconds := nap()) is not None:
         ready = dict(poller.poll(1000 * seconds))
         if listener.fileno() in ready:
-            if birth := _start(listener, descriptors):
+            if birth := _start(listener, descriptors, of_snapshot=lifeline is None):
                 signal.signal(signal.SIGCHLD, on_child or signal.SIG_DFL)
                 if collecting:
                     gc.enable()
@@ -45,7 +45,7 @@ def serve(
     os._exit(0)
 
 
-def _start(listener: socket.socket, descriptors: Descriptors) -> Birth | None:
+def _start(listener: socket.socket, descriptors: Descriptors, *, of_snapshot: bool) -> Birth | None:
     command, fds = control_socket.receive_with_descriptors(listener)
     try:
         is_child = command is not None and len(fds) == 2 and not forkable.fork_bare()
@@ -60,7 +60,9 @@ def _start(listener: socket.socket, descriptors: Descriptors) -> Birth | None:
         listener.close()
         os.setsid()
         command_line.rewrite(command_line.KEEPER, command.folder)
-        keeper.fork_worker(command.folder, orders, control, command.orphan_timeout, descriptors.outputs)
+        keeper.fork_worker(
+            command.folder, orders, control, command.orphan_timeout, descriptors.outputs, of_snapshot
+        )
         command_line.rewrite(command_line.WORKER, command.folder)
         os.environ["FARM_SLOT"] = str(command.slot)
         descriptors.reopen()

@@ -5,18 +5,24 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import gc
+import io
 import os
 import stat
+import sys
 import threading
 import time
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from farm.worker.process import command_line, proc
 
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+# These hold nothing while they sleep: pygame's timer, and the one that gives back pyarrow's freed memory.
+_IDLE_THREADS = (b"SDLTimer", b"jemalloc_bg_thd")
+_UEVENTS = "15"  # NETLINK_KOBJECT_UEVENT
 _THREAD_EXIT_SECONDS = 0.05  # /proc still lists a thread for a moment after it has been joined
 _libc_fork = ctypes.PyDLL(None, use_errno=True).fork
 _output: tuple[int, ...] = ()  # the inode and device of the log
@@ -30,7 +36,8 @@ class Descriptors(NamedTuple):
     """Those that a copy must have of its own."""
 
     outputs: list[int]  # of the log
-    offsets: dict[int, int]  # of files that are being read
+    offsets: dict[int, int]  # of files and folders that are being read
+    logs: list[str]  # the paths of files that are being written, which the copies share
 
     def reopen(self) -> None:
         """A forked child shares each file's offset with its parent, until it has opened the file anew."""
@@ -61,19 +68,74 @@ def note_output() -> None:
     _output = os.fstat(2)[1:3]
 
 
-def inspect(own_descriptors: Collection[int], state_dir: Path) -> Descriptors:
-    """Raises `Unforkable` if there is outside state other than `own_descriptors` and status blocks."""
+def inspect(own_descriptors: Collection[int], state_dir: Path, *, trusted: bool = False) -> Descriptors:
+    """Unless `trusted`, raises `Unforkable` for outside state beyond `own_descriptors` and status blocks."""
     ours = os.path.realpath(state_dir / "workers") + os.sep
-    _check_children()
-    _check_detached()
-    _check_mappings(ours)
-    found = Descriptors([], {})
-    for fd in sorted(set(map(int, os.listdir("/proc/self/fd"))) - set(own_descriptors)):
-        with contextlib.suppress(FileNotFoundError):  # the listing's own descriptor
-            if not (path := os.readlink(f"/proc/self/fd/{fd}")).startswith(ours):
+    if not trusted:
+        _check_children()
+        _check_detached()
+        _quiet_tqdm()
+        _check_mappings(ours)
+    found = Descriptors([], {}, [])
+    for fd, path in _descriptors(own_descriptors):
+        if not path.startswith(ours):
+            with contextlib.suppress(*[Unforkable] * trusted):
                 _sort_descriptor(fd, path, found)
-    _check_threads()
+    if not trusted:
+        _check_threads()
     return found
+
+
+def has_socket(own_descriptors: Collection[int]) -> bool:
+    return any(path.startswith("socket:") for _, path in _descriptors(own_descriptors))
+
+
+def flush_files() -> None:
+    """What stayed in a buffer would be written once by each copy, or by none."""
+    writing = (fd for fd, _ in _descriptors(()) if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_WRONLY)
+    if any(stat.S_ISREG(os.fstat(fd).st_mode) for fd in writing):  # finding the objects takes milliseconds
+        for file in 2 * open_files():  # twice, since one may write to another
+            with contextlib.suppress(Exception):
+                if file.writable():
+                    file.flush()
+        ctypes.CDLL(None).fflush(None)
+
+
+def open_files() -> list[io.IOBase]:
+    """None of the template's."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    return [one for one in objects if type(one) in kinds]
+
+
+def _descriptors(own: Collection[int]) -> Iterator[tuple[int, str]]:
+    for fd in sorted(set(map(int, os.listdir("/proc/self/fd"))) - set(own)):
+        # All but the listing's own.
+        if os.path.lexists(link := f"/proc/self/fd/{fd}") and not _hears_of_devices(
+            path := os.readlink(link)
+        ):
+            yield fd, path
+
+
+def _hears_of_devices(path: str) -> bool:
+    """pygame has such a socket, on which the kernel would announce a new keyboard."""
+    rows = proc.read("self/net/netlink").decode().splitlines() if path.startswith("socket:") else ()
+    return any(row[1] == _UEVENTS and path == f"socket:[{row[-1]}]" for row in map(str.split, rows))
+
+
+def _quiet_tqdm() -> None:
+    """Its thread only refreshes slow bars, and its next bar starts another. Its lock is for children."""
+    if not (module := sys.modules.get("tqdm.std")):
+        return
+    for thread in threading.enumerate():
+        if isinstance(thread, module.TMonitor):
+            thread.exit()
+    shared, module.TqdmDefaultWriteLock.mp_lock = getattr(module.TqdmDefaultWriteLock, "mp_lock", None), None
+    kinds = [module.tqdm]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if shared in (locks := getattr(vars(kind).get("_lock"), "locks", [])):
+            locks.remove(shared)
 
 
 def _check_children() -> None:
@@ -103,18 +165,33 @@ def _check_mappings(ours: str) -> None:
 
 
 def _check_threads() -> None:
-    if names := [one.name for one in threading.enumerate() if one is not threading.current_thread()]:
-        raise Unforkable(f"another thread ({', '.join(names)})")
-    if len(os.listdir("/proc/self/task")) > 1:
-        # A library that is made for forking, such as OpenBLAS, ends its threads when a fork comes.
-        if not (pid := fork_bare()):
-            os._exit(0)
-        os.waitpid(pid, 0)
-        give_up = time.monotonic() + _THREAD_EXIT_SECONDS
-        while len(os.listdir("/proc/self/task")) > 1:
-            if time.monotonic() > give_up:
-                raise Unforkable("another thread, which a compiled library has started")
-            time.sleep(0.001)
+    if not _busy_threads():
+        return
+    # A library that is made for forking, such as OpenBLAS, ends its threads when a fork comes.
+    if not (pid := fork_bare()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+    give_up = time.monotonic() + _THREAD_EXIT_SECONDS
+    while busy := _busy_threads():
+        if time.monotonic() > give_up:
+            # Python's own list keeps a compiled library's thread after its end, so it only gives names.
+            names = {str(one.native_id): one.name for one in threading.enumerate()}
+            tid = busy[0]
+            native = f"{os.fsdecode(proc.name(f'self/task/{tid}'))}, which a compiled library has started"
+            raise Unforkable(f"another thread ({names.get(tid, native)})")
+        time.sleep(0.001)
+
+
+def _busy_threads() -> list[str]:
+    def is_idle(task: str) -> bool:
+        return proc.name(task) in _IDLE_THREADS and proc.stat(task)[:1] == [b"S"]
+
+    others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+    return sorted(tid for tid in others if not is_idle(f"self/task/{tid}"))
+
+
+def _is_locked(fd: int) -> bool:
+    return b"\nlock:" in proc.read(f"self/fdinfo/{fd}")
 
 
 def _sort_descriptor(fd: int, path: str, found: Descriptors) -> None:
@@ -123,14 +200,18 @@ def _sort_descriptor(fd: int, path: str, found: Descriptors) -> None:
         found.outputs.append(fd)
     elif stat.S_ISREG(facts.st_mode):
         mode = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-        with open(f"/proc/self/fdinfo/{fd}", "rb") as info:
-            if b"\nlock:" in info.read():
-                raise Unforkable(f"a lock on the file {path}")
+        if _is_locked(fd):
+            raise Unforkable(f"a lock on the file {path}")
         if mode == os.O_RDWR:
             raise Unforkable(f"a file that is open for both reading and writing ({path})")
-        if mode == os.O_RDONLY:  # a file that is only written is shared, so no copy overwrites another's part
+        if mode == os.O_RDONLY:
             found.offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
-    elif not stat.S_ISDIR(facts.st_mode) and path not in _STATELESS_DEVICES:
+        else:  # it stays shared, so no copy overwrites another's part
+            found.logs.append(path)
+    elif stat.S_ISDIR(facts.st_mode):
+        if not (_is_locked(fd) or fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH):  # an upload's folder is locked
+            found.offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
+    elif path not in _STATELESS_DEVICES:
         kind = (
             "socket" if stat.S_ISSOCK(facts.st_mode) else "pipe" if stat.S_ISFIFO(facts.st_mode) else "device"
         )

@@ -16,6 +16,7 @@ from farm.worker.process.fork_server import Birth
 from farm.worker.process.forkable import Descriptors
 
 _READY = b"."
+_TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 
 
 class Copied(BaseException):
@@ -34,6 +35,7 @@ def freeze(
 ) -> None:
     """Returns once the snapshot exists, or raises OSError."""
     generator, on_stop = random.getstate(), signal.getsignal(signal.SIGTERM)  # each fork changes both
+    timers = {which: signal.getitimer(which) for which in _TIMERS}  # and clears these
     ours, theirs = socket.socketpair()
     with ours, theirs, control_socket.listen(str(folder), control_socket.FORK_SERVER_BACKLOG) as listener:
         if pid := forkable.fork():
@@ -45,6 +47,7 @@ def freeze(
                 raise OSError(answer.decode(errors="replace") or "the fork died at once")
             return
         try:
+            command_line.set_role(command_line.SNAPSHOT)
             if forkable.fork_bare():  # so that the snapshot is not a child that the env could see
                 os._exit(0)
             _detach(folder, descriptors)
@@ -63,6 +66,8 @@ def freeze(
     os.close(record)
     random.setstate(generator)
     signal.signal(signal.SIGTERM, on_stop or signal.SIG_DFL)
+    for which, (seconds, interval) in timers.items():
+        signal.setitimer(which, seconds, interval)
     raise Copied(birth)
 
 

@@ -4,6 +4,7 @@ It is forked from the template or a snapshot, or else runs under `python -S -I`.
 library alone. It outlives the daemon.
 """
 
+import contextlib
 import ctypes
 import os
 import select
@@ -18,6 +19,10 @@ _LOW_BYTES, _LOW_LOG_BYTES = 2 << 20, 32 << 10  # logs leave the last of the dis
 _STOP_SECONDS = 2.0
 _STACK_SECONDS = 0.15
 _LONGEST_NAP = 3600.0
+_DISCARD_SECONDS = 0.5
+# A keeper that was forked from a snapshot holds all of its memory, and a new interpreter about 8 MiB.
+_SHED_BYTES, _SHED_SECONDS = 96 << 20, 1.0
+_PYTHON, _BOOT = sys.executable, os.path.normpath(os.path.join(__file__, "../../../boot.py"))
 _SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _libc_prctl = ctypes.CDLL(None).prctl
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -28,7 +33,7 @@ class Log:
         self._status = status
         self._path = os.path.join(folder, files.LOG)
         self._old_path = os.path.join(folder, files.OLD_LOG)
-        self._size = 0
+        self._size = os.path.getsize(self._path) if os.path.exists(self._path) else 0
 
     def write(self, data: bytes) -> None:
         try:
@@ -52,7 +57,9 @@ class Keeper:
         self._orphan_timeout = orphan_timeout
         self._status = status_block.open_block(folder)
         self._log = Log(folder, self._status)
-        self._memory = memory.Watch(pid, self._status) if self._status[status_block.MEMORY_LIMIT] else None
+        limited = self._status[status_block.MEMORY_LIMIT]
+        self._memory = memory.Watch(pid, self._status, folder) if limited else None
+        self._shed_at = float("inf")
         self._why = "died"
         self._code: int | None = None
         self._kill_at: float | None = None
@@ -68,9 +75,14 @@ class Keeper:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
-    def run(self) -> None:
+    def run(self, of_snapshot: bool = False) -> None:
+        if of_snapshot and memory.resident("self") > _SHED_BYTES:
+            self._shed_at = monotonic() + _SHED_SECONDS  # a planner's copies end sooner
         try:
+            self._reap()
             while self._code is None:
+                if monotonic() > self._shed_at:
+                    self._shed_memory()
                 self._wait(self._nap())
                 self._reap()
                 if self._code is None:
@@ -87,11 +99,26 @@ class Keeper:
         except OSError:
             pass
 
+    def _shed_memory(self) -> None:
+        """Goes on in a new interpreter, or a closed snapshot's memory would stay as long as its copy."""
+        self._shed_at = float("inf")
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        self._wait(0)
+        if self._code is None and self._kill_at is None and self._output >= 0:
+            for fd in (self._orders, self._output):
+                os.set_inheritable(fd, True)
+            words = (self._folder, self._orders, self._output, self._orphan_timeout, self._pid)
+            with contextlib.suppress(OSError):
+                os.execv(_PYTHON, [_PYTHON, "-S", "-I", _BOOT, command_line.KEEPER, *map(str, words)])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
     def _nap(self) -> float:
         """Until a deadline could pass at the soonest. A worker that sets a sooner one wakes us."""
         if self._kill_at:
             return 0.1
-        seconds = self._status[status_block.SHORTEST_SECONDS] or _LONGEST_NAP
+        seconds = min(
+            self._status[status_block.SHORTEST_SECONDS] or _LONGEST_NAP, self._shed_at - monotonic()
+        )
         if deadline := self._status[status_block.DEADLINE]:
             seconds = min(seconds, deadline - monotonic())
         if self._memory:
@@ -139,8 +166,8 @@ class Keeper:
         if files.EXPIRE in orders:
             self._expire(None)
         elif files.DISCARD in orders:
-            self._why = "stopped"
-            os.kill(self._pid, signal.SIGKILL)
+            self._why, self._kill_at = "stopped", monotonic() + _DISCARD_SECONDS
+            os.kill(self._pid, files.DISCARD_SIGNAL)
         elif files.STOP in orders:
             self._stop()
 
@@ -198,8 +225,16 @@ def _prctl(option: int, value: int) -> None:
     _libc_prctl(option, value, 0, 0, 0)
 
 
-def fork_worker(folder: str, orders: int, control: int, orphan_timeout: float, outputs: list[int]) -> None:
+def fork_worker(
+    folder: str,
+    orders: int,
+    control: int,
+    orphan_timeout: float,
+    outputs: list[int],
+    of_snapshot: bool = False,
+) -> None:
     """Makes this process a keeper, and returns only in its child, whose `outputs` then lead to the log."""
+    command_line.set_role(command_line.KEEPER)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until the keeper's handlers are in place
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -209,9 +244,10 @@ def fork_worker(folder: str, orders: int, control: int, orphan_timeout: float, o
         try:
             os.close(into)
             os.close(control)
-            Keeper(folder, orders, orphan_timeout, pid, output).run()
+            Keeper(folder, orders, orphan_timeout, pid, output).run(of_snapshot)
         finally:
             os._exit(0)  # at once: our end of the FIFO closing is what frees the slot
+    command_line.set_role(command_line.WORKER)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != keeper:
         os._exit(1)
@@ -241,8 +277,12 @@ def _kill_descendants() -> None:
 
 
 def main() -> None:
-    """For a worker in a fresh interpreter."""
-    folder, orders, control, orphan_timeout = sys.argv[1:]
+    """For a worker in a fresh interpreter, or for the running one of a keeper that has shed its memory."""
+    folder, orders, control, orphan_timeout, *running = sys.argv[1:]
+    if running:  # the third is then its output
+        command_line.set_role(command_line.KEEPER)
+        Keeper(folder, int(orders), float(orphan_timeout), int(running[0]), int(control)).run()
+        os._exit(0)
     fork_worker(folder, int(orders), int(control), float(orphan_timeout), [1, 2])
     arguments = (sys.argv[0], command_line.WORKER, folder, control, command_line.PADDING)
     os.execv(sys.executable, [sys.executable, "-u", *arguments])

@@ -1,15 +1,17 @@
-"""--worker-memory: a keeper's measure of its worker and of all that the worker has started.
+"""--worker-memory: a keeper's measure of its worker, its descendants and its automatic snapshots.
 
 The measure is PSS, which counts a shared page in equal parts for its sharers. Reading it makes the kernel
 walk a process's page tables, so it is read only when cheap counters say that the limit may be passed.
 The keeper imports this file, so it uses the standard library alone.
 """
 
+import contextlib
 import mmap
 import os
+import signal
 from time import monotonic, process_time, sleep
 
-from farm.worker.process import command_line, proc, status_block
+from farm.worker.process import command_line, files, proc, status_block
 
 _STEADY_SECONDS, _GROWING_SECONDS = 1.0, 0.1  # between two looks
 _GROWTH = 0.01  # of the limit, from one look to the next
@@ -21,7 +23,8 @@ _MOST_NEW_PIDS = 2000  # with more, listing /proc is quicker than trying each
 
 
 class Watch:
-    def __init__(self, worker: int, status: "memoryview[float]") -> None:
+    def __init__(self, worker: int, status: "memoryview[float]", folder: str) -> None:
+        self._folder = folder
         self.next_look = monotonic() + _GROWING_SECONDS
         self._status, self._limit = status, status[status_block.MEMORY_LIMIT]
         self._family = _Family(worker)
@@ -39,7 +42,7 @@ class Watch:
             # Twice: a page counts double while a child starts by vfork, or if one exits as we read.
             if self._measure(now) > self._limit:
                 sleep(_CONFIRM_SECONDS)
-                if (used := self._measure(now)) > self._limit:
+                if self._measure(now) > self._limit and (used := self._give_up_snapshots()) > self._limit:
                     status[status_block.MEMORY_USED] = used
                     return True
         except OSError:
@@ -50,16 +53,35 @@ class Watch:
             status[status_block.MEMORY_QUESTION] = 0
         return False
 
+    def _give_up_snapshots(self) -> int:
+        """Ends the oldest, which can make room unless the worker is too large by itself. Gives its PSS."""
+        snapshots = self._snapshots()
+        used = sum(_pss(pid) for pid in self._counters if pid not in snapshots)
+        if snapshots and used <= self._limit:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(snapshots[0], signal.SIGKILL)  # the daemon clears its folder away
+        return used
+
+    def _snapshots(self) -> list[int]:
+        try:
+            with open(os.path.join(self._folder, files.BASES)) as file:
+                lines = [line.rstrip("\n").partition(" ") for line in file if line.endswith("\n")]
+        except FileNotFoundError:
+            return []
+        records = {int(pid): proc.identity(os.path.join(folder, files.RECORD)) for pid, _, folder in lines}
+        return [pid for pid, record in records.items() if record in proc.open_files(pid)]
+
     def _measure(self, now: float) -> int:
         """The PSS if it is above the limit, and otherwise some bound on it that is not."""
         counters, before = self._family.counters(), self._counters
+        counters |= {pid: (resident(pid), 0) for pid in self._snapshots()}
         for pid, (rss, faults) in counters.items():
             old_rss, old_faults = before.get(pid, (0, 0))
             # A write to a shared page raises the PSS and not the RSS, but it is a page fault.
             self._at_most += max(rss - old_rss, 0) + max(faults - old_faults, 0) * mmap.PAGESIZE
         self._counters = counters
-        if (resident := sum(rss for rss, _ in counters.values())) <= self._limit:
-            self._at_most = resident
+        if (total := sum(rss for rss, _ in counters.values())) <= self._limit:
+            self._at_most = total
         elif self._at_most > self._limit or now > self._pss_expires:
             self._at_most, self._pss_expires = sum(map(_pss, counters)), now + _PSS_SECONDS
         return self._at_most
@@ -118,4 +140,8 @@ def _pss(pid: int) -> int:
     """The RSS stands in for a process that hides its mappings."""
     if kilobytes := proc.read(f"{pid}/smaps_rollup").partition(b"\nPss:")[2].split(None, 1):
         return int(kilobytes[0]) << 10
+    return resident(pid)
+
+
+def resident(pid: int | str) -> int:
     return int(stat[proc.RSS]) * mmap.PAGESIZE if (stat := proc.stat(pid)) else 0

@@ -1,5 +1,6 @@
 """Reads what /proc says about processes. The keeper imports this file too."""
 
+import contextlib
 import os
 
 # Indices into `stat`.
@@ -21,6 +22,26 @@ def read(path: str) -> bytes:
 def stat(pid: int | str) -> list[bytes]:
     """The fields of /proc/PID/stat that follow the process's name."""
     return read(f"{pid}/stat").rpartition(b")")[2].split()
+
+
+def name(pid: int | str) -> bytes:
+    return read(f"{pid}/stat").partition(b"(")[2].rpartition(b")")[0]
+
+
+def open_files(pid: int) -> set[tuple[int, ...]]:
+    """The inode and device of each. They tell which process it is, since a pid may have become another's."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            found.add(identity(f"/proc/{pid}/fd/{fd}"))
+    return found - {()}
+
+
+def identity(path: str) -> tuple[int, ...]:
+    try:
+        return os.stat(path)[1:3]
+    except OSError:
+        return ()
 
 
 def arguments(pid: int) -> list[str]:

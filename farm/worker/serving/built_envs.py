@@ -8,7 +8,9 @@ import importlib
 import math
 import os
 import random
+import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +18,21 @@ from msgspec.structs import replace
 
 from farm.worker import permissions
 from farm.worker.config import Assignment, Config
-from farm.worker.envs import building, env_warnings, event_loop, known, setting_up, user_modules
+from farm.worker.envs import (
+    building,
+    env_warnings,
+    event_loop,
+    films,
+    known,
+    setting_up,
+    user_modules,
+    versions,
+)
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Env, Simulator
 from farm.worker.envs.stand_ins import with_stand_ins
 from farm.worker.process import console, files, status_block, token_files, turns
+from farm.worker.process.outside_state import Role
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm.worker.serving.host import Host
@@ -31,6 +43,7 @@ from farm_client.protocol.errors import Failure, NotAllowed, ProtocolError, Unkn
 from farm_client.protocol.messages import Build, Description, Recipe, Surroundings, fields, parse
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import dumps, loads
+from farm_client.support import changed_globals
 
 
 class BuiltEnvs:
@@ -54,6 +67,9 @@ class BuiltEnvs:
         self._recipes: list[bytes] = []  # of those, and of any that are still to be built
         self._warm = assignment.warm  # the env to build ahead of each lease
         self._tainted = False  # code that we don't know has run here
+        self._has_holders_code, self._checksum = False, 0
+        self._installed = _installed(sys.path)
+        self._unpickled = permissions.unpickled  # as the last build left it
         self._is_copy = self._is_set_up = False
         self._rollouts: Rollouts | None = None
         self._code: str | None = None
@@ -92,6 +108,15 @@ class BuiltEnvs:
                 if wrapper.code and not permissions.names_module(config, module):
                     permissions.check_code(config, "a wrapper")
 
+    def may_serve(self, recipes: int) -> bool:
+        """Before a lease, given its recipes' checksum. Not if packages have been installed since it started.
+
+        A holder's code may change how any env behaves, so --reuse keeps it only for the very same envs.
+        """
+        if not (self._has_holders_code and self._checksum):
+            self._checksum = recipes
+        return recipes in (0, self._checksum) and self._installed == _installed(self._installed)
+
     def import_modules(self) -> None:
         config = self._config
         if config.imports:
@@ -120,11 +145,13 @@ class BuiltEnvs:
         if code and not setting_up.use_code(config, uploads / code):
             return False
         self._is_set_up, self._code = True, code
+        self._tainted = self._tainted or bool(code)
         return True
 
     def prepare(self, env: str | None) -> bool:
         """Builds a listed env ahead of need. Returns whether the env may share a process."""
         user_modules.before_importing()
+        self._tainted = self._tainted or self._imports_for_holder(env)
         source = building.find(self._config, Recipe(env))
         user_modules.record(self._config)
         if env in self._config.envs and not self._simulators:
@@ -142,11 +169,14 @@ class BuiltEnvs:
         if (wanted := [recipes[data] for data in build.recipes]) != self._recipes:
             self._close_kept()
             self._build(wanted, build.timeout)
+        for simulator in self._simulators if build.vacant else ():
+            films.count_on(simulator.env)
+            films.keep_others(simulator.env, lambda: self.snapshots.envs.replaying)
         _check_spaces([simulator.env for simulator in self._simulators])
         context = Context(
             config, self._status, self._progress, self._recycle_rule, build, exact=self._exact()
         )
-        self.host = Host(self._simulators, context, vacant=build.vacant)
+        self.host = self.snapshots.envs.host = Host(self._simulators, context, vacant=build.vacant)
         if config.own_process:
             env_warnings.send_to(context.pass_on)
             console.label_by(self._status if count > 1 else None)
@@ -181,6 +211,7 @@ class BuiltEnvs:
             self._exact(),
             self._code,
             user_modules.versions(),
+            versions.of(self._simulators),
         )
 
     def end_lease(self, lease: str, timeout: float) -> tuple[bool, list[Failure]]:
@@ -188,14 +219,19 @@ class BuiltEnvs:
         status = self._status
         used, self.host, self.schedule, self._rollouts = self.host is not None, None, None, None
         failed = status[status_block.PHASE] == status_block.BUILDING
+        changed = permissions.unpickled != self._unpickled or any(
+            one.carryover.reached for one in self._simulators
+        )
         # In this order: the daemon takes a worker whose lease has ended and that is not CLEARING for free.
         status[status_block.PHASE] = status_block.CLEARING
         status[status_block.ENDED] = status_block.tag(lease)
         if used and self._config.own_process:
             user_modules.record(self._config)  # those that it imported as it ran
             env_warnings.forget_holder()
-        due = self._is_copy or self._recycle_rule.is_due(0)
+        is_copy = self._is_copy or self.snapshots.watch.role is not Role.ORIGINAL
+        due = is_copy or (changed and self._config.own_process) or self._recycle_rule.is_due(0)
         if not (due or failed) and (self._config.reuse or not used):
+            self.snapshots.envs.host = None
             return True, []
         failures = self.close(timeout)
         if self._config.own_process:
@@ -217,6 +253,8 @@ class BuiltEnvs:
                 traceback.print_exc()
                 failures.append(Failure.of(error, index))
         event_loop.cancel_tasks()
+        self.snapshots.envs.host = None
+        self.snapshots.watch.forget()
         self._status[status_block.INDEX] = -1
         return failures
 
@@ -232,6 +270,13 @@ class BuiltEnvs:
             with contextlib.suppress(OSError):
                 os.write(2, files.lease_end(lease))
 
+    def _imports_for_holder(self, env: str | None) -> bool:
+        module = (env or "").rpartition(":")[0]
+        named = env in self._config.envs or permissions.names_module(
+            self._config, module, "ale_py", "minigrid"
+        )
+        return bool(module and self._config.allow_code and not named)
+
     def _exact(self) -> bool:
         return all(simulator.carryover.exact for simulator in self._simulators)
 
@@ -243,6 +288,8 @@ class BuiltEnvs:
     def _build(self, recipes: list[bytes], timeout: float) -> None:
         config, status = self._config, self._status
         status[status_block.PHASE], self._recipes = status_block.BUILDING, recipes
+        self.snapshots.watch.given = b"".join(set(recipes))
+        changed_globals.undo()
         user_modules.before_importing()
         tell_holder = functools.partial(self._progress.renew, math.inf)
         with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, status, tell_holder):
@@ -254,11 +301,19 @@ class BuiltEnvs:
                 try:
                     simulator = building.build_simulator(config, recipe)
                 except (UnknownEnv, NotAllowed):
-                    self._tainted = tainted or (config.allow_code and recipe.python is not None)
+                    ran_code = config.allow_code and recipe.python is not None
+                    self._tainted = tainted or ran_code or self._imports_for_holder(recipe.env)
                     raise
                 self._simulators.append(simulator)
-                self._tainted = tainted or recipe.python is not None or not known.is_known(simulator.env)
+                self._has_holders_code |= recipe.python is not None or self._imports_for_holder(recipe.env)
+                self._tainted = tainted or self._has_holders_code or not known.is_known(simulator.env)
+        self.snapshots.watch.built, self._unpickled = True, permissions.unpickled
         user_modules.record(config)
+
+
+def _installed(path: Iterable[str]) -> dict[str, int]:
+    """When each folder of packages last changed, which it does with every install or upgrade."""
+    return {one: os.stat(one).st_mtime_ns for one in path if one.endswith("-packages") and os.path.isdir(one)}
 
 
 def _check_spaces(envs: list[Env]) -> None:

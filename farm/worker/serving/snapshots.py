@@ -9,12 +9,21 @@ from pathlib import Path
 from time import monotonic
 
 from farm.worker.config import Config
-from farm.worker.envs import event_loop
-from farm.worker.process import forkable, freezing, snapshot_files, token_files
-from farm.worker.process.snapshot_files import FOR_REPLAY
+from farm.worker.envs import event_loop, films, known
+from farm.worker.process import (
+    files,
+    forkable,
+    freezing,
+    outside_state,
+    snapshot_files,
+    status_block,
+    token_files,
+)
+from farm.worker.process.outside_state import FORKABLE, REPLAYABLE, Role
+from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
 from farm.worker.serving.host import Host
 from farm_client.protocol import messages
-from farm_client.protocol.errors import CannotSnapshot
+from farm_client.protocol.errors import CannotCopy, CannotSnapshot
 from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES
 
 # A replay starts from a new snapshot once the calls since the last have taken this long, or this much room.
@@ -23,9 +32,42 @@ _MOST_OVERHEAD = 0.02  # but a large process, whose fork is slow, is not forked 
 _FORK_SECONDS = 10.0  # the least deadline for a snapshot: a call_timeout may be chosen for quick steps alone
 
 
+class _Envs:
+    """The worker's envs, as the watch on their outside state knows them."""
+
+    def __init__(self, outdate_snapshots: Callable[[str], None]) -> None:
+        self.host: Host | None = None
+        self.refusals: list[str] = []  # during a replay
+        self.outdate_snapshots = outdate_snapshots
+
+    @property
+    def replaying(self) -> bool:
+        return self.host is not None and self.host.context.replaying
+
+    def vouch(self, word: str) -> bool:
+        """Gymnasium's own envs need not, if they are packed with one that does."""
+        envs = [one.env for one in self.host.envs] if self.host else []
+        words = [env.has_wrapper_attr(word) and env.get_wrapper_attr(word) is True for env in envs]
+        return any(words) and all(said or known.is_known(env) for said, env in zip(words, envs, strict=True))
+
+    def refuse(self, error: CannotSnapshot) -> None:
+        if self.host:
+            index = max(int(self.host.status[status_block.INDEX]), 0)
+            if self.replaying:
+                self.host.envs[index].digest += 1
+                self.refusals = self.refusals or [str(error)]
+            else:
+                self.host.context.fail(error, index)
+
+
 class Snapshots:
     def __init__(self, folder: str, config: Config, own_descriptors: Callable[[], set[int]]) -> None:
         self._state = Path(folder).parents[1]
+        self.envs = _Envs(self._outdate)
+        self.watch = outside_state.Watch(self.envs)
+        if config.own_process:
+            self.watch.install()
+        self._bases_file = Path(folder, files.BASES)
         self._config, self._own_descriptors = config, own_descriptors
         self.status_then: list[float] = []  # the status block at the last snapshot, for its copies
         self._lease, self._worker, self._token = "", "", token_files.OWN
@@ -41,7 +83,7 @@ class Snapshots:
         """With no env here. What a closed one has left behind, such as a thread, would hinder the next."""
         try:
             return not self._config.own_process or bool(self._inspect())
-        except forkable.Unforkable:
+        except (forkable.Unforkable, CannotSnapshot):
             return False
 
     def take(self, host: Host, keep: float | None, key: str) -> str:
@@ -50,7 +92,27 @@ class Snapshots:
         def check_room() -> None:
             snapshot_files.check_room(self._root, self._token, self._config.max_snapshots)
 
-        return self._take(host, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
+        try:
+            return self._take(host, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
+        except CannotSnapshot as error:
+            if not (act := self.watch.fixed_place(connected=self._is_connected())):
+                raise
+            word = REPLAYABLE if act.startswith("connects") else FORKABLE
+            raise CannotCopy(
+                f"{error}. Nor can a copy be rebuilt from its history, since it {act} and a copy would too. "
+                f"The env is unharmed. {outside_state.remedy(word)}"
+            ) from None
+
+    def after_replay(self, host: Host) -> None:
+        """Its warnings, which come only now since a replay drops its envs' own."""
+        if self.watch.role is Role.ORIGINAL and (act := self.watch.repeated(connected=self._is_connected())):
+            host.context.warn(
+                f"{act}, and its replay has done so again. The results were checked, but what is kept there "
+                f"may now be there twice, unless a reset clears it. "
+                f"If one does, set {REPLAYABLE} = True on the env."
+            )
+        while self.envs.refusals:
+            host.context.warn(f"could not be replayed: {self.envs.refusals.pop(0)}")
 
     def take_for_replay(self, host: Host, unconfirmed: int = 0) -> None:
         """The last one that the holder knows stays too, since later replies may never arrive.
@@ -82,8 +144,40 @@ class Snapshots:
     def _root(self) -> Path:
         return self._state / "snapshots"
 
+    def _descriptors(self) -> set[int]:
+        return self._own_descriptors() | event_loop.descriptors() | self.watch.descriptors()
+
+    def _is_connected(self) -> bool:
+        return self._config.own_process and forkable.has_socket(self._descriptors())
+
     def _inspect(self) -> forkable.Descriptors:
-        return forkable.inspect(self._own_descriptors() | event_loop.descriptors(), self._state)
+        trusted = self.envs.vouch(FORKABLE)
+        descriptors = forkable.inspect(self._descriptors(), self._state, trusted=trusted)
+        if not trusted and (act := self.watch.state()):
+            raise CannotSnapshot(
+                f"it {act}, which a fork would share (if that is harmless, set {FORKABLE} = True on the env)"
+            )
+        return descriptors
+
+    def _outdate(self, act: str) -> None:
+        """The lease's snapshots lack what the env is about to change outside."""
+        why = f"its env {act}, which no snapshot holds. If that is harmless, set {FORKABLE} = True on the env"
+        for kind in (FOR_USER, FOR_REPLAY):
+            for name in snapshot_files.names(self._root, kind + self._lease[:8]):
+                snapshot_files.end(self._root / name, why)
+
+    def _list_bases(self) -> None:
+        """For the keeper, which counts them towards --worker-memory."""
+        folders = [
+            self._root / name for name in snapshot_files.names(self._root, FOR_REPLAY + self._lease[:8])
+        ]
+        records = [(record, folder) for folder in folders if (record := snapshot_files.read(folder))]
+        with contextlib.suppress(OSError):
+            self._bases_file.write_text(
+                "".join(
+                    f"{one.pid} {folder}\n" for one, folder in sorted(records, key=lambda pair: pair[0].taken)
+                )
+            )
 
     def _take(self, host: Host, snapshot_id: str, keep: float | None, check_room: Callable[[], None]) -> str:
         config = self._config
@@ -96,7 +190,19 @@ class Snapshots:
             folder.mkdir(0o700)
             token_files.write_owner(folder, self._token.id)
             check_room()
+            for env in host.envs:
+                films.keep_others(env.env, lambda: self.envs.replaying)
+            forkable.flush_files()
+            self.watch.before_fork()
             freezing.freeze(folder, snapshot_id, keep, config.orphan_timeout, descriptors)
+        except freezing.Copied as copied:
+            # A replay's copy takes the place of a dead worker, and so has no original to share with.
+            if snapshot_id.startswith(FOR_USER):
+                self.watch.become(Role.FORK, descriptors.logs)
+            self._bases_file = Path(copied.birth.folder, files.BASES)
+            if config.worker_memory and snapshot_id.startswith(FOR_REPLAY):
+                self._list_bases()
+            raise
         except Exception as error:
             snapshot_files.end(folder, None)
             host.context.progress.renew(left)
@@ -107,6 +213,8 @@ class Snapshots:
             if isinstance(error, OSError):
                 raise CannotSnapshot(f"its process could not be forked ({error.strerror or error})") from None
             raise
+        if config.worker_memory and snapshot_id.startswith(FOR_REPLAY):
+            self._list_bases()
         host.context.progress.renew(left)
         return snapshot_id
 
