@@ -16,7 +16,7 @@ class Carryover:
         self.exact = forgetful.is_forgetful(env)  # a checkpoint holds all of it
         self.spoiled_by = ""  # what a holder did to end that
         self.assigned: list[str] = []  # attributes that a holder has set, latest last
-        self.reached = False  # a holder has called or set a dotted name, which may lead to a class or a module
+        self.reached = False  # a holder has called or set a dotted name, which may lead to a module
         self._env = env
 
     def note_call(self, name: str) -> None:
