@@ -12,7 +12,8 @@ A program is one line of text: a setting, and then operations and faults.
 | language.py    | Programs as text: declaring their words, parsing and simplifying them       |
 | writing.py     | The program of a seed                                                       |
 | striking.py    | When faults strike, and Ctrl-C                                              |
-| trainer.py     | Runs one program, and decides whether it has failed                         |
+| trainer.py     | Runs one program, and looks for what it has left behind                     |
+| pair.py        | A remote env and its twin, and the verdict on each result                   |
 | clients.py     | Each kind of remote env and its twin, behind the same few methods           |
 | twins.py       | The local envs, which also play rollouts                                    |
 | simulators.py  | What runs on the farm: an env, a game and policies                          |

@@ -69,7 +69,7 @@ class Lane:
         self._set_up(program.setting)
         self._log.seek(self._log.truncate(0))
         trainer = Trainer(program, self._sites, self._watchdog)
-        self._watchdog.is_excused = lambda: trainer.faults.under_way  # each has a deadline of its own
+        self._watchdog.is_excused = lambda: trainer.faults.under_way
         outcome = trainer.run()
         self._watchdog.expect(None)
         if "Traceback" in (logged := "".join(site.new_log() for site in self._sites)):

@@ -109,22 +109,24 @@ def rollouts(pair, count, length, in_flight, learns, recurrent, sampled):
 @operation(3, when=vector, segments=(1, 12), on_farm=(False, True))
 def collect(pair, segments, on_farm):
     """The collector runs ahead of its reader, so afterwards the envs start afresh."""
-    policy, locals_ = twins.Policy(), copy.deepcopy(pair.twin.envs)
-    seen = [env.reset(seed=index)[0] for index, env in enumerate(locals_)]
-    with farm_client.collect(
-        pair.remote, policy if on_farm else lambda x: policy.function(x)[0], 4, seed=0
-    ) as run:
+    policy, envs = twins.Policy(), copy.deepcopy(pair.twin.envs)
+    seen = [env.reset(seed=index)[0] for index, env in enumerate(envs)]
+
+    def act(observations):
+        return policy.function(observations)[0]
+
+    with farm_client.collect(pair.remote, policy if on_farm else act, 4, seed=0) as collector:
         for _ in range(segments):
-            segment = pair.insist(run.get)
+            segment = pair.insist(collector.get)
             index, rows = segment.env_id, []
             for _ in range(len(segment)):
-                action = policy.function(seen[index][None])[0][0]
-                following, reward, *flags, _ = locals_[index].step(action)
+                (action,) = act(seen[index][None])
+                following, reward, *flags, _ = envs[index].step(action)
                 rows.append((seen[index], action, np.float64(reward)))
-                seen[index] = locals_[index].reset()[0] if any(flags) else following
+                seen[index] = envs[index].reset()[0] if any(flags) else following
             actual = [*zip(segment.observations, segment.actions, segment.rewards, strict=True)]
             end = [segment.next_observation, segment.terminated, segment.truncated]
-            pair.compare((actual, end), (rows, [following, *flags]), len(segment), announced=True)
+            pair.compare((actual, end), (rows, [following, *flags]), len(segment), restarts=True)
     pair.reset(pair.setting.seed)
 
 

@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import threading
+import time
 import traceback
 from collections import Counter
 
@@ -16,6 +17,7 @@ from programs import clients
 
 log = logging.getLogger("programs")
 CLIENT = os.path.dirname(farm_client.__file__)
+LONGEST_REPAIR = 90  # seconds
 
 
 class Interrupted(KeyboardInterrupt):
@@ -55,13 +57,15 @@ class Faults:
         self.deaths = []  # the lease of each worker that one has ended, or None for all at once
         self.allowances = set()  # what else the manual allows after them
         self._landed, self._armed, self._threads = Counter(), [], []
-        self._messages, self._lock = 0, threading.Lock()
+        self._messages, self._struck_at, self._lock = 0, 0.0, threading.Lock()
         for site in sites:
             site.link.on_message = lambda: self._advance(1)
 
     @property
     def under_way(self):
-        return any(thread.is_alive() for thread in self._threads)
+        """Whether one may still be holding the trainer up."""
+        recent = time.monotonic() < self._struck_at + LONGEST_REPAIR
+        return recent and any(thread.is_alive() for thread in self._threads)
 
     def arm(self, line):
         with self._lock:
@@ -90,6 +94,7 @@ class Faults:
             struck.wait()
 
     def _strike(self, line, struck):
+        self._struck_at = time.monotonic()
         arguments = {name: value for name, value in line.arguments.items() if name != "after"}
         site = max(self.sites, key=lambda one: len(one.workers())) if self.sites[1:] else self.sites[0]
         for landed in line.word.function(self, site, **arguments):
