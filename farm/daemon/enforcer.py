@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import os
 import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from dataclasses import dataclass
 import psutil
 
 from farm.daemon.process import Process
-from farm.worker.process import command_line
+from farm.worker.process import command_line, files, proc
 
 # What follows an order, and after how long. A close that is within its deadline puts off all but the first.
 _WAKE_SECONDS, _KILL_SECONDS, _STUCK_SECONDS, _GIVE_UP_SECONDS = 2.0, 10.0, 13.0, 18.0
@@ -70,18 +68,12 @@ class Enforcer:
 
 
 def _keepers(workers: Mapping[str, Process]) -> Iterator[tuple[str, psutil.Process]]:
-    """By their command lines, since a stored pid may have become a stranger's."""
-    for pid in psutil.pids() if workers else ():
-        with contextlib.suppress(psutil.Error, OSError):
-            candidate = psutil.Process(pid)
-            for module, folder in itertools.pairwise(candidate.cmdline()):
-                name = os.path.basename(folder)
-                if (
-                    module == command_line.KEEPER
-                    and name in workers
-                    and workers[name].folder.samefile(folder)
-                ):
-                    yield name, candidate
+    """By the FIFOs that they read, since a stored pid may have become a stranger's."""
+    names = {proc.identity(str(worker.folder / files.ORDERS)): name for name, worker in workers.items()}
+    for pid in filter(command_line.outlives_worker, psutil.pids() if workers else ()):
+        for fifo in proc.open_files(pid) & names.keys():
+            with contextlib.suppress(psutil.Error):
+                yield names[fifo], psutil.Process(pid)
 
 
 def _kill_tree(keeper: psutil.Process) -> None:

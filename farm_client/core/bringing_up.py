@@ -145,6 +145,8 @@ class _Attempt:
         lease, stream = self._lease, self._lease.streams[0]
         if not self._plan[None]:
             lease.reseed()
+        if self._saved:
+            lease.build = replace(lease.build, copy=True)
         try:
             yield from asking.build(lease, vacant=True)
         except LACKING as error:
@@ -224,6 +226,8 @@ def _run_again(lease: Lease, starts: dict[int, int], seconds: float) -> Procedur
     entries = [entry for entry in lease.journal.entries if entry[0].number >= first]
     # The first chunk is empty. It waits for the worker, and gives the digests if there is nothing to replay.
     _, notes = yield from connecting.exchange(stream, lease.request(Op.REPLAY, starts, []), stream.timeout)
+    for text in notes.warnings if notes else ():
+        lease.warn_once(text)
     began = now = yield NOW
     done, size, report_after, quickest = 0, 1, _FIRST_REPORT_SECONDS, _CHUNK_SECONDS
     while done < len(entries):
@@ -238,6 +242,8 @@ def _run_again(lease: Lease, starts: dict[int, int], seconds: float) -> Procedur
         frames, allowed, _ = zip(*entries[done : done + size], strict=True)
         request = lease.request(Op.REPLAY, starts, [(f.number, f.op, *f.message) for f in frames])
         _, notes = yield from connecting.exchange(stream, request, max(allowed))
+        for text in notes.warnings if notes else ():
+            lease.warn_once(text)
         before, now, done = now, (yield NOW), done + len(frames)
         quickest = min(quickest, now - before)  # the round trip, which a smaller chunk would not save
         size = (

@@ -105,7 +105,7 @@ class Lease:
         self.build, self.options, self.first = build, options, first
         self.description: Any = None  # with the spaces that one env has now
         self.as_built: Any = None  # the same, with those that its constructor gave it
-        self.streams = [Stream(farm, grant, options)]  # the newest first; there are more while envs move
+        self.streams = [Stream(farm, grant, options, build.recipes)]  # newest first; more while envs move
         self.calls: deque[Call] = deque()  # the oldest is in flight
         self.workers = deque([(farm, grant.worker, grant.lease[:8])], _REMEMBERED_WORKERS)  # for their logs
         self.modules: dict[str, int] = {}  # as in the description of its latest build
@@ -421,7 +421,7 @@ class Lease:
 
     def switch(self, farm: Any, grant: Grant, *, overlap: bool = False) -> Stream:
         """Turns to a new worker. With `overlap`, each env stays on its old one until its next reset."""
-        stream, newest = Stream(farm, grant, self.options), self.streams[0]
+        stream, newest = Stream(farm, grant, self.options, self.build.recipes), self.streams[0]
         self._left_behind = dict.fromkeys(range(self.size), newest) | self._left_behind if overlap else {}
         self.workers.append((farm, grant.worker, grant.lease[:8]))
         self.streams = [stream, *self.streams] if overlap else [stream]

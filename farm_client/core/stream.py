@@ -5,6 +5,8 @@ has seen with its reply. So sending a request again on a new connection never ru
 """
 
 import secrets
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from farm_client.core.options import Options
@@ -22,7 +24,8 @@ NO_DEADLINE = 1e9  # seconds; a farm that grants this cannot end a call, so we d
 
 
 class Stream:
-    def __init__(self, farm: Any, grant: Grant, options: Options) -> None:
+    def __init__(self, farm: Any, grant: Grant, options: Options, recipes: Sequence[bytes] = ()) -> None:
+        self._recipes = zlib.crc32(b"".join(recipes))
         self.farm, self.grant, self.options = farm, grant, options
         asked = options.call_timeout if grant.call_timeout < NO_DEADLINE else None
         self.timeout = float(asked or grant.call_timeout)
@@ -106,7 +109,7 @@ class Stream:
     def hello(self) -> Frame:
         resume = self.connection is not None
         compress, set_up = self.options.compress, self.options.set_up
-        hello = Hello(self.grant.lease, self._holder, resume, self.timeout, compress, set_up)
+        hello = Hello(self.grant.lease, self._holder, resume, self.timeout, compress, set_up, self._recipes)
         return Frame(Op.HELLO, 0, encode(fields(hello)))
 
     def connect(self, connection: Any) -> None:

@@ -15,7 +15,7 @@ from farm_client.farms.fleet import Fleet, Need
 from farm_client.launch import opening
 from farm_client.launch.opening import FleetDriver
 from farm_client.protocol import limits
-from farm_client.protocol.errors import CannotSnapshot, FarmError
+from farm_client.protocol.errors import CannotCopy, CannotSnapshot, FarmError
 from farm_client.protocol.messages import Build, Op, parse, snapshot_id
 from farm_client.protocol.values import decode, encode
 from farm_client.support.parallel import in_parallel
@@ -120,6 +120,8 @@ def refusal(call: Call) -> FarmError | None:
     lease, error = call.lease, next(iter(call.errors), None)
     if not isinstance(error, CannotSnapshot):
         return error
+    if isinstance(error, CannotCopy):
+        return CannotSnapshot(*error.args)
     if call.results and call.results[0].history:
         return None
     remedy = "Raise journal_bytes" if lease.build.track else "Make it with on_crash='replay'"

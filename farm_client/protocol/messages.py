@@ -94,6 +94,7 @@ class Hello(Struct, frozen=True):
     timeout: float
     compress: bool | Literal["auto"]
     set_up: str = ""  # stands for what its SET_UP will ask. A process is only ever set up in one way
+    recipes: int = 0  # a checksum of those that its BUILD will have, if it has any
 
     def __repr__(self) -> str:  # debuggers and crash reporters show locals, and the whole id is a secret
         return f"Hello({self.lease[:8]!r}...)"
@@ -139,6 +140,7 @@ class Build(Struct, frozen=True):
     vacant: bool = False  # the envs wait for a RESTORE, LOSE or CONTINUE
     journal_bytes: int = JOURNAL_BYTES  # of the holder's journal
     versions: dict[str, str] = {}  # of the simulator, which every further build must have too
+    copy: bool = False  # they are rebuilt from another env's history, and must not write where that one does
 
 
 class Description(Struct, frozen=True):

@@ -165,7 +165,8 @@ class BuiltEnvs:
         limits.check("The number of envs in a worker", count, limits.ENVS_PER_WORKER, "Use more.")
         if not count:
             raise ProtocolError("A build needs at least one recipe.")
-        recipes = {data: self._with_id(data) for data in set(build.recipes)}
+        recipes, watch = {data: self._with_id(data) for data in set(build.recipes)}, self.snapshots.watch
+        watch.role = Role.REBUILT if build.copy else watch.role
         if (wanted := [recipes[data] for data in build.recipes]) != self._recipes:
             self._close_kept()
             self._build(wanted, build.timeout)

@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 
 from farm.worker.envs.kinds.interface import NoPicture
+from farm.worker.process.outside_state import Role, Watch
 from farm.worker.serving.host import Host
 
 TAKEN = b"."
@@ -32,7 +33,7 @@ SECONDS = 15
 _LONGEST_SIDE = 1024
 
 
-def send(host: Host | None, index: int, sock: socket.socket) -> None:
+def send(host: Host | None, index: int, sock: socket.socket, watch: Watch) -> None:
     """Returns once the copy exists. It is the keeper's child, unseen by the env and --recycle-memory."""
     with sock, contextlib.suppress(OSError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about forking with threads: at worst the copy hangs till its alarm
@@ -43,6 +44,7 @@ def send(host: Host | None, index: int, sock: socket.socket) -> None:
         try:
             if not os.fork():
                 _isolate(sock)
+                watch.become(Role.DRAWING)
                 sock.sendall(_answer(host, index))
         finally:
             os._exit(0)

@@ -113,8 +113,10 @@ def _reply_for_built(built: BuiltEnvs, results: list[Any]) -> Outgoing:
     return replies.values(built.host, results) if built.host else encode_reply(results)
 
 
-def _replay(host: Host, request: arguments.Replay) -> list[Any]:
-    return recovery.replay(host, request, _run_again)
+def _replay(built: BuiltEnvs, request: arguments.Replay) -> list[Any]:
+    recovery.replay(host := _host_of(built), request, _run_again)
+    built.snapshots.after_replay(host)
+    return []
 
 
 def _run_again(host: Host, op: int, message: Message) -> Any:
@@ -147,7 +149,7 @@ _REQUESTS: dict[int, Request] = {
     Op.SET: Request(reader(arguments.Set), attributes.assign, replies.values),
     Op.SPACE: Request(reader(arguments.AskSpace), attributes.ask_space, replies.values),
     Op.RESTORE: Request(reader(arguments.Restore), recovery.restore, replies.values),
-    Op.REPLAY: Request(reader(arguments.Replay), _replay, replies.values),
+    Op.REPLAY: Request(reader(arguments.Replay), _replay, _reply_for_built, on_host=False),
     Op.LOSE: Request(reader(arguments.Lose), recovery.lose, replies.values),
     Op.CONTINUE: Request(reader(arguments.Continue), _continue, _as_it_is, on_host=False),
 }

@@ -171,7 +171,7 @@ class Server:
                 self._end_lease(lease)
                 self._await_next_lease()
             case Command("picture", index=index, reply_fd=int(fd)):
-                picture.send(self._built.host, index, socket.socket(fileno=fd))
+                picture.send(self._built.host, index, socket.socket(fileno=fd), self._snapshots.watch)
 
     def _admit(self, wire: Wire, hello: Hello, token: Token) -> None:
         """A new stream replaces the old one, whose unread requests never run."""
@@ -198,7 +198,7 @@ class Server:
     def _leave_if_outdated(self, hello: Hello) -> bool:
         """Before a lease begins. The daemon starts this worker again, and the holder just reconnects."""
         changed = user_modules.changed()
-        if not changed and self._set_up in (None, hello.set_up):
+        if not changed and self._set_up in (None, hello.set_up) and self._built.may_serve(hello.recipes):
             self._set_up = hello.set_up
             return False
         with_template = any(map(user_modules.is_preloaded, changed))

@@ -1,0 +1,273 @@
+"""What an env keeps outside its process is never shared by copies, nor edited twice by a replay unseen."""
+
+import contextlib
+import os
+import signal
+import sqlite3
+import warnings
+from pathlib import Path
+
+import pytest
+
+import farm_client
+import outside_sims
+from farm_client import CannotSnapshot, SnapshotLost
+from harness import assert_same, wait_until
+
+slow = pytest.mark.slow
+
+
+def cases(quick, *others):
+    return [quick, *(pytest.param(one, marks=slow) for one in others)]
+
+
+@pytest.fixture
+def shop():
+    with outside_sims.Shop() as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def make(address, tmp_path, request):
+    """A counter that has been reset, with its total in `tmp_path / "total"` or at the shop."""
+    with contextlib.ExitStack() as stack:
+
+        def make(kind, **kwargs):
+            if kind == "AtServer":
+                kwargs["place"] = request.getfixturevalue("shop").port
+            elif kind not in ("InTemporaryFolder", "AtOwnServer"):
+                kwargs["place"] = str(tmp_path if kind == "InFolderOfSlot" else tmp_path / "total")
+            env = stack.enter_context(farm_client.make(f"outside_sims:{kind}-v0", address, **kwargs))
+            env.reset(seed=0)
+            return env
+
+        yield make
+
+
+def rewards(env, *actions):
+    return [env.step(action)[1] for action in actions]
+
+
+def kill(box, env):
+    os.kill(box.pid_of(env), signal.SIGKILL)
+
+
+def test_an_env_with_a_temporary_folder_is_refused_with_its_path_and_the_remedy(make):
+    env = make("InTemporaryFolder")
+    with pytest.raises(CannotSnapshot, match=r"temporary folder /.*farm_forkable.*on_crash='replay'"):
+        env.fork(2)
+    assert rewards(env, 1) == [1]
+
+
+@pytest.mark.parametrize("kind", cases("InTemporaryFolder", "InFolderOfSlot", "AtOwnServer"))
+def test_an_env_whose_outside_state_is_its_own_is_copied_by_its_history(make, kind):
+    env = make(kind, on_crash="replay")
+    assert rewards(env, 1) == [1]
+    snapshot, twins = env.snapshot(), env.fork(2)
+    assert [rewards(one, action) for one, action in zip(twins, (5, 1), strict=True)] == [[6], [2]]
+    for twin in twins:
+        twin.close()
+    assert rewards(env, 2) == [3]
+    env.restore(snapshot)
+    assert rewards(env, 3) == [4]
+
+
+@pytest.mark.parametrize("kind", cases("InFile", "Appends", "InDatabase", "InMap", "AtServer"))
+@pytest.mark.parametrize("on_crash", cases("replay", "raise"))
+def test_an_env_with_state_at_a_fixed_place_is_refused_and_unharmed(make, kind, on_crash):
+    env = make(kind, on_crash=on_crash)
+    assert rewards(env, 1, 2) == [1, 3]
+    for copy in (env.fork, env.snapshot):
+        with pytest.raises(CannotSnapshot, match=r"(/total|127.0.0.1:\d+) and a copy would too.*in memory"):
+            copy()
+    assert rewards(env, 4) == [7]
+
+
+@slow
+def test_an_env_that_starts_programs_is_not_forked_unless_its_author_allows_it(make):
+    env = make("RunsProgram")
+    rewards(env, 1)
+    with pytest.raises(CannotSnapshot, match=r"starts a program \(echo\)"):
+        env.fork()
+    env.set_wrapper_attr("farm_forkable", True)
+    with env.fork()[0] as twin:
+        assert rewards(twin, 2) == rewards(env, 2) == [2]
+
+
+@slow
+def test_the_authors_word_also_covers_threads_and_sockets(make):
+    env = make("AtOwnServer", word="farm_forkable")
+    with env.fork()[0] as twin:
+        assert rewards(twin, 2) + rewards(env, 3) == [2, 5]  # as its author wants, they share the server
+
+
+@slow
+def test_an_env_that_says_its_sessions_are_apart_is_rebuilt_despite_its_server(make):
+    env = make("AtServer", on_crash="replay", word="farm_replayable")
+    rewards(env, 2)
+    with env.fork()[0] as twin:
+        assert rewards(twin, 1) == [3]
+
+
+@pytest.mark.parametrize("kind", cases("InFile", "WritesFirst", "Appends", "InDatabase", "AtServer"))
+@pytest.mark.parametrize("swallows", cases(False, True))
+def test_a_fork_cannot_edit_state_that_nothing_had_touched_when_it_was_made(make, tmp_path, kind, swallows):
+    if kind != "InDatabase":
+        (tmp_path / "total").write_text("0\n")
+    env = make(kind, lazy=True, swallows=swallows)
+    with env.fork()[0] as twin, pytest.raises(CannotSnapshot, match=r"is a fork.*farm_forkable"):
+        twin.step(5)
+    assert rewards(env, 1) == [1]
+
+
+@slow
+def test_a_fork_takes_back_what_it_wrote_before_it_showed_that_to_be_state(make, tmp_path):
+    with make("WritesFirst").fork()[0] as twin, pytest.raises(CannotSnapshot, match="reads back"):
+        twin.step(5)
+    assert (tmp_path / "total").read_text() == "0"
+
+
+@slow
+def test_no_env_reads_what_another_of_its_forks_has_overwritten(make, tmp_path):
+    env = make("InFile")
+    with env.fork()[0] as twin:
+        twin.call("clear")
+    with pytest.raises(CannotSnapshot, match=r"another env that was forked.*has changed it"):
+        env.step(1)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["InFile", "AtServer"])
+def test_a_snapshot_is_given_up_when_its_env_first_edits_outside_state(make, kind):
+    env = make(kind, lazy=kind == "AtServer")
+    snapshot = env.snapshot()
+    assert rewards(env, 1) == [1]
+    with pytest.raises(SnapshotLost, match="which no snapshot holds"):
+        env.restore(snapshot)
+    assert rewards(env, 1) == [2]
+
+
+@slow
+def test_a_copy_by_history_cannot_reach_a_server_that_its_original_had_not_used_yet(make, shop):
+    env = make("AtServer", lazy=True, on_crash="replay")
+    env.apply(lambda env: os.pipe())
+    with env.fork()[0] as twin, pytest.raises(CannotSnapshot, match="must not write where its original"):
+        twin.step(5)
+    assert shop.total == 0
+
+
+@slow
+@pytest.mark.parametrize("kind", ["InTemporaryFolder", "InFile", "Appends", "InDatabase", "InMap"])
+def test_a_replay_takes_no_snapshot_of_such_an_env_and_is_exact_if_it_clears_its_state(
+    make, shared_box, kind
+):
+    env = make(kind, on_crash="replay", journal_bytes=40_000)
+    assert rewards(env, *[1] * 60)[-1] == 60
+    assert not [name for name in os.listdir(shared_box.state / "snapshots") if env.lease_id[:8] in name]
+    kill(shared_box, env)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert env.step(1)[1:4] == (61, False, False)
+
+
+@slow
+def test_a_replay_says_that_it_has_asked_a_server_again(make, shared_box):
+    env = make("AtServer", on_crash="replay")
+    rewards(env, 1, 2)
+    kill(shared_box, env)
+    with pytest.warns(UserWarning, match=r"connects to 127.0.0.1.*replay has done so again"):
+        assert rewards(env, 4) == [7]
+
+
+@slow
+@pytest.mark.parametrize("kind", ["InFile", "Appends", "InDatabase", "AtServer"])
+def test_a_replay_ends_the_episode_rather_than_repeat_an_edit(make, shared_box, tmp_path, kind):
+    if kind != "InDatabase":
+        (tmp_path / "total").write_text("0\n")
+    env = make(kind, on_crash="replay", lazy=True, blind=True)
+    rewards(env, 1, 2)
+    kill(shared_box, env)
+    with pytest.warns(UserWarning, match=r"could not be replayed.*a second time"):
+        assert env.step(4)[3]
+    env.reset()
+    assert env.call("add", 1) == 4
+
+
+@slow
+def test_automatic_snapshots_are_given_up_when_the_env_first_edits_outside_state(make, shared_box):
+    def taken():
+        return [name for name in os.listdir(shared_box.state / "snapshots") if env.lease_id[:8] in name]
+
+    env = make("InFile", on_crash="replay", journal_bytes=40_000)
+    wait_until(lambda: rewards(env, *[0] * 10) and taken())
+    rewards(env, 1)
+    assert not taken()
+
+
+@pytest.mark.parametrize(
+    "what",
+    cases(
+        *("appends_to_a_log", "holds_a_log", "saves_its_progress", "reads_data", "reads_a_database"),
+        *("uses_scratch_files", "imports_a_module", "finds_a_library", "draws_with_matplotlib"),
+        *("shows_progress", "uses_pandas", "has_had_a_foreign_thread", "has_a_timer"),
+    ),
+)
+def test_an_env_that_keeps_nothing_outside_is_forked_and_restored(address, tmp_path, what):
+    (tmp_path / "data").write_text("data"), (tmp_path / "late.py").touch()
+    with contextlib.closing(sqlite3.connect(tmp_path / "data.db")) as database, database:
+        database.execute("create table data as select 1")
+    with farm_client.make("outside_sims:Harmless-v0", address, what=what, place=str(tmp_path)) as env:
+        env.reset(seed=0), env.step(0), env.step(0)
+        snapshot = env.snapshot()
+        with env.fork()[0] as twin:
+            expected = env.step(1)
+            assert_same(twin.step(1), expected)
+            twin.fork()[0].close()
+        env.step(1)
+        env.restore(snapshot)
+        assert_same(env.step(1), expected)
+
+
+@slow
+@pytest.mark.parametrize("name", ["CartPole-v1", "CarRacing-v3"])
+def test_an_env_that_has_drawn_with_pygame_is_forked_and_its_copy_draws_and_closes(address, name):
+    with farm_client.make(name, address, render_mode="rgb_array") as env, warnings.catch_warnings():
+        env.reset(seed=0), env.render()
+        warnings.simplefilter("error", UserWarning)
+        action = env.action_space.sample()
+        with env.fork()[0] as twin:
+            assert_same((twin.step(action), twin.render()), (env.step(action), env.render()))
+
+
+@slow
+def test_each_copy_lists_a_folder_on_from_where_its_original_was(address, tmp_path):
+    for number in range(3000):
+        (tmp_path / f"level-{number}").touch()
+    names = [entry.name for entry in os.scandir(tmp_path)]
+    with farm_client.make(
+        "outside_sims:Harmless-v0", address, what="lists_levels", place=str(tmp_path)
+    ) as env:
+        env.reset(), env.step(0)
+        snapshot = env.snapshot()
+        with env.fork()[0] as twin:
+            for one in (twin, env, None, env):
+                if one is None:
+                    env.restore(snapshot)
+                else:
+                    assert [name for _ in range(29) for name in one.step(0)[4]["got"]] == names[100:]
+
+
+def test_each_line_of_a_buffered_log_reaches_it_once(address, tmp_path):
+    with farm_client.make(
+        "outside_sims:Harmless-v0", address, what="holds_a_log", place=str(tmp_path)
+    ) as env:
+        env.reset()
+        env.step_many([0] * 10)
+        snapshot = env.snapshot()
+        env.fork()[0].close()
+        env.step_many([0] * 100)
+        env.restore(snapshot)
+        env.step_many([0] * 5)
+    expected = sorted([*range(1, 111), *range(11, 16)])
+    wait_until(lambda: sorted(map(int, Path(tmp_path, "held.log").read_text().split())) == expected, 5)
