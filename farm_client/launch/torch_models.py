@@ -67,15 +67,13 @@ class _Export:
                 if result.size != tensor.numel():
                     raise Unfit(_DIFFERS.format(name, f"the shape {result.shape}", tuple(tensor.shape)))
                 wanted = tensor.numpy().reshape(result.shape)  # `squeeze()` takes a lone row's axis too
-                if _near(result, tensor) or not (wrong := _differing(result, wanted, 0)).any():
+                if _near(result, tensor) or not _differing(result, wanted, 0).any():
                     continue
                 spreads = spreads or self._spreads(weights, batches)
-                if (
-                    wrong := wrong & _differing(result, wanted, spreads[number][name].reshape(wrong.shape))
-                ).any():
-                    raise Unfit(
-                        _DIFFERS.format(name.partition(".")[2] or name, result[wrong][0], wanted[wrong][0])
-                    )
+                wrong = _differing(result, wanted, spreads[number][name].reshape(result.shape))
+                if wrong.any():
+                    label = name.partition(".")[2] or name
+                    raise Unfit(_DIFFERS.format(label, result[wrong][0], wanted[wrong][0]))
 
     def _spreads(self, weights: list[Array], batches: list[Tensors]) -> list[dict[str, Array]]:
         """How far rounding alone moves each output: far at a near tie of `argmax`, or in log(1 - tanh²)."""
@@ -102,10 +100,8 @@ class _Export:
         if any(batch[key].shape != old.shape for key, old in self.batch.items()):
             return
         # A final observation may hold NaN, where torch and ONNX need not agree. Its action is ignored.
-        if broken := [
-            one.isnan().reshape(len(one), -1).any(1) for one in batch.values() if one.isnan().any()
-        ]:
-            rows_with_nan = torch.stack(broken).any(0)
+        for nan in [tensor.isnan() for tensor in batch.values() if tensor.isnan().any()]:
+            rows_with_nan = nan.reshape(len(nan), -1).any(1)
             for key, old in self.batch.items():
                 batch[key][rows_with_nan] = old[rows_with_nan]
         if self.tape.replayable:
@@ -127,9 +123,8 @@ class TorchModel:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"from_torch needs a torch.nn.Module, not a {type(module).__name__}.")
         if torch.__version__ < _OLDEST_TORCH:
-            raise ImportError(
-                f'from_torch needs a newer torch than {torch.__version__}. Run: pip install "torch>={_OLDEST_TORCH}"'
-            )
+            remedy = f'pip install "torch>={_OLDEST_TORCH}"'
+            raise ImportError(f"from_torch needs a newer torch than {torch.__version__}. Run: {remedy}")
         self._module, self._distribution, self._state, self._name = module, distribution, state, name
         self._example = map_batch(
             lambda _, one: on_cpu(one).clone() if torch.is_tensor(one) else np.array(one), example

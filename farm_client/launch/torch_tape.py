@@ -80,16 +80,22 @@ class Tape:
     def replay(
         self, batches: Sequence[Tensors], weights: Sequence[Any], noise: float = 0, seed: int = 0
     ) -> list[Tensors]:
-        """The outputs for other inputs and weights. `noise` is a relative error to add to each result."""
+        """The outputs for other inputs and weights. `noise` is a relative error to add to each tensor."""
         inputs = (tensor.clone() for batch in batches for tensor in batch.values())
         given = {"input": inputs, "weight": (torch.from_numpy(w.copy()) for w in weights)}
         values: list[torch.Tensor] = []
         outputs: list[Tensors] = []
         generator = torch.Generator().manual_seed(seed) if noise else None
+
+        def keep(value: torch.Tensor) -> None:
+            if noise and value.dim() and value.is_floating_point() and not _shares_memory(value, values):
+                value.mul_(torch.empty_like(value).uniform_(1 - noise, 1 + noise, generator=generator))
+            values.append(value)
+
         with torch.no_grad(), own_generator(self.draws):
             for function, _, arguments in self.calls:
                 if function in given:
-                    values.append(next(given[function]))
+                    keep(next(given[function]))
                     continue
                 args, kwargs = _map(lambda one: values[one.number] if type(one) is _Value else one, arguments)
                 if function == "output":
@@ -98,11 +104,7 @@ class Tape:
                     outputs[-1][args[0]] = args[1].clone()
                     continue
                 for result in _tensors_in(function(*args, **kwargs)):
-                    if noise and result.is_floating_point() and not _shares_memory(result, values):
-                        result.mul_(
-                            torch.empty_like(result).uniform_(1 - noise, 1 + noise, generator=generator)
-                        )
-                    values.append(result)
+                    keep(result)
         return outputs
 
 

@@ -277,7 +277,8 @@ def test_a_graph_that_leaves_its_module_on_one_observation_fails_every_kind_of_u
 def test_rounding_that_the_module_itself_magnifies_is_no_error():
     def forward(self, x):
         squashed = (9 * x).tanh()
-        return squashed, torch.log(1 - squashed.square() + 1e-6), (squashed >= 1).long()
+        cancelled = (1e5 * x[:, :1].expand(-1, 64)) @ torch.linspace(-1, 1, 64)
+        return squashed, torch.log(1 - squashed.square() + 1e-6), (squashed >= 1).long(), cancelled
 
     x = np.linspace(0.7, 1, 240, dtype=np.float32).reshape(-1, 4)
     actions, extras = played(Policy.from_torch(Module(forward), x), x)
