@@ -146,7 +146,7 @@ class _Attempt:
         if not self._plan[None]:
             lease.reseed()
         if self._saved:
-            lease.build = replace(lease.build, copy=True)
+            lease.build_as_copy()
         try:
             yield from asking.build(lease, vacant=True)
         except LACKING as error:

@@ -404,6 +404,9 @@ class Lease:
         self.attributes = {index: dict(values) for index, values in saved.attributes.items()}
         self._number = max(self._number, journal.last_number)
 
+    def build_as_copy(self) -> None:
+        self.build = replace(self.build, copy=True)
+
     def reseed(self) -> None:
         """A native vector env that is built anew must not repeat the episodes that its seed gave before."""
         if self.size == 1 and (recipe := parse(loads(self.build.recipes[0]), Recipe)).api == "native":
