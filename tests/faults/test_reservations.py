@@ -101,7 +101,7 @@ def test_envs_stay_and_go_on_while_no_successor_knows_their_id(serve, tmp_path):
 
 
 def test_a_lease_may_have_several_former_workers_also_across_a_restart(serve):
-    box = serve("--workers", 1, "--grace", 1000)
+    box = serve("--workers", 6, "--grace", 1000)
     grants = take(box)
     for _ in range(3):
         grants.append(box.call("replace", timeout=20, reason="overlap", **ids(grants[-1])))

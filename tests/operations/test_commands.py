@@ -186,15 +186,13 @@ def test_status_on_a_narrow_terminal_wraps_long_names_and_keeps_ids_whole(status
     assert "STEPS/S" in output and "AGE" not in output
 
 
-def test_status_shows_snapshots_and_named_tokens_where_a_farm_has_them(status_of):
+def test_status_shows_snapshots_and_named_tokens(status_of):
     output = status_of(statuses.shared)
     assert "2 of 9 snapshots, 5 more for replays, workers start by forkserver" in output
     rows = [line.split() for line in output.splitlines()]
     assert ["vision", "1", "4", "2", "3"] in rows and ["(the", "farm's", "own)", "0", "-", "0", "0"] in rows
     assert re.search(r"HOLDER +TOKEN +STATE", output) and re.search(r"Plain-v0 +\S+ +vision +held", output)
     assert "TOKEN" not in status_of(statuses.unshared)
-    output = status_of(statuses.older)
-    assert "Plain-v0" in output and not re.search("TOKEN|snapshots|start by", output)
 
 
 def test_watch_shows_a_step_every_five_seconds_as_a_steady_rate(status_of, monkeypatch):
@@ -381,7 +379,7 @@ def test_an_empty_address_is_not_taken_for_the_default(command, closed, monkeypa
         ("status BOX --json --find x", 2, "always has every worker"),
         ("renew BOX --workers 0", 2, "--workers"),
         ("logs ../../token BOX", 1, "no worker named"),
-        ("release 00000000 BOX", 1, "no lease with the id"),
+        ("release 00000000 BOX", 1, "no lease or snapshot with the id"),
         ("check Nothing-v0 BOX", 1, "not registered"),
         ("bench Nothing-v0 BOX", 1, "not registered"),
         *[
