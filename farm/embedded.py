@@ -23,14 +23,14 @@ import click
 import msgspec
 
 from farm.cli import serve
-from farm.daemon import process
+from farm.daemon.processes import process
+from farm.daemon.processes.snapshots import Snapshots
 from farm.daemon.settings import CannotServe
-from farm.daemon.snapshots import Snapshots
 from farm.daemon.state import StateDir
 from farm.worker.config import close_matches
 from farm.worker.process import files, status_block
+from farm_client.building import setting_up
 from farm_client.core.stream import NO_DEADLINE
-from farm_client.launch import setting_up
 from farm_client.protocol.errors import FarmUnavailable
 from farm_client.protocol.text import printable
 

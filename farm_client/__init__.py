@@ -11,7 +11,7 @@ from farm_client import registration
 from farm_client.collector import Collector, collect
 from farm_client.env import RemoteEnv, attach, make
 from farm_client.evaluation import Evaluation, evaluate
-from farm_client.policy import Policy
+from farm_client.policies.policy import Policy
 from farm_client.protocol.errors import (
     AuthError,
     CannotSnapshot,
@@ -30,10 +30,10 @@ from farm_client.protocol.errors import (
 )
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Opaque
-from farm_client.rollout import PendingRollout, Rollout
-from farm_client.segments import Segment
 from farm_client.snapshot import Snapshot, resume
 from farm_client.vector import RemoteVectorEnv, make_vec
+from farm_client.vector.rollouts import PendingRollout, Rollout
+from farm_client.vector.segments import Segment
 
 __all__ = [
     "AuthError",

@@ -10,25 +10,25 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from farm_client.attributes import ReadValues, contents
+from farm_client import pickling
+from farm_client.building import opening, recipes
+from farm_client.building.opening import FleetDriver
+from farm_client.building.py_modules import PyModules
+from farm_client.building.recipes import EnvLike, WrapperLike
 from farm_client.core.lease import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
+from farm_client.farms import output
 from farm_client.farms.address import Addresses, without_tokens
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import opening, output, recipes
-from farm_client.launch.opening import FleetDriver
-from farm_client.launch.py_modules import PyModules
-from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import EnvError, FarmError, LeaseLost, NotAllowed, ProtocolError
 from farm_client.protocol.messages import SPACES, Op
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import Message, encode
-from farm_client.single import SingleEnv, plain_seed, plan_env
+from farm_client.single import ReadValues, SingleEnv, contents, plain_seed, plan_env
 from farm_client.snapshot import Copyable, set_generators
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
-from farm_client.support import pickling
 from farm_client.support.screen import Screen
 
 T = TypeVar("T")

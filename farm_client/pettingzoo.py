@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from gymnasium.spaces import Space
 
+from farm_client.building.py_modules import PyModules
+from farm_client.building.recipes import EnvLike, WithApi
 from farm_client.core.options import JOURNAL_BYTES, OnCrash
 from farm_client.env import RemoteEnv, make
 from farm_client.farms.address import Addresses
-from farm_client.launch.py_modules import PyModules
-from farm_client.launch.recipes import EnvLike, WithApi
 from farm_client.protocol.compression import Compress
 from farm_client.single import updated_space
 from farm_client.snapshot import Copyable, generators_of

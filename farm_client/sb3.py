@@ -16,17 +16,16 @@ from gymnasium import spaces
 from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
+from farm_client.building.py_modules import PyModules
+from farm_client.building.recipes import EnvLike, WithApi, WrapperLike
 from farm_client.core.options import JOURNAL_BYTES, OnCrash
 from farm_client.farms.address import Addresses
-from farm_client.launch import packing
-from farm_client.launch.py_modules import PyModules
-from farm_client.launch.recipes import EnvLike, WithApi, WrapperLike
 from farm_client.protocol import batches, names
 from farm_client.protocol.compression import Compress
 from farm_client.snapshot import Copyable
 from farm_client.support import extras
 from farm_client.support.screen import Screen
-from farm_client.vector import RemoteVectorEnv, Selection, make_vec
+from farm_client.vector import RemoteVectorEnv, Selection, make_vec, packing
 
 with extras.needed("sb3"):
     from stable_baselines3.common.monitor import Monitor, ResultsWriter

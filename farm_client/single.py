@@ -1,22 +1,25 @@
 """What the blocking and the asyncio client of one env have in common. None of it talks to a farm."""
 
+import sys
+import warnings
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
+from farm_client.building import recipes, setting_up
+from farm_client.building.py_modules import PyModules
+from farm_client.building.recipes import EnvLike, WrapperLike
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options
 from farm_client.farms.address import Addresses, without_tokens
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import recipes, setting_up
-from farm_client.launch.py_modules import PyModules
-from farm_client.launch.recipes import EnvLike, WrapperLike
-from farm_client.protocol.errors import EnvError, ProtocolError
+from farm_client.protocol.errors import EnvError, FarmError, ProtocolError
 from farm_client.protocol.messages import SPACES, Build
 from farm_client.protocol.spaces import share_generators
-from farm_client.protocol.values import Message, dumps, encode, travels
+from farm_client.protocol.values import Message, dumps, encode, loads, travels
 from farm_client.snapshot import generators_of
 
 
@@ -129,3 +132,44 @@ def updated_space(old: gymnasium.Space[Any], new: gymnasium.Space[Any]) -> gymna
     """If the env only seeded the space, the old object is kept, since the user may hold on to it."""
     share_generators(old, new)
     return old if dumps(old) == dumps(new) else new
+
+
+class ReadValues:
+    """The containers that were read as `env.unwrapped.config`, since the env last ran."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, tuple[Any, bytes]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._read)
+
+    def add(self, name: str, value: Any) -> Any:
+        """Returns what to give the user: an object to which nothing else of ours refers."""
+        self._settle(name, warn=False)  # `config["a"] = env.config["b"]` may come before an assignment
+        if isinstance(value, dict | list | tuple | set | deque | bytearray) and (data := contents(value)):
+            self._read[name] = (value := loads(data)), data
+        return value
+
+    def forget(self, name: str) -> None:
+        self._read.pop(name, None)
+
+    def check(self) -> None:
+        for name in list(self._read):
+            self._settle(name, warn=True)
+
+    def _settle(self, name: str, *, warn: bool) -> None:
+        entry, unheld = self._read.pop(name, None), ([0],)
+        if entry is None or contents(entry[0]) == entry[1]:
+            return
+        text = (
+            f"You have edited a copy of the remote env's {name!r}, and the env has not changed. Assign it "
+            f"back: `env.unwrapped.{name} = edited`. For a copy of your own, use get_wrapper_attr({name!r})."
+        )
+        if sys.getrefcount(entry[0]) == sys.getrefcount(unheld[0]):  # so nobody can assign it back any more
+            raise FarmError(text)
+        if warn:
+            warnings.warn(text, stacklevel=5)
+
+
+def contents(value: Any) -> bytes | None:
+    return dumps(value) if travels(value) else None

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from gymnasium.spaces import Space
 
+from farm_client.building import copies, setting_up
+from farm_client.building.opening import FleetDriver
+from farm_client.core.journal import Saved
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options, positive
-from farm_client.core.saved import Saved
 from farm_client.farms import snapshots
 from farm_client.farms.address import Addresses
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import copies, setting_up
-from farm_client.launch.opening import FleetDriver
 from farm_client.protocol.errors import SnapshotLost
 from farm_client.protocol.messages import Recipe, parse
 from farm_client.protocol.spaces import walk

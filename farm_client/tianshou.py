@@ -12,15 +12,14 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
+from farm_client.building.recipes import EnvLike
 from farm_client.core.options import positive
 from farm_client.farms.address import Addresses
-from farm_client.launch import packing
-from farm_client.launch.recipes import EnvLike
 from farm_client.protocol import batches
-from farm_client.protocol.batch import Steps
 from farm_client.protocol.infos import Array
+from farm_client.protocol.transitions import Steps
 from farm_client.support import extras
-from farm_client.vector import RemoteVectorEnv, make_vec
+from farm_client.vector import RemoteVectorEnv, make_vec, packing
 
 with extras.needed("tianshou"):
     from tianshou.env import BaseVectorEnv

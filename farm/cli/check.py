@@ -18,7 +18,7 @@ import gymnasium
 import farm_client
 from farm.cli import farms, serve, trial
 from farm.cli.comparison import Comparison
-from farm.daemon.model import SHORT
+from farm.daemon.pool.records import SHORT
 from farm.daemon.settings import CannotServe
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds.agents import Unspecified

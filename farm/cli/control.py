@@ -9,7 +9,7 @@ import time
 import click
 
 from farm.cli import farms
-from farm.daemon.model import SHORT
+from farm.daemon.pool.records import SHORT
 from farm.worker.process import snapshot_files
 from farm_client.farms.connection import Connection, attempts
 from farm_client.protocol.errors import FarmError, FarmUnavailable

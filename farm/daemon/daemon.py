@@ -6,13 +6,14 @@ import contextlib
 import socket
 import threading
 
-from farm.daemon import certificate, events, listener
-from farm.daemon.farms import Farms
-from farm.daemon.gate import Gate
-from farm.daemon.process import Launcher
+from farm.daemon import events
+from farm.daemon.processes.process import Launcher
+from farm.daemon.processes.supervisor import Supervisor
+from farm.daemon.rpc import certificate, listener
+from farm.daemon.rpc.callers import Farms
+from farm.daemon.rpc.gate import Gate
 from farm.daemon.settings import CannotServe, Settings
 from farm.daemon.state import StateDir
-from farm.daemon.supervisor import Supervisor
 from farm.daemon.web.server import Server
 from farm.daemon.web.site import Site
 from farm_client.farms.address import Address, is_loopback

@@ -15,7 +15,7 @@ import filelock
 import msgspec
 
 from farm.daemon import events
-from farm.daemon.model import Lease
+from farm.daemon.pool.records import Lease
 from farm.daemon.settings import CannotServe
 from farm.worker.process import snapshot_files
 

@@ -10,7 +10,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.daemon import process
+from farm.daemon.processes import process
 from farm.embedded import stop_daemon
 from farm_client.farms.address import parse
 

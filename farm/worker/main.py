@@ -99,7 +99,7 @@ def _end_after_imports(server: Server, folder: str) -> None:
     """The phase in which it exits tells the daemon how far it got."""
     try:
         if user_modules.changed():  # a worker for a lease would come from a new template
-            status_block.open_block(folder)[status_block.OUTDATED] = status_block.OUTDATED_WITH_TEMPLATE
+            status_block.open_block(folder).outdated = status_block.OUTDATED_WITH_TEMPLATE
         else:
             server.stop()
             server.run()

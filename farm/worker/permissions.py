@@ -12,9 +12,8 @@ from msgspec.structs import asdict, replace
 
 from farm.worker.config import Config
 from farm.worker.process.token_files import Token
+from farm_client.pickling import PYTHON, changed_globals
 from farm_client.protocol.errors import MISSING_MODULE, NotAllowed
-from farm_client.support import changed_globals
-from farm_client.support.pickling import PYTHON
 
 # These take a name as their argument, which would get past the check.
 _BY_NAME = (

@@ -18,7 +18,7 @@ from farm_client.core.effects import Procedure
 from farm_client.core.lease import Call, Lease
 from farm_client.core.states import LIVE
 from farm_client.core.stream import Stream
-from farm_client.launch import output
+from farm_client.farms import output
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Closed, FarmError
 from farm_client.protocol.messages import EnvWarning

@@ -9,19 +9,21 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from farm_client import env as blocking
+from farm_client import pickling
 from farm_client import snapshot as snapshots
 from farm_client.aio import opening
 from farm_client.aio.control import Control
 from farm_client.aio.driver import Driver
 from farm_client.aio.snapshot import Snapshot, free
 from farm_client.aio.waiting import check_loop_watches_sockets, detached
+from farm_client.building import copies, recipes, setting_up
+from farm_client.building.py_modules import PyModules
+from farm_client.building.recipes import EnvLike, WrapperLike
 from farm_client.core.lease import Call, Lease
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
+from farm_client.farms import output
 from farm_client.farms.address import Addresses
 from farm_client.farms.fleet import Fleet
-from farm_client.launch import copies, output, recipes, setting_up
-from farm_client.launch.py_modules import PyModules
-from farm_client.launch.recipes import EnvLike, WrapperLike
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import Closed, EnvCrashed, EnvError, FarmError
 from farm_client.protocol.messages import Op
@@ -30,7 +32,6 @@ from farm_client.protocol.spaces import CustomSpace, custom_spaces
 from farm_client.protocol.values import Message, encode
 from farm_client.single import SingleEnv, plan_env
 from farm_client.spec import remote_spec
-from farm_client.support import pickling
 
 _NO_WINDOW = "A window would block the event loop. Use render_mode='rgb_array', and `await env.render()`."
 

@@ -9,13 +9,13 @@ from time import monotonic
 from farm_client.aio.control import Control
 from farm_client.aio.driver import Driver
 from farm_client.aio.room import give_all_back
+from farm_client.building import opening
 from farm_client.core import recovery
+from farm_client.core.journal import Saved
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options
-from farm_client.core.saved import Saved
 from farm_client.farms import snapshots
 from farm_client.farms.fleet import Fleet, Granted
-from farm_client.launch import opening
 from farm_client.protocol.errors import FarmFull, FarmUnavailable, SnapshotLost
 from farm_client.protocol.messages import Build, parse
 from farm_client.single import Plan

@@ -9,9 +9,9 @@ from time import monotonic
 from farm_client import snapshot
 from farm_client.aio.control import Control
 from farm_client.aio.waiting import detached
+from farm_client.building import copies
 from farm_client.farms import outbox, snapshots
 from farm_client.farms.farm import Farm
-from farm_client.launch import copies
 from farm_client.protocol.errors import FarmUnavailable
 
 

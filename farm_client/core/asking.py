@@ -1,15 +1,18 @@
 """Requests that the procedures of a lease make on their own account."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from farm_client.core import connecting, versions
-from farm_client.core.effects import Procedure, Upload
+from farm_client.core import connecting
+from farm_client.core.effects import HasOthers, Procedure, Upload
 from farm_client.core.lease import Lease
+from farm_client.core.states import State
 from farm_client.core.stream import Stream
-from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.errors import ProtocolError, UnknownEnv
 from farm_client.protocol.messages import Description, Op, fields, parse
+from farm_client.protocol.text import printable
 
 _UPLOADS = 3  # others' uploads may push ours out of the farm's cache before the worker has it
 
@@ -49,7 +52,7 @@ def build(lease: Lease, *, vacant: bool) -> Procedure[Description]:
         lease.build, vacant=vacant, timeout=stream.start_timeout, journal_bytes=lease.journal.limit
     )
     description = yield from describe(lease, stream.start_timeout * lease.size, Op.BUILD, fields(wanted))
-    yield from versions.keep(lease, description)
+    yield from _keep_versions(lease, description)
     lease.note_modules(description.modules)
     return description
 
@@ -65,3 +68,31 @@ def end_other_snapshots(lease: Lease) -> Procedure[None]:
     """Those that earlier workers took for a replay, and that are no env's base any more."""
     if lease.build.track:
         yield from ask(lease, lease.streams[0].timeout, Op.KEEP_SNAPSHOTS, sorted(lease.journal.snapshots))
+
+
+Versions = Mapping[str, str]  # by a name that starts with a module's
+
+
+def clashes(found: Versions, wanted: Versions) -> list[str]:
+    return [name for name, version in found.items() if wanted.get(name, version) != version]
+
+
+def refusal(lease: Lease, found: Versions, wanted: Versions) -> UnknownEnv | None:
+    if not (names := clashes(found, wanted)[:2]):
+        return None
+    has, keeps = (printable(" and ".join(f"{name} {one[name]}" for name in names)) for one in (found, wanted))
+    return UnknownEnv(
+        f"{lease.where()} would run {has}, but this run keeps to {keeps}, since results can differ. "
+        "Install that version there and run `farm renew`, or send your own code with py_modules."
+    )
+
+
+def _keep_versions(lease: Lease, built: Description) -> Procedure[None]:
+    """After each build. The user's own code may change on the env's own farm, as by `farm renew`."""
+    farm, found, wanted = lease.streams[0].farm, built.versions, lease.build.versions
+    home = lease.built_on or (lease.state is not State.STARTING and lease.workers[0][0])  # a fork built none
+    if clashes(found, wanted) and (farm is home or not (yield HasOthers(farm))):
+        wanted = {name: wanted[name] for name in wanted if name.partition(" ")[0] not in built.modules}
+    if error := refusal(lease, found, wanted):
+        raise error
+    lease.note_versions(found)

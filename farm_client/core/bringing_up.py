@@ -16,9 +16,8 @@ from msgspec.structs import replace
 from farm_client.core import asking, connecting
 from farm_client.core.connecting import Crashed
 from farm_client.core.effects import LACKING, NOW, Fork, PassOver, Procedure, Replace, Sleep
-from farm_client.core.journal import Base, Journal
+from farm_client.core.journal import Base, Journal, Saved
 from farm_client.core.lease import Lease
-from farm_client.core.saved import Saved
 from farm_client.core.states import Event, State
 from farm_client.protocol.errors import CannotSnapshot, EnvCrashed, EnvError, FarmFull, SnapshotLost
 from farm_client.protocol.messages import SPACES, Description, Op, parse

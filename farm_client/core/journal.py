@@ -1,7 +1,9 @@
-"""What a new worker needs to take over a lease's envs: bases, the requests since, and digests.
+"""What a new worker needs to take over a lease's envs: bases, the requests since, and what was last seen.
 
 Recording a reply twice changes nothing, so a lease may do it again after an interrupt.
 """
+
+from __future__ import annotations
 
 import enum
 import itertools
@@ -10,10 +12,13 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from farm_client.core.saved import History, Saved
+from msgspec import Struct
+
+from farm_client.protocol import batches
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES, Notes
-from farm_client.protocol.values import Message
+from farm_client.protocol.messages import BATCHES, JOURNAL_ENTRY_BYTES, RESETS, STEPS, Notes
+from farm_client.protocol.transitions import columns_of
+from farm_client.protocol.values import Message, copy_of
 
 
 class Kind(enum.IntEnum):
@@ -44,7 +49,7 @@ class Journal:
         self.digests: list[int | None] = []
 
     @classmethod
-    def of(cls, saved: Saved, limit: int) -> "Journal":
+    def of(cls, saved: Saved, limit: int) -> Journal:
         """One that leads to the state in a user's snapshot."""
         journal = cls(limit)
         for order, (snapshot, indices) in enumerate(saved.workers):
@@ -181,3 +186,59 @@ class Journal:
 def _has_later_checkpoint(bases: Collection[Base]) -> bool:
     snapshot, *others = bases
     return any(base.kind is Kind.CHECKPOINT and base.first > snapshot.first for base in others)
+
+
+class History(Struct, frozen=True):
+    """A whole journal."""
+
+    checkpoints: dict[int, tuple[int, bytes]]
+    requests: list[tuple[int, int, bytes, bytes, float]]  # number, op, tree, blob, and allowed seconds
+    digests: list[int | None]
+
+
+class Saved(Struct, frozen=True):
+    """One lease's share of a user's snapshot. Users store it, so fields may be added but must stay."""
+
+    env: str  # as the daemon calls it
+    build: dict[str, Any]
+    first: int | None
+    # Each worker's snapshot, by id, and the envs in it. There are several, oldest first, while envs move.
+    workers: list[tuple[str, list[int]]]
+    history: History | None  # in place of those, for envs that cannot be forked
+    attributes: dict[int, dict[str, Any]]
+    seen: dict[int, Any]  # for a truncation, as `LastSeen.of` gives it
+
+    def __repr__(self) -> str:  # the ids are secrets
+        return f"Saved({self.env!r})"
+
+
+class LastSeen:
+    """Each env's last observation, which the step that truncates a lost episode repeats."""
+
+    def __init__(self, earlier: dict[int, Any] | None = None) -> None:
+        """`earlier` has what `of` gave when a snapshot was taken."""
+        self._earlier = earlier or {}
+        self._single: tuple[Any, bool] | None = None
+        self._all: Any = None  # the last batch with every env in it
+        self._since: dict[int, tuple[Any, int]] = {}  # by env: a later batch, and the env's row in it
+
+    def add(self, op: int, results: list[Any]) -> None:
+        if op in BATCHES:
+            for batch in results:
+                if type(batch) is dict:  # a record beside the batches
+                    continue
+                if batch[1] is None:
+                    self._all, self._since = batch, {}
+                else:
+                    self._since |= {index: (batch, row) for row, index in enumerate(batch[1].tolist())}
+        elif results and (op in STEPS or op in RESETS):
+            self._single = copy_of(columns_of(results[-1])[0]), False  # the learner may edit the original
+
+    def of(self, index: int, space: Any) -> tuple[Any, bool] | None:
+        """The observation, and whether its episode had ended."""
+        batch, row = self._since.get(index, (self._all, index))
+        if batch is None:
+            return self._single or self._earlier.get(index)
+        observations, _, _, flags, _ = columns_of(batch)
+        (observation,) = batches.unstack(space, batches.take(space, observations, slice(row, row + 1)))
+        return observation, bool(flags[:, row].any())

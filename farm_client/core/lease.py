@@ -20,10 +20,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from farm_client.core.connecting import Crashed
-from farm_client.core.journal import Journal
-from farm_client.core.last_seen import LastSeen
+from farm_client.core.journal import Journal, LastSeen, Saved
 from farm_client.core.options import Options
-from farm_client.core.saved import Saved
 from farm_client.core.states import LIVE, TRANSITIONS, Event, State
 from farm_client.core.stream import Stream, merged_reply
 from farm_client.protocol.errors import MALFORMED, FarmError, LeaseLost, ProtocolError, malformed

@@ -8,8 +8,8 @@ from farm_client.core import asking, connecting
 from farm_client.core.bringing_up import MOST_CRASHES, bring_up
 from farm_client.core.connecting import Crashed
 from farm_client.core.effects import NOW, AskSuccessor, AskTicket, PassOver, Procedure
+from farm_client.core.journal import Saved
 from farm_client.core.lease import Call, Lease
-from farm_client.core.saved import Saved
 from farm_client.core.states import Event, State
 from farm_client.protocol.errors import Closed, FarmError, LeaseLost
 from farm_client.protocol.messages import RESETS, STEPS, Op

@@ -9,7 +9,7 @@ import atheris
 import psutil
 
 with atheris.instrument_imports(
-    include=["farm_client.protocol", "farm_client.farms.address", "farm.daemon.gate"]
+    include=["farm_client.protocol", "farm_client.farms.address", "farm.daemon.rpc.gate"]
 ):
     from farm_client.protocol import limits
     from fuzzing import trees

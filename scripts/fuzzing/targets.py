@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from gymnasium.spaces import Box, Discrete, Space
 
-from farm.daemon import gate
+from farm.daemon.rpc import gate
 from farm.worker.serving import arguments
 from farm_client.farms import address
 from farm_client.protocol import errors, limits, pyro, values
@@ -19,8 +19,8 @@ from farm_client.protocol.messages import Build, Description, Grant, Hello, Offe
 from farm_client.protocol.replies import decode_action, decode_reply
 from farm_client.protocol.rollouts import RolloutRequest
 from farm_client.protocol.spaces import custom_spaces
-from farm_client.rollout import PendingRollout
-from farm_client.shards.shard import Shard
+from farm_client.vector.rollouts import PendingRollout
+from farm_client.vector.shard import Shard
 from fuzzing import seeds, trees
 
 _REQUESTS = (arguments.TakeSnapshot, arguments.Resume, arguments.SetUp, arguments.Apply, arguments.Play)

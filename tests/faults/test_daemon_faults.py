@@ -122,7 +122,7 @@ def test_stale_and_half_written_state_is_cleaned_up_and_no_stranger_is_signalled
         if str(rebooted) in process.info["cmdline"]:
             process.kill()
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
-        status_block.open_block(str(rebooted))[status_block.PID] = stranger.pid
+        status_block.open_block(str(rebooted)).pid = stranger.pid
         config = json.loads((foreign / "config.json").read_text())
         (foreign / "config.json").write_text(json.dumps(config | {"protocol": 999}))
         (box.state / "leases" / "0badc0de.json").write_text('{"id": "0bad')

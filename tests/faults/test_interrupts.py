@@ -25,7 +25,12 @@ STEP_PATH = {
     "core/journal.py", "core/lease.py", "core/stream.py", "protocol/columns.py", "protocol/frames.py",
     "protocol/replies.py", "transport/driver.py", "transport/polling.py", "transport/wire.py",
 }  # fmt: skip
-VECTOR_PATH = STEP_PATH | {"vector.py", "shards/shard.py", "protocol/batch.py", "protocol/infos.py"}
+VECTOR_PATH = STEP_PATH | {
+    "vector/__init__.py",
+    "vector/shard.py",
+    "protocol/transitions.py",
+    "protocol/infos.py",
+}
 
 
 def kill_workers(pids):
@@ -124,7 +129,7 @@ def test_first_ready_delivers_each_row_once(make_vec, batch_size):
                 assert f"Envs {info['env_id'].tolist()} have a step under way" in str(error)
         return files[line % 2] or files[0] or files[1]
 
-    assert each_line(attempt) >= {"shards/first_ready.py", "transport/driver.py", "core/lease.py"}
+    assert each_line(attempt) >= {"vector/first_ready.py", "transport/driver.py", "core/lease.py"}
     kill_workers(pids)
     for _ in range(10):
         attempt(-1)

@@ -14,7 +14,7 @@ import pytest
 
 import farm
 import farm_client
-from farm.daemon.snapshots import Snapshots
+from farm.daemon.processes.snapshots import Snapshots
 from farm_client import SnapshotLost
 from harness import SUPPORT, TOKEN, assert_same, clean_environment, run_farm, wait_until
 

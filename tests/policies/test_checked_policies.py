@@ -248,7 +248,7 @@ class Spike(gymnasium.Env):
 
 
 def test_a_graph_that_leaves_its_module_on_one_observation_fails_every_kind_of_use(make_vec, monkeypatch):
-    from farm_client.launch import torch_rewrites
+    from farm_client.policies import torch_rewrites
 
     # An operation that the exporter is known to get wrong stands for those that are not known.
     monkeypatch.delitem(torch_rewrites.REWRITES, "logaddexp")

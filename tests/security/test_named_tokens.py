@@ -14,7 +14,7 @@ import farm_client
 import security_envs
 from farm.cli import main
 from farm_client import AuthError, EnvCrashed, FarmFull, LeaseLost, LimitExceeded, NotAllowed, SnapshotLost
-from farm_client.launch import copies
+from farm_client.building import copies
 from harness import Box, is_alive, play_alike, sync, wait_until
 from teams import Team, farm_token
 

@@ -45,7 +45,7 @@ def refusal(box):
     numbers = iter(range(1, 1000))
 
     def of(env="Probe-v0", **parts):
-        recipe = fields(Recipe(env, python=farm_client.launch.recipes.PYTHON)) | parts
+        recipe = fields(Recipe(env, python=farm_client.building.recipes.PYTHON)) | parts
         return failure_of(wire, Op.BUILD, next(numbers), encode((fields(Build([dumps(recipe)])),)))
 
     yield of

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import farm_client
-from farm.daemon import listener
+from farm.daemon.rpc import listener
 from farm.daemon.state import StateDir
 from farm_client import AuthError, EnvCrashed, EnvError, FarmError
 from farm_client.farms import tokens

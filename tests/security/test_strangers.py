@@ -20,9 +20,9 @@ import pytest
 from Pyro5.serializers import serializers
 
 import farm_client
-from farm.daemon import gate
 from farm.daemon.daemon import Daemon
-from farm.daemon.farms import Farms
+from farm.daemon.rpc import gate
+from farm.daemon.rpc.callers import Farms
 from farm.daemon.settings import CannotServe, Settings
 from farm.daemon.tokens import Tokens
 from farm.worker.config import Config

@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 import farm_client
-from farm.daemon.uploads import Uploads
-from farm_client.launch import py_modules
+from farm.daemon.tokens.uploads import Uploads
+from farm_client.building import py_modules
 from farm_client.protocol import limits
 from harness import clean_environment, wait_until
 

@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode
 
 import farm_client
 import own_code_tools
-from farm_client.support import pickling
+from farm_client import pickling
 from harness import assert_same, is_alive, wait_until
 
 slow, project = pytest.mark.slow, own_code_tools.project
@@ -103,7 +103,7 @@ def test_an_edit_of_a_file_is_not_taken_for_a_change_by_the_trainer(project):
 
 def test_what_travels_by_name_needs_no_equal_python(address, project, monkeypatch):
     maze = project.load("maze.env", GAME)
-    monkeypatch.setattr("farm_client.launch.recipes.PYTHON", "3.1")
+    monkeypatch.setattr("farm_client.building.recipes.PYTHON", "3.1")
     monkeypatch.setattr(pickling, "PYTHON", "3.1")
     with farm_client.make(maze.Maze, address, py_modules=[project.folder / "maze"]) as env:
         assert env.apply(maze.level) == 1

@@ -46,6 +46,6 @@ def test_a_write_to_another_modules_field_is_found():
 def test_no_module_writes_anothers_fields():
     paths = [path for package in ("farm", "farm_client") for path in (ROOT / package).rglob("*.py")]
     sources = {str(path.relative_to(ROOT)): path.read_text() for path in paths}
-    for part in ("model", "leases", "queue"):  # the pool's records and parts
-        sources["farm/daemon/pool.py"] += sources.pop(f"farm/daemon/{part}.py")
+    for part in ("records", "leases", "queue"):  # the pool's records and parts
+        sources["farm/daemon/pool/__init__.py"] += sources.pop(f"farm/daemon/pool/{part}.py")
     assert foreign_writes(sources) == []

@@ -9,9 +9,9 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from farm.daemon.model import Activity, Clear, Forget, Lease, Request, Rules, Save, Start, State, Stop
 from farm.daemon.pool import Pool
-from farm.daemon.workers import Worker
+from farm.daemon.pool.records import Activity, Clear, Forget, Lease, Request, Rules, Save, Start, State, Stop
+from farm.daemon.pool.workers import Worker
 from farm_client import FarmFull, LeaseLost
 from farm_client.protocol.messages import Crash
 
@@ -279,7 +279,7 @@ def test_leases_that_recover_go_before_new_requests_and_in_their_own_order():
 
 
 def test_leases_whose_holders_never_come_back_are_bounded_and_forgotten_rather_than_ended(monkeypatch):
-    monkeypatch.setattr("farm.daemon.timeouts._MOST_UNRESERVED", 3)
+    monkeypatch.setattr("farm.daemon.pool.timeouts._MOST_UNRESERVED", 3)
     pool = Pool(1, Rules(grace=10, idle_timeout=100, spares=0))
     leases = [lapsed(pool, str(number), 20 * number) for number in range(10)]
     assert list(pool.leases.values()) == leases[-3:]

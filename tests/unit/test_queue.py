@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from farm.daemon.model import START_UP_CHECK, Activity, Request, Rules
 from farm.daemon.pool import Pool
+from farm.daemon.pool.records import START_UP_CHECK, Activity, Request, Rules
 from farm_client import FarmFull, LimitExceeded
 from farm_client.protocol import limits
 from farm_client.protocol.messages import Crash

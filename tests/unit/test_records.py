@@ -18,7 +18,7 @@ from farm.cli.comparison import Comparison
 from farm.worker.envs.kinds import actions
 from farm.worker.envs.stand_ins import with_stand_ins
 from farm_client import Opaque
-from farm_client.launch import recipes
+from farm_client.building import recipes
 from farm_client.protocol.replies import decode_action, encode_action
 from farm_client.protocol.values import dumps, loads, with_arrays
 from harness import assert_same

@@ -15,7 +15,6 @@ from hypothesis.extra import numpy as arrays
 from farm.worker.serving.flat import encode_batch, encode_step, encode_steps
 from farm_client import CustomSpace
 from farm_client.protocol import infos
-from farm_client.protocol.batch import Joiner, columns_of
 from farm_client.protocol.frames import FrameReader, FrameWriter, Pieces
 from farm_client.protocol.replies import (
     decode_action,
@@ -24,6 +23,7 @@ from farm_client.protocol.replies import (
     encode_action,
     encode_actions,
 )
+from farm_client.protocol.transitions import Joiner, columns_of
 from farm_client.protocol.values import Message, decode, dumps, encode, loads
 from harness import assert_same
 

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from farm.daemon.model import State
+from farm.daemon.pool.records import State
 
 # Each metric's field in the status, and its help.
 _GAUGES = {

@@ -8,8 +8,8 @@ import socket
 import threading
 from http import HTTPStatus
 
-from farm.daemon.supervisor import Supervisor
-from farm.daemon.view import View
+from farm.daemon.processes.supervisor import Supervisor
+from farm.daemon.rpc.view import View
 from farm.worker.process.control_socket import Command
 from farm.worker.serving import picture
 

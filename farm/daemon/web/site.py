@@ -16,10 +16,10 @@ from typing import Any
 
 from prometheus_client.exposition import choose_encoder
 
-from farm.daemon import status
-from farm.daemon.farm import Farm
-from farm.daemon.farms import Farms
-from farm.daemon.supervisor import Supervisor
+from farm.daemon.processes.supervisor import Supervisor
+from farm.daemon.rpc import status
+from farm.daemon.rpc.callers import Farms
+from farm.daemon.rpc.farm import Farm
 from farm.daemon.web import metrics
 from farm.daemon.web.pictures import Pictures, Refusal
 from farm.daemon.web.rates import Meter, Rates

@@ -27,7 +27,7 @@ class Context:
     def __init__(
         self,
         config: Config,
-        status: memoryview[float],
+        status: status_block.Status,
         progress: Progress,
         rule: RecycleRule,
         build: Build,
@@ -46,7 +46,6 @@ class Context:
         self.promised_exact = exact
         self.reward_shape: tuple[int, ...] = ()  # of one env's reward, which a filler needs too
         self.replaying = False
-        self.step_counter = status_block.STEPS  # the field that counts steps now
         self.steps_played: int | None = None  # so far in a rollout, counting the step that is running
         self.notes: Notes | None = None
         self.sent_notes: Notes | None = None
@@ -96,6 +95,12 @@ class Context:
         limits.check("The size of a reward", math.prod(shape), _LARGEST_REWARD, "Put the rest in the info.")
         self.reward_shape = shape
 
+    def count_steps(self, count: int) -> None:
+        if self.replaying:
+            self.status.replayed_steps += count
+        else:
+            self.status.steps += count
+
     def count_played(self, steps: int | None) -> None:
         self.steps_played = steps
 
@@ -106,11 +111,10 @@ class Context:
     def replay(self) -> Iterator[None]:
         """Drops the notes of what runs inside, which the holder got the first time."""
         before, self.notes, self.replaying = self.notes, None, True
-        self.step_counter = status_block.REPLAYED_STEPS
         try:
             yield
         finally:
-            self.replaying, self.notes, self.step_counter = False, before, status_block.STEPS
+            self.replaying, self.notes = False, before
 
     def travelling(self, info: Any) -> Any:
         """`info` with a stand-in, and a warning, for each part that cannot travel."""

@@ -15,7 +15,6 @@ from farm.worker.envs import checkpoint, event_loop, known
 from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
 from farm.worker.policies.memory import Memory
-from farm.worker.process import status_block
 from farm_client.protocol.messages import parse
 from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
 
@@ -324,10 +323,10 @@ def step_each(
     envs: list[Hosted], actions: Iterable[Any], context: Context
 ) -> tuple[list[Step], list[Hosted]]:
     """Steps the envs of a vector, with autoresets. Returns the steps, and the envs that have one."""
-    status, index_field, running = context.status, status_block.INDEX, _RUNNING
+    status, running = context.status, _RUNNING
     missing = []
     for env, action in zip(envs, actions, strict=True):
-        status[index_field] = env.index
+        status.index = env.index
         try:
             # `step` would do for all, but its call is 3% of a cheap env's step.
             step = env._play(action) if env.phase is running else env.step(action)
@@ -340,7 +339,7 @@ def step_each(
             missing.append(env)
     if missing:
         envs = [env for env in envs if env not in missing]
-    status[context.step_counter] += len(envs)
+    context.count_steps(len(envs))
     return [*map(_last_of, envs)], envs
 
 

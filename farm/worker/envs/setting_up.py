@@ -44,7 +44,9 @@ def use_code(config: Config, folder: Path) -> bool:
     except FileNotFoundError:
         return False
     _discard_if_changed(folder, fd)
-    fcntl.flock(fd, fcntl.LOCK_SH)  # for as long as this process or a copy lives: see farm/daemon/uploads.py
+    fcntl.flock(
+        fd, fcntl.LOCK_SH
+    )  # for as long as this process or a copy lives: see farm/daemon/tokens/uploads.py
     if not (folder.exists() and os.path.samestat(folder.stat(), os.fstat(fd))):
         os.close(fd)
         return False

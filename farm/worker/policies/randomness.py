@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from farm.worker.policies.memory import Memory
-from farm_client.support.by_value import Brought
+from farm_client.pickling.by_value import Brought
 
 
 class Noise:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from farm_client.protocol.errors import NotAllowed
-from farm_client.protocol.graphs import find_all, names_files
+from farm_client.protocol.policies import find_all, names_files
 from farm_client.support.extras import needed
 
 _STANDARD_DOMAINS = {"", "ai.onnx", "ai.onnx.ml"}
@@ -16,7 +16,7 @@ def load(data: bytes, name: str) -> Any:
     with needed("onnx"):
         import onnx
 
-        from farm_client.launch.onnx_graphs import open_session
+        from farm_client.policies.onnx_graphs import open_session
 
         _check(onnx.load_from_string(data), name)
         return open_session(data)

@@ -9,7 +9,7 @@ from typing import Any
 
 from farm.worker.process import status_block
 
-_packed_status: memoryview[float] | None = None
+_packed_status: status_block.Status | None = None
 
 
 class _Labelling(io.FileIO):
@@ -18,7 +18,7 @@ class _Labelling(io.FileIO):
     _in_line = False
 
     def write(self, data: Any, /) -> int:
-        index = -1 if _packed_status is None else int(_packed_status[status_block.INDEX])
+        index = -1 if _packed_status is None else _packed_status.index
         if index < 0:
             return super().write(data)
         for line in bytes(data).splitlines(keepends=True):
@@ -36,7 +36,7 @@ def install() -> None:
     sys.breakpointhook = _breakpoint
 
 
-def label_by(status: memoryview[float] | None) -> None:
+def label_by(status: status_block.Status | None) -> None:
     """With None, as for a worker that has one env, lines get no label."""
     global _packed_status
     _packed_status = status

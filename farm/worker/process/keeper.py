@@ -29,7 +29,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Log:
-    def __init__(self, folder: str, status: "memoryview[float]") -> None:
+    def __init__(self, folder: str, status: status_block.Status) -> None:
         self._status = status
         self._path = os.path.join(folder, files.LOG)
         self._old_path = os.path.join(folder, files.OLD_LOG)
@@ -40,7 +40,7 @@ class Log:
             disk = os.statvfs(os.path.dirname(self._path))
             is_low = disk.f_bavail * disk.f_frsize < _LOW_BYTES and disk.f_blocks
             if self._size and self._size + len(data) > (_LOW_LOG_BYTES if is_low else LOG_BYTES):
-                self._status[status_block.LOG_START] += self._size
+                self._status.log_start += self._size
                 self._size = 0
                 os.replace(self._path, self._old_path)
             with open(self._path, "ab", opener=_private) as file:
@@ -57,7 +57,7 @@ class Keeper:
         self._orphan_timeout = orphan_timeout
         self._status = status_block.open_block(folder)
         self._log = Log(folder, self._status)
-        limited = self._status[status_block.MEMORY_LIMIT]
+        limited = self._status.memory_limit
         self._memory = memory.Watch(pid, self._status, folder) if limited else None
         self._shed_at = float("inf")
         self._why = "died"
@@ -66,7 +66,7 @@ class Keeper:
         self._daemon_listens = True
         self._wanted_at = monotonic()  # when there last was a daemon or a holder
 
-        oom_score.write(int(self._status[status_block.OOM_SCORE]))  # a snapshot has passed on a worker's
+        oom_score.write(self._status.oom_score)  # a snapshot has passed on a worker's
         os.set_blocking(output, False)
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -116,10 +116,8 @@ class Keeper:
         """Until a deadline could pass at the soonest. A worker that sets a sooner one wakes us."""
         if self._kill_at:
             return 0.1
-        seconds = min(
-            self._status[status_block.SHORTEST_SECONDS] or _LONGEST_NAP, self._shed_at - monotonic()
-        )
-        if deadline := self._status[status_block.DEADLINE]:
+        seconds = min(self._status.shortest_seconds or _LONGEST_NAP, self._shed_at - monotonic())
+        if deadline := self._status.deadline:
             seconds = min(seconds, deadline - monotonic())
         if self._memory:
             seconds = min(seconds, self._memory.next_look - monotonic())
@@ -162,7 +160,7 @@ class Keeper:
         self._daemon_listens = bool(orders)
         if files.FLUSH in orders:
             self._copy_output()
-            self._status[status_block.FLUSHES] += 1
+            self._status.flushes += 1
         if files.EXPIRE in orders:
             self._expire(None)
         elif files.DISCARD in orders:
@@ -180,18 +178,14 @@ class Keeper:
                 self._code = os.waitstatus_to_exitcode(status)
 
     def _enforce(self, now: float) -> None:
-        deadline = self._status[status_block.DEADLINE]
-        if self._daemon_listens or self._status[status_block.ATTACHED]:
+        deadline = self._status.deadline
+        if self._daemon_listens or self._status.attached:
             self._wanted_at = now
         if self._memory and self._memory.is_exceeded(now):
             self._kill("memory")
         elif deadline and now > deadline:
             self._expire(deadline)
-        elif (
-            self._kill_at
-            and now > self._kill_at
-            and self._status[status_block.PHASE] != status_block.CLEARING
-        ):
+        elif self._kill_at and now > self._kill_at and self._status.phase != status_block.CLEARING:
             os.kill(self._pid, signal.SIGKILL)
         elif now > self._wanted_at + self._orphan_timeout:
             self._stop()
@@ -206,10 +200,10 @@ class Keeper:
         """Asks for the stack, then kills, unless the call has ended meanwhile."""
         os.kill(self._pid, files.STACK_SIGNAL)
         select.select([], [], [], _STACK_SECONDS)
-        if deadline in (None, self._status[status_block.DEADLINE]):
+        if deadline in (None, self._status.deadline):
             self._kill("timeout")
-            if self._status[status_block.DEADLINE] > monotonic():  # the daemon would name it as the cause
-                self._status[status_block.DEADLINE] = 0
+            if self._status.deadline > monotonic():  # the daemon would name it as the cause
+                self._status.deadline = 0
 
     def _kill(self, why: str) -> None:
         self._why = why

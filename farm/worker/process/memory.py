@@ -23,10 +23,10 @@ _MOST_NEW_PIDS = 2000  # with more, listing /proc is quicker than trying each
 
 
 class Watch:
-    def __init__(self, worker: int, status: "memoryview[float]", folder: str) -> None:
+    def __init__(self, worker: int, status: status_block.Status, folder: str) -> None:
         self._folder = folder
         self.next_look = monotonic() + _GROWING_SECONDS
-        self._status, self._limit = status, status[status_block.MEMORY_LIMIT]
+        self._status, self._limit = status, status.memory_limit
         self._family = _Family(worker)
         self._counters: dict[int, tuple[int, int]] = {}
         self._at_most = 0  # what the PSS can be by now
@@ -35,22 +35,22 @@ class Watch:
     def is_exceeded(self, now: float) -> bool:
         """Looks if it is time, or if the worker has asked. The figure goes to the status block."""
         status = self._status
-        if now < self.next_look and not status[status_block.MEMORY_QUESTION]:
+        if now < self.next_look and not status.memory_question:
             return False
-        asked, began, before = status[status_block.MEMORY_QUESTION], process_time(), self._at_most
+        asked, began, before = status.memory_question, process_time(), self._at_most
         try:
             # Twice: a page counts double while a child starts by vfork, or if one exits as we read.
             if self._measure(now) > self._limit:
                 sleep(_CONFIRM_SECONDS)
                 if self._measure(now) > self._limit and (used := self._give_up_snapshots()) > self._limit:
-                    status[status_block.MEMORY_USED] = used
+                    status.memory_used = used
                     return True
         except OSError:
             pass  # the box is out of descriptors or memory, which must not end a healthy worker
         pause = _GROWING_SECONDS if self._at_most - before > _GROWTH * self._limit else _STEADY_SECONDS
         self.next_look = now + max(pause, (process_time() - began) / _MOST_CPU)
         if asked:
-            status[status_block.MEMORY_QUESTION] = 0
+            status.memory_question = 0
         return False
 
     def _give_up_snapshots(self) -> int:
@@ -87,11 +87,11 @@ class Watch:
         return self._at_most
 
 
-def await_look(status: "memoryview[float]") -> None:
+def await_look(status: status_block.Status) -> None:
     """For a worker. It does not return if the keeper finds the limit passed."""
-    status[status_block.MEMORY_QUESTION], give_up = 1, monotonic() + _ANSWER_SECONDS
+    status.memory_question, give_up = 1, monotonic() + _ANSWER_SECONDS
     status_block.wake_keeper(status)
-    while status[status_block.MEMORY_QUESTION] and monotonic() < give_up:
+    while status.memory_question and monotonic() < give_up:
         sleep(0.0005)
 
 

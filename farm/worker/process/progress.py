@@ -15,7 +15,7 @@ class Progress:
     """Moves the deadline that the keeper enforces, and tells the holder, who keeps one too."""
 
     def __init__(
-        self, status: memoryview[float], report: Callable[[], None], flush: Callable[[], None]
+        self, status: status_block.Status, report: Callable[[], None], flush: Callable[[], None]
     ) -> None:
         self._status, self._report, self._flush = status, report, flush
         self._report_at = math.inf
@@ -23,7 +23,7 @@ class Progress:
 
     @property
     def allowed(self) -> float:
-        return self._status[status_block.ALLOWED_SECONDS]
+        return self._status.allowed_seconds
 
     def next_step(self) -> None:
         """In a rollout, during which the reply to the last one may still be going out."""
@@ -32,21 +32,19 @@ class Progress:
 
     def begin(self, seconds: float, reporting: bool) -> float:
         """Starts a request whose parts may each take `seconds`. Returns the time."""
-        if self._status[status_block.MEMORY_LIMIT]:
+        if self._status.memory_limit:
             self._check_memory()
         now = monotonic()
-        self._status[status_block.ALLOWED_SECONDS] = seconds
-        self._status[status_block.DEADLINE] = now + seconds
+        self._status.allowed_seconds = seconds
+        self._status.deadline = now + seconds
         self._report_at = now + _QUIET_SECONDS if reporting else math.inf
         return now
 
     def renew(self, seconds: float | None = None) -> float:
         """Starts a part, which has `seconds` if not the usual time. Returns what the last part had left."""
         status, now = self._status, monotonic()
-        left = status[status_block.DEADLINE] - now
-        status[status_block.DEADLINE] = now + (
-            status[status_block.ALLOWED_SECONDS] if seconds is None else seconds
-        )
+        left = status.deadline - now
+        status.deadline = now + (status.allowed_seconds if seconds is None else seconds)
         if now > self._report_at:
             self._report_at = now + _QUIET_SECONDS
             self._report()
@@ -57,7 +55,7 @@ class Progress:
 
         Else the holder would get a few steps until the keeper's next look, and rebuild again without end.
         """
-        stage = self._status[status_block.PHASE], self._status[status_block.REPLAYED_STEPS]
+        stage = self._status.phase, self._status.replayed_steps
         if stage != self._measured_at:
             self._measured_at = stage
             memory.await_look(self._status)

@@ -10,14 +10,14 @@ from farm.worker.config import Config
 from farm.worker.process import status_block
 
 
-def _steps_of(status: list[float] | memoryview[float]) -> float:
-    return status[status_block.STEPS] + status[status_block.REPLAYED_STEPS]
+def _steps_of(status: status_block.Status) -> float:
+    return status.steps + status.replayed_steps
 
 
 class RecycleRule:
     """The counts are for each env, and go on across the leases that one process serves."""
 
-    def __init__(self, config: Config, status: memoryview[float]) -> None:
+    def __init__(self, config: Config, status: status_block.Status) -> None:
         self._status = status
         self._resets: Counter[int] = Counter()
         self._threads = config.threads  # which libraries read once, as they are loaded
@@ -29,12 +29,12 @@ class RecycleRule:
 
     def count_reset(self, index: int) -> None:
         self._resets[index] += 1
-        self._status[status_block.RESETS] += 1
+        self._status.resets += 1
 
-    def inherit(self, earlier: list[float]) -> None:
+    def inherit(self, earlier: status_block.Status) -> None:
         """A copy has its original's leaks. `earlier` is the original's status block."""
         self._earlier_steps += _steps_of(earlier)
-        self._was_marked = self._was_marked or bool(earlier[status_block.DUE])
+        self._was_marked = self._was_marked or bool(earlier.due)
 
     def obey(self, config: Config) -> None:
         """For a copy, whose farm may have other flags than its original had."""
@@ -44,13 +44,13 @@ class RecycleRule:
     def is_due(self, index: int) -> bool:
         """Asked between two episodes of the env at `index`."""
         self._exceeded = self._exceeded or self._is_past_a_limit(self._resets[index])
-        return self._exceeded or self._was_marked or bool(self._status[status_block.DUE])
+        return self._exceeded or self._was_marked or bool(self._status.due)
 
     def _is_past_a_limit(self, resets: int) -> bool:
         config, steps = self._config, self._earlier_steps + _steps_of(self._status)
         if config.recycle_resets and resets >= config.recycle_resets:
             return True
-        if config.recycle_steps and steps >= config.recycle_steps * max(self._status[status_block.ENVS], 1):
+        if config.recycle_steps and steps >= config.recycle_steps * max(self._status.envs, 1):
             return True
         if not (config.recycle_memory and resets and steps):
             return False

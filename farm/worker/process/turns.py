@@ -17,10 +17,10 @@ _POLL_SECONDS = 0.1
 
 @contextlib.contextmanager
 def turn_to_start(
-    folder: str, slot: int, turns: int, status: memoryview[float], waiting: Callable[[], Any] = lambda: None
+    folder: str, slot: int, turns: int, status: status_block.Status, waiting: Callable[[], Any] = lambda: None
 ) -> Iterator[None]:
     """A death frees the turn. Waiting for it counts against no deadline, and keeps calling `waiting`."""
-    status[status_block.DEADLINE] = math.inf
+    status.deadline = math.inf
     lock = _acquire_any(os.path.join(folder, "..", "..", "turns"), slot, turns, waiting)
     try:
         yield

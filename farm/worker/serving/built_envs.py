@@ -38,12 +38,12 @@ from farm.worker.process.recycling import RecycleRule
 from farm.worker.serving.host import Host
 from farm.worker.serving.rollouts import Rollouts
 from farm.worker.serving.snapshots import ReplaySchedule, Snapshots
+from farm_client.pickling import changed_globals
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Failure, NotAllowed, ProtocolError, UnknownEnv
 from farm_client.protocol.messages import Build, Description, Recipe, Surroundings, fields, parse
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import dumps, loads
-from farm_client.support import changed_globals
 
 
 class BuiltEnvs:
@@ -51,7 +51,7 @@ class BuiltEnvs:
         self,
         folder: str,
         assignment: Assignment,
-        status: memoryview[float],
+        status: status_block.Status,
         progress: Progress,
         snapshots: Snapshots,
     ) -> None:
@@ -156,7 +156,7 @@ class BuiltEnvs:
         user_modules.record(self._config)
         if env in self._config.envs and not self._simulators:
             self._build([dumps(fields(Recipe(env)))], self._config.call_timeout)
-            self._status[status_block.PHASE] = status_block.IDLE
+            self._status.phase = status_block.IDLE
         return building.may_share_process(source)
 
     def begin_lease(self, build: Build) -> None:
@@ -185,7 +185,7 @@ class BuiltEnvs:
             self.schedule = ReplaySchedule(self.snapshots, self.host, build.journal_bytes)
         first = parse(loads(wanted[0]), Recipe).env
         self._warm = first if first in config.envs else None
-        self._status[status_block.PHASE] = status_block.SERVING
+        self._status.phase = status_block.SERVING
 
     def rollouts(self, host: Host) -> Rollouts:
         self._rollouts = self._rollouts or Rollouts(host)
@@ -195,8 +195,8 @@ class BuiltEnvs:
         """In a worker that has just been forked from a snapshot. It serves one lease, and builds nothing."""
         earlier, self._is_copy = self.snapshots.status_then, True
         self._recycle_rule.inherit(earlier)
-        self._status[status_block.ENVS] = earlier[status_block.ENVS]
-        self._status[status_block.PHASE] = status_block.SERVING
+        self._status.envs = earlier.envs
+        self._status.phase = status_block.SERVING
 
     def describe(self) -> Description:
         env = self._simulators[0].env
@@ -219,13 +219,13 @@ class BuiltEnvs:
         """Returns whether the process can serve another lease, and what the envs' `close` raised."""
         status = self._status
         used, self.host, self.schedule, self._rollouts = self.host is not None, None, None, None
-        failed = status[status_block.PHASE] == status_block.BUILDING
+        failed = status.phase == status_block.BUILDING
         changed = permissions.unpickled != self._unpickled or any(
             one.carryover.reached for one in self._simulators
         )
         # In this order: the daemon takes a worker whose lease has ended and that is not CLEARING for free.
-        status[status_block.PHASE] = status_block.CLEARING
-        status[status_block.ENDED] = status_block.tag(lease)
+        status.phase = status_block.CLEARING
+        status.ended = status_block.tag(lease)
         if used and self._config.own_process:
             user_modules.record(self._config)  # those that it imported as it ran
             env_warnings.forget_holder()
@@ -245,7 +245,7 @@ class BuiltEnvs:
         simulators, self._simulators, self._recipes = self._simulators, [], []
         failures = []
         for index, simulator in enumerate(simulators):
-            self._status[status_block.INDEX] = index
+            self._status.index = index
             status_block.set_deadline(self._status, timeout)
             self._progress.renew()
             try:
@@ -256,7 +256,7 @@ class BuiltEnvs:
         event_loop.cancel_tasks()
         self.snapshots.envs.host = None
         self.snapshots.watch.forget()
-        self._status[status_block.INDEX] = -1
+        self._status.index = -1
         return failures
 
     def _close_kept(self) -> None:
@@ -288,14 +288,14 @@ class BuiltEnvs:
 
     def _build(self, recipes: list[bytes], timeout: float) -> None:
         config, status = self._config, self._status
-        status[status_block.PHASE], self._recipes = status_block.BUILDING, recipes
+        status.phase, self._recipes = status_block.BUILDING, recipes
         self.snapshots.watch.given = b"".join(set(recipes))
         changed_globals.undo()
         user_modules.before_importing()
         tell_holder = functools.partial(self._progress.renew, math.inf)
         with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, status, tell_holder):
             for index, data in enumerate(recipes):
-                status[status_block.INDEX] = index
+                status.index = index
                 status_block.set_deadline(status, timeout)
                 recipe = parse(loads(data), Recipe)
                 tainted, self._tainted = self._tainted, True

@@ -13,7 +13,6 @@ from farm.worker.envs.context import Context
 from farm.worker.envs.hosted import Absent, Hosted
 from farm.worker.envs.kinds.interface import Simulator
 from farm.worker.envs.space_watch import SpaceWatch
-from farm.worker.process import status_block
 from farm_client.protocol import batches
 from farm_client.protocol.errors import ProtocolError
 
@@ -34,7 +33,7 @@ class Host:
         for simulator in () if single else simulators:
             simulator.check_playable()
         self._watch = SpaceWatch(first.env) if single else None
-        self.status[status_block.ENVS] = len(simulators) * first.size
+        self.status.envs = len(simulators) * first.size
 
     @functools.cached_property
     def batched_action_space(self) -> Space[Any]:
@@ -67,7 +66,7 @@ class Host:
         """Each env's index and result. Each has its own deadline, and one that raises stops no other."""
         results = []
         for env in envs:
-            self.status[status_block.INDEX] = env.index
+            self.status.index = env.index
             self.context.progress.renew()
             try:
                 results.append((env.index, function(env)))

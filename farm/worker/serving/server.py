@@ -47,9 +47,9 @@ class Server:
     def _settle(self, folder: str, control: socket.socket) -> None:
         """All that a copy of this worker must have anew."""
         if self._own_process:
-            self._status[status_block.KEEPER] = os.getppid()
+            self._status.keeper = os.getppid()
             forkable.note_output()
-        self._status[status_block.PID] = os.getpid()
+        self._status.pid = os.getpid()
         self._running = True
         self._folder = folder
         self._handshakes = Handshakes(control)
@@ -67,7 +67,7 @@ class Server:
     @property
     def closing(self) -> bool:
         """Envs are being closed, which a stop must not interrupt."""
-        return self._status[status_block.PHASE] == status_block.CLEARING
+        return self._status.phase == status_block.CLEARING
 
     def run(self) -> None:
         self._built.import_modules()
@@ -96,7 +96,7 @@ class Server:
 
     def close(self) -> None:
         self._progress.begin(self._timeout, False)
-        self._status[status_block.PHASE] = status_block.CLEARING
+        self._status.phase = status_block.CLEARING
         self._hang_up()
         self._built.close(self._timeout)
 
@@ -118,7 +118,7 @@ class Server:
     def _go_on_as_copy(self, folder: str, control: socket.socket) -> None:
         status_block.move(self._status, folder)
         self._settle(folder, control)
-        self._status[status_block.INDEX], self._status[status_block.QUIET_SINCE] = -1, monotonic()
+        self._status.index, self._status.quiet_since = -1, monotonic()
         config = msgspec.json.decode(Path(folder, files.CONFIG).read_bytes(), type=Assignment).config
         self._farm_timeout = config.call_timeout
         self._built.obey(config)
@@ -139,7 +139,7 @@ class Server:
             try:
                 wire.send(Op.REPLY, number, reply)
             finally:  # after the send, so that the holder does not wait for it
-                self._status[status_block.INDEX] = -1
+                self._status.index = -1
 
     def _run(self, hello: Hello, op: int, message: Message) -> Outgoing:
         start, status, built = self._progress.begin(hello.timeout, True), self._status, self._built
@@ -148,14 +148,14 @@ class Server:
             schedule.run(unconfirmed=len(self._notes.snapshots) if op == Op.ROLLOUT else 0)
             start = monotonic()
         reply = requests.answer(built, op, message)
-        status[status_block.QUIET_SINCE] = end = monotonic()
-        status[status_block.DEADLINE] = 0
+        status.quiet_since = end = monotonic()
+        status.deadline = 0
         host = built.host
         notes = self._notes = (
             host.context.take_sent_notes() if host and host.context.sent_notes else _NO_NOTES
         )
         if op in STEPS:
-            status[status_block.STEP_SECONDS] += end - start
+            status.step_seconds += end - start
         if schedule:
             size = sum(map(len, notes.entry[1] if notes.entry else message))
             schedule.count(end - start, size, hello.timeout, end)
@@ -188,8 +188,8 @@ class Server:
         self._hang_up()
         self._hello, self._wire = hello, wire
         wire.wake_on(self._handshakes.fileno())
-        self._status[status_block.ATTACHED] = 1
-        self._status[status_block.SHORTEST_SECONDS] = hello.timeout
+        self._status.attached = 1
+        self._status.shortest_seconds = hello.timeout
         status_block.wake_keeper(self._status)
         self._built.serve(token)
         self._snapshots.serve(hello.lease, os.path.basename(self._folder), token)
@@ -202,7 +202,7 @@ class Server:
             self._set_up = hello.set_up
             return False
         with_template = any(map(user_modules.is_preloaded, changed))
-        self._status[status_block.OUTDATED] = (
+        self._status.outdated = (
             status_block.OUTDATED_WITH_TEMPLATE if with_template else status_block.OUTDATED_ITSELF
         )
         self.stop()
@@ -226,7 +226,7 @@ class Server:
         if not reusable:
             self.stop()
         elif self._running:  # before the holder hears, so that its next acquire finds us idle
-            self._status[status_block.PHASE] = status_block.IDLE
+            self._status.phase = status_block.IDLE
         return failures
 
     def _await_next_lease(self) -> None:
@@ -237,8 +237,8 @@ class Server:
     def _become_idle(self) -> None:
         self._built.build_ahead()
         status = self._status
-        status[status_block.PHASE], status[status_block.INDEX] = status_block.IDLE, -1
-        status[status_block.QUIET_SINCE], status[status_block.DEADLINE] = monotonic(), 0
+        status.phase, status.index = status_block.IDLE, -1
+        status.quiet_since, status.deadline = monotonic(), 0
         files.ring(self._folder)
 
     def _say_working(self) -> None:
@@ -258,7 +258,7 @@ class Server:
         if self._wire:
             self._wire.close()
             self._wire = None
-        self._status[status_block.QUIET_SINCE], self._status[status_block.ATTACHED] = monotonic(), 0
+        self._status.quiet_since, self._status.attached = monotonic(), 0
 
 
 def _has_vanished(sock: socket.socket) -> bool:

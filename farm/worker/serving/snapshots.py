@@ -52,7 +52,7 @@ class _Envs:
 
     def refuse(self, error: CannotSnapshot) -> None:
         if self.host:
-            index = max(int(self.host.status[status_block.INDEX]), 0)
+            index = max(self.host.status.index, 0)
             if self.replaying:
                 self.host.envs[index].digest += 1
                 self.refusals = self.refusals or [str(error)]
@@ -69,7 +69,7 @@ class Snapshots:
             self.watch.install()
         self._bases_file = Path(folder, files.BASES)
         self._config, self._own_descriptors = config, own_descriptors
-        self.status_then: list[float] = []  # the status block at the last snapshot, for its copies
+        self.status_then = status_block.Status()  # the status block at the last snapshot, for its copies
         self._lease, self._worker, self._token = "", "", token_files.OWN
         self._for_replay: list[str] = []  # oldest first
 
@@ -184,7 +184,10 @@ class Snapshots:
         if not config.own_process:
             raise CannotSnapshot("it runs in a thread of the trainer (isolation='thread')")
         left = host.context.progress.renew(max(host.context.progress.allowed, _FORK_SECONDS))
-        folder, self.status_then = self._root / snapshot_files.name_of(snapshot_id), [*host.status]
+        folder, self.status_then = (
+            self._root / snapshot_files.name_of(snapshot_id),
+            status_block.Status.from_buffer_copy(host.status),
+        )
         try:
             descriptors = self._inspect()
             folder.mkdir(0o700)

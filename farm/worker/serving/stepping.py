@@ -30,7 +30,7 @@ def step(host: Host, action: Any) -> Step:
     observation, reward, terminated, truncated, info = env.step(action)
     if not env.carryover.exact:  # the sweep shows that exact envs leave their spaces alone
         host.note_spaces(after_step=True)
-    host.status[host.context.step_counter] += host.simulator.size
+    host.context.count_steps(host.simulator.size)
     return observation, reward, terminated, truncated, info
 
 

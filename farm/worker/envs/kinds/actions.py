@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from farm_client.pickling import annotations
 from farm_client.protocol.records import field_names, is_model_class, is_record_class
-from farm_client.support import annotations
 
 ATTRIBUTE = "farm_action_class"  # set on the env by its author or by the operator's factory
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds.interface import Simulator
-from farm_client.support.annotations import signature
+from farm_client.pickling.annotations import signature
 
 
 class Foreign(gymnasium.Env[Any, Any]):

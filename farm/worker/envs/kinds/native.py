@@ -18,10 +18,10 @@ from farm.worker.envs.kinds.interface import (
     Wrapper,
     declared_reward_shape,
 )
+from farm_client.pickling.annotations import signature
 from farm_client.protocol import infos, limits
 from farm_client.protocol.errors import ProtocolError, UnknownEnv
 from farm_client.protocol.values import with_arrays
-from farm_client.support.annotations import signature
 
 _STARTS_OVER = (
     "this native vector env has been built anew in another worker, and the state of its own random "

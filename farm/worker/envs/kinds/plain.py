@@ -16,10 +16,10 @@ from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds import agents, games, gem, old_gym, openenv
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.monitor import Monitor
+from farm_client.pickling.annotations import signature
 from farm_client.protocol import names
 from farm_client.protocol.errors import UnknownEnv
 from farm_client.protocol.messages import WrapperRecipe
-from farm_client.support.annotations import signature
 
 _SIMULATORS: dict[type, type[Simulator]] = {
     games.Unplayable: games.UnplayableSimulator,

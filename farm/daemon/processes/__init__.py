@@ -1,0 +1,1 @@
+"""Does what the pool asks for: starts, watches and ends workers and snapshots."""

@@ -1,0 +1,160 @@
+"""Serves stock Pyro5 proxies, by being one more client of the workers' streams."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from farm.daemon.pool import records
+from farm.daemon.processes.supervisor import Supervisor
+from farm.daemon.rpc import plain
+from farm.daemon.rpc.tickets import Tickets
+from farm_client.building import opening, recipes
+from farm_client.core.lease import Lease
+from farm_client.core.options import Options
+from farm_client.core.states import Event
+from farm_client.farms.address import Address
+from farm_client.farms.connection import CALL_SECONDS, Connection, versioned
+from farm_client.farms.fleet import Fleet
+from farm_client.protocol import errors
+from farm_client.protocol.errors import LeaseLost, ProtocolError
+from farm_client.protocol.messages import Build, Description, Grant, Op, parse
+from farm_client.protocol.replies import encode_action
+from farm_client.protocol.values import Message, encode
+from farm_client.transport import watchdog
+from farm_client.transport.driver import Driver
+from farm_client.transport.wire import Wire
+
+
+class _InProcessConnection(Connection):
+    """The farm as its own daemon reaches it: by method calls and socket pairs."""
+
+    def __init__(self, farm: object, tickets: Tickets, name: str, holder: str) -> None:
+        super().__init__(Address("localhost"))
+        self.name, self._farm, self._tickets, self._holder = name, farm, tickets, holder
+
+    def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
+        if method == "connect":
+            kwargs["stock"] = True
+        if method == "lease":
+            kwargs["holder"] = self._holder
+        try:
+            return getattr(self._farm, method)(**versioned(method, kwargs))
+        except Exception as error:
+            raise errors.from_text(str(error), self.name) from None
+
+    def open_wire(self, ticket: str, deadline: float) -> Wire:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._tickets.redeem(ticket, theirs, None)
+        return Wire(ours)
+
+
+class _SingleFarm(Fleet):
+    def __init__(self, farm: Connection) -> None:
+        super().__init__("localhost")
+        self._farms = [farm]
+
+    def farms(self) -> list[Connection]:
+        return self._farms
+
+
+class Stock:
+    """It acts for a lease with that lease's token. Whether the caller reaches the lease is `Farm`'s check."""
+
+    def __init__(
+        self, farm_of: Callable[[str], object], tickets: Tickets, supervisor: Supervisor, name: str
+    ) -> None:
+        self._farm_of, self._tickets = farm_of, tickets
+        self._supervisor = supervisor
+        self._name = name
+        self._held: dict[str, Driver] = {}
+        self._taking_over = threading.Lock()
+        supervisor.on_lease_end(self._forget)
+
+    def acquire(
+        self,
+        owner: str,
+        env: str | None,
+        wrappers: Any,
+        kwargs: dict[str, Any],
+        holder: str,
+        call_timeout: float | None,
+        acquire_timeout: float,
+    ) -> str:
+        try:
+            options = Options(call_timeout, acquire_timeout, compress=False)
+            written = recipes.write(env, recipes.as_list(wrappers), kwargs)
+        except (ValueError, TypeError) as error:
+            raise ProtocolError(str(error)) from None
+        driver = opening.open_leases(self._fleet(owner, holder), env, [Build([written])], options)
+        watchdog.forget(driver)  # that we live says nothing of the proxy
+        lease_id = driver.leases[0].grant.lease
+        with self._supervisor.changing() as pool:
+            if record := pool.leases.get(lease_id):
+                # Only now: a lease whose id no one has learnt must not outlive this daemon.
+                pool.keep_recipe(record, written, options.call_timeout)
+                self._held[lease_id] = driver
+        return lease_id
+
+    def reset(self, lease_id: str, seed: int | None, options: Any) -> Any:
+        return plain.value(self._call(lease_id, Op.RESET, encode({"seed": seed, "options": options})))
+
+    def step(self, lease_id: str, action: Any) -> Any:
+        action = plain.action(self._describe(lease_id).action_space, action)
+        return plain.value(self._call(lease_id, Op.STEP, encode_action(action)))
+
+    def spaces(self, lease_id: str) -> dict[str, Any]:
+        record = self._supervisor.pool.leases.get(lease_id)
+        if record and not record.stock:  # asking would take its stream from it
+            raise errors.NotAllowed("A farm_client holds this lease. Read the spaces from its env.")
+        described = self._describe(lease_id)
+        return {name: plain.space(getattr(described, name)) for name in ("observation_space", "action_space")}
+
+    def try_out(self, env: str) -> None:
+        """Raises what would keep a worker from starting, or from building a listed env."""
+        opening.is_known(self._fleet("", records.START_UP_CHECK), env, Options(acquire_timeout=0))
+
+    def _describe(self, lease_id: str) -> Description:
+        driver = self._hold(lease_id)
+        (lease,) = driver.leases
+        if lease.description is None:
+            lease.adopt(driver.results(driver.start(Op.DESCRIBE, encode(()))))
+        description: Description = lease.description
+        return description
+
+    def _call(self, lease_id: str, op: int, message: Message) -> Any:
+        self._describe(lease_id)
+        driver = self._hold(lease_id)
+        try:
+            return driver.results(driver.start(op, message))[0]
+        except LeaseLost:
+            self._held.pop(lease_id, None)
+            raise
+
+    def _hold(self, lease_id: str) -> Driver:
+        """Takes over a lease that an earlier daemon or another client acquired."""
+        with self._taking_over:
+            if held := self._held.get(lease_id):
+                return held
+            with self._supervisor.lock:
+                record = self._supervisor.pool.leases.demand(lease_id, "")
+                fleet = self._fleet(record.owner, "pyro")
+                (farm,) = fleet.farms()
+                worker = self._supervisor.processes.get(record.worker or "")
+                if worker and worker.status.envs > 1:
+                    raise errors.NotAllowed("This lease holds part of a vector env. Acquire one of your own.")
+                options = Options(record.call_timeout, compress=False)
+                grant = parse(farm.call("connect", id=lease_id), Grant)
+                lease = Lease(farm, grant, Build([record.recipe or b""]), options)
+                lease.fire(Event.BUILT)  # by its earlier holder. If the worker has died, the first call tells
+                held = self._held[lease_id] = opening.FleetDriver(fleet, [lease])
+            return held
+
+    def _forget(self, lease: records.Lease) -> None:
+        self._held.pop(lease.id, None)
+
+    def _fleet(self, owner: str, holder: str) -> Fleet:
+        return _SingleFarm(_InProcessConnection(self._farm_of(owner), self._tickets, self._name, holder))

@@ -1,0 +1,85 @@
+"""What one token reaches. Anything of another token's is answered for as if it did not exist."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from farm.daemon.pool import REMOVED, Pool
+from farm.daemon.pool.records import Lease, reaches
+from farm.daemon.processes.supervisor import Supervisor
+from farm.daemon.rpc.exposing import as_text
+from farm.daemon.state import WORKER_NAME
+from farm.daemon.tokens.uploads import Uploads
+from farm.worker import permissions
+from farm.worker.process import token_files
+from farm.worker.process.snapshot_files import Record
+from farm_client.protocol.errors import AuthError
+
+
+class View:
+    def __init__(self, supervisor: Supervisor, token: token_files.Token) -> None:
+        self.token, self.owner = token, token.id
+        self.config = permissions.for_token(supervisor.settings.worker, token)
+        self._supervisor = supervisor
+
+    @property
+    def in_force(self) -> bool:
+        return self.owner in self._supervisor.sharing.tokens.by_id
+
+    @property
+    def uploads(self) -> Uploads:
+        return self._supervisor.sharing.uploads(self.owner)
+
+    def check_token(self) -> None:
+        if self.owner:
+            self._supervisor.sharing.tokens.refresh()
+            self._demand_token()
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Pool]:
+        """As `Supervisor.changing`. Nothing gets into the pool after a token's things have been ended."""
+        with self._supervisor.changing() as pool:
+            self._demand_token()
+            yield pool
+
+    def room(self) -> tuple[int, str]:
+        """As `Pool.room`. The caller holds the supervisor's lock."""
+        if self.owner in self._supervisor.pool.queue.quotas:
+            self._supervisor.sharing.count_snapshots()
+        return self._supervisor.pool.room(self.owner)
+
+    def reaches(self, owner: str | None) -> bool:
+        return reaches(self.owner, owner)
+
+    def leases(self) -> list[Lease]:
+        return [lease for lease in self._supervisor.pool.leases.values() if self.reaches(lease.owner)]
+
+    def find_lease(self, lease_id: object) -> Lease | None:
+        return self._supervisor.pool.leases.find(as_text(lease_id), self.owner)
+
+    def lease(self, lease_id: object) -> Lease:
+        return self._supervisor.pool.leases.demand(as_text(lease_id), self.owner)
+
+    def has_worker(self, name: str) -> bool:
+        """Whether it would reach a worker of that name, alive or dead."""
+        if not WORKER_NAME.fullmatch(as_text(name)):
+            return False
+        if worker := self._supervisor.pool.workers.get(name):
+            return self.reaches(worker.owner)
+        return not self.owner or self.reaches(token_files.read_owner(self._supervisor.state.workers / name))
+
+    def snapshot(self, snapshot_id: object, for_lease: object = "") -> Record:
+        """A lease can become a copy only of what its own token reaches, whoever asks."""
+        lease = self.find_lease(for_lease)
+        return self._supervisor.snapshots.find(snapshot_id, lease.owner if lease else self.owner)
+
+    def close_snapshot(self, snapshot_id: object) -> None:
+        self._supervisor.snapshots.close(snapshot_id, self.owner)
+
+    def release_snapshot(self, name: str) -> bool:
+        return self._supervisor.snapshots.release(name, self.owner)
+
+    def _demand_token(self) -> None:
+        if not self.in_force:
+            raise AuthError(f"{REMOVED} Ask for a new one.")

@@ -1,0 +1,223 @@
+"""Pickles a policy with the user's own code and its present values, and installed libraries by name.
+
+On the farm it is then a copy that shares no module and no class with the env, or with another policy.
+"""
+
+import contextlib
+import dis
+import functools
+import io
+import os
+import random
+import sys
+import threading
+import types
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from farm_client import pickling
+from farm_client.pickling import own_code
+
+_CODE = (type, types.FunctionType, typing.TypeVar)
+_CACHED = type(functools.cache(len))
+_DISPATCHING = typing.cast(Any, functools.singledispatch(len)).__code__
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+_BY_TEXT = {
+    "getattr",
+    "globals",
+    "vars",
+    "__dict__",
+}  # code that uses these may read any attribute of a module
+# Code that uses only these draws from no generator, unless it says "random".
+_NEVER_RANDOM = {*sys.stdlib_module_names, "cloudpickle", "farm_client", "numpy"} - {"statistics"}
+
+
+@dataclass
+class Brought:
+    """What the farm must know about the objects in such a pickle."""
+
+    generators: list[Any] = field(default_factory=list)
+    unseeded: list[Any] = field(default_factory=list)  # spaces and envs, which make a generator on first use
+    modules: dict[str, Any] = field(default_factory=dict)  # for import statements inside its functions
+    namespaces: list[dict[str, Any]] = field(default_factory=list)  # the globals of its own modules
+    folders: dict[str, str] = field(default_factory=dict)  # by package: where it is imported from here
+    imports_torch: bool = False
+    may_draw: bool = True
+
+
+class Module:
+    """The part of a module that the policy uses. Its attributes are its functions' globals."""
+
+    __spec__ = None  # which an import of a submodule reads
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.__dict__ = namespace
+
+
+def dumps(value: Any) -> bytes:
+    """A pickle of `value` and its `Brought`."""
+    names: set[str] = set()
+    while True:  # a module goes with the attributes that some code names, and those may be further code
+        pickler = _Pickler(file := io.BytesIO(), names)
+        pickler.dump((value, _Imported(), pickler.brought))
+        if not pickler.has_modules or pickler.names <= names:
+            return file.getvalue()
+        names = names | pickler.names
+
+
+class _Imported:
+    """Marks where the modules go that functions import when they run. They are known only by then."""
+
+
+class _Pickler(pickling.Pickler):
+    def __init__(self, file: io.BytesIO, wanted: set[str]) -> None:
+        super().__init__(file)
+        self.brought, self.has_modules = Brought(), False
+        self._wanted = wanted
+        self._own: dict[str, types.ModuleType] = {}
+        self._imported: dict[str, types.ModuleType] = {}
+        self._libraries: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is _Imported or value is self.brought:
+            return self._ending(value)
+        if (
+            issubclass(kind, types.ModuleType)
+            and value is (module := own_code.own_module(value.__name__))
+            and module
+        ):
+            return self._module(module)
+        if (
+            kind is types.FunctionType
+            and value.__code__ is _DISPATCHING
+            and own_code.own_module(value.__module__)
+        ):
+            return _dispatching, (dict(value.registry),)
+        if issubclass(kind, _CODE):
+            return self._code(value)
+        if kind is _CACHED and own_code.own_module(value.__module__):  # it would go by name
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if kind is functools.cached_property:  # before Python 3.12 it holds a lock
+            return kind, (value.func,), {"attrname": value.attrname}
+        if kind in _LOCKS and any(value is one for own in self._own.values() for one in vars(own).values()):
+            return _LOCKS[kind], ()
+        if issubclass(kind, _GENERATORS) or kind is getattr(sys.modules.get("torch"), "Generator", None):
+            self.brought.generators.append(value)
+        elif hasattr(kind, "np_random") and getattr(value, "_np_random", 0) is None:
+            self.brought.unseeded.append(value)
+        elif issubclass(kind, types.ModuleType | types.BuiltinFunctionType):
+            self._libraries.add(getattr(value, "__module__", None) or value.__name__)
+        return super().reducer_override(value)
+
+    def _code(self, value: Any) -> Any:
+        module = own_code.own_module(value.__module__)
+        with _registered(module):
+            if isinstance(value, typing.TypeVar):
+                return self.dispatch_table[typing.TypeVar](value)
+            reduced = super().reducer_override(value)
+        if module:
+            self._own[module.__name__] = module
+        if reduced is NotImplemented:
+            self._libraries.add(str(value.__module__))
+        elif isinstance(value, types.FunctionType):
+            self._note_imports(value.__code__, value.__globals__)
+        elif len(reduced) > 2:  # by its id, the class that was loaded first would be overwritten and used
+            make, (*arguments, _, extra), *rest = reduced
+            return make, (*arguments, None, extra), *rest
+        return reduced
+
+    def _module(self, module: types.ModuleType) -> Any:
+        self.has_modules, self._own[module.__name__] = True, module
+        by_text = self._wanted & _BY_TEXT
+        attributes = {
+            name: value
+            for name, value in list(vars(module).items())
+            if name in ("__name__", "__file__")
+            or (not name.startswith("__") and (name in self._wanted or (by_text and _can_travel(value))))
+        }
+        return Module, (self.globals_ref.setdefault(id(vars(module)), {}),), attributes
+
+    def _note_imports(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        imports = [*_imports_in(code)]
+        if {"import_module", "modules"} & {*code.co_names}:
+            imports += [(text, 0) for text in code.co_consts if own_code.own_module(text)]
+        if "globals" in code.co_names:
+            imports.append((namespace.get("__name__", ""), 0))
+        for name, level in imports:
+            parts = own_code.absolute(name, level, namespace.get("__package__")).split(".")
+            self._libraries.add(parts[0])
+            for parent in (".".join(parts[: count + 1]) for count in range(len(parts))):
+                if module := own_code.own_module(parent):
+                    self._imported[parent] = module
+                    self.names.update(parts)
+
+    def _ending(self, value: Any) -> Any:
+        brought = self.brought
+        if fresh := {name: one for name, one in self._imported.items() if name not in brought.modules}:
+            brought.modules |= fresh
+            return _second, ([*fresh.values()], _Imported())  # their code may import further ones
+        if value is not brought:
+            return tuple, ()
+        packages = {name.partition(".")[0] for name in self._libraries}
+        packages -= self._own.keys()
+        brought.imports_torch = "torch" in packages
+        brought.may_draw = bool(brought.generators or packages - _NEVER_RANDOM or "random" in self.names)
+        brought.may_draw |= any("random" in name for name in self._libraries)
+        for name, module in self._own.items():
+            brought.namespaces.append(self.globals_ref.setdefault(id(vars(module)), {}))
+            if file := vars(module).get("__file__"):
+                depth = name.count(".") + (os.path.basename(file) == "__init__.py") + 1
+                brought.folders[name.partition(".")[0]] = file.rsplit(os.sep, depth)[0]
+        return NotImplemented
+
+
+@contextlib.contextmanager
+def _registered(module: types.ModuleType | None) -> Iterator[None]:
+    """Only for a moment: it would also cover a package's compiled modules, and the user's own pickles."""
+    with pickling.REGISTRY_LOCK, contextlib.ExitStack() as stack:
+        if module and module.__name__ not in cloudpickle.cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+@functools.lru_cache(4096)
+def _imports_in(code: types.CodeType) -> list[tuple[str, int]]:
+    """The module and the level of each import statement."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    found = [
+        (one.argval, steps[at - 2].argval) for at, one in enumerate(steps) if one.opname == "IMPORT_NAME"
+    ]
+    return found + [
+        one for inner in code.co_consts if type(inner) is types.CodeType for one in _imports_in(inner)
+    ]
+
+
+def _can_travel(value: Any) -> bool:
+    try:
+        _Pickler(io.BytesIO(), set()).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _dispatching(registry: dict[type, Any]) -> Any:
+    function = functools.singledispatch(registry[object])
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+    return function
+
+
+def _second(first: Any, second: Any) -> Any:
+    return second

@@ -1,1 +1,0 @@
-"""What a vector env does with its leases: batches, first-ready stepping and calls on chosen envs."""

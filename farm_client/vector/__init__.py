@@ -1,0 +1,491 @@
+"""Many envs on a farm or a fleet, as a `gymnasium.vector.VectorEnv`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import multiprocessing
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from farm_client.building import opening, recipes, setting_up
+from farm_client.building.opening import FleetDriver
+from farm_client.building.py_modules import PyModules
+from farm_client.building.recipes import EnvLike
+from farm_client.core.lease import Call
+from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
+from farm_client.farms import output
+from farm_client.farms.address import Addresses
+from farm_client.policies.policy import Policy, check_rollout
+from farm_client.protocol import batches
+from farm_client.protocol.compression import Compress
+from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
+from farm_client.protocol.infos import Array
+from farm_client.protocol.transitions import Joiner, Steps
+from farm_client.snapshot import Copyable, generators_of, set_generators
+from farm_client.spec import without_token
+from farm_client.vector import packing
+from farm_client.vector.first_ready import FirstReady
+from farm_client.vector.rollouts import Packed, PendingRollout, Rollout, Rollouts
+from farm_client.vector.selection import Selection as Selection
+from farm_client.vector.shard import NativeShard, Shard
+
+Seed = int | Sequence[int | None] | None
+ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
+
+
+class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
+    """A `gymnasium.vector.VectorEnv` whose envs run on a farm. `make_vec` returns it.
+
+    `step` waits for all envs. `send` and `recv` give the results of those that finish first, and `rollout`
+    has the farm choose the actions. It is also a context manager.
+
+    Attributes:
+        num_envs: How many envs it has.
+        batch_size: How many results `recv` returns by default.
+        autoreset_mode: When an env whose episode has ended is reset, as a `gymnasium.vector.AutoresetMode`.
+        single_observation_space: The observation space of one env.
+        single_action_space: The action space of one env.
+        observation_space: The space of a batch of `num_envs` observations.
+        action_space: The space of a batch of `num_envs` actions.
+        metadata: The first env's metadata, with `"autoreset_mode"` added.
+        render_mode: The first env's render mode.
+        spec_id: The registered id of the first env, or None.
+    """
+
+    def __init__(
+        self, driver: FleetDriver, shards: list[Shard], mode: AutoresetMode, batch_size: int
+    ) -> None:
+        description = shards[0].lease.as_built
+        self.num_envs = shards[-1].span.stop
+        self.batch_size = batch_size
+        own = description.metadata.get("autoreset_mode") if isinstance(shards[0], NativeShard) else None
+        self.autoreset_mode = AutoresetMode(own or mode)
+        self.single_observation_space = description.observation_space
+        self.single_action_space = description.action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.metadata = description.metadata | {"autoreset_mode": self.autoreset_mode}
+        self.render_mode = description.render_mode
+        self.spec_id: str | None = description.spec and description.spec["id"]
+        self._driver, self._shards = driver, shards
+        # The other workers run a call that one cannot, so it must catch up.
+        self._persistent = len(shards) > 1
+        self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
+        self._ids = np.arange(self.num_envs)
+        self._spec: EnvSpec | None = None
+        self._stepping: list[Call] = []  # of the lockstep step whose result has not been returned
+        self._resetting: list[Call] = []  # of `reset_async`
+        self._pending = ""  # "step" or "reset", from its `_async` method until its result is asked for
+        self._joiner = Joiner(self.single_observation_space)
+        self._everyone = Selection(driver, None)
+        self._first_ready = FirstReady(driver, shards)
+        self._rollouts = Rollouts(driver, shards)
+
+    @property
+    def bytes_moved(self) -> int:
+        """The bytes sent and received on the connections to workers that are open now."""
+        return self._driver.bytes_moved
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        """The spec that `gymnasium.make_vec` has set, without the token, or None."""
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        self._spec = without_token(spec)
+
+    @property
+    def np_random_seed(self) -> Any:
+        """A tuple with each env's seed."""
+        return self.get_attr("np_random_seed")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        """A tuple with a copy of each env's random generator."""
+        return self.get_attr("np_random")
+
+    def reset(
+        self,
+        *,
+        seed: Seed = None,
+        options: ResetOptions = None,
+        mask: Array | None = None,
+        list_infos: bool = False,
+    ) -> tuple[Any, Any]:
+        """Resets the envs, and returns `(observations, infos)` with a row for every env.
+
+        An integer `seed` gives env i the seed `seed + i`. `seed` and `options` may also be lists with an item
+        for each env. `mask`, an array of bools, resets only some envs, as `options["reset_mask"]` does. With
+        `list_infos` the infos come as a list of each env's own dict.
+        """
+        observations, *_, infos = self._gather(self._start_reset(seed, options, mask), list_infos, "reset")
+        return observations, infos
+
+    def reset_async(self, seed: Seed = None, options: ResetOptions = None) -> None:
+        """Starts a reset without waiting for it. `reset_wait` returns the result."""
+        self._check_none_pending("reset_async")
+        self._resetting, self._pending = self._start_reset(seed, options, None), "reset"
+
+    def reset_wait(self, timeout: float | None = None, *, list_infos: bool = False) -> tuple[Any, Any]:
+        """Returns the result of `reset_async`. `timeout` is as for `step_wait`."""
+        if not (calls := self._resetting):
+            raise NoAsyncCallError("No reset is under way. Call reset_async before reset_wait.", "reset")
+        self._await_pending(calls, timeout, "reset")
+        observations, *_, infos = self._gather(calls, list_infos, "reset")
+        self._resetting = []
+        return observations, infos
+
+    def step(self, actions: Any) -> Steps:
+        """Steps every env, and returns `(observations, rewards, terminated, truncated, infos)`."""
+        return self._finish_step(self._start_step(actions), False)
+
+    def step_async(self, actions: Any) -> None:
+        """Starts a step of every env without waiting for it. `step_wait` returns the result."""
+        self._start_step(actions)
+        self._pending = "step"
+
+    def step_wait(self, timeout: float | None = None, *, list_infos: bool = False) -> Steps:
+        """Returns the result of `step_async`, or of a `step` that Ctrl-C or a `FarmError` cut short.
+
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`. The step goes on, so call it again.
+        """
+        if not (calls := self._stepping):
+            raise NoAsyncCallError("No step is under way. Call step_async before step_wait.", "step")
+        if not calls[-1].queued:  # Ctrl-C came first
+            self._driver.submit(calls)
+        self._await_pending(calls, timeout, "step")
+        return self._finish_step(calls, list_infos)
+
+    def async_reset(self, *, seed: Seed = None, options: ResetOptions = None) -> None:
+        """Starts a reset of all envs, whose results `recv` returns. Uncollected steps are dropped."""
+        if isinstance(options, dict) and "reset_mask" in options:
+            raise ValueError("async_reset resets every env. Use reset for a reset_mask.")
+        self._restart(self._reset_calls(seed, options, None))
+
+    def send(self, actions: Any, env_id: Any = None) -> None:
+        """Starts a step of the envs whose indices are in `env_id`, or of all. `recv` returns the results."""
+        self._check_none_pending("send")
+        self._first_ready.send(actions, self._ids if env_id is None else np.asarray(env_id))
+
+    def poll(self, timeout: float = 0, count: int | None = None) -> bool:
+        """Waits up to `timeout` seconds, and returns whether `recv(count)` would return or raise at once."""
+        return self._first_ready.wait(self._rows(count), time.monotonic() + timeout)
+
+    def recv(self, count: int | None = None, *, list_infos: bool = False) -> Steps:
+        """Returns the results of the first `count` envs to finish, in the form that `step` does.
+
+        `count` is `batch_size` by default. `infos["env_id"]` has each row's env index.
+        """
+        return self._first_ready.recv(self._rows(count), list_infos)
+
+    def rollout(self, policy: Policy | Sequence[Policy], steps: int) -> Rollout:
+        """Has the farm run `policy` for `steps` steps of every env, and returns a `Rollout`.
+
+        A list gives each env its own policy. See docs/guide/rollouts.md.
+        """
+        return self._start_rollout(*self._plan_rollout(policy, steps)).result()
+
+    def rollout_async(self, policy: Policy | Sequence[Policy], steps: int) -> PendingRollout:
+        """Starts a rollout with the policy's present weights, and returns a `PendingRollout`.
+
+        Rollouts and other calls run in the order in which they were made.
+        """
+        return self._start_rollout(*self._plan_rollout(policy, steps), background=True)
+
+    def render(self) -> tuple[Any, ...]:
+        """Returns a tuple with each env's frame."""
+        frames = self.call("render")
+        return tuple(itertools.chain(*frames)) if isinstance(self._shards[0], NativeShard) else frames
+
+    def select(self, indices: Sequence[int] | None = None) -> Selection:
+        """Returns a `Selection`, for the methods and attributes of the envs at `indices`, or of all."""
+        return self._everyone if indices is None else Selection(self._driver, indices)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls the method `name` of each env, or reads it if it is no method. Returns a tuple."""
+        return tuple(self._everyone.call(name, *args, **kwargs))
+
+    def apply(
+        self, function: Callable[..., Any], /, *args: Any, each: Sequence[Any] | None = None
+    ) -> tuple[Any, ...]:
+        """Runs `function(env, *args)` on the farm for each env, and returns a tuple of the results.
+
+        `each` has an item for each env, which is passed as one more argument. The farm needs `--allow-code`.
+        """
+        return tuple(self._everyone.apply(function, *args, each=each))
+
+    def logs(self) -> str:
+        """Returns what the envs have printed, with the env's index before each line."""
+        return output.logs(self._driver.leases)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Returns a tuple with a copy of each env's attribute. A method is called, as in Gymnasium."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Sets an attribute of every env. A list or a tuple gives each env its own value."""
+        self._everyone.set_attr(name, packing.per_env("values", values, len(self._everyone.indices)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A native vector's attribute is assigned on the farm, as in `envs.unwrapped.gravity = 3`."""
+        built = name[0] != "_" and "_everyone" in vars(self)
+        ours = not built or not isinstance(self._shards[0], NativeShard) or name in dir(self)
+        if ours or self.closed or not all(self._everyone.has_attr(name)):
+            super().__setattr__(name, value)
+        else:
+            self._everyone.set_attr(name, [value] * len(self._everyone.indices))
+
+    def close_extras(self, **kwargs: Any) -> None:
+        """Closes the envs and frees their workers. Do not call it yourself: `close` does."""
+        self._driver.close()
+
+    def __del__(self) -> None:
+        """Older Gymnasiums close here, where no thread may be started. The grace time frees the envs."""
+
+    def __enter__(self) -> RemoteVectorEnv:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> None:
+        raise TypeError("A remote vector env cannot be pickled. Pass on a snapshot to `resume`.")
+
+    def _inner(self) -> FleetDriver:
+        return self._driver
+
+    def _form(self) -> str:
+        sizes = [len(shard.ids) for shard in self._shards]
+        kind = f"{'native ' * isinstance(self._shards[0], NativeShard)}{self.autoreset_mode.name}"
+        spaces = crc32(f"{self.single_observation_space} {self.single_action_space}".encode())
+        env = self._shards[0].lease.grant.env
+        return f"a {kind} vector of {env} with {sizes} envs a worker (spaces {spaces:x})"
+
+    def _check_at_rest(self) -> None:
+        if (self._stepping or self._pending or self._first_ready.out) and not self.closed:
+            raise ValueError("Steps are under way. Collect them with step_wait or recv before a snapshot.")
+
+    def _client_state(self) -> dict[str, Any]:
+        return {
+            "native": isinstance(self._shards[0], NativeShard),
+            "sizes": [len(shard.ids) for shard in self._shards],
+            "mode": self.autoreset_mode.value,
+            "batch_size": self.batch_size,
+            "generators": generators_of(*self._spaces()),
+        }
+
+    def _rewind(self, state: dict[str, Any]) -> None:
+        self._restart(())
+
+    @classmethod
+    def _copy_around(cls, inner: FleetDriver, state: dict[str, Any]) -> RemoteVectorEnv:
+        shards = [*map(NativeShard if state["native"] else Shard, inner.leases, state["sizes"])]
+        envs = cls(inner, shards, AutoresetMode(state["mode"]), state["batch_size"])
+        set_generators(state["generators"], *envs._spaces())
+        return envs
+
+    def _spaces(self) -> tuple[Any, ...]:
+        return (
+            self.single_observation_space,
+            self.single_action_space,
+            self.observation_space,
+            self.action_space,
+        )
+
+    def _plan_rollout(self, policy: Any, steps: int) -> tuple[list[Packed], list[int]]:
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            raise ValueError(
+                "A rollout needs envs that reset themselves. Use AutoresetMode.NEXT_STEP or SAME_STEP."
+            )
+        counts, each = (
+            [positive("steps", steps)] * self.num_envs,
+            packing.per_env("policy", policy, self.num_envs),
+        )
+        for one in each:
+            if not isinstance(one, Policy):
+                raise TypeError(
+                    f"A rollout needs a Policy, not a {type(one).__name__}. Write Policy(function)."
+                )
+        packed = {one: one.pack() for one in dict.fromkeys(each)}
+        return [packed[one] for one in each], counts
+
+    def _start_rollout(
+        self, policies: list[Packed], steps: list[int], *, until_end: bool = False, background: bool = False
+    ) -> PendingRollout:
+        if isinstance(self._shards[0], NativeShard):
+            raise ValueError("A policy on the farm steps each env by itself. Leave native off.")
+        if self._first_ready.out and not self.closed:
+            raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
+        calls = self._rollouts.start(policies, steps, until_end)
+        if background:
+            self._driver.finish_in_background(list(calls.values()))
+        check = functools.partial(check_rollout, policies)
+        return PendingRollout(self._driver, calls, self.num_envs, max(steps), check)
+
+    def _rows(self, count: int | None) -> int:
+        return self.batch_size if count is None else positive("count", count)
+
+    def _restart(self, resets: Sequence[Call]) -> None:
+        self._stepping, self._resetting, self._pending = [], [], ""
+        self._first_ready.restart(resets)
+
+    def _check_none_pending(self, name: str) -> None:
+        if (pending := self._pending) and not self.closed:
+            raise AlreadyPendingCallError(
+                f"A {pending} is under way. Call {pending}_wait before {name}.", pending
+            )
+
+    def _await_pending(self, calls: list[Call], timeout: float | None, verb: str) -> None:
+        if timeout is not None and not self._driver.wait_until(calls, time.monotonic() + timeout):
+            raise multiprocessing.TimeoutError(f"The {verb} is still under way after {timeout:g} s.")
+        self._pending = ""
+
+    def _start_reset(self, seed: Seed, options: ResetOptions, mask: Array | None) -> list[Call]:
+        mask = None if mask is None else _checked_mask(mask, self.num_envs)
+        if isinstance(options, dict) and "reset_mask" in options:
+            options = dict(options)
+            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
+        calls = self._reset_calls(seed, options, mask)
+        self._restart(()) if mask is None else self._first_ready.forget(mask)
+        self._driver.submit(calls)
+        return calls
+
+    def _reset_calls(self, seed: Seed, options: Any, mask: Array | None) -> list[Call]:
+        if isinstance(seed, int | np.integer):
+            seed = range(int(seed), int(seed) + self.num_envs)
+        given = packing.per_env("seed", None if seed is None else list(seed), self.num_envs)
+        seeds = [int(one) if isinstance(one, np.integer) else one for one in given]
+        if isinstance(options, list | tuple):
+            options = packing.per_env("options", options, self.num_envs)
+        return [shard.reset(seeds, options, mask, self._persistent) for shard in self._shards]
+
+    def _start_step(self, actions: Any) -> list[Call]:
+        if self._pending:
+            self._check_none_pending("the next step")
+        if self._first_ready.out and not self.closed:
+            raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
+        space, calls = self.single_action_space, []
+        if not (usual := type(actions) is np.ndarray and actions.shape == self._actions_shape):
+            actions = batches.checked(space, actions, self.num_envs)
+        for shard in self._shards:
+            own = actions[shard.span] if usual else batches.take(space, actions, shard.span)
+            calls.append(shard.step(own, None, self._persistent))
+        self._stepping = calls
+        self._driver.submit(calls)
+        return calls
+
+    def _finish_step(self, calls: list[Call], list_infos: bool) -> Steps:
+        steps = self._gather(calls, list_infos, "step")
+        try:
+            self._stepping = []
+            return steps
+        except BaseException:  # Ctrl-C: step_wait still has the result
+            self._stepping = calls
+            raise
+
+    def _gather(self, calls: list[Call], list_infos: bool, verb: str) -> Steps:
+        try:
+            self._driver.wait(calls)
+        except FarmError as error:
+            if not isinstance(error, Closed):
+                result = ", and step_wait() returns its result" if verb == "step" else ""
+                error.add_remark(f"This {verb} stays queued: every env takes it once{result}.")
+            raise
+        pieces = []
+        for call in calls:
+            if call.errors or not call.done:
+                raise self._failure(calls, verb)
+            pieces += call.results
+        try:
+            order = None
+            if len(pieces) > len(calls):  # envs that are moving answer from several workers
+                each = zip(self._shards, calls, strict=True)
+                order = np.concatenate([s.ids_in(one) for s, call in each for one in call.results]).argsort()
+            return self._joiner.join(pieces, self.num_envs, order, list_infos)
+        except MALFORMED as error:
+            raise malformed("The farm", error) from error
+
+    def _failure(self, calls: list[Call], verb: str) -> FarmError:
+        """The first error, which also says which envs are now behind the others."""
+        self._stepping, self._resetting = [], []
+        behind = np.zeros(self.num_envs, np.bool_)
+        for shard, call in zip(self._shards, calls, strict=True):
+            if call.errors or not call.done:
+                behind[shard.ids] = True
+                for piece in call.results or ():
+                    behind[shard.ids_in(piece)] = False
+        error = next(call.errors[0] for call in calls if call.errors)
+        if not behind.all():
+            names = np.array2string(np.flatnonzero(behind), separator=", ", threshold=20)
+            error.add_remark(
+                f"Envs {names} did not finish this {verb}, and the others ran it. Call reset, for all envs "
+                "or with a reset_mask for those."
+            )
+        return error
+
+
+def _checked_mask(mask: Any, count: int) -> Array:
+    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
+        raise TypeError("options['reset_mask'] must be a numpy array of bools.")
+    if mask.shape != (count,) or not mask.any():
+        raise ValueError(f"options['reset_mask'] must have the shape ({count},) and at least one True.")
+    return mask
+
+
+def make_vec(
+    env: EnvLike | Sequence[EnvLike] = None,
+    num_envs: int | None = None,
+    address: Addresses = None,
+    *,
+    envs_per_worker: int | None = None,
+    batch_size: int | None = None,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    native: bool = False,
+    token: str | None = None,
+    wrappers: Sequence[Any] = (),
+    call_timeout: float | None = None,
+    acquire_timeout: float = 60,
+    on_crash: OnCrash = "raise",
+    compress: Compress = "auto",
+    journal_bytes: int = JOURNAL_BYTES,
+    py_modules: PyModules = None,
+    forward_output: bool = False,
+    env_kwargs: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
+    **kwargs: Any,
+) -> RemoteVectorEnv:
+    """Makes `num_envs` envs on a farm or a fleet, and returns them as one `RemoteVectorEnv`.
+
+    `env`, `env_kwargs` and `wrappers` may each be a list with an item for every env (for `wrappers`, a list
+    of lists). `envs_per_worker` is how many envs share a process, and `batch_size` is how many results `recv`
+    returns. With `native=True` each worker runs the env's own vector implementation.
+
+    The other arguments are as for `make`. See docs/guide/vector.md.
+    """
+    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
+    mode = AutoresetMode(autoreset_mode)
+    count = packing.count_envs("num_envs", num_envs, env, env_kwargs)
+    batch_size = count if batch_size is None else positive("batch_size", batch_size)
+    if batch_size > count:
+        raise ValueError(f"batch_size is {batch_size}, but there are only {count} envs.")
+    fleet, options = setting_up.reach(address, token, options, py_modules)
+    if native and (wrappers or isinstance(env, list | tuple) or isinstance(env_kwargs, list | tuple)):
+        raise ValueError("native=True takes one env with one set of kwargs, and no wrappers.")
+    each = packing.per_env("env", env, count), packing.per_env_wrappers(wrappers, count)
+    own_kwargs = packing.per_env("env_kwargs", env_kwargs, count)
+    wanted = packing.Wanted(*each, own_kwargs, kwargs, batch_size, envs_per_worker, mode)
+    builds, sizes = (packing.native if native else packing.packed)(fleet, wanted, options)
+    driver = opening.open_leases(fleet, recipes.label(wanted.envs[0]), builds, options, sizes)
+    with opening.closed_on_error(driver):
+        packing.check_spaces(driver.leases)
+        shards = [*map(NativeShard if native else Shard, driver.leases, sizes)]
+        return RemoteVectorEnv(driver, shards, mode, batch_size)
