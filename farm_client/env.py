@@ -143,7 +143,7 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         It stops early if the episode ends. If a step raises, the error's `steps` has the results before it.
         """
         actions = list(actions)
-        call = self._start(Op.STEP_MANY, encode(actions, "actions"), len(actions) or 1)
+        call = self._start(Op.STEP_MANY, encode(actions, "actions"))
         try:
             steps = self._results(call)
         except FarmError as error:
@@ -302,13 +302,13 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         set_generators(state["generators"], env.observation_space, env.action_space)
         return env
 
-    def _start(self, op: int, message: Message, timeouts: int = 1) -> Call:
+    def _start(self, op: int, message: Message) -> Call:
         if error := self._unreported:
             self._unreported = None
             raise error
         if self._read and op not in _OF_ATTRIBUTES:
             self._read.check()
-        return self._driver.start(op, message, timeouts)
+        return self._driver.start(op, message)
 
     def _ask(self, op: int, *args: Any) -> Any:
         return self._only(self._start(op, encode(args, "arguments")))

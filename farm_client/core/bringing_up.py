@@ -161,7 +161,7 @@ class _Attempt:
             return []
         if not snapshot:
             request = lease.request(Op.RESTORE, {index: base.data for index, base in bases.items()})
-            yield from connecting.exchange(stream, request, stream.timeout * len(bases))
+            yield from connecting.exchange(stream, request, stream.timeout)
         may_fall_back = not snapshot and journal.can_fall_back(bases)
         seconds = math.inf if self._saved else stream.timeout if may_fall_back else stream.start_timeout
         try:

@@ -57,7 +57,6 @@ class Call(Struct, eq=False):
     lease: Lease
     op: int
     message: Message
-    timeouts: int = 1  # how many times call_timeout it may take
     persistent: bool = False  # it stays queued, and does not fail, if no new worker can be had
     saved: Saved | None = None  # for a restore, which is a procedure and no request
     series: Series | None = None
@@ -173,7 +172,7 @@ class Lease:
                     if call.rest
                     else Frame(call.op, call.number, call.message)
                 )
-            if stream.begin(request, call.timeouts * stream.timeout, now):
+            if stream.begin(request, stream.timeout, now):
                 unsent.append((stream, request))
         if call.series and (following := self._following()):
             self._number = following.number = call.number + 1
@@ -200,7 +199,7 @@ class Lease:
         if not stream.read(frame, now):
             return False
         if self._advance(self.calls[0]) and self.calls and stream.sent == (call := self.calls[0]).number:
-            stream.begin(Frame(call.op, call.number, call.message), call.timeouts * stream.timeout, now)
+            stream.begin(Frame(call.op, call.number, call.message), stream.timeout, now)
             return False
         return True
 

@@ -92,9 +92,9 @@ class Driver:
                 break
         return all(call.done for call in calls)
 
-    def start(self, op: int, message: Message, timeouts: int = 1) -> Call:
+    def start(self, op: int, message: Message) -> Call:
         """Submits a call on the first lease, which is the only one of a single env."""
-        self.submit([call := Call(self.leases[0], op, message, timeouts)])
+        self.submit([call := Call(self.leases[0], op, message)])
         return call
 
     def results(self, call: Call) -> list[Any]:

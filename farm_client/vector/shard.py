@@ -23,11 +23,11 @@ class Shard:
         """Takes the arguments of the whole vector. `persistent` is as for a `Call`."""
         own = options[self.span] if isinstance(options, list) else options
         request = seeds[self.span], own, None if mask is None else mask[self.span]
-        return Call(self.lease, Op.RESET_BATCH, encode(request, "reset"), len(self.ids), persistent)
+        return Call(self.lease, Op.RESET_BATCH, encode(request, "reset"), persistent)
 
     def step(self, actions: Any, indices: Array | None, persistent: bool) -> Call:
         """Takes the actions of the envs at `indices` in the worker, or of all its envs."""
-        return Call(self.lease, Op.STEP_BATCH, encode_actions(actions, indices), 1, persistent)
+        return Call(self.lease, Op.STEP_BATCH, encode_actions(actions, indices), persistent)
 
     def ids_in(self, batch: Batch) -> Array:
         return self.ids if batch[1] is None else self.ids[batch[1]]
@@ -42,9 +42,9 @@ class NativeShard(Shard):
                 "native=True takes no reset_mask and no list of options. Reset all, or leave native off."
             )
         request = {"seed": seeds[self.span.start], "options": options}
-        return Call(self.lease, Op.RESET, encode(request, "reset"), 1, persistent)
+        return Call(self.lease, Op.RESET, encode(request, "reset"), persistent)
 
     def step(self, actions: Any, indices: Array | None, persistent: bool) -> Call:
         if indices is not None:
             raise ValueError("With native=True a worker's envs step together: send for all of them.")
-        return Call(self.lease, Op.STEP, encode_action(actions, "actions"), 1, persistent)
+        return Call(self.lease, Op.STEP, encode_action(actions, "actions"), persistent)

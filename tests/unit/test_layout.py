@@ -1,6 +1,7 @@
 """What import-linter cannot check: that no module assigns the fields of another's classes."""
 
 import ast
+import re
 
 from harness import ROOT
 
@@ -16,6 +17,11 @@ def assignments(tree):
 
 def is_on_self(node):
     return isinstance(node.value, ast.Name) and node.value.id == "self"
+
+
+def is_shared(node):
+    """A status block is memory that several processes write."""
+    return re.search(r"(status|open_block\(.*\))$", ast.unparse(node.value))
 
 
 def fields(tree):
@@ -35,6 +41,7 @@ def foreign_writes(sources):
         for name, tree in trees.items()
         for node in assignments(tree)
         if not is_on_self(node) and node.attr in ours - own[name] and ast.unparse(node) not in LIBRARIES
+        if not is_shared(node)
     ]
 
 
