@@ -219,14 +219,15 @@ def test_automatic_snapshots_give_way_to_the_memory_limit_and_their_worker_lives
 @slow
 def test_a_closed_snapshots_memory_is_freed_while_its_copy_lives(serve):
     box = serve("--import", "outside_sims")
-    with farm_client.make("Churns-v0", box.address, mebibytes=120, call_timeout=2) as env:
+    with farm_client.make("Churns-v0", box.address, mebibytes=120) as env:
         env.reset()
         with env.fork()[0] as twin:
             env.step(0), twin.step(0)
             worker = psutil.Process(box.pid_of(twin))
             wait_until(lambda: mebibytes([worker.parent()]) < 20, 10)
-            twin.set_wrapper_attr("pause", 100)
-            with pytest.raises(farm_client.EnvTimeout, match="in step"):  # its keeper still does its job
+            twin.call("shout", 1)  # more than a pipe holds, so its keeper still copies the log
+            worker.kill()
+            with pytest.raises(farm_client.EnvCrashed, match="killed by SIGKILL"):
                 twin.step(0)
 
 
