@@ -39,6 +39,7 @@ class Snapshots:
         self._records: dict[str, Record] = {}
         self._unrecorded: dict[str, float] = {}  # since when
         self._unheld: dict[str, float] = {}  # since when
+        self._released: dict[str, float] = {}  # leases whose workers may have been taking one, and when
         self._owners: dict[str, str] = {}
         self._sweep_at = 0.0
 
@@ -80,6 +81,7 @@ class Snapshots:
         return found
 
     def end_with_lease(self, short: str) -> None:
+        self._released[short] = self._sweep_at
         for kind in (FOR_USER, FOR_REPLAY):
             for name in snapshot_files.names(self._root, kind + short):
                 if (record := snapshot_files.read(self._root / name)) and record.expires is None:
@@ -101,8 +103,10 @@ class Snapshots:
             and record.expires is None
             and snapshot_files.lease_of(name) not in held
         }
+        self._released = {one: at for one, at in self._released.items() if now < at + _SETTING_UP_SECONDS}
         for name, since in self._unheld.items():
-            if name.startswith(FOR_USER) or now > since + _LAPSED_REPLAY_SECONDS:
+            needless = name.startswith(FOR_USER) or snapshot_files.lease_of(name) in self._released
+            if needless or now > since + _LAPSED_REPLAY_SECONDS:
                 self._end(name, "its holder was gone. To outlive its trainer, a snapshot needs keep=SECONDS")
         for name, since in self._unrecorded.items():
             if now > since + _SETTING_UP_SECONDS:
