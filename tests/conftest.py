@@ -1,5 +1,7 @@
 import contextlib
+import itertools
 import os
+import resource
 import signal
 
 import pytest
@@ -21,6 +23,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("harness")
 
 import farm_client  # noqa: E402
+from farm_client.protocol import limits  # noqa: E402
 from harness import Box  # noqa: E402
 
 
@@ -32,12 +35,58 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@contextlib.contextmanager
+def farms(root):
+    """Gives `serve`, and stops each farm that it has started, even if another's checks fail."""
+    folders = (root / f"box{number}" for number in itertools.count())
+
+    def assert_no_traceback(box):
+        assert "Traceback" not in box.log
+
+    def serve(*flags, folder=None, no_traceback=False, **options):
+        """`no_traceback` checks the daemon's whole log at the end. The other options are `Box`'s."""
+        box = Box(folder or next(folders), *flags, **options)
+        if no_traceback:
+            stack.callback(assert_no_traceback, box)
+        stack.callback(box.stop)
+        return box
+
+    with contextlib.ExitStack() as stack:
+        yield serve
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts farms of the test's own: `serve("--workers", 1)`. The first runs in `tmp_path / "box0"`."""
+    with farms(tmp_path) as serve:
+        yield serve
+
+
+@pytest.fixture(scope="module")
+def serve_module(tmp_path_factory):
+    """As `serve`, for a fixture that a module's tests share."""
+    with farms(tmp_path_factory.mktemp("farms")) as serve:
+        yield serve
+
+
 @pytest.fixture(scope="session")
-def shared_box(tmp_path_factory):
+def serve_session(tmp_path_factory):
+    """As `serve`, but all who ask with the same flags get the same farm, and must leave it with no lease."""
+    started = {}
+
+    def shared(*flags, **options):
+        if (key := repr((flags, options))) not in started:
+            started[key] = serve(*flags, **options)
+        return started[key]
+
+    with farms(tmp_path_factory.mktemp("farms")) as serve:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def shared_box(serve_session):
     """For tests that only use envs. It keeps its workers, since starting one takes half a second."""
-    box = Box(tmp_path_factory.mktemp("shared"), "--allow-code", "--workers", 16)
-    yield box
-    box.stop()
+    return serve_session("--allow-code", "--workers", 16)
 
 
 @pytest.fixture(scope="session")
@@ -46,28 +95,20 @@ def address(shared_box):
 
 
 @pytest.fixture(scope="session")
-def reusing_box(tmp_path_factory):
+def reusing_box(serve_session):
     """Like `shared_box`, but one process serves any number of tests' factories, which is far quicker.
 
     A second lease with the very same recipe gets the first one's env object.
     """
-    box = Box(tmp_path_factory.mktemp("reusing"), "--allow-code", "--reuse", "--workers", 16)
-    yield box
-    box.stop()
+    return serve_session("--allow-code", "--reuse", "--workers", 16)
 
 
 @pytest.fixture
-def serve(tmp_path):
-    """Starts farms of the test's own: `serve("--workers", 1)`."""
-    boxes = []
-
-    def start(*flags, **options):
-        boxes.append(Box(tmp_path / f"box{len(boxes)}", *flags, **options))
-        return boxes[-1]
-
-    yield start
-    for box in boxes:
-        box.stop()
+def many_descriptors():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limits.CONNECTIONS + 500), hard))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 @pytest.fixture

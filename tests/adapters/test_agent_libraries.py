@@ -6,14 +6,13 @@ None of this reaches the network: the games that download words or data sets are
 import asyncio
 import os
 import re
-import signal
 
 import pytest
 from click.testing import CliRunner
 
 import farm_client
 from farm.cli import main
-from harness import ROOT, Box, assert_same
+from harness import ROOT, assert_same
 
 pytestmark = pytest.mark.slow
 
@@ -25,17 +24,13 @@ GAMES = ["GuessTheNumber-v0-random", "Game2048-v0-easy", "Sokoban-v0-easy", "Sud
 
 
 @pytest.fixture(scope="module")
-def gem_box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("gem"), "--import", "gem", "--reuse", "--workers", 1)
-    yield box
-    box.stop()
+def gem_box(serve_module):
+    return serve_module("--import", "gem", "--reuse", "--workers", 1)
 
 
 @pytest.fixture(scope="module")
-def openenv_box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("openenv"), "--allow-code", "--reuse", "--workers", 1)
-    yield box
-    box.stop()
+def openenv_box(serve_module):
+    return serve_module("--allow-code", "--reuse", "--workers", 1)
 
 
 @pytest.fixture
@@ -78,7 +73,7 @@ def test_a_listed_gem_game_takes_arguments_and_is_replayed_in_an_unseeded_episod
 
         def kill(episode, step):
             if (episode, step) == (1, 3):
-                kills.append(os.kill(box.pid_of(env), signal.SIGKILL))
+                kills.append(box.kill_worker(env))
 
         play_gem(env, gem.make("game:Game2048-v0-easy", max_turns=5), kill)
     assert len(kills) == len(box.status()["crashes"]) == 1
@@ -127,7 +122,7 @@ def test_an_openenv_env_gives_what_its_own_server_would(openenv_box, sims, name)
 def test_a_listed_openenv_class_is_replayed_after_a_crash(serve, sims):
     box = serve("--env", "Auction=openenv_sims:AsyncAuction", "--workers", 1)
     with farm_client.make("Auction", box.address, on_crash="replay") as env:
-        play_auction(env, sims, lambda *when: when == (1, 1) and os.kill(box.pid_of(env), signal.SIGKILL))
+        play_auction(env, sims, lambda *when: when == (1, 1) and box.kill_worker(env))
     assert len(box.status()["crashes"]) == 1
 
 
@@ -162,7 +157,7 @@ def test_the_tools_of_an_mcp_env_are_called_in_one_session_that_outlives_a_crash
     with farm_client.make(sims.Calculator, openenv_box.address, on_crash="replay") as env:
         env.reset()
         steps = [env.step(action) for action in actions[:2]]
-        os.kill(openenv_box.pid_of(env), signal.SIGKILL)
+        openenv_box.kill_worker(env)
         steps.append(env.step(actions[2]))
     assert_same(steps, asyncio.run(play(sims.Calculator())))
     assert steps[-1][0]["result"]["data"] == 4
@@ -181,7 +176,7 @@ def test_the_guides_textarena_adapter_plays_as_textarena_does_across_a_crash(ser
             assert env.reset(seed=seed)[0] == local.get_observation()[1]
             for guess in (local.game_number % 20 + 1, local.game_number):
                 if (seed, guess) == (2, local.game_number):
-                    os.kill(box.pid_of(env), signal.SIGKILL)
+                    box.kill_worker(env)
                 text, reward, terminated, *_ = env.step(f"[{guess}]")
                 assert (terminated, text) == (local.step(f"[{guess}]")[0], local.get_observation()[1])
             assert terminated and reward == local.close()[0][0] == 1

@@ -11,8 +11,9 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
 import farm_client
-from collector_sims import Counter, Nested
+from daemon_sims import Counter
 from harness import CRASHED, assert_same, wait_until
+from trainer_sims import Nested
 
 MODES = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
 

@@ -2,16 +2,14 @@
 
 import copy
 import importlib
-import os
 import re
-import signal
 from functools import partial
 
 import pytest
 
 import farm_client
 from farm_client.support.extras import install_command
-from harness import CRASHED, Box, assert_same
+from harness import CRASHED, assert_same
 
 pytestmark = [
     pytest.mark.slow,
@@ -30,13 +28,11 @@ GENERATED = {
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     """It runs no client's code. --reuse only saves starting a process for each game."""
     pytest.importorskip("pettingzoo", "1.28")
     modules = f"{EXAMPLES},game_sims,changing_sims"
-    box = Box(tmp_path_factory.mktemp("games"), "--import", modules, "--reuse", "--workers", 4)
-    yield box
-    box.stop()
+    return serve_module("--import", modules, "--reuse", "--workers", 4)
 
 
 @pytest.fixture
@@ -214,15 +210,13 @@ def test_what_cannot_be_served_is_named(aec, parallel):
         aec(RPS, wrappers=[lambda game: game])
 
 
-def kill(box, game):
-    os.kill(box.pid_of(game), signal.SIGKILL)
-
-
 def test_a_game_is_replayed_after_a_crash(box, aec, parallel):
     with aec(TICTACTOE, on_crash="replay") as ours:
-        take_turns_alike(ours, local(TICTACTOE).env(), 0, before_turn=lambda n: n == 3 and kill(box, ours))
+        take_turns_alike(
+            ours, local(TICTACTOE).env(), 0, before_turn=lambda n: n == 3 and box.kill_worker(ours)
+        )
     with parallel(RPS, on_crash="replay") as ours:
-        step_alike(ours, local(RPS).parallel_env(), 0, before_step=lambda n: n == 3 and kill(box, ours))
+        step_alike(ours, local(RPS).parallel_env(), 0, before_step=lambda n: n == 3 and box.kill_worker(ours))
 
 
 def test_a_crash_truncates_every_agent_of_a_parallel_game(box, parallel):
@@ -230,7 +224,7 @@ def test_a_crash_truncates_every_agent_of_a_parallel_game(box, parallel):
         game.reset(seed=0)
         actions = {"player_0": 0, "player_1": 1}
         last = game.step(actions)[0]
-        kill(box, game)
+        box.kill_worker(game)
         each = partial(dict.fromkeys, actions)
         assert_same(game.step(actions), (last, each(0.0), each(False), each(True), each(CRASHED)))
         assert game.agents == []
@@ -241,7 +235,7 @@ def test_a_crash_truncates_every_agent_of_a_parallel_game(box, parallel):
 def test_a_crash_gives_every_agent_of_a_turn_based_game_its_last_turn(box, aec, noticed_in):
     with aec(TICTACTOE, on_crash="truncate") as game:
         take_turns_alike(game, local(TICTACTOE).env(), 0, turns=2)
-        kill(box, game)
+        box.kill_worker(game)
         if noticed_in == "step":
             game.step(0)
         ends = {}

@@ -10,7 +10,7 @@ import pytest
 
 import farm_client
 import trainer_sims
-from harness import Box, assert_same
+from harness import assert_same
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*not in the possible render_modes")]
 
@@ -25,11 +25,9 @@ def sb3():
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     """It runs no client's code. --reuse only saves starting a process for each test."""
-    box = Box(tmp_path_factory.mktemp("sb3"), "--import", "trainer_sims", "--reuse", "--workers", 4)
-    yield box
-    box.stop()
+    return serve_module("--import", "trainer_sims", "--reuse", "--workers", 4)
 
 
 @pytest.fixture

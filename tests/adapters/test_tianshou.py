@@ -19,7 +19,7 @@ import farm_client
 import sims
 import trainer_sims  # noqa: F401
 from farm_client import EnvCrashed, NotAllowed
-from harness import Box, assert_same, wait_until
+from harness import assert_same, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -33,11 +33,9 @@ def tianshou():
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     """It runs no client's code."""
-    box = Box(tmp_path_factory.mktemp("tianshou"), "--import", "trainer_sims", "--workers", 4)
-    yield box
-    box.stop()
+    return serve_module("--import", "trainer_sims", "--workers", 4)
 
 
 @pytest.fixture
@@ -260,7 +258,7 @@ def test_the_collector_goes_on_after_a_truncating_crash(tianshou, remote, box):
     buffer = tianshou.data.VectorReplayBuffer(200, 2)
     collector = tianshou.data.Collector(dqn(tianshou, envs), envs, buffer)
     collector.collect(n_step=4, reset_before_collect=True)
-    os.kill(box.held()[0]["pid"], signal.SIGKILL)
+    box.kill_worker()
     collector.collect(n_step=96)
     assert (len(buffer), buffer[:].truncated.sum(), buffer[:].info.env_crashed.sum()) == (100, 2, 2)
 

@@ -6,16 +6,14 @@ import secrets
 import pytest
 from compliance.client import PROBE, VERSION, Holder, Op
 
-from harness import ROOT, Box
+from harness import ROOT
 
 
 @pytest.fixture(scope="session")
-def tested_farm(tmp_path_factory):
+def tested_farm(serve_session):
     """With --reuse, one worker serves test after test."""
     flags = ("--import", "compliance.envs", "--allow-code", "--reuse", "--workers", 3, "--cores", 2)
-    box = Box(tmp_path_factory.mktemp("farm"), *flags, environment={"PYTHONPATH": str(ROOT / "tests")})
-    yield box
-    box.stop()
+    return serve_session(*flags, environment={"PYTHONPATH": str(ROOT / "tests")})
 
 
 @pytest.fixture

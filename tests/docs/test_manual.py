@@ -4,14 +4,13 @@ import json
 import re
 import runpy
 import shlex
-import urllib.request
 
 import pytest
 from click.testing import CliRunner
 
 import farm_client
 from farm.cli import main
-from harness import ROOT, TOKEN
+from harness import ROOT
 
 GENERATOR = runpy.run_path(str(ROOT / "scripts" / "cli_docs.py"))
 COMMANDS = {context.command_path: context.command for context in GENERATOR["commands"]()}
@@ -53,7 +52,4 @@ def test_every_field_and_metric_is_documented(serve):
         (farm,) = json.loads(CliRunner().invoke(main, ["status", box.address, "--json"]).output)["farms"]
     assert not undocumented([*farm, *farm["workers"][0], *farm["crashes"][0]])
 
-    url = re.search(r"http://\S+", box.banner)[0] + "metrics"
-    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {TOKEN}"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        assert not undocumented(re.findall(r"# TYPE (farm_\w+)", response.read().decode()))
+    assert not undocumented(re.findall(r"# TYPE (farm_\w+)", box.get("/metrics")[1].decode()))

@@ -9,22 +9,17 @@ import numpy as np
 import psutil
 import pytest
 
-from daemon_sims import take
 from farm_client import EnvCrashed, FarmFull, make, make_vec
-from harness import CRASHED, TOKEN, Box, assert_same, play_alike, wait_until
+from harness import CRASHED, TOKEN, assert_same, play_alike, take, wait_until
 from namespaces import Host, isolated, private_hosts_file
 
 CARTPOLE = "CartPole-v1"
 
 
 @pytest.fixture(scope="module")
-def refuge(tmp_path_factory):
+def refuge(serve_module):
     """The farm that envs move to."""
-    box = Box(
-        tmp_path_factory.mktemp("refuge"), "--workers", 4, "--allow-code", environment={"HAS_SIMULATOR": "1"}
-    )
-    yield box
-    box.stop()
+    return serve_module("--workers", 4, "--allow-code", environment={"HAS_SIMULATOR": "1"})
 
 
 @pytest.fixture

@@ -1,8 +1,6 @@
 """A replay of any env is bounded, however long the run has been."""
 
 import logging
-import os
-import signal
 import warnings
 
 import numpy as np
@@ -23,10 +21,6 @@ def box(serve):
     return serve("--import", "sims,forking_sims")
 
 
-def kill_worker(box):
-    os.kill(box.held()[0]["pid"], signal.SIGKILL)
-
-
 def journal_length(env):
     return len(env._driver.leases[0].journal.entries)
 
@@ -42,7 +36,7 @@ def test_after_a_million_steps_a_kill_costs_no_bit_and_the_journal_has_not_grown
         assert max(lengths) < 4000 and box.status()["replay_snapshots"] <= 2
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            kill_worker(box)
+            box.kill_worker()
             for _ in range(500):
                 assert_same(envs.step(actions), local.step(actions))
     wait_until(lambda: not box.processes("snapshots"))
@@ -55,7 +49,7 @@ def test_kills_at_many_points_between_snapshots_cost_no_bit_even_with_the_daemon
         elif step == 500:
             box.start()
         elif step % 41 == 40 and not 300 < step < 500:
-            kill_worker(box)
+            box.kill_worker()
 
     with farm_client.make(
         "forking_sims:Global-v0", box.address, on_crash="replay", journal_bytes=50_000
@@ -102,7 +96,7 @@ def test_a_lost_snapshot_leaves_the_episodes_checkpoint(box):
         if step == 205:
             for process in box.processes("snapshots"):
                 process.kill()
-            kill_worker(box)
+            box.kill_worker()
 
     options = {"on_crash": "replay", "journal_bytes": 50_000, "remember": False}
     with farm_client.make("Walk-v0", box.address, **options) as env, pytest.warns(UserWarning, match=AFRESH):
@@ -116,7 +110,7 @@ def test_a_restored_env_that_loses_its_snapshot_too_is_truncated_and_the_log_say
         for process in box.processes("snapshots"):
             process.kill()
         wait_until(lambda: not box.processes("snapshots"))
-        kill_worker(box)
+        box.kill_worker()
         assert env.step(0)[4] == CRASHED
     assert "the snapshot for its replay is gone too, so its episodes end" in caplog.text
 
@@ -128,7 +122,7 @@ def test_a_history_that_does_not_fit_the_deadline_is_given_up_for_the_episode(bo
         farm_client.make("Outside-v0", box.address, **options) as env,
         pytest.warns(UserWarning, match=AFRESH),
     ):
-        play_alike(env, Walk(remember=False), 310, before_step=lambda step: step == 305 and kill_worker(box))
+        play_alike(env, Walk(remember=False), 310, before_step=lambda step: step == 305 and box.kill_worker())
     assert marks.read_text().count("stepping") < 310 + 100
     assert "and may take 1, so it starts from each episode's reset" in caplog.text
 
@@ -145,20 +139,20 @@ def test_an_episode_that_does_not_fit_the_deadline_is_truncated(box, caplog):
         env.reset(seed=0)
         for _ in range(150):
             env.step(0)
-        kill_worker(box)
+        box.kill_worker()
         assert env.step(0)[3:] == (True, CRASHED)
     assert "Raise call_timeout to wait for it" in caplog.text
 
 
 def test_slow_steps_get_a_snapshot_before_their_replay_would_pass_the_deadline(box):
     with farm_client.make("Walk-v0", box.address, on_crash="replay", call_timeout=1, pause=0.01) as env:
-        play_alike(env, Walk(), 260, before_step=lambda step: step == 255 and kill_worker(box))
+        play_alike(env, Walk(), 260, before_step=lambda step: step == 255 and box.kill_worker())
         assert journal_length(env) < 100
 
 
 def test_a_long_replay_logs_its_progress(box, caplog):
     with farm_client.make("Outside-v0", box.address, on_crash="replay", pause=0.01) as env:
-        play_alike(env, Walk(), 310, before_step=lambda step: step == 305 and kill_worker(box))
+        play_alike(env, Walk(), 310, before_step=lambda step: step == 305 and box.kill_worker())
     assert any(
         "replayed" in r.message and "of 336 calls" in r.message
         for r in caplog.records

@@ -70,7 +70,7 @@ def test_a_holder_whose_worker_dies_during_a_long_update_keeps_its_room(serve):
 def test_the_room_of_a_dead_worker_is_taken_back_from_a_holder_that_stays_idle(serve):
     box = serve("--workers", 1, "--idle-timeout", 2)
     with farm_client.make("CartPole-v1", box.address, on_crash="replay") as env:
-        os.kill(box.pid_of(env), signal.SIGKILL)
+        box.kill_worker(env)
         with farm_client.make("CartPole-v1", box.address, acquire_timeout=30) as other:
             assert box.pid_of(other)
         play_alike(env, gymnasium.make("CartPole-v1"), 3)

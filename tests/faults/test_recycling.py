@@ -202,7 +202,7 @@ def test_an_envpool_that_starts_over_from_its_seed_says_so_once(serve, event):
         envs.step([0, 0])
         assert told() == 0
         if event == "crash":
-            os.kill(box.held()[0]["pid"], 9)
+            box.kill_worker()
             assert envs.step([0, 0])[3].all()
         starts = {envs.reset()[0].tobytes()}
         assert told() == 1

@@ -9,9 +9,8 @@ import gymnasium
 import pytest
 
 import farm_client
-from daemon_sims import ids, take
 from farm_client import FarmFull, LeaseLost
-from harness import Relay, is_alive, play_alike, wait_until
+from harness import Relay, ids, is_alive, play_alike, take, wait_until
 
 pytestmark = pytest.mark.slow
 

@@ -11,9 +11,8 @@ import psutil
 import pytest
 
 import farm_client
-from daemon_sims import ids, take
 from farm_client import CannotSnapshot, FarmFull
-from harness import Box, assert_same, play_alike, run_farm, wait_until
+from harness import assert_same, ids, play_alike, run_farm, take, wait_until
 from namespaces import isolated
 from sims import Walk
 
@@ -58,61 +57,55 @@ def small_disk(folder):
 
 
 @isolated
-def test_a_copy_that_is_made_on_a_full_disk_waits_until_it_could_be_replayed(tmp_path):
+def test_a_copy_that_is_made_on_a_full_disk_waits_until_it_could_be_replayed(serve, tmp_path):
     """Only the snapshots' folder is full, as when a dying worker leaves just enough room for the next."""
-    box, snapshots = Box(tmp_path, "--workers", 3), tmp_path / "state" / "snapshots"
-    try:
-        fill = small_disk(snapshots)
-        twin = gymnasium.make("CartPole-v1")
-        with farm_client.make("CartPole-v1", box.address, on_crash="replay", acquire_timeout=5) as env:
-            play_alike(env, twin, 3)
-            snapshot = env.snapshot()
-            fill()
-            with pytest.raises(CannotSnapshot, match=r"(?s)No space left.*a snapshot of its own"):
-                farm_client.resume(snapshot)
-            with ThreadPoolExecutor() as pool:
-                restoring = pool.submit(env.restore, snapshot)
-                assert not wait([restoring], timeout=1).done
-                (snapshots / "filler").unlink()
-                restoring.result()
-            os.kill(box.pid_of(env), signal.SIGKILL)
-            assert_same(env.step(0), twin.step(0))
-    finally:
-        box.stop()
+    box, snapshots = serve("--workers", 3, folder=tmp_path), tmp_path / "state" / "snapshots"
+    fill = small_disk(snapshots)
+    twin = gymnasium.make("CartPole-v1")
+    with farm_client.make("CartPole-v1", box.address, on_crash="replay", acquire_timeout=5) as env:
+        play_alike(env, twin, 3)
+        snapshot = env.snapshot()
+        fill()
+        with pytest.raises(CannotSnapshot, match=r"(?s)No space left.*a snapshot of its own"):
+            farm_client.resume(snapshot)
+        with ThreadPoolExecutor() as pool:
+            restoring = pool.submit(env.restore, snapshot)
+            assert not wait([restoring], timeout=1).done
+            (snapshots / "filler").unlink()
+            restoring.result()
+        box.kill_worker(env)
+        assert_same(env.step(0), twin.step(0))
 
 
 @isolated
-def test_a_full_state_directory_costs_no_episode(tmp_path):
+def test_a_full_state_directory_costs_no_episode(serve, tmp_path):
     fill = small_disk(state := tmp_path / "state")
-    box = Box(tmp_path, "--tls", "--workers", 3, "--grace", 1000)
-    try:
-        env = farm_client.make("CartPole-v1", box.address)
-        twin = gymnasium.make("CartPole-v1")
-        (grant,) = take(box)
-        fill()
-        box.kill()
-        box.start()
-        assert box.pid_of(env) and "state not saved" in box.log
+    box = serve("--tls", "--workers", 3, "--grace", 1000, folder=tmp_path)
+    env = farm_client.make("CartPole-v1", box.address)
+    twin = gymnasium.make("CartPole-v1")
+    (grant,) = take(box)
+    fill()
+    box.kill()
+    box.start()
+    assert box.pid_of(env) and "state not saved" in box.log
 
-        with pytest.raises(FarmFull, match="No space left"):  # and so the worker is not given up
-            box.call("replace", timeout=20, reason="move", **ids(grant))
-        (worker,) = [one for one in box.held() if one["name"] == grant["worker"]]
-        os.kill(worker["pid"], signal.SIGKILL)
-        crash = wait_until(lambda: box.call("connect", **ids(grant))["crash"])
-        assert "state directory" in crash["cause"]
-        fill()
-        with pytest.raises(FarmFull, match="No space left"):
-            box.call("replace", timeout=0, **ids(grant))
-        with ThreadPoolExecutor() as pool:
-            replacing = pool.submit(box.call, "replace", timeout=20, **ids(grant))
-            box.call("connect", id=env.lease_id, stock=True)  # a change that cannot be saved yet
-            (state / "filler").unlink()
-            assert replacing.result()["ticket"]
-        wait_until(lambda: '"stock":true' in (state / "leases" / f"{env.lease_id[:8]}.json").read_text())
-        play_alike(env, twin, 10)
-        env.close()
-    finally:
-        box.stop()
+    with pytest.raises(FarmFull, match="No space left"):  # and so the worker is not given up
+        box.call("replace", timeout=20, reason="move", **ids(grant))
+    (worker,) = [one for one in box.held() if one["name"] == grant["worker"]]
+    os.kill(worker["pid"], signal.SIGKILL)
+    crash = wait_until(lambda: box.call("connect", **ids(grant))["crash"])
+    assert "state directory" in crash["cause"]
+    fill()
+    with pytest.raises(FarmFull, match="No space left"):
+        box.call("replace", timeout=0, **ids(grant))
+    with ThreadPoolExecutor() as pool:
+        replacing = pool.submit(box.call, "replace", timeout=20, **ids(grant))
+        box.call("connect", id=env.lease_id, stock=True)  # a change that cannot be saved yet
+        (state / "filler").unlink()
+        assert replacing.result()["ticket"]
+    wait_until(lambda: '"stock":true' in (state / "leases" / f"{env.lease_id[:8]}.json").read_text())
+    play_alike(env, twin, 10)
+    env.close()
     fill()
     result = run_farm("serve", "--host=127.0.0.1", "--port=0", "--state-dir", state)
     assert result.returncode == 1 and "No space left" in result.stderr

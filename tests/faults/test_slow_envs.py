@@ -15,7 +15,7 @@ from farm_client.protocol.messages import Op
 from farm_client.protocol.replies import decode_reply
 from farm_client.protocol.values import decode
 from farm_client.transport.wire import Wire
-from harness import Box, is_alive, wait_until
+from harness import is_alive, wait_until
 from peers import soon
 from raw_streams import RawHolder
 from worker_sims import count_marks
@@ -24,10 +24,8 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("slow"), "--import", "worker_sims", "--workers", 4)
-    yield box
-    box.stop()
+def box(serve_session):
+    return serve_session("--import", "worker_sims", "--workers", 4)
 
 
 @pytest.fixture
@@ -161,7 +159,7 @@ def test_a_new_worker_that_freezes_is_replaced_at_the_holders_deadline(serve, mo
         for _ in range(250):
             env.step([0.0])
         monkeypatch.setattr(Wire, "send", freeze_once)
-        os.kill(box.pid_of(env), signal.SIGKILL)
+        box.kill_worker(env)
         assert env.step([0.0])[3:] == (False, {})
     assert not is_alive(frozen[0])
 

@@ -1,7 +1,5 @@
 """State that outlives an episode survives a replay, and a recycle that may lose it says so."""
 
-import os
-import signal
 import warnings
 
 import gymnasium
@@ -9,13 +7,7 @@ import numpy as np
 import pytest
 
 import farm_client
-from harness import assert_same, is_alive, play_alike, wait_until
-
-
-def kill(box, env):
-    pid = box.pid_of(env)
-    os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not is_alive(pid))
+from harness import assert_same, play_alike
 
 
 def warnings_of(function):
@@ -31,7 +23,9 @@ def test_an_env_that_keeps_its_world_is_replayed_from_its_construction(shared_bo
     with farm_client.make(
         "BipedalWalker-v3", shared_box.address, on_crash="replay", max_episode_steps=60
     ) as env:
-        play_alike(env, local, 300, before_step=lambda step: step == 90 and kill(shared_box, env))
+        play_alike(
+            env, local, 300, before_step=lambda step: step == 90 and shared_box.kill_worker(env, wait=True)
+        )
 
 
 @pytest.mark.slow
@@ -43,7 +37,7 @@ def test_colours_that_an_earlier_episode_chose_survive_a_replay(shared_box):
         for one in (env, local):
             one.reset(seed=0)
             one.reset(options={"randomize": False})
-        kill(shared_box, env)
+        shared_box.kill_worker(env, wait=True)
         assert_same(env.step(np.zeros(3, np.float32)), local.step(np.zeros(3, np.float32)))
 
 
@@ -62,7 +56,7 @@ def test_what_a_call_has_changed_survives_a_replay(shared_box):
         env.reset()
         env.call("model.opt.gravity.fill", 0.0)
         env.reset()
-        kill(shared_box, env)
+        shared_box.kill_worker(env, wait=True)
         assert_same(env.get_wrapper_attr("model.opt.gravity"), np.zeros(3))
         play_alike(env, local, 40)
 
@@ -75,7 +69,7 @@ def test_an_assignment_that_a_checkpoint_cannot_hold_survives_a_replay(shared_bo
     with farm_client.make("CartPole-v1", shared_box.address, on_crash="replay") as env:
         env.set_wrapper_attr("deep", deep)
         env.reset()
-        kill(shared_box, env)
+        shared_box.kill_worker(env, wait=True)
         assert env.get_wrapper_attr("deep") == deep
 
 
@@ -86,7 +80,7 @@ def test_an_assignment_comes_back_on_the_layer_that_had_it(shared_box):
             one.reset(seed=0)
             one.set_wrapper_attr("state", np.zeros(2))
             one.reset()
-        kill(shared_box, env)
+        shared_box.kill_worker(env, wait=True)
         for one in (env, local):
             one.set_wrapper_attr("state", np.ones(2))
         assert_same(env.step(np.zeros(1, np.float32)), local.step(np.zeros(1, np.float32)))
@@ -99,7 +93,7 @@ def test_what_an_earlier_holder_set_on_a_reused_env_survives_a_replay(serve):
         env.set_wrapper_attr("gravity", 1.0)
     with farm_client.make("CartPole-v1", box.address, on_crash="replay") as env:
         env.reset()
-        kill(box, env)
+        box.kill_worker(env, wait=True)
         assert env.get_wrapper_attr("gravity") == 1.0
 
 
@@ -127,7 +121,7 @@ def test_reading_and_rendering_keep_the_journal_short(shared_box):
         env.call("gravity"), env.render()
         play_alike(env, gymnasium.make("CartPole-v1"), 400)
         env.reset()
-        kill(shared_box, env)
+        shared_box.kill_worker(env, wait=True)
         assert env.step(0)[4] == {}
 
 
@@ -140,7 +134,7 @@ def test_a_replayed_leak_counts_towards_the_memory_limit(serve):
         for episode in range(7):  # each leaks 10 MiB, and the first does not count
             env.reset()
             if episode == 4:
-                kill(box, env)
+                box.kill_worker(env, wait=True)
             env.step_many([0] * 10)
             pids.append(env.call("pid"))
         assert pids[4] == pids[5] != pids[6]

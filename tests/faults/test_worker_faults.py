@@ -16,7 +16,7 @@ from gymnasium.wrappers import AtariPreprocessing, NormalizeReward
 
 import farm_client
 from farm_client import EnvCrashed, EnvError, EnvTimeout
-from harness import CRASHED, Box, assert_same, is_alive, play_alike, wait_until
+from harness import CRASHED, assert_same, is_alive, play_alike, wait_until
 from sims import Walk
 
 gymnasium.register_envs(ale_py)
@@ -26,20 +26,14 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("faults"), "--import", "sims", "--workers", 4)
-    yield box
-    box.stop()
-
-
-def kill(box, which=0):
-    pid = box.held()[which]["pid"]
-    os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not is_alive(pid))
+def box(serve_module):
+    return serve_module("--import", "sims", "--workers", 4)
 
 
 def killing_at(box, *steps):
-    return lambda step: step in steps and kill(box, steps.index(step) % len(box.held()))
+    return lambda step: (
+        step in steps and box.kill_worker(place=steps.index(step) % len(box.held()), wait=True)
+    )
 
 
 def is_truncation(step, observation):
@@ -87,7 +81,7 @@ def test_after_a_crash_the_next_reset_works_under_the_same_id_with_the_holders_a
         lease = env.lease_id
         env.reset()
         env.set_wrapper_attr("drift", 5.0)
-        kill(box)
+        box.kill_worker(wait=True)
         with pytest.raises(EnvCrashed, match="SIGKILL"):
             env.step(0)
         assert "SIGKILL" in caplog.text
@@ -125,7 +119,7 @@ def test_a_hang_is_killed_at_its_deadline_with_all_descendants_and_shows_its_sta
 def test_a_killed_worker_leaves_no_descendant_to_hide_its_death(box):
     with farm_client.make("Walk-v0", box.address) as env:
         pids = [env.call(name) for name in ("start_detached_helper", "fork_a_sleeper")]
-        kill(box)
+        box.kill_worker(wait=True)
         with pytest.raises(EnvCrashed, match="SIGKILL"):
             env.reset()
         assert not any(map(is_alive, pids))
@@ -156,7 +150,7 @@ def test_an_env_that_keeps_failing_to_start_gets_backoff_and_a_clear_error(serve
     with farm_client.make("Faulty-v0", box.address, on_crash="replay", stage="build", fuse=str(fuse)) as env:
         env.reset()
         fuse.touch()
-        kill(box)
+        box.kill_worker(wait=True)
         with pytest.raises(EnvCrashed, match=r"(?s)failed to start 3 times.*SIGSEGV"):
             env.step(0)
         assert len(box.status()["crashes"]) == 4
@@ -210,7 +204,7 @@ def test_a_native_vector_env_is_truncated_whole_and_goes_on(box):
         "CartPole-v1", 4, box.address, native=True, envs_per_worker=4, on_crash="replay"
     ) as envs:
         last, _ = envs.reset()
-        kill(box)
+        box.kill_worker(wait=True)
         observations, _, _, truncated, info = envs.step([0] * 4)
         assert (observations == last).all() and truncated.all() and info["env_crashed"].all()
         assert [envs.step([0] * 4)[1].tolist() for _ in range(2)] == [[0] * 4, [1] * 4]
@@ -270,7 +264,7 @@ def test_replay_covers_an_unseeded_start_calls_and_first_ready_stepping(box):
         envs.call("step", 2)
         envs.call("global_draw")
         before = [envs.get_attr(name) for name in ("position", "total")]
-        kill(box)
+        box.kill_worker(wait=True)
         assert [envs.get_attr(name) for name in ("position", "total")] == before
         assert not any(envs.recv()[3][0] for _ in range(2))
 
@@ -278,7 +272,7 @@ def test_replay_covers_an_unseeded_start_calls_and_first_ready_stepping(box):
 def test_a_replay_that_differs_is_a_flagged_truncation(box, caplog):
     with farm_client.make("Noisy-v0", box.address, on_crash="replay") as env:
         last, _ = env.reset(seed=0)
-        kill(box)
+        box.kill_worker(wait=True)
         assert is_truncation(env.step(0), last)
         assert "replay differs" in caplog.text
 
@@ -290,7 +284,7 @@ def test_with_no_snapshots_the_journal_is_bounded_and_checkpoints_keep_it_short(
     with farm_client.make(name, box.address, on_crash="replay", journal_bytes=40_000) as env:
         play_alike(env, gymnasium.make(name), 400)
         last, _ = env.reset()
-        kill(box)
+        box.kill_worker(wait=True)
         step = env.step(0)
         assert step[4] == {} if survives else is_truncation(step, last)
 

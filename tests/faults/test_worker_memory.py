@@ -8,21 +8,19 @@ import pytest
 
 import farm
 import farm_client
+from daemon_sims import Hungry
 from farm_client import EnvCrashed
-from harness import CRASHED, Box, assert_same, is_alive, learn, wait_until
-from hungry_sims import Hungry
+from harness import CRASHED, assert_same, is_alive, learn, wait_until
 
 pytestmark = pytest.mark.slow
 
-FLAGS = ("--import", "hungry_sims", "--worker-memory", "150MiB")
+FLAGS = ("--import", "daemon_sims", "--worker-memory", "150MiB")
 CAUSE = r"was killed for using ([\d.]+) MiB, over the farm's --worker-memory of 150 MiB"
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("memory"), *FLAGS, prefix=["choom", "-n", "200", "--"])
-    yield box
-    box.stop()
+def box(serve_module):
+    return serve_module(*FLAGS, prefix=["choom", "-n", "200", "--"])
 
 
 def make(box, **kwargs):

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import farm_client
 from farm.cli import main
 from farm_client import FarmFull, LimitExceeded, SnapshotLost
-from harness import Box, Relay, assert_same, clean_environment, is_alive, play_alike, wait_until
+from harness import Relay, assert_same, clean_environment, is_alive, play_alike, wait_until
 from namespaces import isolated
 from sims import Walk
 from teams import Team, farm_token
@@ -80,23 +80,20 @@ def test_the_operator_can_see_and_free_a_snapshot(shared_box):
 
 @slow
 @isolated
-def test_old_logs_give_way_in_a_small_state_directory(tmp_path):
+def test_old_logs_give_way_in_a_small_state_directory(serve, tmp_path):
     (state := tmp_path / "state").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", state], check=True)
-    box = Box(tmp_path, "--import", "sims", "--workers", 12)
-    try:
-        for _ in range(14):
-            with farm_client.make("Walk-v0", box.address, acquire_timeout=5) as env:
-                env.call("shout", 2)
-                (worker,) = [one["name"] for one in box.held() if env.lease_id.startswith(one["lease"])]
-        assert len(box.call("logs", worker=worker)) > 1 << 19
-        envs = []
-        for _ in range(12):  # nor do the logs of live workers take the last of the room
-            envs.append(farm_client.make("Walk-v0", box.address, acquire_timeout=5))
-            envs[-1].call("shout", 2)
-        envs[0].snapshot()
-    finally:
-        box.stop()
+    box = serve("--import", "sims", "--workers", 12, folder=tmp_path)
+    for _ in range(14):
+        with farm_client.make("Walk-v0", box.address, acquire_timeout=5) as env:
+            env.call("shout", 2)
+            (worker,) = [one["name"] for one in box.held() if env.lease_id.startswith(one["lease"])]
+    assert len(box.call("logs", worker=worker)) > 1 << 19
+    envs = []
+    for _ in range(12):  # nor do the logs of live workers take the last of the room
+        envs.append(farm_client.make("Walk-v0", box.address, acquire_timeout=5))
+        envs[-1].call("shout", 2)
+    envs[0].snapshot()
 
 
 @slow

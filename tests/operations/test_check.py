@@ -6,16 +6,14 @@ from click.testing import CliRunner
 
 import farm_client
 from farm.cli import main
-from harness import Box, play_alike, run_farm
+from harness import play_alike, run_farm
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*Opaque")]
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("check"), "--import", "daemon_sims")
-    yield box
-    box.stop()
+def box(serve_module):
+    return serve_module("--import", "daemon_sims")
 
 
 def check(env, box):

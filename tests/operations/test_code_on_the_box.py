@@ -70,10 +70,10 @@ def test_a_job_that_is_rebuilt_on_changed_code_is_told(serve, edit):
     with farm_client.make("Mine-v0", box.address, on_crash="replay") as env:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            os.kill(box.pid_of(env), signal.SIGKILL)
+            box.kill_worker(env)
             env.reset()
         edit(22)
-        os.kill(box.pid_of(env), signal.SIGKILL)
+        box.kill_worker(env)
         with pytest.warns(UserWarning, match=r"runs other code than before: tuning changed.*py_modules"):
             env.step(0)
 

@@ -27,7 +27,7 @@ import statuses
 from farm.cli import main, tables
 from farm_client.farms.connection import Connection
 from farm_client.protocol import VERSION
-from harness import FARM, TOKEN, Box, clean_environment, play_alike, run_farm, wait_until
+from harness import FARM, TOKEN, clean_environment, play_alike, run_farm, wait_until
 from watched import MARKED_UP_NAME, MARKUP
 
 
@@ -37,10 +37,8 @@ def farm(*arguments, **environment):
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("commands"), "--import", "watched", "--reuse", "--workers", 3)
-    yield box
-    box.stop()
+def box(serve_module):
+    return serve_module("--import", "watched", "--reuse", "--workers", 3)
 
 
 @pytest.fixture

@@ -18,15 +18,13 @@ import pytest
 import farm_client
 from farm.worker.process.keeper import LOG_BYTES
 from farm_client import FarmFull, LeaseLost, NotAllowed, UnknownEnv
-from harness import Box, is_alive, play_alike, wait_until
+from harness import is_alive, play_alike, wait_until
 from sims import AddOne, Walk, fresh
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("daemon"), "--import", "sims", "--workers", 3)
-    yield box
-    box.stop()
+def box(serve_module):
+    return serve_module("--import", "sims", "--workers", 3)
 
 
 @pytest.mark.parametrize(("name", "serializer"), [("CartPole-v1", "serpent"), ("Pendulum-v1", "json")])
@@ -287,14 +285,11 @@ def test_a_trainer_that_computes_for_long_keeps_its_env(serve):
         assert env.step(0)[1] == 1
 
 
-def test_the_state_directory_may_lie_deeper_than_a_sockets_path_allows(tmp_path):
-    box = Box(tmp_path / ("deep" * 30))
-    try:
-        with farm_client.make("CartPole-v1", box.address) as env:
-            play_alike(env, gymnasium.make("CartPole-v1"), 3)
-        assert os.stat(box.state).st_mode & 0o777 == 0o700
-    finally:
-        box.stop()
+def test_the_state_directory_may_lie_deeper_than_a_sockets_path_allows(serve, tmp_path):
+    box = serve(folder=tmp_path / ("deep" * 30))
+    with farm_client.make("CartPole-v1", box.address) as env:
+        play_alike(env, gymnasium.make("CartPole-v1"), 3)
+    assert os.stat(box.state).st_mode & 0o777 == 0o700
 
 
 def test_asking_for_spaces_or_stepping_takes_nothing_from_a_vector_env(shared_box):

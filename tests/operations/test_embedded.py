@@ -17,7 +17,7 @@ import pytest
 
 import farm
 import farm_client
-from collector_sims import Counter, TakesTurns
+from daemon_sims import Counter, TakesTurns
 from farm_client.farms.address import parse
 from farm_client.farms.connection import Connection
 from harness import assert_same, clean_environment, is_alive, play_alike, wait_until
@@ -27,7 +27,7 @@ BOTH = pytest.mark.parametrize("isolation", [pytest.param("process", marks=pytes
 OWNER = """
 import functools, gc, os, sys
 import farm, farm_client
-from collector_sims import Counter
+from daemon_sims import Counter
 
 address = farm.local(isolation=sys.argv[1]).address
 gc.collect()
@@ -183,7 +183,7 @@ def test_an_env_sees_our_variables_that_are_no_flags(monkeypatch):
 
 def test_a_users_own_farm_py_does_no_harm(tmp_path, monkeypatch):
     (tmp_path / "farm.py").write_text("raise SystemExit('the wrong farm was imported')")
-    (tmp_path / "mine.py").write_text("import farm\nfrom collector_sims import Counter\nfarm.exclusive")
+    (tmp_path / "mine.py").write_text("import farm\nfrom daemon_sims import Counter\nfarm.exclusive")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", ["", *sys.path])
     monkeypatch.setenv("PYTHONPATH", ".")
@@ -279,13 +279,13 @@ def test_a_call_in_a_thread_has_no_deadline(tmp_path):
 def test_a_breakpoint_in_a_thread_outlasts_every_timeout(start_owner, monkeypatch):
     monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
     owner = start_owner(
-        "import farm, farm_client\nfrom collector_sims import Debugged\n"
+        "import farm, farm_client\nfrom daemon_sims import Debugged\n"
         "local = farm.local(isolation='thread', call_timeout=0.1, grace=0)\n"
         "env = farm_client.make(Debugged, local.address, call_timeout=0.1, acquire_timeout=1)\n"
         "env.reset()\n"
         "print('result', env.step(42)[0])"
     )
-    assert "collector_sims.py" in owner.stdout.readline()
+    assert "daemon_sims.py" in owner.stdout.readline()
     time.sleep(8)  # a client with these timeouts would have given up
     output = owner.communicate("p action + 1\n!self.count = 70\ncontinue\n")[0]
     assert "43" in output and "result [71.]" in output

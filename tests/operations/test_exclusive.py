@@ -1,6 +1,5 @@
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import pytest
 
 import farm
 import farm_client
-from collector_sims import TakesTurns
+from daemon_sims import TakesTurns
 from harness import clean_environment, wait_until
 
 
@@ -62,7 +61,7 @@ def test_a_worker_times_out_on_it_and_its_holders_death_frees_it(reusing_box, na
             env.call("seize", 0.05)
         env.call("seize")
         assert not is_free(name)
-        os.kill(reusing_box.pid_of(env), signal.SIGKILL)
+        reusing_box.kill_worker(env)
         with farm.exclusive(name, timeout=30):
             assert not is_free(name)
 

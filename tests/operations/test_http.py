@@ -1,10 +1,8 @@
 """`--http`: health, metrics and frames. test_page.py has the browser's side."""
 
 import contextlib
-import http.client
 import io
 import json
-import re
 import shutil
 import socket
 import ssl
@@ -19,35 +17,18 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import farm_client
-from harness import TOKEN, Box, assert_same, play_alike, wait_until
+from harness import TOKEN, assert_same, play_alike, wait_until
 from watched import Meddler
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("http"), "--http", 0, "--import", "watched", "--reuse", "--workers", 3)
-    yield box
-    box.stop()
-
-
-def port_of(box):
-    return int(re.search(r"https?://\S+:(\d+)/", box.banner)[1])
-
-
-def get(box, path, token=TOKEN, method="GET", tls=None):
-    place = "127.0.0.1", port_of(box)
-    connection = (
-        http.client.HTTPSConnection(*place, context=tls) if tls else http.client.HTTPConnection(*place)
-    )
-    with contextlib.closing(connection):
-        connection.request(method, path, headers={"Authorization": f"Bearer {token}"} if token else {})
-        response = connection.getresponse()
-        return response.status, response.read()
+def box(serve_module):
+    return serve_module("--http", 0, "--import", "watched", "--reuse", "--workers", 3)
 
 
 def frame(box, place=0):
     (worker,) = box.held()
-    return get(box, f"/frames/{worker['name']}/{place}")
+    return box.get(f"/frames/{worker['name']}/{place}")
 
 
 def pixels(response):
@@ -57,31 +38,31 @@ def pixels(response):
 
 
 def metrics(box):
-    families = text_string_to_metric_families(get(box, "/metrics")[1].decode())
+    families = text_string_to_metric_families(box.get("/metrics")[1].decode())
     return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
 
 
 def test_only_healthz_needs_no_token(box):
-    assert get(box, "/healthz", None) == (200, b"ok\n")
-    assert get(box, "/healthz", None, "HEAD") == (200, b"")
+    assert box.get("/healthz", None) == (200, b"ok\n")
+    assert box.get("/healthz", None, "HEAD") == (200, b"")
     for path in ("/", "/metrics", "/status", "/frames/w00000000/0", "/other", f"/metrics?token={TOKEN}"):
-        assert [get(box, path, token)[0] for token in (None, "wrong", "\xff", TOKEN[:-1])] == [401] * 4
-    assert [get(box, path)[0] for path in ("/", "/metrics", "/status", "/../token")] == [200, 200, 200, 404]
-    assert get(box, "/status", method="POST")[0] == 501
-    assert str(box.port).encode() not in get(box, "/", None)[1] and TOKEN not in box.log
+        assert [box.get(path, token)[0] for token in (None, "wrong", "\xff", TOKEN[:-1])] == [401] * 4
+    assert [box.get(path)[0] for path in ("/", "/metrics", "/status", "/../token")] == [200, 200, 200, 404]
+    assert box.get("/status", method="POST")[0] == 501
+    assert str(box.port).encode() not in box.get("/", None)[1] and TOKEN not in box.log
 
 
 def test_silent_and_rude_peers_do_not_lock_a_health_check_out(box):
     before = box.log
     with contextlib.ExitStack() as stack:
         peers = [
-            stack.enter_context(socket.create_connection(("127.0.0.1", port_of(box)))) for _ in range(80)
+            stack.enter_context(socket.create_connection(("127.0.0.1", box.http_port))) for _ in range(80)
         ]
         for peer, words in zip(
             peers[::-1], (b"\x16\x03", b"\x00\xff\r\n", b"GET /" + b"x" * 40_000), strict=False
         ):
             peer.sendall(words)
-        assert get(box, "/healthz")[0] == 200
+        assert box.get("/healthz")[0] == 200
         peers[0].settimeout(2)  # less than it would be given if there were room
         assert peers[0].recv(1) == b""
     assert box.log == before
@@ -93,7 +74,7 @@ def test_a_daemon_that_is_out_of_descriptors_does_not_spin_and_answers_later(ser
     daemon = psutil.Process(box.daemon.pid)
     usual = daemon.rlimit(psutil.RLIMIT_NOFILE)
     daemon.rlimit(psutil.RLIMIT_NOFILE, (8, usual[1]))
-    with socket.create_connection(("127.0.0.1", port_of(box)), 30) as peer:
+    with socket.create_connection(("127.0.0.1", box.http_port), 30) as peer:
         peer.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
         before = sum(daemon.cpu_times()[:2])
         time.sleep(1)  # a span to measure over: a loaded machine only lowers the figure
@@ -125,7 +106,7 @@ def test_metrics_count_steps_and_crashes_through_a_workers_death(box):
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Debian's prometheus")
 def test_promtool_accepts_the_metrics(box):
     with farm_client.make("Plain-v0", box.address):
-        text = get(box, "/metrics")[1]
+        text = box.get("/metrics")[1]
     result = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True)
     assert b"farm_worker_steps_total{" in text and (result.returncode, result.stderr) == (0, b"")
 
@@ -135,7 +116,7 @@ def test_the_history_of_the_throughput_is_kept_while_nobody_looks(box):
     with farm_client.make("Plain-v0", box.address) as env:
         env.reset()
         env.step_many([0] * 5000)
-    wait_until(lambda: any(rate > 100 for _, rate in json.loads(get(box, "/status")[1])["history"]))
+    wait_until(lambda: any(rate > 100 for _, rate in json.loads(box.get("/status")[1])["history"]))
 
 
 @pytest.mark.parametrize("mode", [None, "rgb_array"])
@@ -197,7 +178,7 @@ def test_a_busy_worker_is_left_alone_however_often_it_is_asked(box, tmp_path):
 
 
 def test_where_there_is_no_frame_the_answer_says_why(box):
-    assert get(box, "/frames/w00000000/0")[0] == 404
+    assert box.get("/frames/w00000000/0")[0] == 404
     with farm_client.make("Plain-v0", box.address) as env:
         assert b"not been reset" in frame(box)[1]
         env.reset()
@@ -250,10 +231,10 @@ def test_under_tls_the_token_is_not_taken_in_plaintext_from_the_network(serve):
     tls = ssl.create_default_context(cafile=box.state / "cert.pem")
     tls.check_hostname, tls.verify_flags = False, ssl.VERIFY_DEFAULT
     assert "Watch it at https://" in box.banner
-    assert [get(box, path)[0] for path in ("/healthz", "/", "/metrics")] == [200, 403, 403]
-    assert [get(box, "/metrics", token, tls=tls)[0] for token in (TOKEN, None)] == [200, 401]
+    assert [box.get(path)[0] for path in ("/healthz", "/", "/metrics")] == [200, 403, 403]
+    assert [box.get("/metrics", token, tls=tls)[0] for token in (TOKEN, None)] == [200, 401]
 
 
 @pytest.mark.slow
 def test_no_auth_opens_http_too(serve):
-    assert get(serve("--no-auth", "--http", 0, token=None), "/metrics", None)[0] == 200
+    assert serve("--no-auth", "--http", 0, token=None).get("/metrics", None)[0] == 200

@@ -1,6 +1,5 @@
 """The page, in headless Chromium."""
 
-import os
 import re
 import shutil
 import signal
@@ -10,7 +9,7 @@ import pytest
 
 import farm_client
 import statuses
-from harness import TOKEN, Box, learn, wait_until
+from harness import TOKEN, learn, wait_until
 from watched import MARKED_UP_NAME, MARKUP
 
 pytestmark = pytest.mark.slow
@@ -41,19 +40,15 @@ def page(browser):
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     env = f"{MARKED_UP_NAME}=watched:Meddler"
-    box = Box(tmp_path_factory.mktemp("page"), "--http", 0, "--workers", 4, "--env", env)
-    yield box
-    box.stop()
+    return serve_module("--http", 0, "--workers", 4, "--env", env)
 
 
 @pytest.fixture(scope="module")
-def tls_box(tmp_path_factory):
-    flags = "--tls", "--http", 0, "--workers", 4, "--import", "page_sims"
-    box = Box(tmp_path_factory.mktemp("page"), *flags)
-    yield box
-    box.stop()
+def tls_box(serve_module):
+    flags = "--tls", "--http", 0, "--workers", 4, "--import", "watched"
+    return serve_module(*flags)
 
 
 def url_of(box):
@@ -251,7 +246,7 @@ def test_a_card_follows_its_lease_to_the_next_worker_and_rests_when_it_ends(page
         row_of(page, tls_box, env.lease_id).get_by_role("button").click()
         page.get_by_label("Follow").check()
         expect_red(page, 7)
-        os.kill(tls_box.pid_of(env), signal.SIGKILL)
+        tls_box.kill_worker(env)
         expect(page.locator(".why")).to_contain_text("waits for a new worker")
         expect(page.locator("#frames img")).to_be_hidden()
         env.step(0)

@@ -1,7 +1,6 @@
 """`farm ping --ready` and /readyz, and recycles while the farm is not ready."""
 
 import contextlib
-import http.client
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ import pytest
 
 import farm_client
 from farm_client import EnvCrashed
-from harness import Box, play_alike, run_farm, sync, wait_until
+from harness import play_alike, run_farm, sync, wait_until
 from namespaces import isolated
 
 pytestmark = pytest.mark.slow
@@ -26,34 +25,24 @@ if os.path.exists("broken"):
 """
 
 
-def start(folder, *flags):
+def start(serve, folder, *flags):
     (folder / "fragile.py").write_text(MODULE)
-    return Box(folder, "--import", "fragile", "--http", 0, *flags)
+    return serve("--import", "fragile", "--http", 0, *flags, folder=folder)
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = start(tmp_path_factory.mktemp("ready"), "--workers", 2)
-    yield box
-    box.stop()
-
-
-def get(box, path="/readyz"):
-    port = int(re.search(r"http://[\d.]+:(\d+)", box.banner)[1])
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=20)) as connection:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        return response.status, response.read().decode()
+def box(serve_module, tmp_path_factory):
+    return start(serve_module, tmp_path_factory.mktemp("ready"), "--workers", 2)
 
 
 def await_unready(box):
-    text = wait_until(lambda: (answer := get(box))[0] == 503 and answer[1])
-    assert get(box, "/healthz")[0] == 200 and str(box.folder) not in text
+    text = wait_until(lambda: (answer := box.get("/readyz", None))[0] == 503 and answer[1].decode())
+    assert box.get("/healthz", None)[0] == 200 and str(box.folder) not in text
     return text
 
 
 def await_ready(box):
-    wait_until(lambda: get(box)[0] == 200)
+    wait_until(lambda: box.get("/readyz", None)[0] == 200)
 
 
 @contextlib.contextmanager
@@ -106,7 +95,7 @@ def test_a_full_farm_and_one_whose_client_has_a_broken_env_are_ready(box, tmp_pa
     (fuse := tmp_path / "fuse").touch()
     with pytest.raises(EnvCrashed):
         farm_client.make("Faulty-v0", box.address, stage="build", fault="segfault", fuse=str(fuse))
-    assert get(box)[0] == 200
+    assert box.get("/readyz", None)[0] == 200
     with farm_client.make_vec("CartPole-v1", 2, box.address, envs_per_worker=1):
         result = run_farm("ping", "--ready", box.address)
         assert result.returncode == 0 and "is ready" in result.stdout
@@ -115,7 +104,7 @@ def test_a_full_farm_and_one_whose_client_has_a_broken_env_are_ready(box, tmp_pa
 def test_a_flood_of_probes_shares_a_few_trials(box):
     before = len((box.folder / "imports").read_text())
     with ThreadPoolExecutor(8) as pool:
-        assert set(pool.map(lambda _: get(box)[0], range(200))) == {200}
+        assert set(pool.map(lambda _: box.get("/readyz", None)[0], range(200))) == {200}
     assert len((box.folder / "imports").read_text()) - before < 20
 
 
@@ -146,15 +135,12 @@ def test_a_recycle_that_can_start_no_successor_is_put_off(box, fault, count):
 
 
 @isolated
-def test_a_full_disk_shows_until_there_is_room(tmp_path):
+def test_a_full_disk_shows_until_there_is_room(serve, tmp_path):
     (state := tmp_path / "state").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", state], check=True)
-    box = start(tmp_path)
-    try:
-        with contextlib.suppress(OSError):
-            (state / "filler").write_bytes(bytes(2 << 20))
-        assert "No space left" in await_unready(box)
-        (state / "filler").unlink()
-        await_ready(box)
-    finally:
-        box.stop()
+    box = start(serve, tmp_path)
+    with contextlib.suppress(OSError):
+        (state / "filler").write_bytes(bytes(2 << 20))
+    assert "No space left" in await_unready(box)
+    (state / "filler").unlink()
+    await_ready(box)

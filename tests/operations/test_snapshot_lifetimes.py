@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-import urllib.request
 
 import psutil
 import pytest
@@ -16,7 +15,7 @@ import farm
 import farm_client
 from farm.daemon.processes.snapshots import Snapshots
 from farm_client import SnapshotLost
-from harness import SUPPORT, TOKEN, assert_same, clean_environment, run_farm, wait_until
+from harness import SUPPORT, assert_same, clean_environment, run_farm, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -33,10 +32,7 @@ def elsewhere(snapshot):
 
 
 def gauges(box):
-    url = re.search(r"http://\S+", box.banner)[0] + "metrics"
-    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {TOKEN}"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        found = re.findall(r"^farm_(\w*snapshots) (\S+)", response.read().decode(), re.MULTILINE)
+    found = re.findall(r"^farm_(\w*snapshots) (\S+)", box.get("/metrics")[1].decode(), re.MULTILINE)
     return {name: float(value) for name, value in found}
 
 
@@ -179,7 +175,7 @@ def test_copies_outlive_their_snapshot_and_their_original(serve):
     with started(box.address) as env:
         keeper, twins = psutil.Process(box.pid_of(env)).parent(), env.fork(2)
         expected = env.step(1)
-        os.kill(box.pid_of(env), signal.SIGKILL)
+        box.kill_worker(env)
         wait_until(lambda: keeper not in box.processes())
     for twin in twins:
         with twin:

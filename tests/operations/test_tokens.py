@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -117,7 +116,7 @@ def test_replayed_steps_do_not_count_in_the_step_totals(serve):
 
     def kill(step):
         if step == 30:
-            os.kill(ci.pid_of(env), signal.SIGKILL)
+            ci.kill_worker(env)
 
     with farm_client.make("Pendulum-v1", ci.address, on_crash="replay") as env:
         play_alike(env, gymnasium.make("Pendulum-v1"), 50, before_step=kill)

@@ -1,8 +1,6 @@
 """What one lease leaves in a worker or on its box, and what its snapshots hold there."""
 
 import contextlib
-import os
-import signal
 from functools import partial
 
 import gymnasium
@@ -13,7 +11,7 @@ from gymnasium.wrappers import RecordVideo
 
 import farm_client
 import sims
-from harness import SUPPORT, Box, play_alike, wait_until
+from harness import SUPPORT, play_alike, wait_until
 from teams import Team
 
 slow = pytest.mark.slow
@@ -76,12 +74,10 @@ def by_import(address):
 
 
 @pytest.fixture(scope="module", params=["", pytest.param("--reuse", marks=slow)])
-def lone_worker(request, tmp_path_factory):
+def lone_worker(request, serve_module, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lone")
     (folder / "changes_physics.py").write_text(f"import {MODULE} as p\np.angle_normalize = lambda x: 0.0")
-    box = Box(folder, "--allow-code", "--workers", 1, *request.param.split())
-    yield box
-    box.stop()
+    return serve_module("--allow-code", "--workers", 1, *request.param.split(), folder=folder)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +165,7 @@ def test_films_are_numbered_on_across_a_recycle(serve, tmp_path):
 def test_a_crash_overwrites_no_film(shared_box, tmp_path, on_crash):
     with filmed(shared_box.address, tmp_path, on_crash=on_crash) as env:
         play(env, 1, 2)
-        os.kill(shared_box.pid_of(env), signal.SIGKILL)
+        shared_box.kill_worker(env)
         env.step(0)
         play(env, 4)
     assert films(tmp_path) == ({"0": 1, "1": 3, "2": 4} if on_crash == "replay" else {"0": 1, "1": 4})
@@ -186,7 +182,7 @@ def test_an_env_that_has_saved_films_is_forked_and_each_copy_saves_its_own(addre
 
 @slow
 def test_an_onlooker_cannot_make_an_env_write_files(serve, tmp_path):
-    box = serve("--import", "outside_sims", "--http", 0)
+    box = serve("--import", "forking_sims", "--http", 0)
     with farm_client.make("SavesFrames-v0", box.address, place=str(tmp_path / "frame")) as env:
         env.reset()
         assert b"only being drawn" in Team(box).get(f"/frames/{box.held()[0]['name']}/0")[1]
@@ -203,7 +199,7 @@ def mebibytes(processes):
 
 @slow
 def test_automatic_snapshots_give_way_to_the_memory_limit_and_their_worker_lives(serve):
-    box = serve("--import", "outside_sims", "--worker-memory", "200MiB")
+    box = serve("--import", "forking_sims", "--worker-memory", "200MiB")
     with farm_client.make(
         "Churns-v0", box.address, mebibytes=80, on_crash="replay", journal_bytes=8000
     ) as env:
@@ -218,7 +214,7 @@ def test_automatic_snapshots_give_way_to_the_memory_limit_and_their_worker_lives
 
 @slow
 def test_a_closed_snapshots_memory_is_freed_while_its_copy_lives(serve):
-    box = serve("--import", "outside_sims")
+    box = serve("--import", "forking_sims")
     with farm_client.make("Churns-v0", box.address, mebibytes=120) as env:
         env.reset()
         with env.fork()[0] as twin:

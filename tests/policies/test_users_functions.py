@@ -1,8 +1,6 @@
 """A function on the farm is the user's function: its present values, its own noise, and its outputs."""
 
-import os
 import random
-import signal
 from functools import partial
 
 import gymnasium
@@ -180,7 +178,7 @@ def test_a_functions_noise_is_the_same_after_a_crash(shared_box):
             for _ in range(3):
                 results.append(envs.rollout(policy, 150).extras)
                 if kills:
-                    os.kill(shared_box.held()[0]["pid"], signal.SIGKILL)
+                    shared_box.kill_worker()
                     envs.call("spec")
         return results
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import resource
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from farm_client import LimitExceeded
 from farm_client.protocol import VERSION, frames, limits, pyro, values
 from farm_client.protocol.messages import Build, Op, fields
 from farm_client.protocol.values import Message, encode
-from harness import Box, wait_until
+from harness import wait_until
 from peers import (
     admitted,
     array_claiming,
@@ -34,25 +33,14 @@ UNITS = {"": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("limits"), "--import", "security_envs", "--reuse", "--workers", 1)
-    yield box
-    box.stop()
-    assert "Traceback" not in box.log
+def box(serve_module):
+    return serve_module("--import", "security_envs", "--reuse", "--workers", 1, no_traceback=True)
 
 
 @pytest.fixture
 def env(box):
     with farm_client.make("Probe-v0", box.address) as env:
         yield env
-
-
-@pytest.fixture
-def many_descriptors():
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limits.CONNECTIONS + 500), hard))
-    yield
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def past(value, limit):

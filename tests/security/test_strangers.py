@@ -6,7 +6,6 @@ import json
 import marshal
 import pickle
 import random
-import resource
 import socket
 import time
 import zlib
@@ -28,26 +27,13 @@ from farm.daemon.tokens import Tokens
 from farm.worker.config import Config
 from farm_client.protocol import limits, pyro
 from farm_client.protocol.frames import STREAM_PREFIX, TICKET_BYTES
-from harness import TOKEN, Box, play_alike, wait_until
+from harness import TOKEN, play_alike, wait_until
 from peers import Server, claiming, dial, hello, is_closed, read_to_end, refusal_of
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(
-        tmp_path_factory.mktemp("strangers"), environment={"PYTHONWARNINGS": "always::Warning:<unknown>"}
-    )
-    yield box
-    box.stop()
-    assert "Traceback" not in box.log
-
-
-@pytest.fixture
-def many_descriptors():
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
-    yield
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+def box(serve_module):
+    return serve_module(environment={"PYTHONWARNINGS": "always::Warning:<unknown>"}, no_traceback=True)
 
 
 @pytest.mark.parametrize(

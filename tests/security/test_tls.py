@@ -25,16 +25,13 @@ from farm_client.farms.connection import Connection
 from farm_client.protocol import limits
 from farm_client.protocol.messages import Hello, Op, fields
 from farm_client.protocol.values import encode
-from harness import TOKEN, Box, Relay, assert_same, clean_environment, play_alike, run_farm
+from harness import TOKEN, Relay, assert_same, clean_environment, play_alike, run_farm
 from peers import Server, framed, greet, is_closed, read_to_end, soon, to_worker
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("tls"), "--tls")
-    yield box
-    box.stop()
-    assert "Traceback" not in box.log
+def box(serve_module):
+    return serve_module("--tls", no_traceback=True)
 
 
 class Authority:

@@ -1,8 +1,6 @@
 """Envs without spaces, with `async def` methods, and with dataclasses, against the same env run here."""
 
 import asyncio
-import os
-import signal
 import subprocess
 import sys
 
@@ -17,7 +15,7 @@ import farm
 import farm_client
 from agent_sims import Move, Pace, Place
 from farm.cli import main
-from harness import Box, assert_same, clean_environment, wait_until
+from harness import assert_same, clean_environment, wait_until
 
 
 @pytest.fixture
@@ -26,14 +24,12 @@ def make(reusing_box):
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     """It runs no client's code."""
     listed = (
         "Chat-v0,Riddle-v0,Riddle=agent_sims:Riddle,Chat=agent_sims:Chat,Maze=agent_sims:named_by_operator"
     )
-    box = Box(tmp_path_factory.mktemp("agents"), "--import", "agent_sims", "--env", listed)
-    yield box
-    box.stop()
+    return serve_module("--import", "agent_sims", "--env", listed)
 
 
 def chat_here(seed, actions):
@@ -80,7 +76,7 @@ def test_a_vector_without_spaces_gives_tuples_resets_itself_and_is_replayed(box)
 
     with farm_client.make_vec("Riddle", 2, box.address, on_crash="replay") as envs:
         seen = [envs.reset(seed=5)[0], envs.step(["a", "bb"])[0]]
-        os.kill(box.held()[0]["pid"], signal.SIGKILL)
+        box.kill_worker()
         seen += [envs.step(("a", "bb"))[0] for _ in range(3)]
     assert_same(seen, list(zip(alone(5, "a"), alone(6, "bb"), strict=True)))
 
@@ -157,7 +153,7 @@ def test_a_registered_async_env_gets_gymnasiums_wrappers(box):
 def test_an_async_env_is_replayed_after_a_crash_and_killed_at_its_deadline(box):
     with farm_client.make("Chat", box.address, on_crash="replay") as env:
         seen = [env.reset(seed=1), env.step("a")]
-        os.kill(box.pid_of(env), signal.SIGKILL)
+        box.kill_worker(env)
         assert_same([*seen, env.step("b")], chat_here(1, "ab"))
     with farm_client.make("Chat", box.address, call_timeout=2) as env, pytest.raises(farm_client.EnvTimeout):
         env.reset()
@@ -239,7 +235,7 @@ def test_records_and_bad_actions_are_replayed_after_a_crash(box):
         env.step(Move(Place("hall", 1)))
         with pytest.raises(ValueError, match="missing required field"):
             env.step({})
-        os.kill(box.pid_of(env), signal.SIGKILL)
+        box.kill_worker(env)
         assert_same(
             env.step(Move(Place("attic", 2)))[:4], (view(("hall", 1), ("attic", 2)), 1.0, True, False)
         )

@@ -2,8 +2,6 @@
 
 import asyncio
 import copy
-import os
-import signal
 import warnings
 from functools import partial
 
@@ -14,18 +12,16 @@ from gymnasium import spaces
 from gymnasium.wrappers import NormalizeReward, RescaleAction
 
 import farm_client
-from attribute_sims import Editing, PlainTunable, Tunable, Writer
-from harness import Box, assert_same
+from harness import assert_same
+from worker_sims import Editing, PlainTunable, Tunable, Writer
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     """None of this needs --allow-code."""
-    names = [f"{name}=attribute_sims:{name}" for name in ("Tunable", "PlainTunable", "Editing", "Writer")]
+    names = [f"{name}=worker_sims:{name}" for name in ("Tunable", "PlainTunable", "Editing", "Writer")]
     flags = [word for name in [*names, "CartPole-v1", "Pendulum-v1"] for word in ("--env", name)]
-    box = Box(tmp_path_factory.mktemp("attributes"), *flags)
-    yield box
-    box.stop()
+    return serve_module(*flags)
 
 
 @pytest.fixture
@@ -86,7 +82,7 @@ def test_a_new_attribute_reaches_the_env_under_its_wrappers_and_outlives_a_crash
             env.unwrapped.goal = goal
             env.reset()
             assert seen(env)["goal"] == goal and env.goal is goal
-        os.kill(box.pid_of(env), signal.SIGKILL)
+        box.kill_worker(env)
         with pytest.raises(farm_client.EnvCrashed):
             env.step(0)
         env.reset()
@@ -132,7 +128,7 @@ def test_an_assigned_space_and_metadata_reach_the_env_and_are_replayed(box):
         env.unwrapped.action_space = space = spaces.Discrete(7)
         env.unwrapped.metadata = {"render_fps": 5}
         env.reset()
-        os.kill(box.pid_of(env), signal.SIGKILL)
+        box.kill_worker(env)
         info = seen(env)
         assert (info["actions"], info["metadata"]) == (7, {"render_fps": 5}) and env.action_space is space
 
@@ -169,7 +165,7 @@ def test_under_asyncio_a_custom_space_draws_what_it_draws_locally_after_its_firs
             with pytest.raises(farm_client.FarmError, match="no mask"):
                 env.action_space.sample(mask=np.ones(3))
             action = env.action_space.sample()
-            os.kill(box.pid_of(env), signal.SIGKILL)
+            box.kill_worker(env)
             with pytest.raises(farm_client.EnvCrashed):
                 await env.step(action)
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 import socket
 import threading
 import time
@@ -245,7 +244,7 @@ def test_an_episode_that_a_crash_truncates_keeps_its_last_frame(make, reusing_bo
     env = make("CartPole-v1", render_mode="rgb_array", on_crash="truncate")
     env.reset(seed=0)
     last = env.render()
-    os.kill(reusing_box.pid_of(env), signal.SIGKILL)
+    reusing_box.kill_worker(env)
     if noticed_in == "render":
         assert_same(env.render(), last)
     assert env.step(0)[3:] == (True, CRASHED)
@@ -257,7 +256,7 @@ def test_an_episode_that_a_crash_truncates_keeps_its_last_frame(make, reusing_bo
 def test_a_crash_that_truncates_does_not_raise_from_the_window(make, reusing_box):
     env = make("CartPole-v1", render_mode="human", on_crash="truncate")
     env.reset()
-    os.kill(reusing_box.pid_of(env), signal.SIGKILL)
+    reusing_box.kill_worker(env)
     assert env.step(0)[3:] == (True, CRASHED)
 
 

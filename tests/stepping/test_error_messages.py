@@ -10,7 +10,7 @@ import gymnasium
 import pytest
 
 import farm_client
-from attribute_sims import Writer
+from worker_sims import Writer
 
 
 def raised(call, *args, **kwargs):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import sqlite3
 import warnings
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import farm_client
-import outside_sims
+import forking_sims
 from farm_client import CannotSnapshot, SnapshotLost
 from harness import assert_same, wait_until
 
@@ -23,7 +22,7 @@ def cases(quick, *others):
 
 @pytest.fixture
 def shop():
-    with outside_sims.Shop() as server:
+    with forking_sims.Shop() as server:
         yield server
         server.shutdown()
 
@@ -38,7 +37,7 @@ def make(address, tmp_path, request):
                 kwargs["place"] = request.getfixturevalue("shop").port
             elif kind not in ("InTemporaryFolder", "AtOwnServer"):
                 kwargs["place"] = str(tmp_path if kind == "InFolderOfSlot" else tmp_path / "total")
-            env = stack.enter_context(farm_client.make(f"outside_sims:{kind}-v0", address, **kwargs))
+            env = stack.enter_context(farm_client.make(f"forking_sims:{kind}-v0", address, **kwargs))
             env.reset(seed=0)
             return env
 
@@ -47,10 +46,6 @@ def make(address, tmp_path, request):
 
 def rewards(env, *actions):
     return [env.step(action)[1] for action in actions]
-
-
-def kill(box, env):
-    os.kill(box.pid_of(env), signal.SIGKILL)
 
 
 def test_an_env_with_a_temporary_folder_is_refused_with_its_path_and_the_remedy(make):
@@ -165,7 +160,7 @@ def test_a_replay_takes_no_snapshot_of_such_an_env_and_is_exact_if_it_clears_its
     env = make(kind, on_crash="replay", journal_bytes=40_000)
     assert rewards(env, *[1] * 60)[-1] == 60
     assert not [name for name in os.listdir(shared_box.state / "snapshots") if env.lease_id[:8] in name]
-    kill(shared_box, env)
+    shared_box.kill_worker(env)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert env.step(1)[1:4] == (61, False, False)
@@ -175,7 +170,7 @@ def test_a_replay_takes_no_snapshot_of_such_an_env_and_is_exact_if_it_clears_its
 def test_a_replay_says_that_it_has_asked_a_server_again(make, shared_box):
     env = make("AtServer", on_crash="replay")
     rewards(env, 1, 2)
-    kill(shared_box, env)
+    shared_box.kill_worker(env)
     with pytest.warns(UserWarning, match=r"connects to 127.0.0.1.*replay has done so again"):
         assert rewards(env, 4) == [7]
 
@@ -187,7 +182,7 @@ def test_a_replay_ends_the_episode_rather_than_repeat_an_edit(make, shared_box, 
         (tmp_path / "total").write_text("0\n")
     env = make(kind, on_crash="replay", lazy=True, blind=True)
     rewards(env, 1, 2)
-    kill(shared_box, env)
+    shared_box.kill_worker(env)
     with pytest.warns(UserWarning, match=r"could not be replayed.*a second time"):
         assert env.step(4)[3]
     env.reset()
@@ -217,7 +212,7 @@ def test_an_env_that_keeps_nothing_outside_is_forked_and_restored(address, tmp_p
     (tmp_path / "data").write_text("data"), (tmp_path / "late.py").touch()
     with contextlib.closing(sqlite3.connect(tmp_path / "data.db")) as database, database:
         database.execute("create table data as select 1")
-    with farm_client.make("outside_sims:Harmless-v0", address, what=what, place=str(tmp_path)) as env:
+    with farm_client.make("forking_sims:Harmless-v0", address, what=what, place=str(tmp_path)) as env:
         env.reset(seed=0), env.step(0), env.step(0)
         snapshot = env.snapshot()
         with env.fork()[0] as twin:
@@ -246,7 +241,7 @@ def test_each_copy_lists_a_folder_on_from_where_its_original_was(address, tmp_pa
         (tmp_path / f"level-{number}").touch()
     names = [entry.name for entry in os.scandir(tmp_path)]
     with farm_client.make(
-        "outside_sims:Harmless-v0", address, what="lists_levels", place=str(tmp_path)
+        "forking_sims:Harmless-v0", address, what="lists_levels", place=str(tmp_path)
     ) as env:
         env.reset(), env.step(0)
         snapshot = env.snapshot()
@@ -260,7 +255,7 @@ def test_each_copy_lists_a_folder_on_from_where_its_original_was(address, tmp_pa
 
 def test_each_line_of_a_buffered_log_reaches_it_once(address, tmp_path):
     with farm_client.make(
-        "outside_sims:Harmless-v0", address, what="holds_a_log", place=str(tmp_path)
+        "forking_sims:Harmless-v0", address, what="holds_a_log", place=str(tmp_path)
     ) as env:
         env.reset()
         env.step_many([0] * 10)

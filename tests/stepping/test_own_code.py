@@ -7,7 +7,6 @@ import importlib
 import io
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import zipfile
@@ -140,7 +139,7 @@ def test_replay_recycling_snapshots_and_failover_run_the_same_code(serve, mine):
         mine.edit(2)
         subprocess.run(["rm", "-rf", os.environ["XDG_CACHE_HOME"]], check=True)
         first, second = sorted(boxes, key=lambda box: not box.held())
-        os.kill(first.pid_of(env), signal.SIGKILL)
+        first.kill_worker(env)
         assert [reward(env) for _ in range(4)] == [1] * 4
         with farm_client.resume(pickle.loads(pickle.dumps(env.snapshot())), first.address) as resumed:
             assert [reward(resumed) for _ in range(4)] == [1] * 4

@@ -1,7 +1,6 @@
 """What is meant for one env reaches that env: attributes, options, and its own rows."""
 
 import os
-import signal
 import threading
 from functools import partial
 
@@ -62,7 +61,7 @@ def test_a_forked_child_may_use_the_clients_names_but_not_the_envs(address):
 def test_the_clients_names_leave_a_crash_for_the_next_call(shared_box):
     with farm_client.make("CartPole-v1", shared_box.address) as env:
         env.reset(seed=0)
-        os.kill(shared_box.pid_of(env), signal.SIGKILL)
+        shared_box.kill_worker(env)
         use_names_of_the_client(env)
         with pytest.raises(farm_client.EnvCrashed):
             env.step(0)

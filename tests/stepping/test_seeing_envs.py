@@ -155,7 +155,7 @@ def test_what_apply_has_changed_survives_a_replay(shared_box):
 
     def fault(step):
         if step == 70:
-            os.kill(shared_box.pid_of(env), signal.SIGKILL)
+            shared_box.kill_worker(env)
 
     local = gymnasium.make("Hopper-v5", max_episode_steps=30)
     with farm_client.make("Hopper-v5", shared_box.address, on_crash="replay", max_episode_steps=30) as env:

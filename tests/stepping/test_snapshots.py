@@ -1,10 +1,8 @@
 """A copy goes on as its original would have. The oracle is a local env that is given the same calls."""
 
 import copy
-import os
 import pickle
 import random
-import signal
 from functools import partial
 
 import gymnasium
@@ -219,10 +217,10 @@ def test_a_restore_mends_a_crash_and_a_later_crash_is_handled_as_usual(shared_bo
         last = env.reset(seed=3) and play(env, actions_for(env, 0, 25))[-1]
         with env.snapshot() as snapshot:
             play(env, actions_for(env, 2))
-            os.kill(shared_box.pid_of(env), signal.SIGKILL)
+            shared_box.kill_worker(env)
             env.restore(snapshot)
         wait_until(lambda: len(shared_box.held()) == 1)  # the replaced worker has gone
-        os.kill(shared_box.pid_of(env), signal.SIGKILL)
+        shared_box.kill_worker(env)
         if on_crash == "raise":
             with pytest.raises(farm_client.EnvCrashed):
                 env.step(0)
@@ -256,7 +254,7 @@ def test_such_an_env_is_rebuilt_from_its_history_on_any_farm(shared_box, serve, 
             assert_same(play(twin, actions_for(env, 2)), expected[1])
         assert_same(play(env, actions_for(env, 1)), expected[0])
         env.restore(snapshot)
-        os.kill(shared_box.held()[0]["pid"], signal.SIGKILL)
+        shared_box.kill_worker()
         assert_same(play(env, actions_for(env, 2)), expected[1])
     with farm_client.resume(snapshot, serve("--allow-code").address) as resumed:
         assert_same(play(resumed, actions_for(env, 1)), expected[0])

@@ -15,7 +15,7 @@ import farm_client
 from farm.worker.config import Config
 from farm.worker.envs import building
 from farm_client.protocol.messages import Op, Recipe
-from harness import Box, assert_same, play_alike, sync
+from harness import assert_same, play_alike, sync
 from raw_streams import RawHolder
 from sims import Scripted, Walk, fresh
 from worker_sims import OldShifting, Shifting, Tensor, TwoGoals
@@ -24,10 +24,8 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("unusual"), "--import", "worker_sims", "--allow-code", "--workers", 4)
-    yield box
-    box.stop()
+def box(serve_module):
+    return serve_module("--import", "worker_sims", "--allow-code", "--workers", 4)
 
 
 def test_a_final_observation_that_is_a_tensor_has_its_values(box):

@@ -7,17 +7,15 @@ import warnings
 import pytest
 
 import farm_client
-from harness import Box, assert_same
+from harness import assert_same
 from worker_sims import Brittle, Shifting, count_marks
 
 slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("contracts"), "--import", "worker_sims", "--workers", 4)
-    yield box
-    box.stop()
+def box(serve_session):
+    return serve_session("--import", "worker_sims", "--workers", 4)
 
 
 def assert_sample_alike(env, local):

@@ -1,14 +1,24 @@
-"""Simulators that are hard to copy. `--import forking_sims` registers them by their class names."""
+"""Simulators that are hard to copy: their state is in globals, threads, files, databases or servers.
 
+`--import forking_sims` registers them by their class names.
+"""
+
+import contextlib
 import ctypes
+import importlib
 import mmap
 import os
 import random
+import signal
 import socket
+import socketserver
+import sqlite3
 import subprocess
+import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -100,5 +110,233 @@ def rps_with_its_own_restore():
     return Restoring()
 
 
-for kind in (Global, Reader, Outside, DiesOfLeak):
-    gymnasium.register(f"{kind.__name__}-v0", f"{__name__}:{kind.__name__}", disable_env_checker=True)
+class Counter(gymnasium.Env):
+    """Each step adds its action to a total that a subclass keeps outside, and returns that as the reward.
+
+    It is `lazy` if its reset leaves the total alone, and `blind` if its results do not show the total.
+    """
+
+    observation_space, action_space = gymnasium.spaces.Discrete(1), gymnasium.spaces.Discrete(10)
+
+    def __init__(self, place=None, lazy=False, blind=False, swallows=False, word=None):
+        self.place, self.lazy, self.blind, self.swallows = place, lazy, blind, swallows
+        if word:
+            setattr(self, word, True)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if not self.lazy:
+            self.clear()
+        return 0, {}
+
+    def step(self, action):
+        total = -1
+        with contextlib.suppress(*[Exception] * self.swallows):
+            total = self.add(int(action)) if action else 0
+        return 0, float(0 if self.blind else total), False, False, {}
+
+
+class InFile(Counter):
+    def clear(self):
+        Path(self.place).write_text("0")
+
+    def add(self, amount):
+        Path(self.place).write_text(str(total := int(Path(self.place).read_text()) + amount))
+        return total
+
+
+class WritesFirst(InFile):
+    def add(self, amount):
+        Path(self.place).write_text(str(amount))
+        return int(Path(self.place).read_text())
+
+
+class Appends(Counter):
+    def clear(self):
+        Path(self.place).write_text("")
+
+    def add(self, amount):
+        with open(self.place, "a") as file:
+            file.write(f"{amount}\n")
+        return sum(map(int, Path(self.place).read_text().split()))
+
+
+class InTemporaryFolder(InFile):
+    def __init__(self, **kwargs):
+        self.folder = tempfile.TemporaryDirectory()
+        super().__init__(f"{self.folder.name}/total", **kwargs)
+
+    def close(self):
+        self.folder.cleanup()
+
+
+class InFolderOfSlot(InFile):
+    def __init__(self, place, **kwargs):
+        (folder := Path(place, f"slot{os.environ['FARM_SLOT']}")).mkdir(exist_ok=True)
+        super().__init__(folder / "total", **kwargs)
+
+
+class InDatabase(Counter):
+    def run(self, *statements):
+        with contextlib.closing(sqlite3.connect(self.place)) as database, database:
+            database.execute("create table if not exists cart (amount)")
+            return [database.execute(statement).fetchone() for statement in statements][-1]
+
+    def clear(self):
+        self.run("delete from cart")
+
+    def add(self, amount):
+        return self.run(f"insert into cart values ({amount})", "select sum(amount) from cart")[0]
+
+
+class InMap(Counter):
+    def __init__(self, place, **kwargs):
+        super().__init__(place, **kwargs)
+        self.total = np.memmap(place, np.int64, "w+", shape=1)
+
+    def clear(self):
+        self.total[0] = 0
+
+    def add(self, amount):
+        self.total[0] += amount
+        return self.total[0]
+
+
+class AtServer(Counter):
+    def clear(self):
+        self.add(0)
+
+    def add(self, amount):
+        with socket.create_connection(("127.0.0.1", self.place)) as server:
+            server.sendall(bytes([amount]))
+            return int(server.recv(100))
+
+
+class AtOwnServer(AtServer):
+    def __init__(self, **kwargs):
+        self.server = Shop()
+        super().__init__(self.server.port, **kwargs)
+
+
+class Shop(socketserver.TCPServer):
+    """It adds the byte that it is sent to its total, which 0 clears."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), None)
+        self.port, self.total = self.server_address[1], 0
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def finish_request(self, request, client_address):
+        (amount,) = request.recv(1)
+        self.total = amount and self.total + amount
+        request.sendall(b"%d" % self.total)
+
+
+class RunsProgram(Counter):
+    def clear(self):
+        pass
+
+    def add(self, amount):
+        return int(subprocess.check_output(["echo", str(amount)]))
+
+
+class Harmless(Walk):
+    """It does `what` in the folder `place` at each step, and keeps no state there."""
+
+    def __init__(self, what, place):
+        super().__init__(length=1000)
+        self.place, self.act = Path(place), getattr(self, what)
+        self.log = open(self.place / "held.log", "w") if what == "holds_a_log" else None  # noqa: SIM115
+        self.levels = os.scandir(place) if what == "lists_levels" else None
+
+    def step(self, action):
+        observation, reward, *rest, _ = super().step(action)
+        return observation, reward, *rest, {"got": self.act()}
+
+    def close(self):
+        if self.log:
+            self.log.close()
+
+    def holds_a_log(self):
+        self.log.write(f"{self.time}\n")
+
+    def appends_to_a_log(self):
+        (self.place / "logs").mkdir(exist_ok=True)
+        with open(self.place / "logs" / "log", "a") as log:
+            log.write(f"{self.time}\n")
+
+    def saves_its_progress(self):
+        np.savez(self.place / "latest.npz", self.time)
+
+    def reads_data(self):
+        return (self.place / "data").read_text()
+
+    def reads_a_database(self):
+        with contextlib.closing(sqlite3.connect(self.place / "data.db")) as database:
+            return database.execute("select * from data").fetchone()
+
+    def uses_scratch_files(self):
+        with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as file:
+            Path(folder, "scratch").write_text("1")
+            return Path(folder, "scratch").read_text() + Path(file.name).read_text()
+
+    def imports_a_module(self):
+        sys.dont_write_bytecode = False
+        sys.path.append(str(self.place))
+        importlib.import_module("late")
+        del sys.modules["late"]  # so that the next step reads what this one has compiled
+
+    def finds_a_library(self):
+        return importlib.import_module("ctypes.util").find_library("m")
+
+    def draws_with_matplotlib(self):
+        os.environ["MPLCONFIGDIR"] = str(self.place / "matplotlib")
+        importlib.import_module("matplotlib.font_manager")._load_fontmanager()
+
+    def shows_progress(self):
+        return sum(importlib.import_module("tqdm.auto").tqdm(range(3)))
+
+    def uses_pandas(self):
+        table = importlib.import_module("pandas").DataFrame({"a": [self.time] * 1000}, dtype="int64[pyarrow]")
+        return int(table["a"].sum())
+
+    def has_had_a_foreign_thread(self):
+        libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+        body = ctypes.CFUNCTYPE(None)(threading.current_thread)
+        libc.pthread_create(ctypes.byref(thread), None, body, None)
+        libc.pthread_join(thread, None)
+
+    def lists_levels(self):
+        return [next(self.levels).name for _ in range(100)]
+
+    def has_a_timer(self):
+        if self.time == 1:
+            signal.setitimer(signal.ITIMER_REAL, 1000)
+        return signal.getitimer(signal.ITIMER_REAL)[0] > 900
+
+
+class SavesFrames(Walk):
+    def __init__(self, place, **kwargs):
+        super().__init__(**kwargs)
+        self.place = place
+
+    def render(self):
+        Path(self.place).write_text("drawn")
+        return super().render()
+
+
+class Churns(Walk):
+    """Each step writes to all of its memory, so no snapshot shares any."""
+
+    def __init__(self, mebibytes):
+        super().__init__(length=10**6, pause=0.05)
+        self.memory = np.ones(mebibytes << 20, np.uint8)
+
+    def step(self, action):
+        self.memory[::4096] += 1
+        return super().step(action)
+
+
+for kind in [*globals().values()]:
+    if isinstance(kind, type) and issubclass(kind, gymnasium.Env) and kind.__module__ == __name__:
+        gymnasium.register(f"{kind.__name__}-v0", f"{__name__}:{kind.__name__}", disable_env_checker=True)

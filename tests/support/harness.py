@@ -1,6 +1,7 @@
 """Real daemons to test against, and the comparisons that define "exact"."""
 
 import contextlib
+import http.client
 import os
 import re
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from functools import partial
 from pathlib import Path
 from unittest.mock import ANY
@@ -226,10 +228,40 @@ class Box:
         (worker,) = [worker for worker in self.held() if env.lease_id.startswith(worker["lease"])]
         return worker["pid"]
 
+    def kill_worker(self, env=None, *, place=0, wait=False):
+        """Kills the env's worker, or the one at this place among the held. `wait` waits for its death."""
+        pid = self.held()[place]["pid"] if env is None else self.pid_of(env)
+        os.kill(pid, signal.SIGKILL)
+        if wait:
+            wait_until(lambda: not is_alive(pid))
+
+    @property
+    def http_port(self):
+        return int(re.search(r"https?://\S+:(\d+)/", self.banner)[1])
+
+    def get(self, path, token=TOKEN, method="GET", tls=None):
+        """The status and the body of an answer from --http."""
+        place = "127.0.0.1", self.http_port
+        kind = partial(http.client.HTTPSConnection, context=tls) if tls else http.client.HTTPConnection
+        with contextlib.closing(kind(*place, timeout=30)) as connection:
+            connection.request(method, path, headers={"Authorization": f"Bearer {token}"} if token else {})
+            response = connection.getresponse()
+            return response.status, response.read()
+
     def proxy(self):
         proxy = Pyro5.api.Proxy(f"PYRO:farm@{self.host}:{self.port}")
         proxy._pyroHandshake, proxy._pyroTimeout = self.token, 90
         return proxy
+
+
+def take(box, count=1, timeout=30, holder="test"):
+    """Leases with no stream, so that no client recovers them behind the test's back."""
+    request = {"env": "CartPole-v1", "key": uuid.uuid4().hex, "holder": holder}
+    return box.call("lease", count=count, timeout=timeout, **request)
+
+
+def ids(grant):
+    return {"id": grant["lease"], "worker": grant["worker"]}
 
 
 class Relay:

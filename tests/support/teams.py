@@ -1,9 +1,6 @@
 """A farm as the holder of a named token reaches it."""
 
-import contextlib
-import http.client
 import json
-import re
 
 from click.testing import CliRunner
 
@@ -20,6 +17,7 @@ class Team:
     """Adds a token. With no name it stands for the farm's own."""
 
     call, status, held, pid_of, proxy = Box.call, Box.status, Box.held, Box.pid_of, Box.proxy
+    kill_worker = Box.kill_worker
 
     def __init__(self, box, name=None, *flags):
         self.box, self.name, self.host, self.port, self.token = box, name, "127.0.0.1", box.port, box.token
@@ -39,11 +37,7 @@ class Team:
         return self.call("lease", key=key, count=count, timeout=timeout, **request, **more)
 
     def get(self, path):
-        port = int(re.search(r"http://\S+:(\d+)/", self.box.banner)[1])
-        with contextlib.closing(http.client.HTTPConnection(self.host, port, timeout=30)) as connection:
-            connection.request("GET", path, headers={"Authorization": f"Bearer {self.token}"})
-            response = connection.getresponse()
-            return response.status, response.read()
+        return self.box.get(path, self.token)
 
     def page_status(self):
         return json.loads(self.get("/status")[1])

@@ -63,6 +63,31 @@ class Echo(gymnasium.Env):
         return (action["gear"], action["wheel"]), 0, False, False, {}
 
 
+class Nested(gymnasium.Env):
+    """Short episodes that end both ways. Its actions are a pair that ends with a dict, like a policy's."""
+
+    def __init__(self):
+        self.observation_space = spaces.Dict(
+            z=spaces.Box(-9, 9, (2,)), a=spaces.Tuple((spaces.Discrete(99), spaces.Text(4, charset="ab")))
+        )
+        self.action_space = spaces.Tuple((spaces.Discrete(3), spaces.Dict(push=spaces.Box(-1, 1, (2,)))))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self._observe(0), {"fresh": True}
+
+    def step(self, action):
+        self.age += 1
+        fell = bool(self.np_random.random() < 0.15)
+        info = {"age": self.age, "deep": {"x": 0.5, "y": self.age}} if self.age % 2 else {}
+        return self._observe(action[1]["push"]), float(action[0]), fell, self.age == 7, info
+
+    def _observe(self, push):
+        z = (self.np_random.uniform(-1, 1, 2) + push).astype(np.float32)
+        return {"z": z, "a": (self.age, "ab"[self.age % 2] * 2)}
+
+
 class Halved(gymnasium.RewardWrapper):
     def __init__(self, env, by=2):
         super().__init__(env)
