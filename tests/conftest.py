@@ -21,6 +21,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("harness")
+pytest_plugins = ["skips"]
 
 import farm_client  # noqa: E402
 from farm_client.protocol import limits  # noqa: E402

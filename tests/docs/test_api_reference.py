@@ -24,7 +24,12 @@ def test_every_public_name_has_a_description():
     assert [one.name for one in entries if not one.text] == []
 
 
-@pytest.mark.parametrize("name", MODULES)
+NEED_EXTRAS = {"farm_client.pettingzoo", "farm_client.sb3", "farm_client.tianshou", "farm.ray"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in NEED_EXTRAS else name for name in MODULES]
+)
 def test_reading_the_source_finds_all_that_an_import_does(name):
     module = pytest.importorskip(name, exc_type=ImportError)
     found = {one.name for entry in MODULES[name] for one in (entry, *entry.members)}

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,8 +26,10 @@ def isolated(test):
 
     @functools.wraps(test)
     def outside(request, tmp_path):
-        if subprocess.run(" ".join([*_UNSHARE, "ip link"]), shell=True, capture_output=True).returncode:
-            pytest.skip("needs `unshare`, `ip` and the right to make namespaces")
+        if not all(map(shutil.which, ("unshare", "ip"))):
+            pytest.skip("needs `unshare` and `ip`")
+        if subprocess.run([*_UNSHARE, "ip", "link"], capture_output=True).returncode:
+            pytest.skip("needs the right to make namespaces")
         run = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/in"]
         inside = subprocess.run(
             [*_UNSHARE, "sh", "-c", _SETUP, "sh", *run, f"{request.path}::{test.__name__}"],
