@@ -106,6 +106,7 @@ def test_a_full_state_directory_costs_no_episode(serve, tmp_path):
     wait_until(lambda: '"stock":true' in (state / "leases" / f"{env.lease_id[:8]}.json").read_text())
     play_alike(env, twin, 10)
     env.close()
+    box.stop()
     fill()
     result = run_farm("serve", "--host=127.0.0.1", "--port=0", "--state-dir", state)
     assert result.returncode == 1 and "No space left" in result.stderr
