@@ -36,7 +36,7 @@ def test_adapters_load_on_first_use_and_name_the_extra_that_is_missing():
 
 
 def test_one_command_installs_all_that_an_extra_needs():
-    assert install_command("onnx") == 'pip install "onnxruntime>=1.18.1" "onnx>=1.17" "onnxscript>=0.6"'
+    assert install_command("onnx") == 'pip install "onnxruntime>=1.18.1" "onnx>=1.17" "onnxscript>=0.6.2"'
 
 
 def test_install_commands_match_the_extras_and_ask_no_index_for_our_name():
