@@ -24,11 +24,10 @@ import msgspec
 
 from farm.cli import serve
 from farm.daemon.processes import process
-from farm.daemon.processes.snapshots import Snapshots
 from farm.daemon.settings import CannotServe
 from farm.daemon.state import StateDir
 from farm.worker.config import close_matches
-from farm.worker.process import files, status_block
+from farm.worker.process import files, snapshot_files, status_block
 from farm_client.building import setting_up
 from farm_client.core.stream import NO_DEADLINE
 from farm_client.protocol.errors import FarmUnavailable
@@ -173,7 +172,7 @@ def stop_daemon(daemon: subprocess.Popen[bytes], folder: Path) -> None:
         daemon.kill()
         daemon.wait()
     _wait_through_closes(lambda: not _stop_workers(folder), folder)  # there are some if it had been killed
-    Snapshots(StateDir(folder).snapshots).end_all()
+    snapshot_files.end_all(StateDir(folder).snapshots)
     shutil.rmtree(folder, ignore_errors=True)
 
 

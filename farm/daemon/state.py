@@ -18,6 +18,7 @@ from farm.daemon import events
 from farm.daemon.pool.records import Lease
 from farm.daemon.settings import CannotServe
 from farm.worker.process import snapshot_files
+from farm.worker.process.state_paths import StatePaths
 
 FORMAT = 1
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -39,14 +40,10 @@ def write_private(path: Path, data: bytes) -> None:
         raise
 
 
-class StateDir:
+class StateDir(StatePaths):
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
-        self.workers = self.path / "workers"
-        self.snapshots = self.path / "snapshots"
-        self.bell = self.path / "bell"
+        super().__init__(path.expanduser().absolute())
         self.token_file = self.path / "token"
-        self._leases = self.path / "leases"
         self._record = self.path / "farm.json"
         self._lock = filelock.FileLock(self.path / "lock", mode=0o600, thread_local=False)
         self._unsaved: dict[Path, bytes] = {}
@@ -59,7 +56,7 @@ class StateDir:
                 self.path.chmod(0o700)
             self._lock.acquire(timeout=0.5)  # a killed daemon takes a moment to let go
             self._check_format()
-            for folder in (self.workers, self._leases, self.path / "turns"):
+            for folder in (self.workers, self.lease_files, self.turns):
                 folder.mkdir(0o700, exist_ok=True)
             with contextlib.suppress(OSError):  # the disk may be full
                 self.snapshots.mkdir(0o700, exist_ok=True)
@@ -86,17 +83,6 @@ class StateDir:
     def close(self) -> None:
         self._lock.release()
 
-    def wake_daemon(self) -> bool:
-        """For another process. False if no daemon runs here."""
-        try:
-            bell = os.open(self.bell, os.O_WRONLY | os.O_NONBLOCK)
-        except OSError:
-            return False
-        with contextlib.suppress(OSError):  # it has plenty to wake it
-            os.write(bell, b".")
-        os.close(bell)
-        return True
-
     def token(self) -> str:
         with contextlib.suppress(FileNotFoundError):
             if token := self.token_file.read_text(errors="replace").strip():
@@ -112,7 +98,7 @@ class StateDir:
 
     def save(self, lease: Lease) -> None:
         """A lease that cannot be saved works all the same, and `catch_up` tries again."""
-        path, data = self._leases / f"{lease.short}.json", msgspec.json.encode(lease)
+        path, data = self.lease_file(lease.short), msgspec.json.encode(lease)
         warned = path in self._unsaved
         if (error := self._write(path, data)) is None:
             return
@@ -125,7 +111,7 @@ class StateDir:
             events.warning("state not saved", lease=lease.short, reason=error.strerror)
 
     def forget(self, lease: Lease) -> None:
-        path = self._leases / f"{lease.short}.json"
+        path = self.lease_file(lease.short)
         self._unsaved.pop(path, None)
         with contextlib.suppress(OSError):
             path.unlink()
@@ -147,10 +133,10 @@ class StateDir:
         return None
 
     def leases(self) -> Iterator[Lease]:
-        for path in self._leases.iterdir():
+        for path in self.lease_files.iterdir():
             try:
                 lease = msgspec.json.decode(path.read_bytes(), type=Lease)
-                if path.name != f"{lease.short}.json" or not re.fullmatch("[0-9a-f]{40}", lease.id):
+                if path != self.lease_file(lease.short) or not re.fullmatch("[0-9a-f]{40}", lease.id):
                     raise ValueError("half written")
             except (OSError, ValueError, msgspec.DecodeError):
                 with contextlib.suppress(OSError):

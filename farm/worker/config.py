@@ -72,3 +72,13 @@ class Assignment(Struct, frozen=True):
 def close_matches(name: str, names: Iterable[str]) -> str:
     matches = difflib.get_close_matches(name[:200], names, n=3)
     return f" Did you mean {' or '.join(matches)}?" if matches else ""
+
+
+class SnapshotLimit(Struct, frozen=True):
+    """The pool sets these for each token, and its workers apply them."""
+
+    what: str  # is counted, for the error
+    most: int
+    remedy: str
+    besides: int = 0  # counts as well
+    of_all: bool = False  # every token's snapshots count, and not only its own

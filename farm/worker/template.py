@@ -19,6 +19,7 @@ from farm.worker.config import Assignment, Config
 from farm.worker.envs import user_modules
 from farm.worker.process import files, fork_server, forkable
 from farm.worker.process.control_socket import Command
+from farm.worker.process.state_paths import StatePaths
 from farm.worker.serving import arguments
 from farm_client.protocol.messages import Build, Hello, Recipe
 
@@ -34,14 +35,14 @@ def main() -> None:
     config = msgspec.json.decode((folder / files.CONFIG).read_bytes(), type=Config)
     worker.prepare(config)
     forkable.note_output()
-    module = "this Python"
+    state, module = StatePaths(folder.parent), "this Python"
     try:
-        descriptors = forkable.inspect((listener.fileno(), lifeline), folder.parent)
+        descriptors = forkable.inspect((listener.fileno(), lifeline), state)
         for module in config.preload:
             signal.alarm(math.ceil(config.call_timeout))
             importlib.import_module(module)
             signal.alarm(0)
-            descriptors = forkable.inspect((listener.fileno(), lifeline), folder.parent)
+            descriptors = forkable.inspect((listener.fileno(), lifeline), state)
     except forkable.Unforkable as error:
         _give_up(folder, f"{module} leaves the process with {error}")
     except BaseException as error:

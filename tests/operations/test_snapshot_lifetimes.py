@@ -13,7 +13,6 @@ import pytest
 
 import farm
 import farm_client
-from farm.daemon.processes.snapshots import Snapshots
 from farm_client import SnapshotLost
 from harness import SUPPORT, assert_same, clean_environment, run_farm, wait_until
 
@@ -82,14 +81,15 @@ def test_the_metrics_count_snapshots_of_both_kinds(serve):
     wait_until(lambda: gauges(box) == {"snapshots": 1, "max_snapshots": 7, "replay_snapshots": 0})
 
 
-def test_the_replay_snapshot_of_a_holder_that_stays_away_is_freed_in_the_end(serve):
-    box = serve()
-    with started(box.address, on_crash="replay") as env:
-        env.restore(env.snapshot())
-        snapshots = Snapshots(box.state / "snapshots")
-        for now, left in [(0, 1), (100, 1), (130, 0)]:
-            snapshots.sweep((), now)
-            assert [len(snapshots.by_owner(kind).get("", ())) for kind in "sr"] == [0, left]
+def test_a_snapshot_whose_worker_died_while_taking_it_frees_its_place(serve):
+    box = serve("--max-snapshots", 1, "--allow-code")
+    with started(box.address) as env:
+        env.apply(lambda _: os.register_at_fork(before=lambda: os._exit(1)))
+        with pytest.raises(farm_client.EnvCrashed):
+            env.snapshot()
+        wait_until(lambda: not list((box.state / "snapshots").glob("s*")))
+    with started(box.address) as env, env.snapshot():
+        assert box.call("status")["snapshots"] == 1
 
 
 def test_a_snapshot_that_is_gone_says_why_and_the_env_lives_on(serve):

@@ -15,6 +15,7 @@ from farm.daemon.pool import timeouts
 from farm.daemon.pool.leases import Leases, set_formers
 from farm.daemon.pool.queue import Queue, is_start_up_check
 from farm.daemon.pool.records import URGENT, Activity, Effect, Lease, Log, Request, Rules, Save
+from farm.daemon.pool.snapshots import Snapshots
 from farm.daemon.pool.workers import Worker, Workers
 from farm_client.protocol.errors import AuthError, FarmFull, LeaseLost
 from farm_client.protocol.messages import Crash
@@ -31,7 +32,9 @@ class Pool:
         self._effects: list[Effect] = []
         self._awaited: dict[tuple[str, str], Request] = {}  # those for new leases, by owner and key
         self.leases = Leases(self._effects)
+        self.snapshots = Snapshots(rules, self.leases)
         self.queue = Queue(capacity, self.leases, rules.most_workers)
+        self.queue.set_snapshots(self.snapshots.counted)
         self.workers = Workers(rules, self._effects)
 
     @property
@@ -83,6 +86,7 @@ class Pool:
 
     def set_tokens(self, quotas: Mapping[str, int | None], now: float) -> None:
         """`quotas` has each owner that is in force. What others hold or wait for ends."""
+        self.snapshots.quotas = quotas
         self.queue.set_quotas({owner: quota for owner, quota in quotas.items() if quota is not None})
         for request in [request for request in self.queue if request.owner not in quotas]:
             self.queue.refuse(request, AuthError(REMOVED))

@@ -43,6 +43,7 @@ class Rules:
     warm: tuple[str, ...] = ()
     reuse: bool = False
     most_workers: int = sys.maxsize  # that the daemon has descriptors for, whatever --workers says
+    most_snapshots: int = 256
 
 
 class Lease(msgspec.Struct):
@@ -103,6 +104,20 @@ class Request:
     @property
     def settled(self) -> bool:
         return bool(self.error) or (self.admitted and not any(lease.wants_worker for lease in self.leases))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Times are `time.monotonic()`."""
+
+    name: str
+    lease: str  # its short id
+    owner: str
+    for_replay: bool  # a worker took it by itself, and it counts towards no limit
+    id: str = ""  # empty while it is being taken
+    taken: float = 0.0
+    expires: float | None = None  # None: it lasts as long as its lease
+    broken: str = ""  # why its process can serve nobody
 
 
 @dataclass(frozen=True)

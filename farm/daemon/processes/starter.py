@@ -34,7 +34,7 @@ class Starter:
     def __init__(self, settings: Settings, state: StateDir, launch: Launcher | None) -> None:
         """`launch` takes the place of both the template and fresh interpreters."""
         forks = launch is None and settings.start_method == "forkserver"
-        self._template = Template(settings, state.path / "template") if forks else None
+        self._template = Template(settings, state.template) if forks else None
         self._settings, self._state = settings, state
         self._launch = launch or process.launch_keeper
         self._awaited: dict[str, tuple[Path, Process]] = {}  # asked of a fork server, oldest first

@@ -44,7 +44,7 @@ from farm.daemon.processes.leftovers import KEPT_FOLDERS, Leftovers
 from farm.daemon.processes.process import Launcher, Process
 from farm.daemon.processes.readiness import Readiness
 from farm.daemon.processes.sharing import Sharing
-from farm.daemon.processes.snapshots import Snapshots
+from farm.daemon.processes.snapshots import SnapshotFolders
 from farm.daemon.processes.starter import FORK_ATTEMPTS, Starter
 from farm.daemon.processes.trial import Trials
 from farm.daemon.settings import Settings
@@ -58,6 +58,7 @@ from farm_client.protocol.messages import Crash
 _TICK_SECONDS = 0.1
 _FEW_WORKERS, _LOOK_SECONDS = 64, 0.001  # each further worker puts off the next look at all by this much
 _REPORT_SECONDS = 10.0
+_SWEEP_SECONDS = 1.0
 _CONNECTIONS_SECONDS = 0.5  # between two looks at the connections of busy workers
 _NO_FORK = (
     "the box allows no more processes, or lacks the memory for one. "
@@ -77,15 +78,15 @@ class Supervisor:
 
     def __init__(self, settings: Settings, state: StateDir, launch: Launcher | None = None) -> None:
         config = settings.worker
-        warm, most = tuple(config.envs), _most_workers()
-        rules = Rules(settings.grace, settings.idle_timeout, settings.cores, warm, config.reuse, most)
+        warm, most = tuple(config.envs), (_most_workers(), config.max_snapshots)
+        rules = Rules(settings.grace, settings.idle_timeout, settings.cores, warm, config.reuse, *most)
         self.settings = settings
         self.state = state
         self.pool = Pool(settings.workers, rules)
         self.processes: dict[str, Process] = {}
         self.starter = Starter(settings, state, launch)
-        self.snapshots = Snapshots(state.snapshots)
-        self.sharing = Sharing(state.path, self.pool, self.snapshots)
+        self.snapshots = SnapshotFolders(state, self.pool)
+        self.sharing = Sharing(state, self.pool)
         self.enforcer = Enforcer(self.processes)
         self.crashes: deque[Crash] = deque(maxlen=KEPT_FOLDERS)
         # Of events, and of what workers that are gone had done. By owner, and the farm's own has them all.
@@ -96,7 +97,7 @@ class Supervisor:
         self._readiness = Readiness(state, trials if config.own_process else None)
         self._on_lease_end: Callable[[Lease], None] = lambda lease: None
         self._attempts: Counter[str] = Counter()  # of each worker whose fork server died before forking it
-        self._renewed = self._look_at_all = self._look_at_connections = -math.inf
+        self._renewed = self._look_at_all = self._look_at_connections = self._sweep_at = -math.inf
         self._unsaved: dict[str, Lease] = {}
         self._leftovers = Leftovers(state)
         self._waiters: dict[threading.Event, Callable[[], bool]] = {}
@@ -132,7 +133,7 @@ class Supervisor:
                     self._perform(Stop(name))
         if not keep_workers:
             self._await_exits()
-            self.snapshots.end_all()
+            snapshot_files.end_all(self.state.snapshots)
         self._running = False
         self._ring()
         self._thread.join()
@@ -205,6 +206,9 @@ class Supervisor:
             if self._bell in ready:
                 os.read(self._bell, 1 << 16)
             self.sharing.tokens.refresh()
+            if self._bell in ready and len(self.pool.snapshots.quotas) > 1:
+                self.sharing.tell_pool(clock.now())
+                self.snapshots.review()  # one token's new snapshot leaves the others fewer
             if gone := [names[fd] for fd in ready if fd in names]:
                 self._advance(dead=gone)  # first, in case their leases had ended in good order
                 for name in gone:
@@ -212,7 +216,10 @@ class Supervisor:
             self.enforcer.enforce(now := clock.now())
             self._advance()
             self.starter.attend(now)
-            if self.snapshots.is_sweep_due(now):
+            if now >= self._sweep_at:
+                self._sweep_at = now + _SWEEP_SECONDS
+                self.snapshots.review(check=self.pool.snapshots)
+                self.snapshots.publish_limits()
                 self.sharing.sweep(now)
                 self._leftovers.trim_ends()
                 self._leftovers.make_room()
@@ -245,10 +252,17 @@ class Supervisor:
             activity = {name: self.processes[name].activity(now) for name in names if name in self.processes}
             for name in dead or ():
                 activity[name] = dataclasses.replace(activity[name], busy=False, cleared=False)
-            with self.sharing.advancing(now):
-                self.pool.advance(activity, now, only)
+            self.sharing.tell_pool(now)
+            if any(map(self.pool.queue.of, self.pool.queue.quotas)):
+                self.snapshots.review()  # they count towards the quota of a token that waits
+            self.pool.advance(activity, now, only)
+            self.snapshots.publish_limits()
+            ended = False
             while effect := self.pool.next_effect():
                 self._perform(effect)
+                ended |= isinstance(effect, Forget)
+            if ended:
+                self.snapshots.review()
             while self._unsaved:  # once each, however often it has changed
                 self.state.save(self._unsaved.popitem()[1])
         if not dead:
@@ -272,7 +286,7 @@ class Supervisor:
             case Forget(lease):
                 self._unsaved.pop(lease.id, None)
                 self.state.forget(lease)
-                self.snapshots.end_with_lease(lease.short)
+                self.pool.snapshots.note_closed(lease.short, clock.now())
                 self._on_lease_end(lease)
             case Log(event, fields, owner):
                 self._count(owner, {event: 1})
@@ -300,9 +314,7 @@ class Supervisor:
             self.pool.never_started(worker.name, crash, clock.now())
         else:
             self.start_failure = None
-            if (
-                record := snapshot and snapshot_files.read(self.state.snapshots / snapshot)
-            ) and record.taken < self._renewed:
+            if (source := self.pool.snapshots.get(snapshot or "")) and source.taken < self._renewed:
                 self.pool.workers.retire(worker.name, clock.now())
             self._count(worker.owner, {"worker started": 1})
             events.event("worker started", worker=worker.name, slot=worker.slot, env=worker.env)
@@ -324,7 +336,7 @@ class Supervisor:
             self._attempts[name] = attempts * never_forked
             return self._start(worker, None if worker.lease else dead.assignment.warm, None)
         if never_forked:
-            gone = snapshot and not self.snapshots.is_alive(snapshot)
+            gone = snapshot and not self.snapshots.alive(snapshot)
             why = f"its snapshot is gone: {self.snapshots.why_gone(snapshot or '')}" if gone else _NO_FORK
             crash = msgspec.structs.replace(crash, cause=f"could not be started ({why})")
         if self.enforcer.forget(name):

@@ -10,12 +10,11 @@ from typing import Any
 import msgspec
 import psutil
 
-from farm.daemon.pool.records import State, token_name
+from farm.daemon.pool.records import Snapshot, State, token_name
 from farm.daemon.pool.workers import Worker
 from farm.daemon.processes.supervisor import Supervisor
 from farm.daemon.rpc.view import View
-from farm.worker.process import snapshot_files, status_block
-from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
+from farm.worker.process import status_block
 from farm_client.protocol import VERSION
 
 # Each count's name here, and in the supervisor's totals.
@@ -48,12 +47,12 @@ def report(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]
         alive = (pool.workers[name] for name in supervisor.processes)
         workers = [_worker(supervisor, worker) for worker in alive if view.reaches(worker.owner)]
         held, counts = pool.leases.held(), totals(supervisor).get(view.owner, Counter())
-        snapshots, replays = map(supervisor.snapshots.by_owner, (FOR_USER, FOR_REPLAY))
+        snapshots = sorted(view.snapshots(), key=lambda one: one.taken)
         tokens: list[dict[str, Any]] = [
             {
                 "name": token.name,
                 "workers": held[owner],
-                "snapshots": len(snapshots.get(owner, ())),
+                "snapshots": len(pool.snapshots.counted.get(owner, ())),
                 "waiting": len(pool.queue.of(owner)),
                 "max_workers": token.max_workers,
             }
@@ -72,8 +71,8 @@ def report(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]
             "draining": pool.draining,
             "start_method": supervisor.starter.method,
             "snapshots": sum(token["snapshots"] for token in tokens),
-            "snapshot_list": _snapshots(supervisor, view, snapshots),
-            "replay_snapshots": sum(len(names) for owner, names in replays.items() if view.reaches(owner)),
+            "snapshot_list": [_snapshot(one) for one in snapshots if one.id and not one.for_replay],
+            "replay_snapshots": sum(one.for_replay for one in snapshots),
             "max_snapshots": supervisor.settings.worker.max_snapshots,
             "envs": list(supervisor.settings.worker.envs),
             **{field: counts[name] for field, name in _TOTALS.items()},
@@ -88,21 +87,15 @@ def report(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]
     return status
 
 
-def _snapshots(supervisor: Supervisor, view: View, names: dict[str, set[str]]) -> list[dict[str, Any]]:
+def _snapshot(snapshot: Snapshot) -> dict[str, Any]:
     now = time.monotonic()
-    found: list[dict[str, Any]] = [
-        {
-            "name": name,
-            "lease": snapshot_files.lease_of(name),
-            "token": token_name(owner),
-            "age": now - record.taken,
-            "left": record.expires and max(record.expires - now, 0),
-        }
-        for owner in filter(view.reaches, names)
-        for name in names[owner]
-        if (record := supervisor.snapshots.record(name))
-    ]
-    return sorted(found, key=lambda one: -one["age"])
+    return {
+        "name": snapshot.name,
+        "lease": snapshot.lease,
+        "token": token_name(snapshot.owner),
+        "age": now - snapshot.taken,
+        "left": snapshot.expires and max(snapshot.expires - now, 0),
+    }
 
 
 def _worker(supervisor: Supervisor, worker: Worker) -> dict[str, Any]:

@@ -6,15 +6,14 @@ import contextlib
 from collections.abc import Iterator
 
 from farm.daemon.pool import REMOVED, Pool
-from farm.daemon.pool.records import Lease, reaches
+from farm.daemon.pool.records import Lease, Snapshot, reaches
 from farm.daemon.processes.supervisor import Supervisor
 from farm.daemon.rpc.exposing import as_text
 from farm.daemon.state import WORKER_NAME
 from farm.daemon.tokens.uploads import Uploads
 from farm.worker import permissions
 from farm.worker.process import token_files
-from farm.worker.process.snapshot_files import Record
-from farm_client.protocol.errors import AuthError
+from farm_client.protocol.errors import AuthError, SnapshotLost
 
 
 class View:
@@ -46,7 +45,7 @@ class View:
     def room(self) -> tuple[int, str]:
         """As `Pool.room`. The caller holds the supervisor's lock."""
         if self.owner in self._supervisor.pool.queue.quotas:
-            self._supervisor.sharing.count_snapshots()
+            self._supervisor.snapshots.review()
         return self._supervisor.pool.room(self.owner)
 
     def reaches(self, owner: str | None) -> bool:
@@ -69,16 +68,27 @@ class View:
             return self.reaches(worker.owner)
         return not self.owner or self.reaches(token_files.read_owner(self._supervisor.state.workers / name))
 
-    def snapshot(self, snapshot_id: object, for_lease: object = "") -> Record:
+    def snapshot(self, snapshot_id: object, for_lease: object = "") -> Snapshot:
         """A lease can become a copy only of what its own token reaches, whoever asks."""
-        lease = self.find_lease(for_lease)
-        return self._supervisor.snapshots.find(snapshot_id, lease.owner if lease else self.owner)
+        with self.changing():
+            lease = self.find_lease(for_lease)
+            return self._supervisor.snapshots.find(snapshot_id, lease.owner if lease else self.owner)
+
+    def snapshots(self) -> list[Snapshot]:
+        """The caller holds the supervisor's lock."""
+        self._supervisor.snapshots.review()
+        return [one for one in self._supervisor.pool.snapshots.values() if self.reaches(one.owner)]
 
     def close_snapshot(self, snapshot_id: object) -> None:
-        self._supervisor.snapshots.close(snapshot_id, self.owner)
+        with contextlib.suppress(SnapshotLost), self.changing():
+            self._supervisor.snapshots.end(self.snapshot(snapshot_id).name, "it was closed")
 
     def release_snapshot(self, name: str) -> bool:
-        return self._supervisor.snapshots.release(name, self.owner)
+        """By its name, which is no secret. False if it reaches no such snapshot."""
+        with self.changing():
+            if found := any(one.name == name and not one.for_replay for one in self.snapshots()):
+                self._supervisor.snapshots.end(name, "it was freed with `farm release`")
+        return found
 
     def _demand_token(self) -> None:
         if not self.in_force:

@@ -66,6 +66,17 @@ def send(folder: str, message: Command, fds: Sequence[int] = ()) -> bool:
     return True
 
 
+def is_served(folder: str) -> bool:
+    """Whether a process listens there."""
+    try:
+        with socket.socket(socket.AF_UNIX) as sock, _short_path(folder) as path:
+            sock.setblocking(False)
+            sock.connect(path)
+    except OSError as error:
+        return not isinstance(error, ConnectionRefusedError | FileNotFoundError)
+    return True
+
+
 def receive_with_descriptors(listener: socket.socket) -> tuple[Command | None, list[int]]:
     """The next command, if a whole one has come. It waits as long as `listener` does."""
     fds: list[int] = []

@@ -22,8 +22,6 @@ DISCARD = b"k"  # stop without closing the envs, which live on in a copy
 STACK_SIGNAL = signal.SIGUSR2  # makes the worker write its stack to its log
 DISCARD_SIGNAL = 64  # SIGRTMAX. It makes the worker flush its files and die
 
-BELL = os.path.join("..", "..", "bell")  # a FIFO that wakes the daemon
-
 
 def lease_end(lease: str) -> bytes:
     """A line in the log of a worker that serves further leases."""
@@ -37,14 +35,3 @@ def is_read(fifo: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def ring(folder: str) -> None:
-    try:
-        fd = os.open(os.path.join(folder, BELL), os.O_WRONLY | os.O_NONBLOCK)
-        try:
-            os.write(fd, b".")
-        finally:
-            os.close(fd)
-    except OSError:
-        pass  # no daemon listens, or it has plenty to wake it

@@ -14,10 +14,10 @@ import threading
 import time
 import warnings
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from farm.worker.process import command_line, proc
+from farm.worker.process.state_paths import StatePaths
 
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 # These hold nothing while they sleep: pygame's timer, and the one that gives back pyarrow's freed memory.
@@ -68,9 +68,9 @@ def note_output() -> None:
     _output = os.fstat(2)[1:3]
 
 
-def inspect(own_descriptors: Collection[int], state_dir: Path, *, trusted: bool = False) -> Descriptors:
+def inspect(own_descriptors: Collection[int], state: StatePaths, *, trusted: bool = False) -> Descriptors:
     """Unless `trusted`, raises `Unforkable` for outside state beyond `own_descriptors` and status blocks."""
-    ours = os.path.realpath(state_dir / "workers") + os.sep
+    ours = os.path.realpath(state.workers) + os.sep
     if not trusted:
         _check_children()
         _check_detached()

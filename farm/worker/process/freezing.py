@@ -14,6 +14,7 @@ from time import monotonic
 from farm.worker.process import command_line, control_socket, files, fork_server, forkable, snapshot_files
 from farm.worker.process.fork_server import Birth
 from farm.worker.process.forkable import Descriptors
+from farm.worker.process.state_paths import StatePaths
 
 _READY = b"."
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
@@ -109,11 +110,11 @@ class _Life:
         return min(self._look_at, self.expires or self._look_at) - now
 
     def _is_wanted(self) -> bool:
-        state, lease = self._folder.parents[1], snapshot_files.lease_of(self._folder.name)
-        if files.is_read(str(state / "bell")):
+        state, lease = StatePaths.above(self._folder), snapshot_files.lease_of(self._folder.name)
+        if files.is_read(str(state.bell)):
             return True
         try:
-            worker = json.loads((state / "leases" / f"{lease}.json").read_bytes())["worker"]
-            return files.is_read(str(state / "workers" / worker / files.ORDERS))
+            worker = json.loads(state.lease_file(lease).read_bytes())["worker"]
+            return files.is_read(str(state.workers / worker / files.ORDERS))
         except (OSError, ValueError, LookupError, TypeError):
             return False

@@ -1,6 +1,6 @@
 """What lies in `STATE/snapshots`: a folder for each snapshot, and why the latest ones have ended.
 
-Workers make snapshots with no daemon's help, so these files are the only record of them. An id is a
+Workers make snapshots with no daemon's help, and the pool learns of them from these files. An id is a
 secret. Its start is the folder's name: a letter for the kind, the lease's short id, and a random part.
 """
 
@@ -12,12 +12,13 @@ import re
 import secrets
 import shutil
 import signal
-from collections import Counter
 from pathlib import Path
 
 import msgspec
 
+from farm.worker.config import SnapshotLimit
 from farm.worker.process import token_files
+from farm.worker.process.state_paths import StatePaths
 from farm_client.protocol import VERSION, limits
 
 FOR_USER, FOR_REPLAY = "s", "r"
@@ -57,25 +58,17 @@ def names(root: Path, prefix: str = "") -> list[str]:
         return []
 
 
-def check_room(root: Path, token: token_files.Token, most: int) -> None:
+def check_room(state: StatePaths, owner: str) -> None:
     """For a user's snapshot whose folder exists already, so that two workers cannot both pass a limit."""
-    shares, taken = token_files.read_shares(root.parent), names(root, FOR_USER)
-    counts = Counter(token_files.read_owner(root / name) for name in taken if len(shares) > 1)
-    if (share := shares.pop(token.id, None)) and share.quota is not None:
-        limits.check(
-            f"With this snapshot, the number of workers and snapshots of the token {token.name}",
-            max(share.held, 1) + counts[token.id],
-            share.quota,
-            "Close some, or ask the farm's operator for a larger quota.",
-        )
-    remedy = "Close some, or start the farm with a higher --max-snapshots."
-    limits.check("The number of snapshots on this farm", len(taken), most, remedy)
-    # Half of them are set aside in equal parts, so that no token can leave the others none.
-    part = max(most // (2 * (len(shares) + 1)), 1)
-    if counts[token.id] > part:
-        kept = sum(max(part - counts[owner], 0) for owner in shares)
-        what = f"The number of snapshots on this farm, with {kept:,} that it keeps free for other tokens,"
-        limits.check(what, len(taken) + kept, most, remedy)
+    every = msgspec.json.decode(state.snapshot_limits.read_bytes(), type=dict[str, list[SnapshotLimit]])
+    taken = names(state.snapshots, FOR_USER)
+    own = len(taken)
+    if len(every) > 1:
+        own = sum(token_files.read_owner(state.snapshots / name) == owner for name in taken)
+        state.wake_daemon()  # which has to lower the others' limits
+    for limit in every.get(owner, ()):
+        count = limit.besides + (len(taken) if limit.of_all else own)
+        limits.check(limit.what, count, limit.most, limit.remedy)
 
 
 def announce(folder: Path, snapshot_id: str, taken: float, expires: float | None) -> int:
@@ -111,6 +104,11 @@ def end(folder: Path, why: str | None) -> None:
     if record and alive:
         with contextlib.suppress(ProcessLookupError):
             os.kill(record.pid, signal.SIGKILL)
+
+
+def end_all(root: Path) -> None:
+    for name in names(root):
+        end(root / name, "its farm was stopped")
 
 
 def why_ended(folder: Path) -> str | None:

@@ -1,7 +1,6 @@
-"""What a token may do, and the files by which daemon and workers keep track of a named one.
+"""What a token may do, and the file that names the owner of a snapshot's or a dead worker's folder.
 
-`STATE/tokens/ID` holds its uploads, and `STATE/shares.json` each token's quota and use. The folder of a
-snapshot or of a dead worker has a file that names its owner. One that has none belongs to the farm's own.
+A folder that has none belongs to the farm's own token.
 """
 
 from __future__ import annotations
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import msgspec
 
-ROOT, SHARES = "tokens", "shares.json"
 _OWNER = "owner"
 
 
@@ -27,25 +25,6 @@ class Token(msgspec.Struct, frozen=True):
 
 
 OWN = Token("", None, True)  # the farm's own
-
-
-class Share(msgspec.Struct, frozen=True):
-    """What the daemon tells workers of a token, since they take snapshots without it."""
-
-    quota: int | None = None
-    held: int = 0  # its workers, if it has a quota
-
-
-def uploads(state: Path, owner: str) -> Path:
-    return state / ROOT / owner / "uploads" if owner else state / "uploads"
-
-
-def read_shares(state: Path) -> dict[str, Share]:
-    """By owner. Empty if the daemon could not write them."""
-    try:
-        return msgspec.json.decode((state / SHARES).read_bytes(), type=dict[str, Share])
-    except FileNotFoundError:
-        return {}
 
 
 def write_owner(folder: Path, owner: str) -> None:

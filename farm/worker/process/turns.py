@@ -8,9 +8,11 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from farm.worker.process import status_block
+from farm.worker.process.state_paths import StatePaths
 
 _POLL_SECONDS = 0.1
 
@@ -21,7 +23,7 @@ def turn_to_start(
 ) -> Iterator[None]:
     """A death frees the turn. Waiting for it counts against no deadline, and keeps calling `waiting`."""
     status.deadline = math.inf
-    lock = _acquire_any(os.path.join(folder, "..", "..", "turns"), slot, turns, waiting)
+    lock = _acquire_any(StatePaths.above(folder).turns, slot, turns, waiting)
     try:
         yield
     finally:
@@ -29,11 +31,11 @@ def turn_to_start(
         os.close(lock)
 
 
-def _acquire_any(folder: str, slot: int, turns: int, waiting: Callable[[], Any]) -> int:
+def _acquire_any(folder: Path, slot: int, turns: int, waiting: Callable[[], Any]) -> int:
     """It polls them all, since blocking on one could mean waiting for the slowest constructor."""
     while True:
         for offset in range(turns):
-            lock = os.open(os.path.join(folder, str((slot + offset) % turns)), os.O_RDWR | os.O_CREAT, 0o600)
+            lock = os.open(folder / str((slot + offset) % turns), os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return lock

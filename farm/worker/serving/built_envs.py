@@ -11,7 +11,6 @@ import random
 import sys
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -35,6 +34,7 @@ from farm.worker.process import console, files, status_block, token_files, turns
 from farm.worker.process.outside_state import Role
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
+from farm.worker.process.state_paths import StatePaths
 from farm.worker.serving.host import Host
 from farm.worker.serving.rollouts import Rollouts
 from farm.worker.serving.snapshots import ReplaySchedule, Snapshots
@@ -141,7 +141,7 @@ class BuiltEnvs:
         changed = bool(surroundings and config.own_process and setting_up.adopt(surroundings))
         if changed or code:
             self._close_kept()
-        uploads = token_files.uploads(Path(self._folder).parents[1], self._owner)
+        uploads = StatePaths.above(self._folder).uploads(self._owner)
         if code and not setting_up.use_code(config, uploads / code):
             return False
         self._is_set_up, self._code = True, code

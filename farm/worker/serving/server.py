@@ -18,6 +18,7 @@ from farm.worker.process import files, forkable, status_block
 from farm.worker.process.control_socket import Command
 from farm.worker.process.freezing import Copied
 from farm.worker.process.progress import Progress
+from farm.worker.process.state_paths import StatePaths
 from farm.worker.process.token_files import Token
 from farm.worker.serving import picture, requests
 from farm.worker.serving.built_envs import BuiltEnvs
@@ -239,7 +240,7 @@ class Server:
         status = self._status
         status.phase, status.index = status_block.IDLE, -1
         status.quiet_since, status.deadline = monotonic(), 0
-        files.ring(self._folder)
+        StatePaths.above(self._folder).wake_daemon()
 
     def _say_working(self) -> None:
         self._say(Op.WORKING, self._number, encode(()))

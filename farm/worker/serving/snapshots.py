@@ -21,6 +21,7 @@ from farm.worker.process import (
 )
 from farm.worker.process.outside_state import FORKABLE, REPLAYABLE, Role
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
+from farm.worker.process.state_paths import StatePaths
 from farm.worker.serving.host import Host
 from farm_client.protocol import messages
 from farm_client.protocol.errors import CannotCopy, CannotSnapshot
@@ -62,7 +63,7 @@ class _Envs:
 
 class Snapshots:
     def __init__(self, folder: str, config: Config, own_descriptors: Callable[[], set[int]]) -> None:
-        self._state = Path(folder).parents[1]
+        self._state = StatePaths.above(folder)
         self.envs = _Envs(self._outdate)
         self.watch = outside_state.Watch(self.envs)
         if config.own_process:
@@ -90,7 +91,7 @@ class Snapshots:
         """Returns its id."""
 
         def check_room() -> None:
-            snapshot_files.check_room(self._root, self._token, self._config.max_snapshots)
+            snapshot_files.check_room(self._state, self._token.id)
 
         try:
             return self._take(host, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
@@ -142,7 +143,7 @@ class Snapshots:
 
     @property
     def _root(self) -> Path:
-        return self._state / "snapshots"
+        return self._state.snapshots
 
     def _descriptors(self) -> set[int]:
         return self._own_descriptors() | event_loop.descriptors() | self.watch.descriptors()
