@@ -66,7 +66,7 @@ def run(folder: str, control: socket.socket) -> None:
 
     def forget_in_child() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        server.let_go()
+        server.close_in_child()
 
     signal.signal(signal.SIGTERM, stop)
     signal.signal(files.DISCARD_SIGNAL, _discard)

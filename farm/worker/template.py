@@ -20,7 +20,6 @@ from farm.worker.envs import user_modules
 from farm.worker.process import files, fork_server, forkable
 from farm.worker.process.control_socket import Command
 from farm.worker.process.state_paths import StatePaths
-from farm.worker.serving import arguments
 from farm_client.protocol.messages import Build, Hello, Recipe
 
 _NAP_SECONDS = 3600.0
@@ -49,7 +48,7 @@ def main() -> None:
         _give_up(folder, f"importing {module} raised {type(error).__name__}: {error}")
     user_modules.record(config, preloaded=True)
     importlib.invalidate_caches()  # so that each worker lists the folders on its path as they are then
-    for record in (Assignment, Command, Hello, Build, Recipe, arguments.BuildEnvs, arguments.Reset):
+    for record in (Assignment, Command, Hello, Build, Recipe):
         msgspec.json.Decoder(record)  # what this works out is kept with the class, and so shared
     gc.freeze()  # or each worker's first collection would copy all these pages
     (folder / files.READY).touch()

@@ -36,7 +36,7 @@ from farm_client.vector import packing
 from farm_client.vector.first_ready import FirstReady
 from farm_client.vector.rollouts import Packed, PendingRollout, Rollout, Rollouts
 from farm_client.vector.selection import Selection as Selection
-from farm_client.vector.shard import NativeShard, Shard
+from farm_client.vector.shard import Shard
 
 Seed = int | Sequence[int | None] | None
 ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
@@ -67,7 +67,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         description = shards[0].lease.as_built
         self.num_envs = shards[-1].span.stop
         self.batch_size = batch_size
-        own = description.metadata.get("autoreset_mode") if isinstance(shards[0], NativeShard) else None
+        own = description.metadata.get("autoreset_mode") if shards[0].native else None
         self.autoreset_mode = AutoresetMode(own or mode)
         self.single_observation_space = description.observation_space
         self.single_action_space = description.action_space
@@ -205,7 +205,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def render(self) -> tuple[Any, ...]:
         """Returns a tuple with each env's frame."""
         frames = self.call("render")
-        return tuple(itertools.chain(*frames)) if isinstance(self._shards[0], NativeShard) else frames
+        return tuple(itertools.chain(*frames)) if self._shards[0].native else frames
 
     def select(self, indices: Sequence[int] | None = None) -> Selection:
         """Returns a `Selection`, for the methods and attributes of the envs at `indices`, or of all."""
@@ -239,7 +239,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         """A native vector's attribute is assigned on the farm, as in `envs.unwrapped.gravity = 3`."""
         built = name[0] != "_" and "_everyone" in vars(self)
-        ours = not built or not isinstance(self._shards[0], NativeShard) or name in dir(self)
+        ours = not built or not self._shards[0].native or name in dir(self)
         if ours or self.closed or not all(self._everyone.has_attr(name)):
             super().__setattr__(name, value)
         else:
@@ -266,7 +266,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
 
     def _form(self) -> str:
         sizes = [len(shard.ids) for shard in self._shards]
-        kind = f"{'native ' * isinstance(self._shards[0], NativeShard)}{self.autoreset_mode.name}"
+        kind = f"{'native ' * self._shards[0].native}{self.autoreset_mode.name}"
         spaces = crc32(f"{self.single_observation_space} {self.single_action_space}".encode())
         env = self._shards[0].lease.grant.env
         return f"a {kind} vector of {env} with {sizes} envs a worker (spaces {spaces:x})"
@@ -277,7 +277,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
 
     def _client_state(self) -> dict[str, Any]:
         return {
-            "native": isinstance(self._shards[0], NativeShard),
+            "native": self._shards[0].native,
             "sizes": [len(shard.ids) for shard in self._shards],
             "mode": self.autoreset_mode.value,
             "batch_size": self.batch_size,
@@ -289,7 +289,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
 
     @classmethod
     def _copy_around(cls, inner: FleetDriver, state: dict[str, Any]) -> RemoteVectorEnv:
-        shards = [*map(NativeShard if state["native"] else Shard, inner.leases, state["sizes"])]
+        shards = [Shard(*pair, state["native"]) for pair in zip(inner.leases, state["sizes"], strict=True)]
         envs = cls(inner, shards, AutoresetMode(state["mode"]), state["batch_size"])
         set_generators(state["generators"], *envs._spaces())
         return envs
@@ -322,7 +322,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def _start_rollout(
         self, policies: list[Packed], steps: list[int], *, until_end: bool = False, background: bool = False
     ) -> PendingRollout:
-        if isinstance(self._shards[0], NativeShard):
+        if self._shards[0].native:
             raise ValueError("A policy on the farm steps each env by itself. Leave native off.")
         if self._first_ready.out and not self.closed:
             raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
@@ -487,5 +487,5 @@ def make_vec(
     driver = opening.open_leases(fleet, recipes.label(wanted.envs[0]), builds, options, sizes)
     with opening.closed_on_error(driver):
         packing.check_spaces(driver.leases)
-        shards = [*map(NativeShard if native else Shard, driver.leases, sizes)]
+        shards = [Shard(lease, size, native) for lease, size in zip(driver.leases, sizes, strict=True)]
         return RemoteVectorEnv(driver, shards, mode, batch_size)

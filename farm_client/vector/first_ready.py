@@ -72,7 +72,7 @@ class FirstReady:
         backlog, running, calls = self._backlog, self._running.copy(), [*self._unsubmitted]
         shares = [(shard, actions, ids, bits)] if shard else self._split(actions, ids)
         for owner, own, own_ids, own_bits in shares:
-            indices = None if len(own_ids) == len(owner.ids) else own_ids - owner.span.start
+            indices = None if len(own_ids) == len(owner.ids) else owner.indices_of(own_ids)
             call = owner.step(own, indices, True)  # even for the backlog, so that a bad action is refused now
             if owner in running:
                 copied = batches.join(self._action_space, [own]), own_ids.copy()  # the caller may reuse them
@@ -163,7 +163,7 @@ class FirstReady:
             backlog = backlog.copy()
             actions, each_ids = zip(*backlog.pop(shard), strict=True)
             ids = np.concatenate(each_ids)
-            call = shard.step(batches.join(self._action_space, actions), ids - shard.span.start, True)
+            call = shard.step(batches.join(self._action_space, actions), shard.indices_of(ids), True)
             running[shard], calls = (call, self._bits(ids)), [call]
         self._backlog, self._running, self._unsubmitted, self._ready, self._count, self._errors, self.out = (
             backlog, running, calls, ready, count, errors, out

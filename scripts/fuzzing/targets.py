@@ -10,20 +10,18 @@ from types import SimpleNamespace
 from gymnasium.spaces import Box, Discrete, Space
 
 from farm.daemon.rpc import gate
-from farm.worker.serving import arguments
+from farm.worker.serving import requests
 from farm_client.farms import address
 from farm_client.protocol import errors, limits, pyro, values
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.frames import FrameReader
 from farm_client.protocol.messages import Build, Description, Grant, Hello, Offer, Recipe, parse
 from farm_client.protocol.replies import decode_action, decode_reply
-from farm_client.protocol.rollouts import RolloutRequest
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.vector.rollouts import PendingRollout
 from farm_client.vector.shard import Shard
 from fuzzing import seeds, trees
 
-_REQUESTS = (arguments.TakeSnapshot, arguments.Resume, arguments.SetUp, arguments.Apply, arguments.Play)
 _CARTPOLE = SimpleNamespace(observation_space=Box(-1, 1, (4,)), action_space=Discrete(2))
 
 
@@ -65,9 +63,9 @@ def value(data: bytes) -> None:
         for record in (Hello, Build, Recipe, Description):
             with typed_errors():
                 parse(decoded, record)
-        for request in (*_REQUESTS, arguments.Continue, RolloutRequest):
+        for request in (requests.ON_GROUP | requests.ON_WORKER).values():
             with typed_errors():
-                arguments.reader(request)(trees.split(data))
+                request.read(trees.split(data))
 
 
 def space(data: bytes) -> None:

@@ -89,12 +89,18 @@ def test_an_ended_env_can_wait_for_a_reset(holder):
     assert (results, failure["type_name"]) == ([], "ResetNeeded")
 
 
-def test_a_native_vector_is_one_env_that_answers_with_batches(holder):
+def test_a_native_vector_answers_the_requests_of_packed_envs(holder):
     local = gymnasium.make_vec(PROBE, 3, "vector_entry_point")
     holder.build(as_bytes({"env": PROBE, "api": "native", "kwargs": {"num_envs": 3, "seed": 0, "first": 0}}))
-    assert np.array_equal(holder.reset(4)[0], local.reset(seed=4)[0])
+    assert np.array_equal(holder.one(Op.RESET_BATCH, ([4, 5, 6], None, None))[0], local.reset(seed=4)[0])
+    for op, partial in (
+        (Op.RESET_BATCH, ([4] * 3, None, np.ones(3, bool))),
+        (Op.STEP_BATCH, ([0], np.array([0]))),
+    ):
+        results, (failure,) = holder.attempt(op, partial)
+        assert (results, failure["error"]) == ([], "ProtocolError")
     for _ in range(15):
         actions = np.array([0, 1, 1])
-        observations, places, rewards, flags, _ = holder.one(Op.STEP, actions)
+        observations, places, rewards, flags, _ = holder.one(Op.STEP_BATCH, (actions, None))
         assert places is None
         assert_same((observations, rewards, *flags), local.step(actions)[:4])

@@ -28,7 +28,7 @@ def test_a_client_can_replay_its_calls_from_checkpoints(take_lease, flat):
 
     second = take_lease()
     second.build(recipe(), recipe(), track=True, vacant=True)
-    assert second.ask(Op.RESTORE, (checkpoints,)) == []
+    assert second.ask(Op.LOAD_CHECKPOINTS, (checkpoints,)) == []
     assert second.ask(Op.REPLAY, (dict.fromkeys(checkpoints, journal[0][0]), journal)) == []
     assert second.notes["digests"] == digests[-1]
     for place, env in enumerate(local):
@@ -45,7 +45,7 @@ def test_a_replay_gives_each_env_only_the_calls_from_its_first_number(take_lease
     first.ask(Op.CLOSE, ())
     second = take_lease()
     second.build(recipe(), recipe(), track=True, vacant=True)
-    second.ask(Op.RESTORE, (checkpoints,))
+    second.ask(Op.LOAD_CHECKPOINTS, (checkpoints,))
     second.ask(Op.REPLAY, ({0: 5, 1: 6}, [(5, int(Op.SET), *encode(("drift", [1.0, 1.0], False)))]))
     assert second.ask(Op.GET, ("drift",)) == [(0, False, 1.0), (1, False, 0.0)]
 

@@ -143,7 +143,7 @@ def test_a_checkpoint_cannot_set_a_private_attribute(box):
     with farm_client.make("CartPole-v1", box.address) as env:
         wire, _ = greet(box, env.lease_id)
         checkpoint = dumps({"state": {"attributes": {"__class__.x": 1}}})
-        assert isinstance(failure_of(wire, Op.RESTORE, 1, encode(({0: checkpoint},))), NotAllowed)
+        assert isinstance(failure_of(wire, Op.LOAD_CHECKPOINTS, 1, encode(({0: checkpoint},))), NotAllowed)
         box.call("release", id=env.lease_id)
 
 

@@ -28,7 +28,7 @@ MALFORMED = [
     (Op.HAS, (7,), "Expected `str`"),
     (Op.SET, ("gravity", [], True), "0 values"),
     (Op.SPACE, (0, "sample", ()), "custom space 0"),
-    (Op.RESTORE, ({0: 1},), "Expected `bytes`"),
+    (Op.LOAD_CHECKPOINTS, ({0: 1},), "Expected `bytes`"),
     (Op.REPLAY, ({}, [(0, Op.BUILD, b"", b"")]), "journal"),
     (Op.LOSE, ({0: ()}, "died", True), "length 2"),
     (Op.CONTINUE, (Op.RESET, None, {3: (0, b"x")}, 0), "names env 3"),

@@ -10,7 +10,7 @@ import gymnasium
 from farm.worker import permissions
 from farm.worker.config import Config
 from farm.worker.envs import known, registry
-from farm.worker.envs.kinds import games, native, plain, sb3
+from farm.worker.envs.kinds import games, native, plain
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.messages import Recipe
@@ -18,7 +18,7 @@ from farm_client.protocol.messages import Recipe
 _KINDS: dict[str, Kind] = {
     "gymnasium": plain.KIND,
     "native": native.KIND,
-    "sb3": sb3.KIND,
+    "sb3": plain.SB3,
     "parallel": games.PARALLEL,
     "aec": games.AEC,
 }

@@ -1,4 +1,4 @@
-"""Saves and restores an env's generators and assigned attributes, and digests what it has shown."""
+"""What an env carries from one episode into the next: saving it, restoring it, and a digest to check by."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from zlib import crc32
 import gymnasium
 import numpy as np
 
-from farm.worker.envs import films
+from farm.worker.envs import known, videos
 from farm_client.protocol.errors import Untravelable
 from farm_client.protocol.values import dumps, travels, with_arrays
 
@@ -31,7 +31,7 @@ def take(env: Env, attributes: Iterable[str], *, with_globals: bool) -> dict[str
         state["generator"] = generator, getattr(core, "_np_random_seed", None)
     if type(core).__module__.startswith("ale_py."):
         state["ale"] = core.clone_state(include_rng=True).serialize()
-    if counts := films.counts(env):
+    if counts := videos.counts(env):
         state["films"] = counts
     if with_globals:
         version, words, gauss = random.getstate()
@@ -58,7 +58,7 @@ def restore(env: Env, state: dict[str, Any]) -> None:
     if "ale" in state:
         core.restore_state(type(core.clone_state())(state["ale"]))
     if "films" in state:
-        films.set_counts(env, state["films"])
+        videos.set_counts(env, state["films"])
     if "globals" in state:
         numpy_state, (version, words, gauss) = state["globals"]
         if not 0 <= numpy_state[2] <= len(numpy_state[1]):  # numpy would use it as an index unchecked
@@ -131,3 +131,38 @@ def _dumps(shown: Any) -> bytes:
         return dumps(shown)
     except Untravelable:
         return dumps(with_arrays(shown))
+
+
+class Carryover:
+    """It lives as long as the env, which under --reuse is longer than a lease."""
+
+    def __init__(self, env: Env) -> None:
+        self.exact = known.is_forgetful(env)  # a checkpoint holds all of it
+        self.inexact_cause = ""  # what a holder did to end that
+        self.assigned: list[str] = []  # attributes that a holder has set, latest last
+        self.reached = False  # a holder has called or set a dotted name, which may lead to a module
+        self._env = env
+
+    def note_call(self, name: str) -> None:
+        if name.removeprefix("unwrapped.") not in known.READERS:
+            self._note_change(name)
+            self.mark_inexact(f"the call of {name!r}")
+
+    def note_assignment(self, name: str) -> None:
+        self._note_change(name)
+        self.assigned = [other for other in self.assigned if other != name] + [name]
+
+    def check_assignments(self) -> None:
+        """Before each checkpoint, since the env may have put anything under those names by then."""
+        if self.exact:
+            held = attribute_values(self._env, self.assigned)
+            for name in self.assigned:
+                if name not in held:
+                    self.mark_inexact(f"the assignment to {name!r}")
+
+    def _note_change(self, name: str) -> None:
+        self.reached = self.reached or "." in name.removeprefix("unwrapped.")
+
+    def mark_inexact(self, cause: str) -> None:
+        if self.exact:
+            self.exact, self.inexact_cause = False, cause

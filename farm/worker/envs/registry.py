@@ -1,4 +1,4 @@
-"""Looks an id up in Gymnasium's registry, importing what registers it as far as the operator allows."""
+"""Looks an id up in Gymnasium's registry or GEM's, importing what registers it as far as is allowed."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
@@ -16,6 +17,7 @@ from farm.worker.config import Config, close_matches
 from farm_client.protocol.errors import MISSING_MODULE, UnknownEnv
 
 _SIMULATORS = ("ale_py", "minigrid")  # they register their ids when imported
+_GEM = "gem:"
 
 
 def find_spec(config: Config, name: str) -> EnvSpec:
@@ -74,3 +76,25 @@ def _registered(env_id: str) -> EnvSpec | None:
         if version is None and env_id not in gymnasium.registry:
             env_id = get_env_id(namespace, name, find_highest_version(namespace, name))
     return gymnasium.registry.get(env_id)
+
+
+def find_in_gem(config: Config, name: str) -> Callable[..., Any] | None:
+    """The factory for `gem:ID`. None for any other name, or if `gem` is some other package here."""
+    if not name.startswith(_GEM):
+        return None
+    # Not for any client's asking, since some of GEM's envs run the code in an action.
+    if name not in config.envs and not permissions.names_module(config, "gem"):
+        permissions.check_code(config, "to import gem")
+    try:
+        library = importlib.import_module("gem")
+    except ModuleNotFoundError as error:
+        raise UnknownEnv(
+            f"{name!r} cannot be found: {error}. Run `pip install gem-llm` on the farm."
+        ) from None
+    registration = getattr(getattr(library, "envs", None), "registration", None)
+    if (ids := getattr(registration, "ENV_REGISTRY", None)) is None:
+        return None
+    if (env_id := name.removeprefix(_GEM)) not in ids:
+        matches = close_matches(name, [_GEM + one for one in ids])
+        raise UnknownEnv(f"{env_id!r} is not registered with GEM on this farm.{matches}")
+    return functools.partial(library.make, env_id)

@@ -41,8 +41,6 @@ def before_importing() -> None:
 
 def record(config: Config, *, preloaded: bool = False) -> None:
     """Of installed packages only those that the operator has named count, each by its first file."""
-    if not config.own_process:
-        return
     targets = (*config.imports, *(target or name for name, target in config.envs.items()))
     named = {target.partition(":")[0].partition(".")[0] for target in targets}
     for name in list(itertools.takewhile(lambda name: name != _last_of_ours, reversed(sys.modules))):

@@ -29,12 +29,12 @@ class FunctionRunner:
         distribution: Distribution,
         actions: spaces.Space[Any],
         brought: Brought,
-        own_process: bool,
+        owns_globals: bool,
     ) -> None:
         _move_paths(brought)
-        if brought.modules and own_process:
+        if brought.modules and owns_globals:
             function = _with_modules(function, brought.modules)
-        self.noise = Noise(brought, with_globals=own_process) if brought.may_draw else None
+        self.noise = Noise(brought, with_globals=owns_globals) if brought.may_draw else None
         self._function, self._distribution, self._space = function, distribution, actions
         self._state_is_tuple = isinstance(state, tuple)
         self._nested_actions = batches.form(actions) is None

@@ -21,8 +21,9 @@ from farm_client.protocol.policies import PolicyRecipe, digest
 
 
 class PolicyStore:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, *, owns_globals: bool = True) -> None:
+        """Without `owns_globals`, the interpreter's modules and global generators are left alone."""
+        self._config, self._owns_globals = config, owns_globals
         self._parts: dict[str, bytes] = {}
         self._sessions: dict[str, Any] = {}  # by the digest of the model
         self._actors: dict[PolicyRecipe, tuple[Actor, tuple[Space[Any], Space[Any]]]] = {}
@@ -69,7 +70,7 @@ class PolicyStore:
     def _function(self, recipe: PolicyRecipe, actions: Space[Any]) -> FunctionRunner:
         what = f"the policy {recipe.name!r}"
         try:
-            with randomness.globals_kept(self._config.own_process):  # an import may draw
+            with randomness.globals_kept(self._owns_globals):  # an import may draw
                 loaded = permissions.unpickle(self._config, self._parts[recipe.model], recipe.python, what)
         except NotAllowed as error:  # its remedies are for envs
             cause = str(error).partition(". ")[0]
@@ -77,8 +78,7 @@ class PolicyStore:
             remedy = "Use the same version" if self._config.allow_code else allowing
             raise NotAllowed(f"{cause}. {remedy}, or use Policy.from_torch or Policy.from_onnx.") from None
         (function, state), _, brought = loaded
-        own_process = self._config.own_process
-        return FunctionRunner(function, state, recipe.distribution, actions, brought, own_process)
+        return FunctionRunner(function, state, recipe.distribution, actions, brought, self._owns_globals)
 
     def _model(self, recipe: PolicyRecipe, observations: Space[Any], actions: Space[Any]) -> Runner:
         if batches.form(actions) is None:

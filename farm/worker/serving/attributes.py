@@ -5,75 +5,85 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 
 from farm.worker import permissions
-from farm.worker.envs.hosted import Hosted
 from farm.worker.envs.kinds.foreign import Foreign
-from farm.worker.serving import arguments
-from farm.worker.serving.host import Host
+from farm.worker.envs.member import Member
+from farm.worker.serving.groups import EnvGroup
 from farm_client.protocol.errors import NotAllowed, ProtocolError
 from farm_client.protocol.messages import SPACES
 from farm_client.protocol.spaces import custom_spaces
 
+Indices = list[int] | None  # None means all of the worker's envs
 
-def call(host: Host, request: arguments.Call) -> list[Any]:
-    def call_one(env: Hosted) -> Any:
-        return env.call(request.name, *copy.deepcopy((request.args, request.kwargs)))
 
-    results = host.each(call_one, _allowed(host, request))
-    if not host.envs[0].carryover.exact:
-        host.note_spaces()
+def call(
+    group: EnvGroup, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Indices = None
+) -> list[Any]:
+    def call_one(env: Member) -> Any:
+        return env.call(name, *copy.deepcopy((args, kwargs)))
+
+    results = group.each(call_one, _allowed(group, name, indices))
+    if not group.envs[0].carryover.exact:
+        group.note_spaces()
     return results
 
 
-def apply(host: Host, request: arguments.Apply) -> list[Any]:
-    host.check_one_each("arguments", request.each)
-    load = functools.partial(permissions.unpickle, host.context.config, python=request.python, what="apply")
+def apply(
+    group: EnvGroup, code: bytes, python: str, each: list[bytes | None], indices: Indices = None
+) -> list[Any]:
+    """`code` is a pickle of the function and its arguments. `each` may have one more for each env."""
+    group.check_one_each("arguments", each)
+    load = functools.partial(permissions.unpickle, group.lease.config, python=python, what="apply")
 
-    def apply_to_one(env: Hosted) -> Any:
-        (function, args), own = load(request.code), request.each[env.index]
+    def apply_to_one(env: Member) -> Any:
+        (function, args), own = load(code), each[env.index]
         return env.apply(function, args if own is None else (*args, load(own)))
 
-    results = host.each(apply_to_one, host.present(request.indices))
-    host.note_spaces()
+    results = group.each(apply_to_one, group.present(indices))
+    group.note_spaces()
     return results
 
 
-def get(host: Host, request: arguments.Attribute) -> list[Any]:
-    found = host.each(lambda env: env.get(request.name), _allowed(host, request))
+def get(group: EnvGroup, name: str, indices: Indices = None) -> list[Any]:
+    found = group.each(lambda env: env.get(name), _allowed(group, name, indices))
     return [(index, callable(value), None if callable(value) else value) for index, value in found]
 
 
-def has(host: Host, request: arguments.Attribute) -> list[Any]:
-    if request.name == "*":
-        return host.each(lambda env: _public_names(host, env), host.present(request.indices))
-    return host.each(lambda env: env.env.has_wrapper_attr(request.name), _allowed(host, request))
+def has(group: EnvGroup, name: str, indices: Indices = None) -> list[Any]:
+    if name == "*":
+        return group.each(lambda env: _public_names(group, env), group.present(indices))
+    return group.each(lambda env: env.env.has_wrapper_attr(name), _allowed(group, name, indices))
 
 
-def assign(host: Host, request: arguments.Set) -> list[Any]:
-    host.check_one_each("values", request.values)
-    name, values, force = request.name, request.values, bool(request.force)
-    results = host.each(lambda env: env.assign(name, values[env.index], force=force), _allowed(host, request))
-    host.note_spaces()
+def assign(group: EnvGroup, name: str, values: list[Any], force: Any, indices: Indices = None) -> list[Any]:
+    """`values` has one for each env, chosen or not. `force` is any truth value, as in Gymnasium."""
+    group.check_one_each("values", values)
+    results = group.each(
+        lambda env: env.assign(name, values[env.index], force=bool(force)), _allowed(group, name, indices)
+    )
+    group.note_spaces()
     return results
 
 
-def ask_space(host: Host, request: arguments.AskSpace) -> list[Any]:
-    spaces = list(custom_spaces(*host.holders_spaces()))
-    if not 0 <= request.number < len(spaces):
-        raise ProtocolError(f"A request names custom space {request.number}, but the env has {len(spaces)}.")
-    space = spaces[request.number]
-    if request.method == "contains":
-        return [bool(space.contains(*request.args))]
+def ask_space(
+    group: EnvGroup, number: int, method: Literal["sample", "contains"], args: tuple[Any, ...]
+) -> list[Any]:
+    spaces = list(custom_spaces(*group.holders_spaces()))
+    if not 0 <= number < len(spaces):
+        raise ProtocolError(f"A request names custom space {number}, but the env has {len(spaces)}.")
+    space = spaces[number]
+    if method == "contains":
+        return [bool(space.contains(*args))]
     twin = copy.deepcopy(space)  # the holder's generator draws, and the env's is left alone
-    twin._np_random, kwargs = request.args
+    twin._np_random, kwargs = args
     return [(twin.sample(**kwargs), twin._np_random)]
 
 
-def _public_names(host: Host, env: Hosted) -> list[str]:
+def _public_names(group: EnvGroup, env: Member) -> list[str]:
     """Those of the env and its wrappers that the holder may use. No property is evaluated.
 
     Where a wrapper holds a value of its own under one of the env's names, "unwrapped.NAME" is there too.
@@ -90,12 +100,12 @@ def _public_names(host: Host, env: Hosted) -> list[str]:
     for name in sorted(names):
         if not name.startswith("_"):
             with contextlib.suppress(NotAllowed):
-                permissions.check_attribute(host.context.config, name)
+                permissions.check_attribute(group.lease.config, name)
                 public.append(name)
     return public
 
 
-def _allowed(host: Host, request: arguments.Attribute | arguments.Call | arguments.Set) -> list[Hosted]:
+def _allowed(group: EnvGroup, name: str, indices: Indices) -> list[Member]:
     """The envs that the request is for, if the operator lets it name that attribute."""
-    permissions.check_attribute(host.context.config, request.name)
-    return host.present(request.indices)
+    permissions.check_attribute(group.lease.config, name)
+    return group.present(indices)

@@ -2,40 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import math
 import os
-import random
 import sys
 import traceback
 from collections.abc import Iterable
 
-import numpy as np
 from msgspec.structs import replace
 
 from farm.worker import permissions
 from farm.worker.config import Assignment, Config
-from farm.worker.envs import (
-    building,
-    env_warnings,
-    event_loop,
-    films,
-    known,
-    setting_up,
-    user_modules,
-    versions,
-)
-from farm.worker.envs.context import Context
+from farm.worker.envs import building, event_loop, known, user_modules, versions, videos
 from farm.worker.envs.kinds.interface import Env, Simulator
+from farm.worker.envs.lease_state import LeaseState
 from farm.worker.envs.stand_ins import with_stand_ins
-from farm.worker.process import console, files, status_block, token_files, turns
+from farm.worker.process import status_block, token_files, turns
 from farm.worker.process.outside_state import Role
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm.worker.process.state_paths import StatePaths
-from farm.worker.serving.host import Host
+from farm.worker.serving.groups import EnvGroup, PackedGroup, group_of
+from farm.worker.serving.isolation import Isolation, hold_upload
 from farm.worker.serving.rollouts import Rollouts
 from farm.worker.serving.snapshots import ReplaySchedule, Snapshots
 from farm_client.pickling import changed_globals
@@ -54,10 +43,13 @@ class BuiltEnvs:
         status: status_block.Status,
         progress: Progress,
         snapshots: Snapshots,
+        isolation: Isolation,
     ) -> None:
         self.snapshots = snapshots
         self.schedule: ReplaySchedule | None = None  # if the holder keeps a journal
-        self.host: Host | None = None  # from a lease's BUILD to its end
+        self.group: EnvGroup | None = None  # from a lease's BUILD to its end
+        self.rollouts: Rollouts | None = None  # as long, if the group can do them
+        self._isolation = isolation
         self._folder = folder
         self._slot = assignment.slot
         self._config = assignment.config
@@ -71,7 +63,6 @@ class BuiltEnvs:
         self._installed = _installed(sys.path)
         self._unpickled = permissions.unpickled  # as the last build left it
         self._is_copy = self._is_set_up = False
-        self._rollouts: Rollouts | None = None
         self._code: str | None = None
         self._owner = token_files.OWN.id
 
@@ -83,16 +74,17 @@ class BuiltEnvs:
     def serve(self, token: token_files.Token) -> None:
         """Before a stream's first request. A process that has lost the right to run code never regains it."""
         self._config, self._owner = permissions.for_token(self._config, token), token.id
-        if self.host:
-            if self.host.context.config.allow_code != self._config.allow_code:
-                self._rollouts = None  # with the policies that it has loaded
-            self.host.context.config = self._config
+        if self.group:
+            before = self.group.lease.config
+            self.group.lease.reconfigure(self._config)
+            if before.allow_code != self._config.allow_code:
+                self._forget_policies()
 
-    def obey(self, config: Config) -> None:
+    def reconfigure(self, config: Config) -> None:
         """In a copy, before it serves. Its snapshot may be from a daemon that had other flags."""
         self._config = config
         self._recycle_rule.obey(config)
-        self.snapshots.obey(config)
+        self.snapshots.reconfigure(config)
 
     def check_allowed(self) -> None:
         """Raises if the envs of a copy could not be built under its flags."""
@@ -125,7 +117,7 @@ class BuiltEnvs:
                 status_block.set_deadline(self._status, config.call_timeout)
                 for module in config.imports:
                     importlib.import_module(module)
-            user_modules.record(config)
+            self._isolation.record_modules(config)
 
     def build_ahead(self) -> None:
         if self._warm:
@@ -135,15 +127,17 @@ class BuiltEnvs:
         """False if the farm lacks that upload. A process is set up once, and then always in the same way."""
         config = self._config
         permissions.check_code(config, "py_modules" if code else "a trainer's environment")
-        if self._is_set_up and config.own_process:
+        if self._is_set_up and self._isolation.owns_globals:
             return True
         status_block.set_deadline(self._status, config.call_timeout)
-        changed = bool(surroundings and config.own_process and setting_up.adopt(surroundings))
+        changed = bool(surroundings and self._isolation.adopt(surroundings))
         if changed or code:
             self._close_kept()
         uploads = StatePaths.above(self._folder).uploads(self._owner)
-        if code and not setting_up.use_code(config, uploads / code):
-            return False
+        if code:
+            if not hold_upload(uploads / code):
+                return False
+            self._isolation.use_code(config, uploads / code)
         self._is_set_up, self._code = True, code
         self._tainted = self._tainted or bool(code)
         return True
@@ -153,7 +147,7 @@ class BuiltEnvs:
         user_modules.before_importing()
         self._tainted = self._tainted or self._imports_for_holder(env)
         source = building.find(self._config, Recipe(env))
-        user_modules.record(self._config)
+        self._isolation.record_modules(self._config)
         if env in self._config.envs and not self._simulators:
             self._build([dumps(fields(Recipe(env)))], self._config.call_timeout)
             self._status.phase = status_block.IDLE
@@ -165,31 +159,37 @@ class BuiltEnvs:
         limits.check("The number of envs in a worker", count, limits.ENVS_PER_WORKER, "Use more.")
         if not count:
             raise ProtocolError("A build needs at least one recipe.")
-        recipes, watch = {data: self._with_id(data) for data in set(build.recipes)}, self.snapshots.watch
-        watch.role = Role.REBUILT if build.copy else watch.role
+        recipes = {data: self._with_id(data) for data in set(build.recipes)}
+        if build.copy:
+            self.snapshots.watch.become_rebuilt()
         if (wanted := [recipes[data] for data in build.recipes]) != self._recipes:
             self._close_kept()
             self._build(wanted, build.timeout)
         for simulator in self._simulators if build.vacant else ():
-            films.count_on(simulator.env)
-            films.keep_others(simulator.env, lambda: self.snapshots.envs.replaying)
+            videos.count_on(simulator.env)
+            videos.keep_others(simulator.env, lambda: self.snapshots.envs.replaying)
         _check_spaces([simulator.env for simulator in self._simulators])
-        context = Context(
-            config, self._status, self._progress, self._recycle_rule, build, exact=self._exact()
+        lease = LeaseState(
+            config,
+            self._status,
+            self._progress,
+            self._recycle_rule,
+            build,
+            exact=self._exact(),
+            owns_globals=self._isolation.owns_globals,
         )
-        self.host = self.snapshots.envs.host = Host(self._simulators, context, vacant=build.vacant)
-        if config.own_process:
-            env_warnings.send_to(context.pass_on)
-            console.label_by(self._status if count > 1 else None)
+        self.group = group_of(self._simulators, lease, vacant=build.vacant)
+        self.snapshots.envs.follow(self.group)
+        self._forget_policies()
+        self._isolation.begin_lease(lease, packed=count > 1)
         if build.track:
-            self.schedule = ReplaySchedule(self.snapshots, self.host, build.journal_bytes)
+            self.schedule = ReplaySchedule(self.snapshots, self.group, build.journal_bytes)
         first = parse(loads(wanted[0]), Recipe).env
         self._warm = first if first in config.envs else None
         self._status.phase = status_block.SERVING
 
-    def rollouts(self, host: Host) -> Rollouts:
-        self._rollouts = self._rollouts or Rollouts(host)
-        return self._rollouts
+    def _forget_policies(self) -> None:
+        self.rollouts = Rollouts(self.group) if isinstance(self.group, PackedGroup) else None
 
     def go_on_as_copy(self) -> None:
         """In a worker that has just been forked from a snapshot. It serves one lease, and builds nothing."""
@@ -218,7 +218,7 @@ class BuiltEnvs:
     def end_lease(self, lease: str, timeout: float) -> tuple[bool, list[Failure]]:
         """Returns whether the process can serve another lease, and what the envs' `close` raised."""
         status = self._status
-        used, self.host, self.schedule, self._rollouts = self.host is not None, None, None, None
+        used, self.group, self.schedule, self.rollouts = self.group is not None, None, None, None
         failed = status.phase == status_block.BUILDING
         changed = permissions.unpickled != self._unpickled or any(
             one.carryover.reached for one in self._simulators
@@ -226,18 +226,15 @@ class BuiltEnvs:
         # In this order: the daemon takes a worker whose lease has ended and that is not CLEARING for free.
         status.phase = status_block.CLEARING
         status.ended = status_block.tag(lease)
-        if used and self._config.own_process:
-            user_modules.record(self._config)  # those that it imported as it ran
-            env_warnings.forget_holder()
+        if used:
+            self._isolation.end_lease(self._config)
         is_copy = self._is_copy or self.snapshots.watch.role is not Role.ORIGINAL
-        due = is_copy or (changed and self._config.own_process) or self._recycle_rule.is_due(0)
+        due = is_copy or (changed and self._isolation.owns_globals) or self._recycle_rule.is_due(0)
         if not (due or failed) and (self._config.reuse or not used):
-            self.snapshots.envs.host = None
+            self.snapshots.envs.follow(None)
             return True, []
         failures = self.close(timeout)
-        if self._config.own_process:
-            random.seed()
-            np.random.seed()
+        self._isolation.reseed()
         return not (failures or due or self._tainted) and self.snapshots.are_possible(), failures
 
     def close(self, timeout: float) -> list[Failure]:
@@ -254,7 +251,7 @@ class BuiltEnvs:
                 traceback.print_exc()
                 failures.append(Failure.of(error, index))
         event_loop.cancel_tasks()
-        self.snapshots.envs.host = None
+        self.snapshots.envs.follow(None)
         self.snapshots.watch.forget()
         self._status.index = -1
         return failures
@@ -263,13 +260,7 @@ class BuiltEnvs:
         """Those that were built ahead, or kept for --reuse. What they print is not the new holder's."""
         if self._recipes:
             self.close(self._config.call_timeout)
-            self.mark_log("0" * 8)
-
-    def mark_log(self, lease: str) -> None:
-        """What has been printed so far belongs to that lease."""
-        if self._config.own_process:
-            with contextlib.suppress(OSError):
-                os.write(2, files.lease_end(lease))
+            self._isolation.mark_log("0" * 8)
 
     def _imports_for_holder(self, env: str | None) -> bool:
         module = (env or "").rpartition(":")[0]
@@ -289,7 +280,7 @@ class BuiltEnvs:
     def _build(self, recipes: list[bytes], timeout: float) -> None:
         config, status = self._config, self._status
         status.phase, self._recipes = status_block.BUILDING, recipes
-        self.snapshots.watch.given = b"".join(set(recipes))
+        self.snapshots.watch.before_building(b"".join(set(recipes)))
         changed_globals.undo()
         user_modules.before_importing()
         tell_holder = functools.partial(self._progress.renew, math.inf)
@@ -308,8 +299,9 @@ class BuiltEnvs:
                 self._simulators.append(simulator)
                 self._has_holders_code |= recipe.python is not None or self._imports_for_holder(recipe.env)
                 self._tainted = tainted or self._has_holders_code or not known.is_known(simulator.env)
-        self.snapshots.watch.built, self._unpickled = True, permissions.unpickled
-        user_modules.record(config)
+        self.snapshots.watch.after_building()
+        self._unpickled = permissions.unpickled
+        self._isolation.record_modules(config)
 
 
 def _installed(path: Iterable[str]) -> dict[str, int]:

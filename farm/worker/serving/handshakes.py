@@ -61,7 +61,7 @@ class Handshakes:
     def descriptors(self) -> set[int]:
         return {self.fileno(), self._control.fileno(), *(wire.fd for wire in self._pending)}
 
-    def let_go(self) -> None:
+    def close_in_child(self) -> None:
         """In a forked child. Unregistering would change the parent's selector too."""
         self._control.close()
         self._selector.close()

@@ -24,8 +24,8 @@ from typing import Any
 import numpy as np
 
 from farm.worker.envs.kinds.interface import NoPicture
+from farm.worker.envs.member import Member
 from farm.worker.process.outside_state import Role, Watch
-from farm.worker.serving.host import Host
 
 TAKEN = b"."
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -33,7 +33,7 @@ SECONDS = 15
 _LONGEST_SIDE = 1024
 
 
-def send(host: Host | None, index: int, sock: socket.socket, watch: Watch) -> None:
+def send(envs: list[Member], index: int, sock: socket.socket, watch: Watch) -> None:
     """Returns once the copy exists. It is the keeper's child, unseen by the env and --recycle-memory."""
     with sock, contextlib.suppress(OSError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about forking with threads: at worst the copy hangs till its alarm
@@ -45,7 +45,7 @@ def send(host: Host | None, index: int, sock: socket.socket, watch: Watch) -> No
             if not os.fork():
                 _isolate(sock)
                 watch.become(Role.DRAWING)
-                sock.sendall(_answer(host, index))
+                sock.sendall(_answer(envs, index))
         finally:
             os._exit(0)
 
@@ -75,15 +75,15 @@ def _isolate(sock: socket.socket) -> None:
     os.nice(10)
 
 
-def _answer(host: Host | None, index: int) -> bytes:
+def _answer(envs: list[Member], index: int) -> bytes:
     try:
-        if host is not None and index >= len(host.envs):
-            raise NoPicture(f"This worker holds no such env. Choose one from 0 to {len(host.envs) - 1}.")
-        if host is None or not host.envs[index].present:
+        if envs and index >= len(envs):
+            raise NoPicture(f"This worker holds no such env. Choose one from 0 to {len(envs) - 1}.")
+        if not envs or not envs[index].present:
             raise NoPicture("This worker holds no such env now.")
-        if host.envs[index].last is None:
+        if envs[index].last is None:
             raise NoPicture("This env has not been reset yet.")
-        return _png(host.envs[index].simulator.draw())
+        return _png(envs[index].simulator.draw())
     except Exception as error:
         reason = str(error) if type(error) is NoPicture else f"render raised {type(error).__name__}: {error}"
         return reason[:2000].encode(errors="replace")

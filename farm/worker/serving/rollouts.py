@@ -11,13 +11,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from farm.worker.envs.hosted import Hosted, Phase, step_each
 from farm.worker.envs.kinds.interface import Step
+from farm.worker.envs.member import Member, Phase, step_each
 from farm.worker.policies import Actor, Memory, PolicyError, PolicyStore
 from farm.worker.policies.actor import Proposal
-from farm.worker.serving import arguments, replies, stacking
-from farm.worker.serving.host import Host
-from farm_client.protocol import batches, infos
+from farm.worker.serving.groups import EnvGroup, PackedGroup
+from farm_client.protocol import batches
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import Op, fields, parse
@@ -40,9 +39,9 @@ Share = tuple[Actor, list[int], Proposal]  # for those rows
 class Rollouts:
     """Those of one lease."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._store = PolicyStore(host.context.config)
+    def __init__(self, group: PackedGroup) -> None:
+        self._group = group
+        self._store = PolicyStore(group.lease.config, owns_globals=group.lease.owns_globals)
         self._used: deque[set[str]] = deque(maxlen=KEPT_REQUESTS)
 
     def _take_parts(self, request: RolloutRequest) -> bool:
@@ -62,11 +61,11 @@ class Rollouts:
         most_steps: int = sys.maxsize,
     ) -> Outgoing:
         """To go on with one, `done` has the steps that each of its envs has taken before those `resets`."""
-        host, context = self._host, self._host.context
+        group, lease = self._group, self._group.lease
         envs, played = self._checked(request, done), Played()
         if resets:
             indices, steps = zip(*resets, strict=True)
-            played.outcomes.append(_tabulated(host, host.pick(indices), list(steps)))
+            played.outcomes.append(_tabulated(group, group.pick(indices), list(steps)))
 
         def taken() -> Counter[int]:
             counts = Counter(done)
@@ -74,8 +73,8 @@ class Rollouts:
                 counts.update(dict.fromkeys(outcomes.indices, outcomes.steps))
             return counts
 
-        def left() -> dict[Hosted, int]:
-            counts, stopped = taken(), not most_steps or (context.notes and context.notes.failures)
+        def left() -> dict[Member, int]:
+            counts, stopped = taken(), not most_steps or (lease.notes and lease.notes.failures)
             ended = {env for env in envs if request.until_end and counts[env.index] and _has_ended(env)}
             steps = {env: request.steps[env.index] - counts[env.index] for env in envs if env not in ended}
             return {env: count for env, count in steps.items() if count > 0 and env.present and not stopped}
@@ -84,46 +83,46 @@ class Rollouts:
             if self._take_parts(request) and (counts := left()):
                 self._take_steps(request, played, {env: min(one, most_steps) for env, one in counts.items()})
         except Exception as error:  # the resets have run all the same
-            host.fail(error)
-        unfinished, totals = context.note().unfinished, taken()
+            group.fail(error)
+        unfinished, totals = lease.note().unfinished, taken()
         unfinished |= dict.fromkeys((env.index for env in left()), (0, None))
         unfinished |= {index: (totals[index], checkpoint) for index, (_, checkpoint) in unfinished.items()}
-        rows = stacking.rows_of(host, [(env.index, env.last) for env in host.present() if env.last])
-        return replies.encode_mended(host, [fields(played), *stacking.stack(host, rows)], _travelling)
+        rows = group.rows_of([(env.index, env.last) for env in group.present() if env.last])
+        return group.reply([fields(played), *group.stack(rows)], self._travelling)
 
-    def _checked(self, request: RolloutRequest, indices: Mapping[int, int] | None) -> list[Hosted]:
-        host = self._host
-        host.check_one_each("step counts", request.steps)
-        host.check_one_each("policies", request.assignment)
-        if host.simulator.batched or max(request.assignment) >= len(request.policies):
-            raise ProtocolError("A rollout needs envs that are not a native vector, and a policy for each.")
-        return host.present(None if indices is None else sorted(indices))
+    def _checked(self, request: RolloutRequest, indices: Mapping[int, int] | None) -> list[Member]:
+        group = self._group
+        group.check_one_each("step counts", request.steps)
+        group.check_one_each("policies", request.assignment)
+        if max(request.assignment) >= len(request.policies):
+            raise ProtocolError("A rollout needs a policy for each env.")
+        return group.present(None if indices is None else sorted(indices))
 
-    def _take_steps(self, request: RolloutRequest, played: Played, steps: dict[Hosted, int]) -> None:
-        host, context, envs, done = self._host, self._host.context, list(steps), 0
+    def _take_steps(self, request: RolloutRequest, played: Played, steps: dict[Member, int]) -> None:
+        group, lease, envs, done = self._group, self._group.lease, list(steps), 0
         if any(env.last is None for env in envs):
             raise gymnasium.error.ResetNeeded("Cannot start a rollout before calling reset().")
-        context.progress.renew(max(context.config.call_timeout, context.progress.allowed))
+        lease.progress.renew(max(lease.config.call_timeout, lease.progress.allowed))
         actors = {
-            number: self._store.actor(request.policies[number], host.observation_space, host.action_space)
+            number: self._store.actor(request.policies[number], group.observation_space, group.action_space)
             for number in {request.assignment[env.index] for env in envs}
         }
         try:
-            while envs and not (context.notes and context.notes.failures):
-                actor = _Team(host, envs, [actors[request.assignment[env.index]] for env in envs])
+            while envs and not (lease.notes and lease.notes.failures):
+                actor = _JointActor(group, envs, [actors[request.assignment[env.index]] for env in envs])
                 last = min(steps[env] for env in envs)
                 done, envs = self._play(played, envs, actor, range(done, last), request.until_end)
                 envs = [env for env in envs if steps[env] > done]
         finally:
-            context.count_played(None)
+            lease.count_played(None)
             self._record(played, list(steps))
 
     def _play(
-        self, played: Played, envs: list[Hosted], actor: _Team, steps: range, until_end: bool
-    ) -> tuple[int, list[Hosted]]:
+        self, played: Played, envs: list[Member], actor: _JointActor, steps: range, until_end: bool
+    ) -> tuple[int, list[Member]]:
         """Until an env drops out. Returns the number of the next step, and the envs that can take it."""
-        host, context = self._host, self._host.context
-        space, action_space, progress = host.observation_space, host.batched_action_space, context.progress
+        group, lease = self._group, self._group.lease
+        space, action_space, progress = group.observation_space, group.batched_action_space, lease.progress
         reuses_buffers = not all(env.carryover.exact for env in envs)
         choices: list[Choice] = []
         outcomes: list[Step] = []
@@ -132,40 +131,46 @@ class Rollouts:
             latest: list[Any] = [env.last for env in envs]
             for done in range(steps.start + 1, steps.stop + 1):
                 progress.next_step()
-                context.count_played(done)
+                lease.count_played(done)
                 observations = batches.stack(space, [step[0] for step in latest])
-                if host.form is None:
+                if group.form is None:
                     observations = copy_of(observations)
                 actions, extras = actor.act(observations)
                 choices.append((observations, actions, extras))
-                latest, going = step_each(envs, batches.unstack(action_space, copy_of(actions)), context)
+                latest, going = step_each(envs, batches.unstack(action_space, copy_of(actions)), lease)
                 outcomes += map(_kept, latest) if reuses_buffers else latest
                 if going is not envs or (until_end and any(step[2] or step[3] for step in latest)):
                     break
         except Exception as error:
-            context.fail(error, None)
+            lease.fail(error, None)
         if choices:
-            played.choices.append(_joined(host, envs, choices, actor.name))
+            played.choices.append(_joined(group, envs, choices, actor.name))
         whole = len(outcomes) - (0 if going is envs else len(going))
         for own, part in ((envs, outcomes[:whole]), (going, outcomes[whole:])):
             if part:
-                played.outcomes.append(_tabulated(host, own, part))
+                played.outcomes.append(_tabulated(group, own, part))
         return done, [env for env in going if not (until_end and _has_ended(env))]
 
-    def _record(self, played: Played, envs: list[Hosted]) -> None:
-        context = self._host.context
-        if context.track and played.choices:
+    def _travelling(self, result: Any) -> Any:
+        if type(result) is not dict:
+            return self._group.travelling_step(result)
+        outcomes = [one | {"infos": self._group.lease.travelling(one["infos"])} for one in result["outcomes"]]
+        return result | {"outcomes": outcomes}
+
+    def _record(self, played: Played, envs: list[Member]) -> None:
+        lease = self._group.lease
+        if lease.track and played.choices:
             actions = [(one.indices, one.steps, one.actions) for one in played.choices]
             memories = {env.index: env.policy_memory().save() for env in envs}
-            context.offer_entry(Op.PLAY, dumps((actions, memories)))
+            lease.offer_entry(Op.PLAY, dumps((actions, memories)))
 
 
-class _Team:
+class _JointActor:
     """The actors of some envs, as one."""
 
-    def __init__(self, host: Host, envs: list[Hosted], actors: list[Actor]) -> None:
+    def __init__(self, group: PackedGroup, envs: list[Member], actors: list[Actor]) -> None:
         self.name = actors[0].name
-        self._host, self._envs = host, envs
+        self._group, self._envs = group, envs
         self._memories = [env.policy_memory() for env in envs]
         self._rows: dict[Actor, list[int]] = {}
         for row, actor in enumerate(actors):
@@ -178,7 +183,9 @@ class _Team:
             try:
                 return self._alone.act(observations, self._memories)
             except PolicyError as error:
-                shares = self._despite(error, self._alone, self._rows[self._alone], observations)
+                shares = self._skip_final_observations(
+                    error, self._alone, self._rows[self._alone], observations
+                )
         else:
             shares = [one for pair in self._rows.items() for one in self._shares(*pair, observations)]
         _check_alike(
@@ -186,7 +193,7 @@ class _Team:
         )
         each = [actor.carry_out(proposal, self._memories_of(rows)) for actor, rows, proposal in shares]
         order = np.argsort([row for _, rows, _ in shares for row in rows])
-        space = self._host.action_space
+        space = self._group.action_space
         extras = _joined_extras([own for _, own in each], [len(rows) for _, rows, _ in shares])
         actions = batches.take(space, batches.join(space, [own for own, _ in each]), order)
         return actions, extras and {key: column[order] for key, column in extras.items()}
@@ -195,9 +202,11 @@ class _Team:
         try:
             return [self._propose(actor, rows, observations)]
         except PolicyError as error:
-            return self._despite(error, actor, rows, observations)
+            return self._skip_final_observations(error, actor, rows, observations)
 
-    def _despite(self, error: PolicyError, actor: Actor, rows: list[int], observations: Any) -> list[Share]:
+    def _skip_final_observations(
+        self, error: PolicyError, actor: Actor, rows: list[int], observations: Any
+    ) -> list[Share]:
         """Raises `error`, unless its cause is a final observation, which may well allow no action."""
         shares, explained = [], False
         ended = [row for row in rows if self._envs[row].phase is not Phase.RUNNING]
@@ -205,7 +214,7 @@ class _Team:
             try:
                 shares.append(self._propose(actor, [row], observations))
             except PolicyError:
-                own = batches.take(self._host.observation_space, observations, np.array([row]))
+                own = batches.take(self._group.observation_space, observations, np.array([row]))
                 shares.append((actor, [row], actor.propose_anything(own, self._memories[row])))
                 explained = True
         if not explained:
@@ -215,7 +224,7 @@ class _Team:
         return shares
 
     def _propose(self, actor: Actor, rows: list[int], observations: Any) -> Share:
-        own = batches.take(self._host.observation_space, observations, np.array(rows))
+        own = batches.take(self._group.observation_space, observations, np.array(rows))
         return actor, rows, actor.propose(own, self._memories_of(rows))
 
     def _memories_of(self, rows: list[int]) -> list[Memory]:
@@ -243,7 +252,7 @@ def _joined_extras(each: Sequence[Extras], counts: Sequence[int]) -> Extras:
     }  # fmt: skip
 
 
-def _has_ended(env: Hosted) -> bool:
+def _has_ended(env: Member) -> bool:
     return bool(env.last and any(env.last[2:4]))
 
 
@@ -251,45 +260,38 @@ def _kept(step: Step) -> Step:
     return None, copy_of(step[1]), step[2], step[3], copy_of(step[4])
 
 
-def _joined(host: Host, envs: list[Hosted], choices: list[Choice], policy: str) -> Choices:
+def _joined(group: PackedGroup, envs: list[Member], choices: list[Choice], policy: str) -> Choices:
     observations, actions, extras = zip(*choices, strict=True)
     return Choices(
         [env.index for env in envs],
         len(choices),
-        batches.join(host.observation_space, observations),
-        batches.join(host.action_space, actions),
+        batches.join(group.observation_space, observations),
+        batches.join(group.action_space, actions),
         _joined_extras(extras, [len(envs)] * len(choices)),
         policy,
     )
 
 
-def _tabulated(host: Host, envs: list[Hosted], steps: list[Step]) -> Outcomes:
-    _, rewards, terminated, truncated, info = zip(*steps, strict=True)
-    columns = stacking.stack_rewards(host.context, rewards), stacking.stack_flags(terminated, truncated)
-    return Outcomes([env.index for env in envs], len(steps) // len(envs), *columns, infos.tabulate(info))
+def _tabulated(group: PackedGroup, envs: list[Member], steps: list[Step]) -> Outcomes:
+    return Outcomes([env.index for env in envs], len(steps) // len(envs), *group.stack_outcomes(steps))
 
 
-def _travelling(host: Host, result: Any) -> Any:
-    if type(result) is not dict:
-        return replies.travelling_step(host, result)
-    outcomes = [one | {"infos": host.context.travelling(one["infos"])} for one in result["outcomes"]]
-    return result | {"outcomes": outcomes}
-
-
-def play(host: Host, request: arguments.Play) -> list[Any]:
+def play(group: EnvGroup, records: list[bytes]) -> list[Any]:
     """A recorded rollout. An env whose checkpoint was taken in the middle of it joins in from there."""
-    for record in request.records:
+    if not isinstance(group, PackedGroup):
+        raise ProtocolError("A native vector env plays no rollout.")
+    for record in records:
         blocks, memories = parse(loads(record), tuple[list[tuple[list[int], int, Any]], dict[int, Any]])
-        present = host.present(memories)
+        present = group.present(memories)
         first_steps, done = {env: env.take_steps_played() for env in present}, 0
         for indices, steps, actions in blocks:
-            envs, each = host.pick(indices), iter(batches.unstack(host.batched_action_space, actions))
+            envs, each = group.pick(indices), iter(batches.unstack(group.batched_action_space, actions))
             for _ in range(steps):
-                host.context.progress.renew()
+                group.lease.progress.renew()
                 pairs = zip(envs, itertools.islice(each, len(envs)), strict=True)
                 taking = {env: action for env, action in pairs if done >= first_steps.get(env, done + 1)}
-                stepped, _ = step_each(list(taking), taking.values(), host.context)
-                stacking.stack_rewards(host.context, [step[1] for step in stepped])  # for a filler's shape
+                stepped, _ = step_each(list(taking), taking.values(), group.lease)
+                group.skip_reply((stepped, None))
                 done += 1
         for env in present:
             env.policy_memory().load(memories[env.index])

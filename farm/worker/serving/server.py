@@ -14,7 +14,7 @@ import msgspec
 
 from farm.worker.config import Assignment
 from farm.worker.envs import user_modules
-from farm.worker.process import files, forkable, status_block
+from farm.worker.process import files, status_block
 from farm.worker.process.control_socket import Command
 from farm.worker.process.freezing import Copied
 from farm.worker.process.progress import Progress
@@ -23,6 +23,7 @@ from farm.worker.process.token_files import Token
 from farm.worker.serving import picture, requests
 from farm.worker.serving.built_envs import BuiltEnvs
 from farm.worker.serving.handshakes import SILENCE_SECONDS, WRONG_ID, Greeted, Handshakes, refuse
+from farm.worker.serving.isolation import isolation_of
 from farm.worker.serving.snapshots import Snapshots
 from farm_client.protocol.errors import Failure, FarmError
 from farm_client.protocol.frames import Frame, Outgoing
@@ -39,17 +40,18 @@ class Server:
     def __init__(self, folder: str, control: socket.socket, assignment: Assignment) -> None:
         self._status = status_block.open_block(folder)
         self._progress = Progress(self._status, self._say_working, self._flush)
-        self._snapshots = Snapshots(folder, assignment.config, self._descriptors)
-        self._built = BuiltEnvs(folder, assignment, self._status, self._progress, self._snapshots)
-        self._farm_timeout, self._own_process = assignment.config.call_timeout, assignment.config.own_process
+        self._isolation = isolation_of(assignment.config)
+        self._snapshots = Snapshots(folder, assignment.config, self._isolation, self._descriptors)
+        self._built = BuiltEnvs(
+            folder, assignment, self._status, self._progress, self._snapshots, self._isolation
+        )
+        self._farm_timeout = assignment.config.call_timeout
         self._set_up: str | None = None  # as in the hellos of the leases so far
-        self._settle(folder, control)
+        self._start(folder, control)
 
-    def _settle(self, folder: str, control: socket.socket) -> None:
+    def _start(self, folder: str, control: socket.socket) -> None:
         """All that a copy of this worker must have anew."""
-        if self._own_process:
-            self._status.keeper = os.getppid()
-            forkable.note_output()
+        self._isolation.start(self._status)
         self._status.pid = os.getpid()
         self._running = True
         self._folder = folder
@@ -101,9 +103,9 @@ class Server:
         self._hang_up()
         self._built.close(self._timeout)
 
-    def let_go(self) -> None:
+    def close_in_child(self) -> None:
         """In a forked child, where the worker's sockets would hide its death. Wires close by themselves."""
-        self._handshakes.let_go()
+        self._handshakes.close_in_child()
 
     def allow_exit(self, at_least: float) -> None:
         """Sets the deadline for what runs as the interpreter exits."""
@@ -118,11 +120,11 @@ class Server:
 
     def _go_on_as_copy(self, folder: str, control: socket.socket) -> None:
         status_block.move(self._status, folder)
-        self._settle(folder, control)
+        self._start(folder, control)
         self._status.index, self._status.quiet_since = -1, monotonic()
         config = msgspec.json.decode(Path(folder, files.CONFIG).read_bytes(), type=Assignment).config
         self._farm_timeout = config.call_timeout
-        self._built.obey(config)
+        self._built.reconfigure(config)
         self._built.go_on_as_copy()
 
     def _answer(self, wire: Wire, frame: Frame) -> None:
@@ -151,10 +153,8 @@ class Server:
         reply = requests.answer(built, op, message)
         status.quiet_since = end = monotonic()
         status.deadline = 0
-        host = built.host
-        notes = self._notes = (
-            host.context.take_sent_notes() if host and host.context.sent_notes else _NO_NOTES
-        )
+        group = built.group
+        notes = self._notes = group.lease.take_sent_notes() if group and group.lease.sent_notes else _NO_NOTES
         if op in STEPS:
             status.step_seconds += end - start
         if schedule:
@@ -172,7 +172,8 @@ class Server:
                 self._end_lease(lease)
                 self._await_next_lease()
             case Command("picture", index=index, reply_fd=int(fd)):
-                picture.send(self._built.host, index, socket.socket(fileno=fd), self._snapshots.watch)
+                envs = self._built.group.envs if self._built.group else []
+                picture.send(envs, index, socket.socket(fileno=fd), self._snapshots.watch)
 
     def _admit(self, wire: Wire, hello: Hello, token: Token) -> None:
         """A new stream replaces the old one, whose unread requests never run."""
@@ -180,7 +181,8 @@ class Server:
         if hello.lease == self._ended or (hello.resume and not same_holder):
             refuse(wire, WRONG_ID if hello.lease == self._ended else _TAKEN_OVER)
             return
-        if self._own_process and not self._hello and not self._built.host and self._leave_if_outdated(hello):
+        begins = not self._hello and not self._built.group
+        if begins and self._isolation.owns_globals and self._leave_if_outdated(hello):
             wire.close()
             return
         if not same_holder:
@@ -222,11 +224,11 @@ class Server:
         reusable, failures = self._built.end_lease(lease, self._timeout)
         self._hello, self._ended = None, lease
         self._forget_requests()
-        if reusable:
-            self._built.mark_log(lease)
         if not reusable:
             self.stop()
-        elif self._running:  # before the holder hears, so that its next acquire finds us idle
+            return failures
+        self._isolation.mark_log(lease)
+        if self._running:  # before the holder hears, so that its next acquire finds us idle
             self._status.phase = status_block.IDLE
         return failures
 

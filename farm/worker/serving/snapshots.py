@@ -9,7 +9,7 @@ from pathlib import Path
 from time import monotonic
 
 from farm.worker.config import Config
-from farm.worker.envs import event_loop, films, known
+from farm.worker.envs import event_loop, known, videos
 from farm.worker.process import (
     files,
     forkable,
@@ -22,7 +22,8 @@ from farm.worker.process import (
 from farm.worker.process.outside_state import FORKABLE, REPLAYABLE, Role
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
 from farm.worker.process.state_paths import StatePaths
-from farm.worker.serving.host import Host
+from farm.worker.serving.groups import EnvGroup
+from farm.worker.serving.isolation import Isolation
 from farm_client.protocol import messages
 from farm_client.protocol.errors import CannotCopy, CannotSnapshot
 from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES
@@ -37,37 +38,42 @@ class _Envs:
     """The worker's envs, as the watch on their outside state knows them."""
 
     def __init__(self, outdate_snapshots: Callable[[str], None]) -> None:
-        self.host: Host | None = None
+        self.group: EnvGroup | None = None
         self.refusals: list[str] = []  # during a replay
         self.outdate_snapshots = outdate_snapshots
 
+    def follow(self, group: EnvGroup | None) -> None:
+        self.group = group
+
     @property
     def replaying(self) -> bool:
-        return self.host is not None and self.host.context.replaying
+        return self.group is not None and self.group.lease.replaying
 
     def vouch(self, word: str) -> bool:
         """Gymnasium's own envs need not, if they are packed with one that does."""
-        envs = [one.env for one in self.host.envs] if self.host else []
+        envs = [one.env for one in self.group.envs] if self.group else []
         words = [env.has_wrapper_attr(word) and env.get_wrapper_attr(word) is True for env in envs]
         return any(words) and all(said or known.is_known(env) for said, env in zip(words, envs, strict=True))
 
     def refuse(self, error: CannotSnapshot) -> None:
-        if self.host:
-            index = max(self.host.status.index, 0)
+        if self.group:
+            index = max(self.group.status.index, 0)
             if self.replaying:
-                self.host.envs[index].digest += 1
+                self.group.envs[index].fail_replay()
                 self.refusals = self.refusals or [str(error)]
             else:
-                self.host.context.fail(error, index)
+                self.group.lease.fail(error, index)
 
 
 class Snapshots:
-    def __init__(self, folder: str, config: Config, own_descriptors: Callable[[], set[int]]) -> None:
+    def __init__(
+        self, folder: str, config: Config, isolation: Isolation, own_descriptors: Callable[[], set[int]]
+    ) -> None:
         self._state = StatePaths.above(folder)
         self.envs = _Envs(self._outdate)
         self.watch = outside_state.Watch(self.envs)
-        if config.own_process:
-            self.watch.install()
+        self._isolation = isolation
+        isolation.watch(self.watch)
         self._bases_file = Path(folder, files.BASES)
         self._config, self._own_descriptors = config, own_descriptors
         self.status_then = status_block.Status()  # the status block at the last snapshot, for its copies
@@ -77,24 +83,21 @@ class Snapshots:
     def serve(self, lease: str, worker: str, token: token_files.Token) -> None:
         self._lease, self._worker, self._token = lease, worker, token
 
-    def obey(self, config: Config) -> None:
+    def reconfigure(self, config: Config) -> None:
         self._config = config
 
     def are_possible(self) -> bool:
-        """With no env here. What a closed one has left behind, such as a thread, would hinder the next."""
-        try:
-            return not self._config.own_process or bool(self._inspect())
-        except (forkable.Unforkable, CannotSnapshot):
-            return False
+        """For the next lease, with no env here."""
+        return self._isolation.is_clean(self._inspect)
 
-    def take(self, host: Host, keep: float | None, key: str) -> str:
+    def take(self, group: EnvGroup, keep: float | None, key: str) -> str:
         """Returns its id."""
 
         def check_room() -> None:
             snapshot_files.check_room(self._state, self._token.id)
 
         try:
-            return self._take(host, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
+            return self._take(group, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
         except CannotSnapshot as error:
             if not (act := self.watch.fixed_place(connected=self._is_connected())):
                 raise
@@ -104,18 +107,18 @@ class Snapshots:
                 f"The env is unharmed. {outside_state.remedy(word)}"
             ) from None
 
-    def after_replay(self, host: Host) -> None:
+    def after_replay(self, group: EnvGroup) -> None:
         """Its warnings, which come only now since a replay drops its envs' own."""
         if self.watch.role is Role.ORIGINAL and (act := self.watch.repeated(connected=self._is_connected())):
-            host.context.warn(
+            group.lease.warn(
                 f"{act}, and its replay has done so again. The results were checked, but what is kept there "
                 f"may now be there twice, unless a reset clears it. "
                 f"If one does, set {REPLAYABLE} = True on the env."
             )
         while self.envs.refusals:
-            host.context.warn(f"could not be replayed: {self.envs.refusals.pop(0)}")
+            group.lease.warn(f"could not be replayed: {self.envs.refusals.pop(0)}")
 
-    def take_for_replay(self, host: Host, unconfirmed: int = 0) -> None:
+    def take_for_replay(self, group: EnvGroup, unconfirmed: int = 0) -> None:
         """The last one that the holder knows stays too, since later replies may never arrive.
 
         `unconfirmed` counts those that it may not know yet. They count towards no quota: replay must work at
@@ -129,11 +132,11 @@ class Snapshots:
                 snapshot_files.end(self._root / snapshot_files.name_of(old), None)
         taken.append(snapshot_files.new_id(FOR_REPLAY, self._lease))  # first, so that a copy has it too
         try:
-            self._take(host, taken[-1], None, lambda: None)
+            self._take(group, taken[-1], None, lambda: None)
         except CannotSnapshot:
             taken.pop()
             raise
-        host.context.offer_snapshot(taken[-1], [env.index for env in host.present()])
+        group.lease.offer_snapshot(taken[-1], [env.index for env in group.present()])
 
     def keep_for_replay(self, ids: list[str]) -> None:
         """Ends the lease's other automatic snapshots, whichever of its workers took them."""
@@ -149,7 +152,7 @@ class Snapshots:
         return self._own_descriptors() | event_loop.descriptors() | self.watch.descriptors()
 
     def _is_connected(self) -> bool:
-        return self._config.own_process and forkable.has_socket(self._descriptors())
+        return self._isolation.has_socket(self._descriptors())
 
     def _inspect(self) -> forkable.Descriptors:
         trusted = self.envs.vouch(FORKABLE)
@@ -180,22 +183,23 @@ class Snapshots:
                 )
             )
 
-    def _take(self, host: Host, snapshot_id: str, keep: float | None, check_room: Callable[[], None]) -> str:
+    def _take(
+        self, group: EnvGroup, snapshot_id: str, keep: float | None, check_room: Callable[[], None]
+    ) -> str:
         config = self._config
-        if not config.own_process:
-            raise CannotSnapshot("it runs in a thread of the trainer (isolation='thread')")
-        left = host.context.progress.renew(max(host.context.progress.allowed, _FORK_SECONDS))
+        self._isolation.check_can_fork()
+        left = group.lease.progress.renew(max(group.lease.progress.allowed, _FORK_SECONDS))
         folder, self.status_then = (
             self._root / snapshot_files.name_of(snapshot_id),
-            status_block.Status.from_buffer_copy(host.status),
+            status_block.Status.from_buffer_copy(group.status),
         )
         try:
             descriptors = self._inspect()
             folder.mkdir(0o700)
             token_files.write_owner(folder, self._token.id)
             check_room()
-            for env in host.envs:
-                films.keep_others(env.env, lambda: self.envs.replaying)
+            for env in group.envs:
+                videos.keep_others(env.env, lambda: self.envs.replaying)
             forkable.flush_files()
             self.watch.before_fork()
             freezing.freeze(folder, snapshot_id, keep, config.orphan_timeout, descriptors)
@@ -209,7 +213,7 @@ class Snapshots:
             raise
         except Exception as error:
             snapshot_files.end(folder, None)
-            host.context.progress.renew(left)
+            group.lease.progress.renew(left)
             if isinstance(error, forkable.Unforkable):
                 raise CannotSnapshot(
                     f"its process has {error}, which a copy could not have to itself"
@@ -219,20 +223,20 @@ class Snapshots:
             raise
         if config.worker_memory and snapshot_id.startswith(FOR_REPLAY):
             self._list_bases()
-        host.context.progress.renew(left)
+        group.lease.progress.renew(left)
         return snapshot_id
 
 
 class ReplaySchedule:
     """Follows the holder's journal, and takes a snapshot when that has grown long."""
 
-    def __init__(self, snapshots: Snapshots, host: Host, journal_bytes: int) -> None:
+    def __init__(self, snapshots: Snapshots, group: EnvGroup, journal_bytes: int) -> None:
         self.due = False
-        self._snapshots, self._host = snapshots, host
+        self._snapshots, self._group = snapshots, group
         self._most_bytes = journal_bytes / 4
         self._seconds, self._bytes = 0.0, 0
         self._not_before = -math.inf
-        host.context.take_checkpointed()  # those from the envs' construction shorten no replay
+        group.lease.take_checkpointed()  # those from the envs' construction shorten no replay
 
     def count(self, seconds: float, size: int, timeout: float, now: float) -> None:
         self._seconds += seconds
@@ -245,9 +249,9 @@ class ReplaySchedule:
     def run(self, unconfirmed: int) -> None:
         """Between two calls. Envs that have all had a checkpoint since the last time need no snapshot."""
         self.due, self._seconds, self._bytes = False, 0.0, 0
-        host = self._host
-        if len(host.context.take_checkpointed()) < len(host.envs) == len(host.present()):
+        group = self._group
+        if len(group.lease.take_checkpointed()) < len(group.envs) == len(group.present()):
             start = monotonic()
             with contextlib.suppress(CannotSnapshot):  # the holder keeps the base that it has
-                self._snapshots.take_for_replay(host, unconfirmed)
+                self._snapshots.take_for_replay(group, unconfirmed)
             self._not_before = start + (monotonic() - start) / _MOST_OVERHEAD

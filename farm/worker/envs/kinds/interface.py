@@ -11,7 +11,7 @@ from typing import Any, cast
 import gymnasium
 
 from farm.worker.config import Config
-from farm.worker.envs.carryover import Carryover
+from farm.worker.envs.checkpoint import Carryover
 from farm.worker.envs.event_loop import awaited
 from farm_client.protocol.messages import WrapperRecipe
 
@@ -29,7 +29,7 @@ class Simulator:
     """A built env, with all that depends on its API. This class serves Gymnasium's; others subclass it."""
 
     size = 1  # how many envs it steps at once
-    batched = False  # its observations, rewards and flags are batches already
+    resets_itself = False  # so its holder never resets it between episodes
 
     def __init__(self, env: Env) -> None:
         self.env = env
@@ -62,10 +62,6 @@ class Simulator:
     def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
         """A warning for the holder, if `reset` would pass over one of these."""
         return None
-
-    def as_batch(self, step: Step) -> tuple[Any, ...]:
-        """A `batched` simulator's step as the protocol's batch."""
-        raise NotImplementedError
 
     def draw(self) -> Any:
         """An RGB frame, whatever the render mode. It may disturb the env, so call it in a forked copy."""

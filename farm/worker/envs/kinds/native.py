@@ -89,7 +89,7 @@ class NativeEnv(gymnasium.Env[Any, Any]):
 
 
 class NativeSimulator(Simulator):
-    batched = True
+    resets_itself = True
 
     def __init__(self, envs: Any, size: int, first: int, *, built_with_seed: bool) -> None:
         super().__init__(env := NativeEnv(envs))
@@ -124,6 +124,7 @@ class NativeSimulator(Simulator):
         return None
 
     def as_batch(self, step: Step) -> tuple[Any, ...]:
+        """In the protocol's form."""
         observations, rewards, terminated, truncated, info = step
         tables = _tables(self._for_holder(info), self.size) if info else []
         return observations, None, rewards, np.array((terminated, truncated)), tables
@@ -132,12 +133,12 @@ class NativeSimulator(Simulator):
         raise NoPicture("A native vector env can only draw all its envs at once, so it is not drawn.")
 
     def _for_holder(self, info: dict[Any, Any]) -> dict[Any, Any]:
-        mended = {key: self._for_holder(item) if type(item) is dict else item for key, item in info.items()}
+        own = {key: self._for_holder(item) if type(item) is dict else item for key, item in info.items()}
         if "env_id" in info:  # a pool counts from 0 in every worker
-            mended["env_id"] = info["env_id"] + self._first
+            own["env_id"] = info["env_id"] + self._first
         if "final_obs" in info:
-            mended["final_obs"] = with_arrays(info["final_obs"])
-        return mended
+            own["final_obs"] = with_arrays(info["final_obs"])
+        return own
 
 
 def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:

@@ -11,9 +11,9 @@ import gymnasium
 
 from farm.worker import permissions
 from farm.worker.config import Config
-from farm.worker.envs import registry
+from farm.worker.envs import known, registry
 from farm.worker.envs.event_loop import awaited
-from farm.worker.envs.kinds import agents, games, gem, old_gym, openenv
+from farm.worker.envs.kinds import agents, games, old_gym, openenv
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.monitor import Monitor
 from farm_client.pickling.annotations import signature
@@ -29,7 +29,7 @@ _SIMULATORS: dict[type, type[Simulator]] = {
 
 
 def find(config: Config, name: str) -> Source:
-    if name.startswith(gem.PREFIX) and (factory := gem.find(config, name)):
+    if factory := registry.find_in_gem(config, name):
         return factory
     try:
         return registry.find_spec(config, name).id
@@ -53,7 +53,7 @@ def wrapper(config: Config, recipe: WrapperRecipe, python: str | None) -> Wrappe
     return lambda env: kind(env, *recipe.args, **recipe.kwargs)
 
 
-def make(source: Source, kwargs: dict[str, Any]) -> tuple[Env, type[Simulator]]:
+def _make(source: Source, kwargs: dict[str, Any]) -> tuple[Env, type[Simulator]]:
     """The env without the holder's wrappers, and the class that knows its API."""
     if isinstance(source, str):
         return wrapped(gymnasium.make(source, **kwargs), [agents.ordinary]), Simulator
@@ -68,12 +68,26 @@ def make(source: Source, kwargs: dict[str, Any]) -> tuple[Env, type[Simulator]]:
     return env if limit in (None, -1) else gymnasium.wrappers.TimeLimit(env, limit), simulator
 
 
-def adapt(env: Env, simulator: type[Simulator], wrappers: list[Wrapper]) -> Simulator:
+def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:
+    env, simulator = _make(source, kwargs)
     return simulator(wrapped(env, wrappers))
 
 
-def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:
-    return adapt(*make(source, kwargs), wrappers)
+def _build_for_sb3(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:
+    """Stable-Baselines3 makes an id ready for video, if the env takes a render mode."""
+    made = None
+    if isinstance(source, str) and "render_mode" not in kwargs:
+        with contextlib.suppress(TypeError):
+            made = _make(source, kwargs | {"render_mode": "rgb_array"})
+    env, simulator = made or _make(source, kwargs)
+    return simulator(wrapped(env, [*wrappers, _list_wrappers]))
+
+
+def _list_wrappers(env: Env) -> Env:
+    """For `env_is_wrapped`. By name, since classes do not travel to a client."""
+    classes = {names.of_class(base) for kind in known.wrapper_classes(env) for base in kind.__mro__}
+    setattr(env, names.WRAPPER_CLASSES, classes)
+    return env
 
 
 def _takes(factory: Callable[..., Any], name: str) -> bool:
@@ -104,3 +118,4 @@ def _as_gymnasium(env: Any, render_mode: str | None, taken: bool) -> Env:
 
 
 KIND = Kind(find, wrapper, _build)
+SB3 = Kind(find, wrapper, _build_for_sb3)

@@ -23,7 +23,7 @@ _MOST_WARNINGS = 100
 _LARGEST_REWARD = 1 << 16
 
 
-class Context:
+class LeaseState:
     def __init__(
         self,
         config: Config,
@@ -33,6 +33,7 @@ class Context:
         build: Build,
         *,
         exact: bool,
+        owns_globals: bool,
     ) -> None:
         self.config = config
         self.status, self.progress = status, progress
@@ -40,16 +41,19 @@ class Context:
         self.autoreset = build.autoreset
         self.track = build.track
         self._checkpointed: set[int] = set()
+        self.owns_globals = owns_globals
         # One env has the process, and so its global generators, to itself.
-        self.with_globals = config.own_process and len(build.recipes) == 1
-        # The holder has been told that the envs are exact, and has not been warned since.
-        self.promised_exact = exact
+        self.with_globals = owns_globals and len(build.recipes) == 1
+        self.holder_expects_exact = exact  # it was told that they are, and has not been warned since
         self.reward_shape: tuple[int, ...] = ()  # of one env's reward, which a filler needs too
         self.replaying = False
         self.steps_played: int | None = None  # so far in a rollout, counting the step that is running
         self.notes: Notes | None = None
         self.sent_notes: Notes | None = None
         self._warned: set[str] = set()
+
+    def reconfigure(self, config: Config) -> None:
+        self.config = config
 
     def note(self) -> Notes:
         if self.notes is None:
@@ -95,17 +99,12 @@ class Context:
         limits.check("The size of a reward", math.prod(shape), _LARGEST_REWARD, "Put the rest in the info.")
         self.reward_shape = shape
 
-    def count_steps(self, count: int) -> None:
-        if self.replaying:
-            self.status.replayed_steps += count
-        else:
-            self.status.steps += count
-
     def count_played(self, steps: int | None) -> None:
         self.steps_played = steps
 
-    def withdraw_promise(self) -> None:
-        self.promised_exact = False
+    def note_inexact(self) -> None:
+        """The holder has been warned that a checkpoint no longer holds all that its envs keep."""
+        self.holder_expects_exact = False
 
     @contextlib.contextmanager
     def replay(self) -> Iterator[None]:

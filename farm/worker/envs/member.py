@@ -1,4 +1,4 @@
-"""One env of a lease, and its phase between reset, episode, recycle and crash."""
+"""One env of a group, and its phase between reset, episode, recycle and crash."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from farm.worker import permissions
 from farm.worker.envs import checkpoint, event_loop, known
-from farm.worker.envs.context import Context
 from farm.worker.envs.kinds.interface import Simulator, Step
+from farm.worker.envs.lease_state import LeaseState
 from farm.worker.policies.memory import Memory
 from farm_client.protocol.messages import parse
 from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
@@ -27,7 +27,7 @@ class Phase(enum.Enum):
     ENDED = enum.auto()  # resets it, under next-step autoreset
     LOST = enum.auto()  # truncates the episode, which died with another worker
     # In these the env is absent: requests pass it over.
-    VACANT = enum.auto()  # built, and waiting for a RESTORE, LOSE or CONTINUE
+    VACANT = enum.auto()  # built, and waiting for LOAD_CHECKPOINTS, LOSE or CONTINUE
     SUSPENDED = enum.auto()  # stopped before a reset, to continue in a successor or here
     AHEAD = enum.auto()  # restored from a checkpoint that the replay has not reached yet
 
@@ -44,8 +44,8 @@ class Absent(Exception):
     """The env has no result for this request, and has not failed either."""
 
 
-class Hosted:
-    def __init__(self, simulator: Simulator, index: int, context: Context, *, vacant: bool) -> None:
+class Member:
+    def __init__(self, simulator: Simulator, index: int, lease: LeaseState, *, vacant: bool) -> None:
         self.simulator = simulator
         self.env = env = simulator.env
         self.index = index
@@ -53,7 +53,7 @@ class Hosted:
         self.phase = Phase.VACANT if vacant else Phase.UNSTARTED
         self.digest = 0
         self.last: Step | None = None  # of a reset or a batch, for a reset whose mask leaves this env out
-        self._context = context
+        self._lease = lease
         self._phase_when_back = Phase.UNSTARTED  # from being absent
         self._told_of_starting_over = False  # by this worker or, across recycles, an earlier one
         self._memory: Memory | None = None  # of a policy that runs here
@@ -63,7 +63,8 @@ class Hosted:
         self._crash_cause = ""  # of the crash that it has not been reset since
         self._lacks_state = False  # that crash took what the holder's resets and calls had done
         self._has_checks = known.is_known(env)  # steps still pass through Gymnasium's checking wrappers
-        self._play: Callable[[Any], Step] = self._play_tracked if context.track else env.step
+        # The step of an env that is running, which a hot loop calls directly.
+        self.play: Callable[[Any], Step] = self._play_tracked if lease.track else env.step
         if not vacant:
             self._send_checkpoint()
 
@@ -73,14 +74,13 @@ class Hosted:
 
     def step(self, action: Any) -> Step:
         if self.phase is _RUNNING:
-            return self._play(action)
+            return self.play(action)
         if self.phase is _ENDED:
             observation, _, _, _, info = self.reset(None, None)
             return self.simulator.filler(observation, info, truncated=False)
         if self.phase is Phase.LOST:
             assert self.last
-            # The holder never resets a native vector env, which it expects to reset itself.
-            self.phase = _ENDED if self.simulator.batched else Phase.UNSTARTED
+            self.phase = _ENDED if self.simulator.resets_itself else Phase.UNSTARTED
             info = {"env_crashed": True, "crash_cause": self._crash_cause}
             return self.simulator.filler(self.last[0], info, truncated=True)
         if self.phase is Phase.UNSTARTED:
@@ -89,9 +89,9 @@ class Hosted:
 
     def reset(self, seed: int | None, options: Any, outcome: Step = _NO_OUTCOME) -> Step:
         """As a step: the first observation, with the reward, flags and info of `outcome`."""
-        context = self._context
+        lease = self._lease
         # A replay asks too, or the memory baseline would be taken after the replayed episodes' leak.
-        if context.recycle_rule.is_due(self.index) and not context.replaying:
+        if lease.recycle_rule.is_due(self.index) and not lease.replaying:
             self._suspend(seed, options, outcome)
             raise Absent
         return self._reset(seed, options, outcome)
@@ -110,14 +110,14 @@ class Hosted:
         if not callable(value := self.get(name)):
             return value
         if "." in name:  # the operator's wrappers may be there to guard the env
-            permissions.check_code(self._context.config, f"a call of {name!r}, past the wrappers")
+            permissions.check_code(self._lease.config, f"a call of {name!r}, past the wrappers")
         self._check_has_state()
         self.carryover.note_call(name)  # first, since it may change something and then raise
         return event_loop.awaited(value(*args, **kwargs))
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         self._check_has_state()
-        self.carryover.spoil("a function that you applied")
+        self.carryover.mark_inexact("a function that you applied")
         return event_loop.awaited(function(self.simulator.as_made(), *args))
 
     def assign(self, name: str, value: Any, *, force: bool) -> bool:
@@ -146,25 +146,24 @@ class Hosted:
             if saved["started"]:
                 self._tell_of_starting_over(saved["state"])
         if saved["warned"]:
-            self._context.withdraw_promise()
+            self._lease.note_inexact()
         seed, options = saved["reset"]
         return self._reset(seed, options, saved["outcome"], moved=moved)
 
-    def restore(self, data: bytes) -> None:
+    def load_checkpoint(self, data: bytes) -> None:
         self._come_back()
         saved = loads(data)
         self._restore_state(saved["state"])
         self.digest = parse(saved.get("digest", 0), int)
         self._steps_played = parse(saved.get("played", 0), int)
         if "digest" in saved:  # so that the digest runs on, as it did
-            self.carryover.spoil("an earlier call")
+            self.carryover.mark_inexact("an earlier call")
         if "lost" in saved:
-            self._mark_lost(
-                saved["lost"], *saved.get("crash", ("crashed", True))
-            )  # a stored history has none
+            cause, used = saved.get("crash", ("crashed", True))  # a stored history has none
+            self._mark_lost(saved["lost"], cause, used)
         if "reset" in saved:
             seed, options = saved["reset"]
-            with self._context.replay():  # the holder has this checkpoint already
+            with self._lease.replay():  # the holder has this checkpoint already
                 self._reset(seed, options, _NO_OUTCOME)
 
     def join_replay(self, reached: bool) -> None:
@@ -173,6 +172,10 @@ class Hosted:
             self._come_back()
         elif self.present:
             self._leave(Phase.AHEAD)
+
+    def fail_replay(self) -> None:
+        """Its digest will not match, so that the holder gives this replay up."""
+        self.digest += 1
 
     def vacate(self) -> None:
         self._leave(Phase.VACANT)
@@ -194,26 +197,26 @@ class Hosted:
     def _tell_of_starting_over(self, state: dict[str, Any] | None) -> None:
         if not self._told_of_starting_over and (warning := self.simulator.starts_over(state)):
             self._told_of_starting_over = True
-            self._context.warn(warning)
+            self._lease.warn(warning)
 
     def _suspend(self, seed: int | None, options: Any, outcome: Step) -> None:
-        context = self._context
+        lease = self._lease
         if self._memory:
             self._memory.end_episode()
         self.carryover.check_assignments()
-        if context.promised_exact and not self.carryover.exact:
-            context.withdraw_promise()
-            context.warn(
+        if lease.holder_expects_exact and not self.carryover.exact:
+            lease.note_inexact()
+            lease.warn(
                 "it is due to move to a new worker. Its generators and the plain attributes that you set "
-                f"come along; whatever else {self.carryover.spoiled_by} may have changed starts afresh. "
+                f"come along; whatever else {self.carryover.inexact_cause} may have changed starts afresh. "
                 "Make such a change with set_wrapper_attr, in the constructor, or after each reset."
             )
-        context.note().unfinished[self.index] = (
+        lease.note().unfinished[self.index] = (
             0,
             self._checkpoint(
                 reset=(seed, options),
-                outcome=(*with_arrays(outcome[:3]), context.travelling(outcome[3])),
-                warned=not context.promised_exact,
+                outcome=(*with_arrays(outcome[:3]), lease.travelling(outcome[3])),
+                warned=not lease.holder_expects_exact,
                 started=self.last is not None,
                 told_of_starting_over=self._told_of_starting_over,
             ),
@@ -230,59 +233,59 @@ class Hosted:
     def _send_checkpoint(self, **what_follows: Any) -> None:
         """Gives the holder a checkpoint, from which a replay would start."""
         self.digest, self._has_had_episode = 0, False
-        if self._context.track and not self._context.replaying:
-            self._context.offer_checkpoint(self.index, self._checkpoint(**what_follows))
+        if self._lease.track and not self._lease.replaying:
+            self._lease.offer_checkpoint(self.index, self._checkpoint(**what_follows))
 
     def _checkpoint(self, **what_follows: Any) -> bytes:
-        with_globals = self._context.with_globals and not self.carryover.exact
+        with_globals = self._lease.with_globals and not self.carryover.exact
         state = checkpoint.take(self.env, self.carryover.assigned, with_globals=with_globals)
-        if self._context.reward_shape:
-            state["reward_shape"] = self._context.reward_shape
+        if self._lease.reward_shape:
+            state["reward_shape"] = self._lease.reward_shape
         state["policy"] = self._policy_seed, self._memory and self._memory.save()
-        if played := self._context.steps_played:
+        if played := self._lease.steps_played:
             what_follows["played"] = played
         return dumps({"state": state, **what_follows})
 
     def _restore_state(self, state: dict[str, Any]) -> None:
         for name in state["attributes"]:  # a checkpoint has been through the client's hands
-            permissions.check_attribute(self._context.config, name)
+            permissions.check_attribute(self._lease.config, name)
         checkpoint.restore(self.env, state)
         self._policy_seed, memory = parse(state["policy"], tuple[int | None, Any])
         self._memory = None
         if memory:
             self.policy_memory().load(memory)
         if "reward_shape" in state:
-            self._context.learn_reward_shape(parse(state["reward_shape"], tuple[int, ...]))
+            self._lease.learn_reward_shape(parse(state["reward_shape"], tuple[int, ...]))
         for name in state["attributes"]:
             self.carryover.note_assignment(name)
 
     def _reset(self, seed: int | None, options: Any, outcome: Step, *, moved: bool = False) -> Step:
-        context = self._context
-        if context.track:
+        lease = self._lease
+        if lease.track:
             if self.carryover.assigned:
                 self.carryover.check_assignments()
             if self.carryover.exact or moved:
                 self._send_checkpoint(reset=(seed, options))
-            elif self._has_had_episode and not context.replaying:
+            elif self._has_had_episode and not lease.replaying:
                 # It may lack what the env keeps across episodes, so the holder falls back on it last.
-                context.note().episodes[self.index] = self._checkpoint(
+                lease.note().episodes[self.index] = self._checkpoint(
                     reset=(seed, options), digest=self.digest
                 )
             self._has_had_episode = True
-        context.recycle_rule.count_reset(self.index)
+        lease.recycle_rule.count_reset(self.index)
         # Its own deadline. Meanwhile the clock stops for the other envs' steps in the same request.
-        left = context.progress.renew()
+        left = lease.progress.renew()
         try:
             observation, info = self.env.reset(seed=seed, options=options)
         finally:
-            context.progress.renew(left)
+            lease.progress.renew(left)
         if type(seed) is int and seed >= 0:
             self._memory, self._policy_seed = None, seed
         elif self._memory:
             self._memory.end_episode()
         if self._has_checks:
             self._has_checks = known.pass_spent_checks(self.env)
-        if context.track:
+        if lease.track:
             self.digest = checkpoint.after_reset(self.digest, observation, self.env)
         reward, terminated, truncated, final = outcome
         self.phase, self._lacks_state = _RUNNING, False
@@ -291,7 +294,7 @@ class Hosted:
 
     def _end_episode(self, step: Step) -> Step:
         """What a batch gives for a step that ended the episode."""
-        mode = self._context.autoreset
+        mode = self._lease.autoreset
         if mode != "SameStep":
             self.phase = _ENDED if mode == "NextStep" else Phase.UNSTARTED
             return step
@@ -308,7 +311,7 @@ class Hosted:
         if seen is not None:
             observation, ended = seen
             self.last = observation, 0.0, False, ended, {}
-            if ended and self._context.autoreset != "SameStep":  # no episode was under way
+            if ended and self._lease.autoreset != "SameStep":  # no episode was under way
                 self._end_episode(self.last)
             else:
                 self.phase = Phase.LOST
@@ -320,28 +323,31 @@ class Hosted:
 
 
 def step_each(
-    envs: list[Hosted], actions: Iterable[Any], context: Context
-) -> tuple[list[Step], list[Hosted]]:
-    """Steps the envs of a vector, with autoresets. Returns the steps, and the envs that have one."""
-    status, running = context.status, _RUNNING
+    envs: list[Member], actions: Iterable[Any], lease: LeaseState
+) -> tuple[list[Step], list[Member]]:
+    """Steps packed envs, with autoresets. Returns the steps, and the envs that have one."""
+    status, running = lease.status, _RUNNING
     missing = []
     for env, action in zip(envs, actions, strict=True):
         status.index = env.index
         try:
             # `step` would do for all, but its call is 3% of a cheap env's step.
-            step = env._play(action) if env.phase is running else env.step(action)
+            step = env.play(action) if env.phase is running else env.step(action)
             _, _, terminated, truncated, _ = step
             env.last = env._end_episode(step) if terminated or truncated else step
         except Absent:
             missing.append(env)
         except Exception as error:
-            context.fail(error, env.index)
+            lease.fail(error, env.index)
             missing.append(env)
     if missing:
         envs = [env for env in envs if env not in missing]
-    context.count_steps(len(envs))
+    if lease.replaying:
+        status.replayed_steps += len(envs)
+    else:
+        status.steps += len(envs)
     return [*map(_last_of, envs)], envs
 
 
-def digests_of(envs: list[Hosted]) -> list[int | None]:
+def digests_of(envs: list[Member]) -> list[int | None]:
     return [None if env.phase in _ABSENT else env.digest for env in envs]
