@@ -160,7 +160,7 @@ class _Attempt:
         if not (bases and self._has_digests):
             return []
         if not snapshot:
-            request = lease.request(Op.RESTORE, {index: base.data for index, base in bases.items()})
+            request = lease.request(Op.LOAD_CHECKPOINTS, {index: base.data for index, base in bases.items()})
             yield from connecting.exchange(stream, request, stream.timeout)
         may_fall_back = not snapshot and journal.can_fall_back(bases)
         seconds = math.inf if self._saved else stream.timeout if may_fall_back else stream.start_timeout
@@ -187,8 +187,10 @@ class _Attempt:
         lease, stream = self._lease, self._lease.streams[0]
         lease.journal.forget(lost)
         lease.forget_changed_spaces()
-        seen, space = lease.last_seen, lease.as_built.observation_space
-        each = {index: (lease.attributes.get(index, {}), seen and seen.of(index, space)) for index in lost}
+        seen, space, native = lease.last_seen, lease.as_built.observation_space, lease.is_native
+        each = {
+            index: (lease.attributes.get(index, {}), seen and seen.of(index, space, native)) for index in lost
+        }
         yield from asking.ask(lease, stream.timeout, Op.LOSE, each, lease.cause, lease.used)
         if snapshot:  # so that one worker will do for the next replay
             with contextlib.suppress(CannotSnapshot):

@@ -234,11 +234,13 @@ class LastSeen:
         elif results and (op in STEPS or op in RESETS):
             self._single = copy_of(columns_of(results[-1])[0]), False  # the learner may edit the original
 
-    def of(self, index: int, space: Any) -> tuple[Any, bool] | None:
-        """The observation, and whether its episode had ended."""
+    def of(self, index: int, space: Any, native: bool) -> tuple[Any, bool] | None:
+        """The observation, and whether its episode had ended. A native vector env's is the whole batch."""
         batch, row = self._since.get(index, (self._all, index))
         if batch is None:
             return self._single or self._earlier.get(index)
         observations, _, _, flags, _ = columns_of(batch)
+        if native:
+            return observations, False
         (observation,) = batches.unstack(space, batches.take(space, observations, slice(row, row + 1)))
         return observation, bool(flags[:, row].any())

@@ -125,6 +125,10 @@ class Lease:
         return len(self.build.recipes)
 
     @property
+    def is_native(self) -> bool:
+        return self.size == 1 and parse(loads(self.build.recipes[0]), Recipe).api == "native"
+
+    @property
     def grant(self) -> Grant:
         return self.streams[0].grant
 
@@ -320,7 +324,9 @@ class Lease:
             parse(results[::-1], list[tuple[str, list[int]]]),
             None if whole else self.journal.history(self.size),
             {index: dict(values) for index, values in self.attributes.items()},
-            {index: copy_of(seen.of(index, space)) for index in range(self.size)} if seen else {},
+            {index: copy_of(seen.of(index, space, self.is_native)) for index in range(self.size)}
+            if seen
+            else {},
         )
 
     def _remember_attribute(self, message: Message, results: list[Any]) -> None:
@@ -406,7 +412,8 @@ class Lease:
 
     def reseed(self) -> None:
         """A native vector env that is built anew must not repeat the episodes that its seed gave before."""
-        if self.size == 1 and (recipe := parse(loads(self.build.recipes[0]), Recipe)).api == "native":
+        if self.is_native:
+            recipe = parse(loads(self.build.recipes[0]), Recipe)
             kwargs = recipe.kwargs | {"seed": crc32(self.build.recipes[0]) >> 2}
             self.build = replace(self.build, recipes=[dumps(fields(replace(recipe, kwargs=kwargs)))])
 

@@ -40,7 +40,7 @@ class Op:
     HAS = 15
     SET = 16
     SPACE = 17
-    RESTORE = 18
+    LOAD_CHECKPOINTS = 18
     REPLAY = 19
     LOSE = 20
     CONTINUE = 21
@@ -137,7 +137,7 @@ class Build(Struct, frozen=True):
     timeout: float = 600.0  # for each constructor
     autoreset: Autoreset = "Disabled"
     track: bool = False  # report checkpoints and digests
-    vacant: bool = False  # the envs wait for a RESTORE, LOSE or CONTINUE
+    vacant: bool = False  # the envs wait for LOAD_CHECKPOINTS, LOSE or CONTINUE
     journal_bytes: int = JOURNAL_BYTES  # of the holder's journal
     versions: dict[str, str] = {}  # of the simulator, which every further build must have too
     copy: bool = False  # they are rebuilt from another env's history, and must not write where that one does

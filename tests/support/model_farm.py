@@ -84,7 +84,7 @@ class Worker:
                 if snapshot:
                     self._snapshot_for_replay()
                 return [(self._describe(), None)] if describe else []
-            case Op.RESTORE, states:
+            case Op.LOAD_CHECKPOINTS, states:
                 self.envs |= {index: _restored(state) for index, state in states.items()}
             case Op.KEEP_SNAPSHOTS, names:
                 self.farm.end_replay_snapshots(but=names)

@@ -98,6 +98,15 @@ class Watch:
         self._settled: set[tuple[Any, ...]] = set()  # opens that would tell nothing new
         self.forget()
 
+    def before_building(self, given: bytes) -> None:
+        self.given = given
+
+    def after_building(self) -> None:
+        self.built = True
+
+    def become_rebuilt(self) -> None:
+        self.role = Role.REBUILT
+
     def forget(self) -> None:
         """The envs have been closed."""
         self.built = False
