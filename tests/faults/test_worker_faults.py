@@ -201,7 +201,7 @@ def test_raise_in_a_vector_names_the_env_and_a_reset_mends_it(box):
 @pytest.mark.slow
 def test_a_native_vector_env_is_truncated_whole_and_goes_on(box):
     with farm_client.make_vec(
-        "CartPole-v1", 4, box.address, native=True, envs_per_worker=4, on_crash="replay"
+        "CartPole-v1", 4, box.address, native=True, envs_per_worker=4, on_crash="truncate"
     ) as envs:
         last, _ = envs.reset()
         box.kill_worker(wait=True)
