@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import farm_client
 from farm.worker.config import Config
-from farm.worker.policies import Memory, PolicyStore, sessions
+from farm.worker.policies import Memory, PolicyStore, models
 from farm_client.policies.policy import Policy
 from harness import assert_same
 from policy_tools import actor_of, assert_close, batch_of, seeded
@@ -78,7 +78,9 @@ def assert_acts_as(actor, agent, count):
 
 def test_each_pack_has_the_current_weights_and_the_worker_keeps_its_session(exported, monkeypatch):
     (agent, policy), store, loaded = exported, PolicyStore(Config()), []
-    monkeypatch.setattr(sessions, "load", lambda *args, load=sessions.load: loaded.append(1) or load(*args))
+    monkeypatch.setattr(
+        models, "load_session", lambda *args, load=models.load_session: loaded.append(1) or load(*args)
+    )
     earlier = []
     for _ in range(3):
         recipe, parts = policy.pack()

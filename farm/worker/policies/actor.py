@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from farm.worker.policies.distributions import Sampler, numbers, shaped
-from farm.worker.policies.memory import Array, Memory
-from farm.worker.policies.randomness import Noise
+from farm.worker.policies.memory import Array, Memory, Noise
 
 Outputs = tuple[list[Any], dict[str, Any], list[Any]]  # the leading ones, the further ones, the next state
 _UNUSABLE = (ValueError, TypeError, LookupError)

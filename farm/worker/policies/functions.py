@@ -13,8 +13,7 @@ from typing import Any
 from gymnasium import spaces
 
 from farm.worker.policies.actor import Outputs
-from farm.worker.policies.memory import Array
-from farm.worker.policies.randomness import Noise
+from farm.worker.policies.memory import Array, Noise
 from farm_client.pickling.by_value import Brought
 from farm_client.protocol import batches
 from farm_client.protocol.policies import Distribution, named_outputs, state_arrays, without_state

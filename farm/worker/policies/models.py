@@ -11,6 +11,7 @@ from gymnasium import spaces
 from farm.worker.policies.actor import Outputs
 from farm.worker.policies.memory import Array
 from farm_client.protocol import batches, limits
+from farm_client.protocol.errors import NotAllowed
 from farm_client.protocol.policies import (
     EXTRA,
     LEADING_OUTPUTS,
@@ -18,9 +19,13 @@ from farm_client.protocol.policies import (
     STATE_IN,
     STATE_OUT,
     Distribution,
+    find_all,
+    names_files,
 )
+from farm_client.support.extras import needed
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
+_STANDARD_DOMAINS = {"", "ai.onnx", "ai.onnx.ml"}
 
 
 class _Feed(NamedTuple):
@@ -181,3 +186,31 @@ def _zeros(value: Any) -> Array:
     state = np.broadcast_to(np.zeros((), _dtype(value)), value.shape[1:])
     limits.check("The size of a recurrent state in bytes", state.nbytes, limits.MESSAGE_BYTES, "Shrink it.")
     return state
+
+
+def load_session(data: bytes, name: str) -> Any:
+    """An `onnxruntime.InferenceSession` for a client's model, which may compute and do nothing else."""
+    with needed("onnx"):
+        import onnx
+
+        from farm_client.policies.onnx_graphs import open_session
+
+        _check_allowed(onnx.load_from_string(data), name)
+        return open_session(data)
+
+
+def _check_allowed(model: Any, name: str) -> None:
+    if names_files(model):
+        raise NotAllowed(
+            f"The policy {name!r} names external data, and a model may not read the farm's files. "
+            "Save it with its weights inside."
+        )
+    own = {(function.domain, function.name) for function in model.functions}
+    for node in find_all(model, "NodeProto"):
+        operator = node.domain, node.op_type
+        # The runtime prefers its own operator to a model's function of the same name.
+        if node.domain not in _STANDARD_DOMAINS and (operator not in own or node.domain.startswith("com.")):
+            raise NotAllowed(
+                f"The policy {name!r} uses the custom operator {'.'.join(operator)!r}. "
+                "Export it with ONNX's standard operators only."
+            )

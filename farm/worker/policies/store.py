@@ -10,11 +10,11 @@ from gymnasium.spaces import Space
 
 from farm.worker import permissions
 from farm.worker.config import Config
-from farm.worker.policies import randomness, sessions
+from farm.worker.policies import models
 from farm.worker.policies.actor import Actor, PolicyError, Runner
 from farm.worker.policies.distributions import sampler
 from farm.worker.policies.functions import FunctionRunner
-from farm.worker.policies.models import ModelRunner
+from farm.worker.policies.memory import globals_kept
 from farm_client.protocol import batches, values
 from farm_client.protocol.errors import FarmError, NotAllowed, ProtocolError
 from farm_client.protocol.policies import PolicyRecipe, digest
@@ -70,7 +70,7 @@ class PolicyStore:
     def _function(self, recipe: PolicyRecipe, actions: Space[Any]) -> FunctionRunner:
         what = f"the policy {recipe.name!r}"
         try:
-            with randomness.globals_kept(self._owns_globals):  # an import may draw
+            with globals_kept(self._owns_globals):  # an import may draw
                 loaded = permissions.unpickle(self._config, self._parts[recipe.model], recipe.python, what)
         except NotAllowed as error:  # its remedies are for envs
             cause = str(error).partition(". ")[0]
@@ -89,5 +89,5 @@ class PolicyStore:
         ):
             raise ProtocolError(f"The weights of the policy {recipe.name!r} must be arrays of numbers.")
         if recipe.model not in self._sessions:
-            self._sessions[recipe.model] = sessions.load(self._parts[recipe.model], recipe.name)
-        return ModelRunner(self._sessions[recipe.model], weights, recipe.distribution, observations)
+            self._sessions[recipe.model] = models.load_session(self._parts[recipe.model], recipe.name)
+        return models.ModelRunner(self._sessions[recipe.model], weights, recipe.distribution, observations)

@@ -78,6 +78,7 @@ class EnvGroup(abc.ABC):
     # The first env alone, for a holder of one
 
     def reset_one(self, seed: Any, options: Any) -> list[Step]:
+        """The env judges the seed, and raises what it would raise locally."""
         resets = self.each(lambda env: self._reset(env, seed, options), self.present([0]))
         if not self.envs[0].carryover.exact:
             self.note_spaces()

@@ -121,11 +121,6 @@ def _resume(built: BuiltEnvs, describe: bool, snapshot: bool) -> list[Any]:
 # Stepping
 
 
-def _reset(group: EnvGroup, seed: Any, options: Any) -> list[Step]:
-    """The env judges the seed, and raises what it would raise locally."""
-    return group.reset_one(seed, options)
-
-
 def _step_many(group: EnvGroup, actions: list[Any]) -> list[Step]:
     """If a step raises, those before it are the results, and its failure is in the notes."""
     steps = []
@@ -280,7 +275,7 @@ def _as_it_is(built: BuiltEnvs, reply: Outgoing) -> Outgoing:
 
 # Those that need only the lease's envs. A replay can run no others.
 ON_GROUP: dict[int, Request] = {
-    Op.RESET: _request(_reset, EnvGroup.reply_with_resets, by_name=True),
+    Op.RESET: _request(EnvGroup.reset_one, EnvGroup.reply_with_resets, by_name=True),
     Op.STEP: Request(decode_action, EnvGroup.step_one, EnvGroup.reply_with_step),
     Op.STEP_MANY: Request(_reader(list), _step_many, EnvGroup.reply_with_steps),
     Op.RESET_BATCH: _request(_reset_batch, _rows),

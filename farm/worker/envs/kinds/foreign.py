@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from farm.worker.envs.event_loop import awaited
-from farm.worker.envs.kinds.interface import Simulator
+from farm.worker.envs.kinds.interface import Env, Simulator
 from farm_client.pickling.annotations import signature
 
 
@@ -49,6 +49,13 @@ class Foreign(gymnasium.Env[Any, Any]):
             return True
         return False
 
+    def check_playable(self) -> None:
+        """As `Simulator.check_playable`."""
+
+    def seed_warning(self) -> str | None:
+        """For the holder, if the seed of a reset cannot reach the object."""
+        return None
+
     def close(self) -> None:
         if hasattr(self._outer, "close"):
             awaited(self._outer.close())
@@ -69,11 +76,21 @@ class Foreign(gymnasium.Env[Any, Any]):
 
 
 class ForeignSimulator(Simulator):
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._foreign = cast(Foreign, env.unwrapped)
+
+    def check_playable(self) -> None:
+        self._foreign.check_playable()
+
+    def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
+        return None if seed is None else self._foreign.seed_warning()
+
     def as_made(self) -> Any:
         return self.env._outer if isinstance(self.env, Foreign) else self.env
 
     def draw(self) -> Any:
-        return self._force_rgb(cast(Foreign, self.env.unwrapped)._core)
+        return self._force_rgb(self._foreign._core)
 
 
 def parameters(method: Any) -> set[str]:

@@ -177,8 +177,6 @@ class Unplayable(Game):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         raise UnknownEnv(_UNPLAYABLE)
 
-
-class UnplayableSimulator(ForeignSimulator):
     def check_playable(self) -> None:
         raise UnknownEnv(_UNPLAYABLE)
 

@@ -6,7 +6,7 @@ import functools
 import reprlib
 import sys
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -16,7 +16,7 @@ from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncat
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds import actions
 from farm.worker.envs.kinds.agents import Unspecified
-from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator, parameters
+from farm.worker.envs.kinds.foreign import Foreign, parameters
 
 
 def registered(env_id: str) -> Callable[..., Any] | None:
@@ -65,7 +65,7 @@ class OldEnv(Foreign):
             kwargs["return_info"] = True
         if seed is not None and self._reset_takes_seed():
             kwargs["seed"] = seed
-        elif seed is not None and self.can_be_seeded():
+        elif seed is not None and not self.seed_warning():
             awaited(self._outer.seed(seed))
         result = awaited(self._outer.reset(**kwargs))
         self._follow_spaces()
@@ -91,8 +91,10 @@ class OldEnv(Foreign):
         takes_mode = "mode" in self._takes("render")
         return self._outer.render(mode=self.render_mode) if takes_mode else self._outer.render()
 
-    def can_be_seeded(self) -> bool:
-        return self._reset_takes_seed() or callable(getattr(self._outer, "seed", None))
+    def seed_warning(self) -> str | None:
+        if self._reset_takes_seed() or callable(getattr(self._outer, "seed", None)):
+            return None
+        return "the seed has no effect, since the env's reset takes none. Give the env a seed method."
 
     def _follow_spaces(self) -> None:
         """Converts each space that the env has replaced."""
@@ -118,13 +120,6 @@ class OldEnv(Foreign):
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             return False
         return not (isinstance(self.observation_space, spaces.Tuple) and result in self.observation_space)
-
-
-class OldSimulator(ForeignSimulator):
-    def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
-        if seed is None or cast(OldEnv, self.env.unwrapped).can_be_seeded():
-            return None
-        return "the seed has no effect, since the env's reset takes none. Give the env a seed method."
 
 
 def _successor(before: spaces.Space[Any], own: Any) -> spaces.Space[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds import actions
 from farm.worker.envs.kinds.agents import Unspecified
-from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator, parameters
+from farm.worker.envs.kinds.foreign import Foreign, parameters
 from farm_client.protocol.records import as_dict, is_record_class
 
 _SERVER = "openenv.core.env_server"
@@ -37,7 +37,7 @@ class OpenEnv(Foreign):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
-        seeded = {"seed": seed} if seed is not None and self.can_be_seeded() else {}
+        seeded = {"seed": seed} if seed is not None and not self.seed_warning() else {}
         observation, *_, info = self._as_step(awaited(self._reset(**(options or {}) | seeded)))
         return observation, info
 
@@ -55,8 +55,10 @@ class OpenEnv(Foreign):
         finally:
             super().close()
 
-    def can_be_seeded(self) -> bool:
-        return bool(parameters(self._reset) & {"seed", "**"})
+    def seed_warning(self) -> str | None:
+        if parameters(self._reset) & {"seed", "**"}:
+            return None
+        return "the seed has no effect, since the env's reset takes none. Give it a `seed` parameter."
 
     def _method(self, name: str) -> Callable[..., Any]:
         """The async form, where the env has its own. The inherited one would block the loop."""
@@ -88,10 +90,3 @@ class OpenEnv(Foreign):
         observation = {name: value for name, value in fields.items() if name not in ("reward", "done")}
         reward = 0.0 if result.reward is None else result.reward
         return observation, reward, result.done, False, dict(fields.get("metadata") or {})
-
-
-class OpenEnvSimulator(ForeignSimulator):
-    def ignored_in_reset(self, seed: int | None, options: Any) -> str | None:
-        if seed is None or typing.cast(OpenEnv, self.env.unwrapped).can_be_seeded():
-            return None
-        return "the seed has no effect, since the env's reset takes none. Give it a `seed` parameter."

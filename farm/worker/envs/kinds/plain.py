@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -14,18 +13,12 @@ from farm.worker.config import Config
 from farm.worker.envs import known, registry
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds import agents, games, old_gym, openenv
+from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator, parameters
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.monitor import Monitor
-from farm_client.pickling.annotations import signature
 from farm_client.protocol import names
 from farm_client.protocol.errors import UnknownEnv
 from farm_client.protocol.messages import WrapperRecipe
-
-_SIMULATORS: dict[type, type[Simulator]] = {
-    games.Unplayable: games.UnplayableSimulator,
-    old_gym.OldEnv: old_gym.OldSimulator,
-    openenv.OpenEnv: openenv.OpenEnvSimulator,
-}
 
 
 def find(config: Config, name: str) -> Source:
@@ -53,34 +46,36 @@ def wrapper(config: Config, recipe: WrapperRecipe, python: str | None) -> Wrappe
     return lambda env: kind(env, *recipe.args, **recipe.kwargs)
 
 
-def _make(source: Source, kwargs: dict[str, Any]) -> tuple[Env, type[Simulator]]:
-    """The env without the holder's wrappers, and the class that knows its API."""
+def _make(source: Source, kwargs: dict[str, Any]) -> Env:
+    """The env without the holder's wrappers."""
     if isinstance(source, str):
-        return wrapped(gymnasium.make(source, **kwargs), [agents.ordinary]), Simulator
+        return wrapped(gymnasium.make(source, **kwargs), [agents.ordinary])
     limit = kwargs.pop("max_episode_steps", None)
     # The old API takes the mode in `render`, and not in the constructor.
-    mode, taken = kwargs.get("render_mode"), _takes(source, "render_mode")
+    mode, taken = kwargs.get("render_mode"), bool(parameters(source) & {"render_mode", "**"})
     if not taken:
         kwargs.pop("render_mode", None)
     made = awaited(source(**kwargs))
     env = wrapped(made, [functools.partial(_as_gymnasium, render_mode=mode, taken=taken)])
-    simulator = _SIMULATORS.get(type(env), Simulator)
-    return env if limit in (None, -1) else gymnasium.wrappers.TimeLimit(env, limit), simulator
+    return env if limit in (None, -1) else gymnasium.wrappers.TimeLimit(env, limit)
+
+
+def _simulator(env: Env, wrappers: list[Wrapper]) -> Simulator:
+    env = wrapped(env, wrappers)
+    return ForeignSimulator(env) if isinstance(env.unwrapped, Foreign) else Simulator(env)
 
 
 def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:
-    env, simulator = _make(source, kwargs)
-    return simulator(wrapped(env, wrappers))
+    return _simulator(_make(source, kwargs), wrappers)
 
 
 def _build_for_sb3(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:
     """Stable-Baselines3 makes an id ready for video, if the env takes a render mode."""
-    made = None
+    env = None
     if isinstance(source, str) and "render_mode" not in kwargs:
         with contextlib.suppress(TypeError):
-            made = _make(source, kwargs | {"render_mode": "rgb_array"})
-    env, simulator = made or _make(source, kwargs)
-    return simulator(wrapped(env, [*wrappers, _list_wrappers]))
+            env = _make(source, kwargs | {"render_mode": "rgb_array"})
+    return _simulator(_make(source, kwargs) if env is None else env, [*wrappers, _list_wrappers])
 
 
 def _list_wrappers(env: Env) -> Env:
@@ -88,16 +83,6 @@ def _list_wrappers(env: Env) -> Env:
     classes = {names.of_class(base) for kind in known.wrapper_classes(env) for base in kind.__mro__}
     setattr(env, names.WRAPPER_CLASSES, classes)
     return env
-
-
-def _takes(factory: Callable[..., Any], name: str) -> bool:
-    try:
-        signature(factory).bind_partial(**{name: None})
-    except TypeError:
-        return False
-    except ValueError:  # it has no signature, as in an extension module
-        pass
-    return True
 
 
 def _as_gymnasium(env: Any, render_mode: str | None, taken: bool) -> Env:
