@@ -30,10 +30,11 @@ from farm_client.protocol.errors import (
 )
 from farm_client.protocol.spaces import CustomSpace
 from farm_client.protocol.values import Opaque
+from farm_client.rollout import Rollout
+from farm_client.segments import Segment
 from farm_client.snapshot import Snapshot, resume
 from farm_client.vector import RemoteVectorEnv, make_vec
-from farm_client.vector.rollouts import PendingRollout, Rollout
-from farm_client.vector.segments import Segment
+from farm_client.vector.rollouts import PendingRollout
 
 __all__ = [
     "AuthError",

@@ -20,8 +20,8 @@ from farm_client.core.options import positive
 from farm_client.policies.policy import Policy
 from farm_client.protocol import batches
 from farm_client.protocol.errors import FarmError
+from farm_client.segments import Cutter, Segment, read_choice
 from farm_client.vector import RemoteVectorEnv, Seed
-from farm_client.vector.segments import Cutter, Segment, read_choice
 
 log = logging.getLogger("farm_client")
 

@@ -14,9 +14,9 @@ from farm_client.policies.policy import Policy
 from farm_client.protocol import batches
 from farm_client.protocol.errors import EnvCrashed
 from farm_client.protocol.infos import Array
+from farm_client.segments import read_choice
 from farm_client.support import progress
 from farm_client.vector import RemoteVectorEnv
-from farm_client.vector.segments import read_choice
 
 _STEPS = 200  # in one rollout. An env whose episode ends sooner waits for its next seed that long at most
 _ATTEMPTS = 3

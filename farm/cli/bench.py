@@ -13,19 +13,21 @@ from typing import Any
 import click
 import gymnasium
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
 import farm_client
 from farm.cli import trial
-from farm.cli.random_policies import random_policies
-from farm_client import FarmError, FarmFull, RemoteEnv, RemoteVectorEnv
-from farm_client.protocol import values
+from farm_client import FarmError, FarmFull, Policy, RemoteEnv, RemoteVectorEnv
+from farm_client.protocol import batches, values
 from farm_client.protocol.text import printable
 
 _ROW = "{:<52}{:>12}{:>10}{:>10}{:>10}{:>12}"
 _ROLLOUT_STEPS, _ROLLOUT_SECONDS, _ROLLOUT_BYTES = 128, 5.0, 32 << 20  # a rollout stays within all three
 
 Stepper = tuple[Callable[[], object], int]  # one call, and how many env steps it makes
+_DRAWN = 101
+_NAME = "random actions"
 
 
 @dataclass(frozen=True)
@@ -206,3 +208,38 @@ def _traffic(env: object) -> int:
 def _show(label: str, result: _Result) -> None:
     size = "" if result.bytes_per_step is None else f"{result.bytes_per_step:,.0f}"
     click.echo(_ROW.format(label, f"{result.rate:,.0f}", *(f"{ms:.3f}" for ms in result.milliseconds), size))
+
+
+def random_policies(space: Space[Any]) -> Iterator[Policy]:
+    """One for a farm that allows code, and one for a farm with the onnx extra.
+
+    The state of each is the number of the env's step in its episode, which picks the action.
+    """
+    drawn = batch_space(space, _DRAWN).sample()
+
+    def play(observations: Any, step: Any) -> Any:
+        return batches.take(space, drawn, step % _DRAWN), step + 1
+
+    yield Policy(play, state=np.zeros((), np.int64), name=_NAME)
+    if isinstance(drawn, np.ndarray):
+        with contextlib.suppress(ImportError):
+            yield Policy.from_onnx(_as_onnx(drawn), name=_NAME)
+
+
+def _as_onnx(drawn: np.ndarray[Any, Any]) -> bytes:
+    from onnx import TensorProto, helper, numpy_helper
+
+    constants = {"drawn": drawn, "count": np.array(_DRAWN, np.int64), "one": np.array(1, np.int64)}
+    graph = helper.make_graph(
+        [
+            helper.make_node("Mod", ["state_in", "count"], ["row"]),
+            helper.make_node("Gather", ["drawn", "row"], ["actions"]),
+            helper.make_node("Add", ["state_in", "one"], ["state_out"]),
+        ],
+        _NAME,
+        [helper.make_tensor_value_info("state_in", TensorProto.INT64, ["rows"])],
+        [helper.make_empty_tensor_value_info(name) for name in ("actions", "state_out")],
+        [numpy_helper.from_array(array, name) for name, array in constants.items()],
+    )
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    return bytes(model.SerializeToString())

@@ -30,11 +30,12 @@ from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
 from farm_client.protocol.infos import Array
 from farm_client.protocol.transitions import Joiner, Steps
+from farm_client.rollout import Rollout
 from farm_client.snapshot import Copyable, generators_of, set_generators
 from farm_client.spec import without_token
 from farm_client.vector import packing
 from farm_client.vector.first_ready import FirstReady
-from farm_client.vector.rollouts import Packed, PendingRollout, Rollout, Rollouts
+from farm_client.vector.rollouts import Packed, PendingRollout, Rollouts
 from farm_client.vector.selection import Selection as Selection
 from farm_client.vector.shard import Shard
 

@@ -50,6 +50,9 @@ def values(address):
         farm_client.collect(envs, lambda _: np.ones(1, np.int64), n_steps=3, seed=0) as segments,
     ):
         saved["segment"] = next(segments)
+    with farm_client.make_vec("CartPole-v1", 1, address) as envs:
+        envs.reset(seed=0)
+        saved["rollout"] = envs.rollout(farm_client.Policy(lambda rows: np.ones(len(rows), np.int64)), 3)
     return {name: pickle.dumps(value) for name, value in saved.items()}
 
 

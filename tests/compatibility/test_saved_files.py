@@ -225,6 +225,12 @@ def test_a_pickled_segment_keeps_its_steps(values):
     assert (segment.terminated, segment.truncated) == (False, False)
 
 
+def test_a_pickled_rollout_keeps_its_steps(values):
+    rollout, segment = pickle.loads(values["rollout"]), pickle.loads(values["segment"])
+    assert (type(rollout), len(rollout), rollout.infos) == (farm_client.Rollout, 3, [{}] * 3)
+    assert_same(rollout.observations[:, 0], segment.observations)
+
+
 def test_a_pickled_env_error_is_still_the_original_kind(values):
     error = pickle.loads(values["error"])
     assert isinstance(error, farm_client.EnvError)

@@ -14,7 +14,7 @@ import numpy.typing as npt
 import pydantic
 import pytest
 
-from farm.cli.comparison import Comparison
+from farm.cli.check import Comparison
 from farm.worker.envs.kinds import actions
 from farm.worker.envs.stand_ins import with_stand_ins
 from farm_client import Opaque

@@ -24,7 +24,7 @@ from farm.daemon.processes.connections import Connections
 from farm.daemon.settings import Settings
 from farm.daemon.state import write_private
 from farm.worker.config import SECRET_VARIABLES, THREAD_VARIABLES, Assignment
-from farm.worker.process import command_line, control_socket, files, oom_score, status_block
+from farm.worker.process import command_line, control_socket, files, proc, status_block
 from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
 
@@ -195,7 +195,7 @@ class Process:
             on_error.callback(os.close, ours)
             process = cls(folder, ours, assignment)
             process.status.memory_limit = assignment.config.worker_memory or 0
-            process.status.oom_score = oom_score.read()
+            process.status.oom_score = proc.oom_score()
             control = lent.enter_context(control_socket.listen(str(folder)))
             process._child = launch(settings, folder, assignment.slot, theirs, control)
             on_error.pop_all()

@@ -42,11 +42,10 @@ from farm.daemon.processes import connections, process
 from farm.daemon.processes.enforcer import Enforcer
 from farm.daemon.processes.leftovers import KEPT_FOLDERS, Leftovers
 from farm.daemon.processes.process import Launcher, Process
-from farm.daemon.processes.readiness import Readiness
+from farm.daemon.processes.readiness import Readiness, Trials
 from farm.daemon.processes.sharing import Sharing
 from farm.daemon.processes.snapshots import SnapshotFolders
 from farm.daemon.processes.starter import FORK_ATTEMPTS, Starter
-from farm.daemon.processes.trial import Trials
 from farm.daemon.settings import Settings
 from farm.daemon.state import StateDir
 from farm.worker.config import Assignment

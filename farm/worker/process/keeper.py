@@ -12,7 +12,7 @@ import signal
 import sys
 from time import monotonic
 
-from farm.worker.process import command_line, files, memory, oom_score, proc, status_block
+from farm.worker.process import command_line, files, memory, proc, status_block
 
 LOG_BYTES = 1 << 20  # each of two files
 _LOW_BYTES, _LOW_LOG_BYTES = 2 << 20, 32 << 10  # logs leave the last of the disk to new workers
@@ -66,7 +66,7 @@ class Keeper:
         self._daemon_listens = True
         self._wanted_at = monotonic()  # when there last was a daemon or a holder
 
-        oom_score.write(self._status.oom_score)  # a snapshot has passed on a worker's
+        proc.set_oom_score(self._status.oom_score)  # a snapshot has passed on a worker's
         os.set_blocking(output, False)
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -245,7 +245,7 @@ def fork_worker(
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != keeper:
         os._exit(1)
-    oom_score.write(oom_score.FIRST)
+    proc.set_oom_score(proc.KILLED_FIRST)
     os.setpgid(0, 0)  # an env that signals its own group must not hit the keeper
     for fd in outputs:
         os.dup2(into, fd, os.get_inheritable(fd))

@@ -1,4 +1,4 @@
-"""Reads what /proc says about processes. The keeper imports this file too."""
+"""What /proc says about processes, and their OOM scores. The keeper imports this file too."""
 
 import contextlib
 import os
@@ -8,6 +8,8 @@ PARENT, MINOR_FAULTS, MAJOR_FAULTS, RSS, EXIT_SIGNAL, ARG_START, ARG_END = 1, 7,
 
 # Some kernels are built without these files.
 LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+KILLED_FIRST = 1000  # the highest OOM score
+_OOM_SCORE = "/proc/self/oom_score_adj"
 
 
 def read(path: str) -> bytes:
@@ -62,3 +64,20 @@ def children(pid: int) -> list[int]:
     except (FileNotFoundError, ProcessLookupError):
         return []
     return [int(child) for thread in threads for child in read(f"{pid}/task/{thread}/children").split()]
+
+
+def oom_score() -> int:
+    try:
+        with open(_OOM_SCORE, "rb") as file:
+            return int(file.read())
+    except OSError:
+        return 0
+
+
+def set_oom_score(score: int) -> None:
+    """Any process may raise its own, and lower it again as far as the last that a privileged one had set."""
+    try:
+        with open(_OOM_SCORE, "wb", buffering=0) as file:
+            file.write(b"%d" % score)
+    except OSError:
+        pass  # among equal scores the kernel takes the largest process, which a keeper is not

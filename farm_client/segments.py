@@ -14,7 +14,7 @@ from farm_client.protocol import batches
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.transitions import Steps
-from farm_client.vector.rollouts import Rollout
+from farm_client.rollout import Rollout
 
 
 @dataclass(frozen=True, slots=True, eq=False)
