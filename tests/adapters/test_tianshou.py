@@ -162,8 +162,10 @@ def test_attributes_are_read_and_set_under_the_wrappers(pair):
     play_subsets(both, 150)
     with pytest.raises(AttributeError, match="wings"):
         remote.get_env_attr("wings")
+    alike(both, "set_env_attr", "wings", 2)
+    assert alike(both, "get_env_attr", "wings") == [2] * 3
     with pytest.raises(NotAllowed, match="--allow-code"):
-        remote.set_env_attr("wings", 2)
+        remote.set_env_attr("_wings", 2)
 
 
 def test_a_new_attribute_reaches_the_env_and_frames_come_back(pair):

@@ -72,13 +72,13 @@ BREAKS = [
     ("farm/locks.py", '"FARM_LOCK_DIR"', '"FARM_LOCKS"', "the variable FARM_LOCK_DIR is used"),
     ("farm/daemon/web/site.py", '"/healthz":', '"/health":', "GET /healthz answers 200 text/plain"),
     ("farm/daemon/web/metrics.py", '"farm_leases"', '"farm_held"', "the metric farm_leases{} is a gauge"),
-    ("farm/daemon/rpc/farm.py", "def drain", "def retire", "Pyro5 drain exists"),
-    ("farm/daemon/rpc/farm.py", "keep_workers", "keep", "Pyro5 stop takes keep_workers by keyword"),
-    ("farm/daemon/rpc/status.py", '"age":', '"lived":', "status() has .workers[].age"),
+    ("farm/daemon/farm.py", "def drain", "def retire", "Pyro5 drain exists"),
+    ("farm/daemon/farm.py", "keep_workers", "keep", "Pyro5 stop takes keep_workers by keyword"),
+    ("farm/daemon/status.py", '"age":', '"lived":', "status() has .workers[].age"),
 ]
 HARMLESS = [
-    ("farm_client/vector/__init__.py", "start_step", "begin_step"),
-    ("farm_client/vector/__init__.py", "description", "about"),
+    ("farm_client/vector.py", "start_step", "begin_step"),
+    ("farm_client/vector.py", "description", "about"),
 ]
 
 

@@ -15,6 +15,7 @@ from Pyro5.errors import ConnectionClosedError
 import farm_client
 from farm.worker.process import status_block
 from farm_client import EnvTimeout, FarmUnavailable
+from farm_client.protocol import VERSION
 from harness import assert_same, is_alive, play_alike, run_farm, wait_until
 from sims import Walk
 
@@ -70,7 +71,8 @@ def test_acquire_and_release_wait_for_the_next_daemon_within_their_deadlines(ser
 @pytest.mark.slow
 def test_a_retried_acquire_takes_one_lease_also_across_a_restart(serve):
     box = serve()
-    request = {"env": "CartPole-v1", "count": 1, "key": "k", "holder": "test", "timeout": 5, "protocol": 1}
+    request = {"env": "CartPole-v1", "count": 1, "key": "k", "holder": "test", "timeout": 5}
+    request["protocol"] = VERSION
     (first,) = box.call("lease", **request)
     box.kill()
     box.start()

@@ -377,11 +377,9 @@ def test_snapshots_and_named_tokens_are_shown_where_a_farm_has_them(page, box):
         ]
         expect(page.locator("#tokens li")).to_have_text(uses)
         expect(row_of(page, box, env.lease_id).get_by_role("cell", name="vision", exact=True)).to_be_visible()
-        for change in (statuses.unshared, statuses.older):
-            visit(page, box, change)
-            row_of(page, box, env.lease_id)
-            assert "token" not in page.locator("main").inner_text().lower()
-        expect(page.locator("#forking")).to_be_empty()
+        visit(page, box, statuses.unshared)
+        row_of(page, box, env.lease_id)
+        assert "token" not in page.locator("main").inner_text().lower()
         expect(page.locator("#health")).to_contain_text("up")
 
 

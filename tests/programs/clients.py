@@ -14,9 +14,9 @@ import farm_client
 from programs import simulators, twins
 
 ENVS = {
-    "walk": ("Walk-v0", {}),
-    "remembering": ("Walk-v0", {"remembers": True}),
-    "wide": ("Walk-v0", {"width": 2000}),
+    "walk": ("Wander-v0", {}),
+    "remembering": ("Wander-v0", {"remembers": True}),
+    "wide": ("Wander-v0", {"width": 2000}),
     "cartpole": ("CartPole-v1", {}),
 }
 

@@ -37,7 +37,7 @@ class Walk(gymnasium.Env):
         return observation
 
 
-gymnasium.register("Walk-v0", Walk)
+gymnasium.register("Wander-v0", Walk)
 
 
 def make_game():

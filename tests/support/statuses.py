@@ -1,6 +1,5 @@
 """Statuses of farms that a test cannot afford to run, made from a real one's."""
 
-NEWER_FIELDS = ("snapshots", "max_snapshots", "replay_snapshots", "start_method", "tokens")
 TOKENS = [
     {"name": "", "workers": 0, "snapshots": 0, "waiting": 0, "max_workers": None},
     {"name": "vision", "workers": 1, "snapshots": 2, "waiting": 3, "max_workers": 4},
@@ -28,8 +27,3 @@ def shared(status):
 
 def unshared(status):
     return status | {"tokens": TOKENS[:1]}
-
-
-def older(status):
-    workers = [{name: one[name] for name in one if name != "token"} for one in status["workers"]]
-    return {name: status[name] for name in status if name not in NEWER_FIELDS} | {"workers": workers}

@@ -8,9 +8,9 @@ const isShared = (farm) => farm.tokens.some((token) => token.name);
 
 function showOverview(farm) {
   const forking = [
-    "snapshots" in farm && `${whole(farm.snapshots)} of ${counted(farm.max_snapshots, "snapshot")}`,
+    `${whole(farm.snapshots)} of ${counted(farm.max_snapshots, "snapshot")}`,
     farm.replay_snapshots && `${whole(farm.replay_snapshots)} more for replays`,
-    farm.start_method && `workers start by ${farm.start_method}`,
+    `workers start by ${farm.start_method}`,
   ];
   fill(document, {
     "#address": farm.address,

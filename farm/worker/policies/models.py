@@ -43,8 +43,11 @@ class ModelRunner:
     ) -> None:
         inputs = session.get_inputs()
         free = [one for one in inputs if one.name not in weights]
-        # A sole input, or one that is named after a part of the observation, is that whatever its name.
-        parts = _paths(space).keys() | ({free[0].name} if len(free) == 1 else set())
+        # An input that is named after a part of the observation is that, and so is a sole one that no output
+        # feeds back.
+        outputs = {one.name for one in session.get_outputs()}
+        sole = {one.name for one in free if len(free) == 1 and _state_output(one.name) not in outputs}
+        parts = _paths(space).keys() | sole
         stateful = [one for one in inputs if one.name.startswith(STATE_IN) and one.name not in parts]
         observed = [one for one in free if one.name in parts or not one.name.startswith(STATE_IN)]
         self._feeds = _feeds(observed, space)
@@ -155,10 +158,14 @@ def _feeds(inputs: list[Any], space: spaces.Space[Any]) -> list[_Feed]:
     return feeds
 
 
+def _state_output(state_input: str) -> str:
+    return STATE_OUT + state_input.removeprefix(STATE_IN)
+
+
 def _ordered_outputs(session: Any, state_inputs: list[str], distribution: Distribution) -> list[str]:
     """The model's outputs, with the next state last and in the order of its inputs."""
     names = [one.name for one in session.get_outputs()]
-    state = [STATE_OUT + name.removeprefix(STATE_IN) for name in state_inputs]
+    state = [_state_output(name) for name in state_inputs]
     if missing := [name for name in state if name not in names]:
         raise ValueError(f"it takes a recurrent state, but has no output {missing[0]!r}.")
     others = [name for name in names if name not in state]
