@@ -28,7 +28,7 @@ from farm.daemon.settings import CannotServe
 from farm.daemon.state import StateDir
 from farm.worker.config import close_matches
 from farm.worker.process import files, snapshot_files, status_block
-from farm_client.building import setting_up
+from farm_client.building import opening
 from farm_client.core.stream import NO_DEADLINE
 from farm_client.protocol.errors import FarmUnavailable
 from farm_client.protocol.text import printable
@@ -96,8 +96,8 @@ def local(
         except CannotServe as error:
             raise FarmUnavailable(f"The local farm did not start. {printable(str(error))}") from None
         if isolation == "process" and parsed["allow_code"]:
-            setting_up.note_embedded(url, True)
-            parts.callback(setting_up.note_embedded, url, False)
+            opening.note_embedded(url, True)
+            parts.callback(opening.note_embedded, url, False)
         return LocalFarm(url.replace("://", f"://{token}@", 1), parts.pop_all())
 
 

@@ -12,14 +12,15 @@ from gymnasium.envs.registration import EnvSpec
 
 from farm_client import pickling
 from farm_client.building import opening, recipes
-from farm_client.building.opening import FleetDriver
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike, WrapperLike
-from farm_client.core.lease import Call
+from farm_client.core import starting
+from farm_client.core.calls import Call
+from farm_client.core.fleet import Fleet
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
 from farm_client.farms import output
 from farm_client.farms.address import Addresses, without_tokens
-from farm_client.farms.fleet import Fleet
+from farm_client.farms.listing import AddressListing
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import EnvError, FarmError, LeaseLost, NotAllowed, ProtocolError
 from farm_client.protocol.messages import SPACES, Op
@@ -30,6 +31,8 @@ from farm_client.single import ReadValues, SingleEnv, contents, plain_seed, plan
 from farm_client.snapshot import Copyable, set_generators
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
 from farm_client.support.screen import Screen
+from farm_client.transport.driver import Driver
+from farm_client.transport.procedures import run
 
 T = TypeVar("T")
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
@@ -74,7 +77,7 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
 
     def __init__(
         self,
-        driver: FleetDriver,
+        driver: Driver,
         arguments: dict[str, Any],
         *,
         human: bool = False,
@@ -281,7 +284,7 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
             "A remote env cannot be pickled. Pass on a snapshot to `resume`, or its lease_id to `attach` to."
         )
 
-    def _inner(self) -> FleetDriver:
+    def _inner(self) -> Driver:
         return self._driver
 
     def _client_state(self) -> dict[str, Any]:
@@ -295,7 +298,7 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         opening.bind_spaces(self._driver)
 
     @classmethod
-    def _copy_around(cls, inner: FleetDriver, state: dict[str, Any]) -> RemoteEnv:
+    def _copy_around(cls, inner: Driver, state: dict[str, Any]) -> RemoteEnv:
         arguments = {"env": inner.leases[0].grant.env} | state["arguments"]
         env = cls(inner, arguments, human=state["human"], names=state["names"])
         env._np_random, env._np_random_seed = state["generator"]
@@ -388,6 +391,7 @@ def attach(
     The client that had it gets `LeaseLost`. The other arguments are as for `make`.
     """
     options = Options(call_timeout, acquire_timeout, compress=compress)
-    driver = opening.attach_lease(Fleet(address, token), lease_id, options)
-    arguments = {"env": driver.leases[0].grant.env, "address": without_tokens(address)}
-    return RemoteEnv(driver, arguments)
+    lease = run(starting.attach(Fleet(AddressListing(address, token)), lease_id, options))
+    return RemoteEnv(
+        opening.driver_for([lease]), {"env": lease.grant.env, "address": without_tokens(address)}
+    )

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from farm_client.building import recipes, setting_up
+from farm_client.building import opening, recipes
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike, WrapperLike
+from farm_client.core.fleet import Fleet
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options
 from farm_client.farms.address import Addresses, without_tokens
-from farm_client.farms.fleet import Fleet
 from farm_client.protocol.errors import EnvError, FarmError, ProtocolError
 from farm_client.protocol.messages import SPACES, Build
 from farm_client.protocol.spaces import share_generators
@@ -41,7 +41,7 @@ def plan_env(
     env_kwargs: dict[str, Any] | None,
     kwargs: dict[str, Any],
 ) -> Plan:
-    fleet, options = setting_up.reach(address, token, options, py_modules)
+    fleet, options = opening.reach(address, token, options, py_modules)
     wrappers = recipes.as_list(wrappers)
     remote_kwargs = (env_kwargs or {}) | kwargs
     human = remote_kwargs.get("render_mode") == "human"

@@ -13,19 +13,23 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from gymnasium.spaces import Space
 
-from farm_client.building import copies, setting_up
-from farm_client.building.opening import FleetDriver
+from farm_client.building import opening
+from farm_client.core import copying
+from farm_client.core.calls import Call
+from farm_client.core.effects import Procedure
+from farm_client.core.fleet import Fleet
 from farm_client.core.journal import Saved
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options, positive
-from farm_client.farms import snapshots
 from farm_client.farms.address import Addresses
-from farm_client.farms.fleet import Fleet
+from farm_client.farms.listing import AddressListing
 from farm_client.protocol.errors import SnapshotLost
 from farm_client.protocol.messages import Recipe, parse
 from farm_client.protocol.spaces import walk
 from farm_client.protocol.values import dumps, loads
 from farm_client.spec import with_known_tokens
+from farm_client.transport.driver import Driver
+from farm_client.transport.procedures import run
 
 T = TypeVar("T")
 C = TypeVar("C", bound="Copyable")
@@ -50,13 +54,13 @@ class Snapshot:
     def __init__(self, parts: list[Saved], options: Options, layers: list[Layer], fleet: Fleet) -> None:
         self._parts, self._options, self._layers = parts, options, layers
         self._fleet: Fleet | None = fleet
-        self._address = fleet.without_tokens()
+        self._address = fleet.listing.address
         self._closed = False
 
     def close(self) -> None:
         """Frees the state on the farm. Envs that were made from it go on. It never raises."""
         if not self._closed:
-            snapshots.close(self._reach(), copies.ids(self._parts))
+            run(self._free())
             self._closed = True
 
     def __enter__(self) -> Snapshot:
@@ -85,9 +89,12 @@ class Snapshot:
 
     def _reach(self, address: Addresses = None, token: str | None = None) -> Fleet:
         if address is None and token is None:
-            return self._fleet or Fleet(with_known_tokens(self._address))
+            return self._fleet or Fleet(AddressListing(with_known_tokens(self._address)))
         code = self._fleet.code if self._fleet else None
-        return Fleet(self._address if address is None else address, token, code)
+        return Fleet(AddressListing(self._address if address is None else address, token), code)
+
+    def _free(self) -> Procedure[None]:
+        return copying.free(self._reach().listing, copying.ids(self._parts))
 
     def _note_home(self, fleet: Fleet) -> None:
         """One that was unpickled can now be closed, with the token that has resumed it."""
@@ -119,14 +126,17 @@ class Snapshot:
         return parts
 
     def _copies(self, fleet: Fleet, count: int) -> list[Any]:
-        drivers = copies.start(fleet, self._open_parts(), setting_up.surrounded(fleet, self._options), count)
-        self._note_home(fleet)
-        made: list[Any] = drivers
+        parts, drivers = self._open_parts(), list[Driver]()
+        leases = run(copying.copy(fleet, parts, opening.surrounded(fleet, self._options), count))
         try:
+            self._note_home(fleet)
+            for at in range(0, len(leases), len(parts)):
+                drivers.append(opening.driver_for(leases[at : at + len(parts)]))
+            made: list[Any] = drivers
             for kind, _, state in self._layers:
                 made = [kind._copy_around(inner, copy.deepcopy(state)) for inner in made]
         except BaseException:
-            for driver in drivers:
+            for driver in (*drivers, Driver(leases[len(drivers) * len(parts) :])):
                 driver.close()
             raise
         return made
@@ -174,7 +184,13 @@ class Copyable:
         """
         driver, objects = self._unwrap()
         forms = [(type(one), one._form()) for one in objects]
-        copies.restore(driver, checked(snapshot)._parts_for(forms, driver.leases))
+        parts, first = checked(snapshot)._parts_for(forms, driver.leases), driver.leases[0]
+        run(copying.check_all_there(first.fleet.listing, parts, first.options.acquire_timeout))
+        calls = _complete(driver, [*map(Call.restore, driver.leases, parts)])
+        if errors := [call.errors[0] for call in calls if call.errors]:
+            if len(errors) < len(calls):
+                errors[0].add_remark("The other envs have been restored. Restore again, or reset.")
+            raise errors[0]
         for one, layer in zip(objects, snapshot._layers, strict=True):
             one._rewind(copy.deepcopy(layer.state))
 
@@ -208,23 +224,26 @@ class Copyable:
         driver, objects = self._unwrap()
         for one in objects:
             one._check_at_rest()
-        calls = [copies.snapshot_call(lease, keep) for lease in driver.leases]
+        calls = [copying.snapshot_call(lease, keep) for lease in driver.leases]
         try:
-            parts = copies.save(driver, calls)
+            parts = run(copying.parts_of(_complete(driver, calls)))
             layers = [Layer(type(one), one._form(), copy.deepcopy(one._client_state())) for one in objects]
-            return use(Snapshot(parts, driver.leases[0].options, layers, driver.fleet))
+            return use(Snapshot(parts, driver.leases[0].options, layers, driver.leases[0].fleet))
         except BaseException:
-            copies.discard(driver, calls)
+            if all(call.done for call in calls):
+                run(copying.discard(calls))
+            else:  # the workers may still take it
+                driver.finish_in_background(calls, then=lambda: run(copying.discard(calls)))
             raise
 
-    def _unwrap(self) -> tuple[FleetDriver, list[Copyable]]:
+    def _unwrap(self) -> tuple[Driver, list[Copyable]]:
         """The driver, and the objects around it from the inside out."""
         if isinstance(inner := self._inner(), Copyable):
             driver, objects = inner._unwrap()
             return driver, [*objects, self]
         return inner, [self]
 
-    def _inner(self) -> FleetDriver | Copyable:
+    def _inner(self) -> Driver | Copyable:
         raise NotImplementedError
 
     def _form(self) -> str:
@@ -243,6 +262,13 @@ class Copyable:
     @classmethod
     def _copy_around(cls: type[C], inner: Any, state: dict[str, Any]) -> C:
         raise NotImplementedError
+
+
+def _complete(driver: Driver, calls: list[Call]) -> list[Call]:
+    driver.submit(calls)
+    for call in calls:  # one by one, since a wait for several ends at the first crash
+        driver.wait([call])
+    return calls
 
 
 def generators_of(*spaces: Space[Any]) -> dict[int, Any]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from farm_client.farms import address, tokens
+from farm_client.farms import address
 from farm_client.protocol.errors import EnvError, retyped
 
 ENTRY_POINT = "farm_client.registration:make"
@@ -68,4 +68,4 @@ def with_known_tokens(addresses: address.Addresses) -> list[str]:
 def _with_known_token(entry: str) -> str:
     if entry.startswith("@") or (parsed := address.parse(entry)).token:
         return entry
-    return dataclasses.replace(parsed, token=tokens.recall(parsed)).url(with_token=True)
+    return dataclasses.replace(parsed, token=address.recall_token(parsed)).url(with_token=True)

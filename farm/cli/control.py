@@ -11,7 +11,8 @@ import click
 from farm.cli import farms
 from farm.daemon.pool.records import SHORT
 from farm.worker.process import snapshot_files
-from farm_client.farms.connection import Connection, attempts
+from farm_client.farms.connection import Connection
+from farm_client.farms.waiting import attempts
 from farm_client.protocol.errors import FarmError, FarmUnavailable
 from farm_client.protocol.text import printable
 

@@ -23,8 +23,7 @@ from farm.cli.control import describe_stuck
 from farm.daemon import events
 from farm.daemon.settings import CannotServe, Settings, usable_cores
 from farm.worker.config import Config
-from farm_client.farms.address import DEFAULT_PORT
-from farm_client.farms.tokens import default_state_dir
+from farm_client.farms.address import DEFAULT_PORT, default_state_dir
 from farm_client.protocol.text import printable
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import click
 
 from farm.daemon import tokens
 from farm.daemon.state import StateDir
-from farm_client.farms.tokens import default_state_dir
+from farm_client.farms.address import default_state_dir
 from farm_client.protocol import limits
 
 _state_dir = click.option(

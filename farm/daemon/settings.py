@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from farm.worker.config import Config
-from farm_client.farms.address import DEFAULT_PORT
-from farm_client.farms.tokens import default_state_dir
+from farm_client.farms.address import DEFAULT_PORT, default_state_dir
 
 
 class CannotServe(Exception):

@@ -21,7 +21,7 @@ from ray.exceptions import RayError
 from farm.embedded import as_flags
 from farm.ray.manager import HEADING, Manager, Plan, Site, nodes, on_node, urls_of
 from farm_client.core.options import positive
-from farm_client.farms.tokens import default_state_dir
+from farm_client.farms.address import default_state_dir
 from farm_client.protocol.errors import FarmFull, FarmUnavailable
 from farm_client.protocol.text import printable
 

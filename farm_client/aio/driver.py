@@ -10,12 +10,10 @@ import contextlib
 from time import monotonic
 from typing import Any
 
-from farm_client.aio import procedures
-from farm_client.aio.control import Control
-from farm_client.aio.waiting import detached
-from farm_client.core import recovery
-from farm_client.core.effects import Procedure
-from farm_client.core.lease import Call, Lease
+from farm_client.aio.procedures import detached, in_thread, run
+from farm_client.core import recovery, workers
+from farm_client.core.calls import Call
+from farm_client.core.lease import Lease
 from farm_client.core.states import LIVE
 from farm_client.core.stream import Stream
 from farm_client.farms import output
@@ -29,8 +27,9 @@ _CLOSE_LOOK_SECONDS = 0.1  # near a deadline, where a stream must be seen to be 
 
 
 class Driver:
-    def __init__(self, lease: Lease, control: Control) -> None:
-        self.lease, self.control, self.loop = lease, control, asyncio.get_running_loop()
+    def __init__(self, lease: Lease) -> None:
+        """For a lease that is live."""
+        self.lease, self.loop = lease, asyncio.get_running_loop()
         self._waiting: dict[Call, asyncio.Future[None]] = {}  # oldest first
         self._procedure: asyncio.Task[Any] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -38,19 +37,9 @@ class Driver:
         self._watched: dict[Stream, tuple[int, bool]] = {}  # the descriptor, and whether for writing too
         self._polled = self._rest_until = 0.0
         self._warned: set[EnvWarning] = set()
-
-    def start(self, procedure: Procedure[None]) -> asyncio.Task[None]:
-        """Runs the one that makes a new lease live. If that fails or is cancelled, close the driver."""
-
-        async def run() -> None:
-            await procedures.run(procedure, self.control)
-            if self.lease.options.forward_output:
-                await self.control.run(output, lambda: output.forward([self.lease]))
-            self._procedure = None
-            self._review()
-
-        self._procedure = detached(run())
-        return self._procedure
+        if lease.options.forward_output:
+            output.forward([lease])
+        self._review()
 
     async def complete(self, call: Call) -> None:
         """Calls run in the order in which they get here. If cancelled, only the oldest still runs."""
@@ -114,9 +103,9 @@ class Driver:
         if procedure := self._procedure:
             procedure.cancel()
             await asyncio.wait([procedure])
-        await procedures.run(recovery.close(self.lease), self.control)
+        await run(workers.close(self.lease))
         if self.lease.options.forward_output:
-            await self.control.run(output, lambda: output.finish([self.lease]))
+            await in_thread(output, lambda: output.finish([self.lease]))
 
     def _hang_up(self) -> None:
         for stream in self.lease.streams:
@@ -184,7 +173,7 @@ class Driver:
         call = lease.calls[0] if lease.calls else None
         try:
             procedure = recovery.recover(lease, call) if call else recovery.hold_reservation(lease)
-            await procedures.run(procedure, self.control)
+            await run(procedure)
         except Exception as error:
             if call:  # it stays queued, and the next call makes a new attempt
                 self._fail_callers(error)

@@ -12,18 +12,21 @@ from farm_client import env as blocking
 from farm_client import pickling
 from farm_client import snapshot as snapshots
 from farm_client.aio import opening
-from farm_client.aio.control import Control
 from farm_client.aio.driver import Driver
-from farm_client.aio.snapshot import Snapshot, free
-from farm_client.aio.waiting import check_loop_watches_sockets, detached
-from farm_client.building import copies, recipes, setting_up
+from farm_client.aio.procedures import check_loop_watches_sockets, detached, run
+from farm_client.aio.snapshot import Snapshot
+from farm_client.building import recipes
+from farm_client.building.opening import surrounded
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike, WrapperLike
-from farm_client.core.lease import Call, Lease
+from farm_client.core import copying
+from farm_client.core.calls import Call
+from farm_client.core.fleet import Fleet
+from farm_client.core.lease import Lease
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
 from farm_client.farms import output
 from farm_client.farms.address import Addresses
-from farm_client.farms.fleet import Fleet
+from farm_client.farms.listing import AddressListing
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import Closed, EnvCrashed, EnvError, FarmError
 from farm_client.protocol.messages import Op
@@ -149,9 +152,7 @@ class RemoteEnv(SingleEnv):
     async def logs(self) -> str:
         """Returns what the env has printed, including on workers that have since been replaced."""
         self._driver.check_loop()
-        lease, control = self._lease, self._driver.control
-        farm, seconds = lease.streams[0].farm, lease.options.acquire_timeout
-        return await control.insist(output.logs, farm, seconds, lambda: output.logs([lease], 0))
+        return await run(output.fetch_logs([self._lease]))
 
     async def snapshot(self, keep: float | None = None) -> Snapshot:
         """Saves the present state on the farm, in mid-episode too, and returns a `Snapshot`.
@@ -159,18 +160,17 @@ class RemoteEnv(SingleEnv):
         The snapshot lasts until it or this env is closed. With `keep` it lasts for that many seconds, even if
         the env is closed or this process is killed.
         """
-        call = copies.snapshot_call(self._lease, snapshots.checked_keep(keep))
+        call = copying.snapshot_call(self._lease, snapshots.checked_keep(keep))
         try:
             await self._driver.complete(call)
-            if error := copies.refusal(call):
-                raise error
-            await free(self._driver.control, copies.leftovers([call], call.results))
+            parts = await run(copying.parts_of([call]))
         except (Exception, asyncio.CancelledError):
             if call.queued:
                 detached(self._discard_snapshot(call))
             raise
         layer = snapshots.Layer(blocking.RemoteEnv, self._form(), copy.deepcopy(self._client_state()))
-        return Snapshot(call.results, self._lease.options, [layer], self._driver.control.fleet)
+        fleet = self._lease.fleet
+        return Snapshot(parts, self._lease.options, [layer], Fleet(fleet.listing, fleet.code))
 
     async def restore(self, snapshot: snapshots.Snapshot) -> None:
         """Goes back to a snapshot's state, any number of times.
@@ -178,7 +178,7 @@ class RemoteEnv(SingleEnv):
         The snapshot may be of another env that was made with the same arguments.
         """
         (saved,) = snapshots.checked(snapshot)._parts_for([(blocking.RemoteEnv, self._form())], [self._lease])
-        await self._driver.complete(call := Call(self._lease, Op.RESUME, encode(()), saved=saved))
+        await self._driver.complete(call := Call.restore(self._lease, saved))
         if call.errors:
             raise call.errors[0]
         self._rewind(snapshot._layers[0].state)
@@ -188,7 +188,7 @@ class RemoteEnv(SingleEnv):
         """Returns a list of `count` independent copies in the present state. Close each of them."""
         count, drivers = positive("count", count), list[Driver]()
         async with opening.closed_on_error(drivers), await self.snapshot() as snapshot:
-            twins = await _copies(snapshot, self._driver.control, count)
+            twins = await _copies(snapshot, self._lease.fleet, count)
             drivers += [twin._driver for twin in twins]
         return twins
 
@@ -223,7 +223,7 @@ class RemoteEnv(SingleEnv):
     async def _discard_snapshot(self, call: Call) -> None:
         """Nobody waits for it any more, but the worker may still take it."""
         await self._driver.outlast(call)
-        await free(self._driver.control, list(copies.possible_ids([call])))
+        await run(copying.discard([call]))
 
 
 async def make(
@@ -252,7 +252,8 @@ async def make(
     if ((env_kwargs or {}) | kwargs).get("render_mode") == "human":
         raise ValueError(_NO_WINDOW)
     plan = functools.partial(plan_env, env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)
-    driver, planned = await opening.open_env(Fleet(address, token), recipes.label(env), plan, acquire_timeout)
+    fleet = opening.on_this_loop(AddressListing(address, token))
+    driver, planned = await opening.open_env(fleet, recipes.label(env), plan, acquire_timeout)
     return RemoteEnv(driver, planned.arguments)
 
 
@@ -266,14 +267,16 @@ async def resume(
         raise ValueError(f"The snapshot is of {layers[-1].form}, not of one env. Use farm_client.resume.")
     if layers[0].state["human"]:
         raise ValueError(_NO_WINDOW)
-    return (await _copies(snapshot, Control(snapshot._reach(address, token)), 1))[0]
+    home = snapshot._reach(address, token)
+    (env,) = await _copies(snapshot, opening.on_this_loop(home.listing, home.code), 1)
+    snapshot._note_home(home)
+    return env
 
 
-async def _copies(snapshot: snapshots.Snapshot, control: Control, count: int) -> list[RemoteEnv]:
+async def _copies(snapshot: snapshots.Snapshot, fleet: Fleet, count: int) -> list[RemoteEnv]:
     (saved,), state = snapshot._open_parts(), snapshot._layers[0].state
-    options = setting_up.surrounded(control.fleet, snapshot._options)
-    drivers = await opening.open_copies(control, saved, options, count)
-    snapshot._note_home(control.fleet)
+    leases = await run(copying.copy(fleet, [saved], surrounded(fleet, snapshot._options), count))
+    drivers = await opening.drivers_for(leases)
     twins = [RemoteEnv(driver, {"env": saved.env} | state["arguments"]) for driver in drivers]
     for twin in twins:
         generators = copy.deepcopy(state["generators"])

@@ -1,71 +1,62 @@
-"""Acquires workers and starts leases on them. A failure or a cancellation gives all of them back."""
+"""Starts leases for the tasks of an event loop. Those that use one address share one listing of its farms."""
 
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Sequence
-from time import monotonic
+import weakref
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from typing import Any
 
-from farm_client.aio.control import Control
 from farm_client.aio.driver import Driver
-from farm_client.aio.room import give_all_back
-from farm_client.building import opening
-from farm_client.core import recovery
-from farm_client.core.journal import Saved
+from farm_client.aio.procedures import InThread, line, run
+from farm_client.core import acquiring, starting
+from farm_client.core.effects import FAILURES, Procedure
+from farm_client.core.fleet import Fleet, Listing, Need
 from farm_client.core.lease import Lease
-from farm_client.core.options import Options
-from farm_client.farms import snapshots
-from farm_client.farms.fleet import Fleet, Granted
-from farm_client.protocol.errors import FarmFull, FarmUnavailable, SnapshotLost
-from farm_client.protocol.messages import Build, parse
 from farm_client.single import Plan
+
+_listings: weakref.WeakValueDictionary[Hashable, Listing] = weakref.WeakValueDictionary()
+_making: weakref.WeakKeyDictionary[Listing, set[Fleet]] = weakref.WeakKeyDictionary()  # in `open_env` now
+
+
+def on_this_loop(listing: Any, code: Any = None) -> Fleet:
+    return Fleet(_listings.setdefault((asyncio.get_running_loop(), listing.key), listing), code, sliding=True)
 
 
 async def open_env(
     fleet: Fleet, env: str | None, make_plan: Callable[[], Plan], seconds: float
 ) -> tuple[Driver, Plan]:
-    """The plan reads files and pickles, so it is made in a thread, and only when the task's turn comes."""
-    control, planned = Control(fleet), functools.cache(make_plan)
+    """A plan holds pickles and an open archive, so of many tasks only the first makes one before its turn."""
+    planned = functools.cache(make_plan)
 
-    def ask(seconds: float) -> list[Granted]:
-        control.fleet.carry(planned().fleet.code)
-        return control.fleet.acquire(env, 1, seconds)
+    def plan() -> Procedure[Plan]:
+        made: Plan = yield InThread(Plan, planned)
+        fleet.code = made.fleet.code
+        return made
 
-    while True:
-        (granted,) = await control.room.for_new_env(ask, seconds)
-        plan, deadline = planned(), monotonic() + seconds
-        driver = Driver(lease := Lease(*granted, plan.build, plan.options), control)
+    def acquire(seconds: float) -> Procedure[list[Lease]]:
+        granted = yield from acquiring.place(fleet, [Need(env)], seconds)
         try:
-            async with closed_on_error([driver]):
-                await driver.start(recovery.start(lease))
-                driver.issue_warnings()
-            return driver, plan
-        except opening.START_FAILURES as error:
-            judge = functools.partial(opening.failure_to_start, control.fleet, lease, error, deadline)
-            if failure := await control.run(opening.failure_to_start, judge):
-                raise failure from failure.__cause__
-        seconds = max(deadline - monotonic(), 0)
-
-
-async def open_copies(control: Control, saved: Saved, options: Options, count: int) -> list[Driver]:
-    fleet = control.fleet
-
-    def ask(seconds: float) -> list[Granted]:
-        if saved.workers:
-            return snapshots.lease(fleet, saved.env, [saved.workers[0][0]] * count, seconds)
-        return fleet.acquire(saved.env, count, seconds)
-
-    try:  # if there is room, nobody need give way
-        granted = await control.run(open_copies, lambda: ask(0), give_all_back)
-    except (FarmFull, FarmUnavailable, SnapshotLost) as error:
-        if isinstance(error, SnapshotLost) and fleet.has_one_queue:  # in a fleet, its farm may be restarting
+            made = yield from plan()
+        except FAILURES:
+            yield from acquiring.give_back(granted)
             raise
-        # Among several farms a new env takes only the room that no queue wants.
-        overtake = fleet.has_one_queue or not saved.workers
-        granted = await control.room.for_copies(ask, options.acquire_timeout, overtake=overtake)
-    drivers = [Driver(Lease(*one, parse(saved.build, Build), options), control) for one in granted]
-    async with closed_on_error(drivers):
-        await asyncio.gather(*(one.start(recovery.resume(one.lease, saved)) for one in drivers))
+        return [Lease(fleet, granted[0], made.build, made.options)]
+
+    making = _making.setdefault(fleet.listing, set())
+    try:
+        async with line((open_env, fleet.listing), at_once=1):  # so that it keeps its place meanwhile
+            if not making:
+                await run(plan())
+            making.add(fleet)
+        leases = await run(starting.start(fleet, [Need(env)], acquire, seconds))
+    finally:
+        making.discard(fleet)
+    return (await drivers_for(leases))[0], planned()
+
+
+async def drivers_for(leases: Sequence[Lease]) -> list[Driver]:
+    async with closed_on_error(drivers := [Driver(lease) for lease in leases]):  # a warning may be an error
         for driver in drivers:
             driver.issue_warnings()
     return drivers

@@ -3,16 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from time import monotonic
 
 from farm_client import snapshot
-from farm_client.aio.control import Control
-from farm_client.aio.waiting import detached
-from farm_client.building import copies
-from farm_client.farms import outbox, snapshots
-from farm_client.farms.farm import Farm
-from farm_client.protocol.errors import FarmUnavailable
+from farm_client.aio.procedures import detached, run
 
 
 class Snapshot(snapshot.Snapshot):
@@ -25,26 +18,10 @@ class Snapshot(snapshot.Snapshot):
         """Frees the state on the farm. It never raises, and finishes even if its caller is cancelled."""
         if not self._closed:
             self._closed = True
-            await asyncio.wait([detached(free(Control(self._reach()), copies.ids(self._parts)))])
+            await asyncio.wait([detached(run(self._free()))])
 
     async def __aenter__(self) -> Snapshot:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
-
-
-async def free(control: Control, ids: list[str]) -> None:
-    queued = monotonic()
-
-    def close() -> None:
-        with contextlib.suppress(ValueError):  # a farm file that cannot be read
-            if isinstance(farm := control.fleet.alone(), Farm):
-                try:
-                    farm.check_up_since(queued)
-                except FarmUnavailable:
-                    return outbox.tell_later(farm, "close_snapshots", ids=ids)
-            return snapshots.close(control.fleet, ids)
-
-    if ids:
-        await control.run(free, close)

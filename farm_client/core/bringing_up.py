@@ -13,12 +13,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from farm_client.core import asking, connecting
-from farm_client.core.connecting import Crashed
-from farm_client.core.effects import LACKING, NOW, Fork, PassOver, Procedure, Replace, Sleep
+from farm_client.core import acquiring, workers
+from farm_client.core.effects import NOW, Procedure, Sleep
+from farm_client.core.fleet import LACKING
 from farm_client.core.journal import Base, Journal, Saved
 from farm_client.core.lease import Lease
 from farm_client.core.states import Event, State
+from farm_client.core.stream import Crashed
 from farm_client.protocol.errors import CannotSnapshot, EnvCrashed, EnvError, FarmFull, SnapshotLost
 from farm_client.protocol.messages import SPACES, Description, Op, parse
 
@@ -106,7 +107,7 @@ class _Attempt:
             elif lost:
                 yield from self._lose(snapshot, lost)
         lease.spread([list(bases) for bases in self._plan.values()])
-        yield from asking.end_other_snapshots(lease)
+        yield from workers.end_other_snapshots(lease)
 
     def _start_worker(
         self, snapshot: str | None, bases: Collection[int], *, overlap: bool
@@ -116,13 +117,10 @@ class _Attempt:
             return
         # Envs may have been moving to another farm, and an automatic snapshot stays with its lease.
         home = olds[-1 if snapshot and not (overlap or self._saved) else 0].grant.lease
-        old, seconds = next(one for one in olds if one.grant.lease == home), lease.options.acquire_timeout
+        old = next(one for one in olds if one.grant.lease == home)
         reason = "overlap" if overlap else "restore" if self._saved else "crash"
         try:
-            if snapshot:
-                granted = yield Fork(old.farm, old.grant, snapshot, reason, seconds)
-            else:
-                granted = yield Replace(old.farm, old.grant, old.released, seconds, reason)
+            granted = yield from acquiring.replacement(lease, old, reason, snapshot)
         except (SnapshotLost, FarmFull) as error:
             if self._saved or not (overlap or isinstance(error, SnapshotLost)):
                 raise
@@ -135,10 +133,10 @@ class _Attempt:
         lease.switch(*granted, overlap=overlap)
         lease.fire(Event.REPLACED)
         for one in () if overlap else olds:
-            yield from connecting.disconnect(one)
+            yield from workers.disconnect(one)
             # After a crash the lease only changes if its farm is out of reach, or has forgotten it.
             if one.grant.lease != lease.grant.lease and (self._saved or one is not old):
-                yield from connecting.leave(one)
+                yield from workers.leave(one)
 
     def _build(self) -> Procedure[None]:
         lease, stream = self._lease, self._lease.streams[0]
@@ -147,11 +145,11 @@ class _Attempt:
         if self._saved:
             lease.build_as_copy()
         try:
-            yield from asking.build(lease, vacant=True)
+            yield from workers.build(lease, vacant=True)
         except LACKING as error:
-            if not (yield PassOver(stream.farm, error)):
+            if not (yield from lease.fleet.pass_over(stream.farm, error, lease.need)):
                 raise
-            yield from connecting.release(stream, lease.request(Op.CLOSE))
+            yield from workers.release(stream, lease.request(Op.CLOSE))
             raise _TryAgain from None
 
     def _replay(self, snapshot: str | None, bases: dict[int, Base]) -> Procedure[list[int]]:
@@ -161,7 +159,7 @@ class _Attempt:
             return []
         if not snapshot:
             request = lease.request(Op.LOAD_CHECKPOINTS, {index: base.data for index, base in bases.items()})
-            yield from connecting.exchange(stream, request, stream.timeout)
+            yield from workers.exchange(stream, request, stream.timeout)
         may_fall_back = not snapshot and journal.can_fall_back(bases)
         seconds = math.inf if self._saved else stream.timeout if may_fall_back else stream.start_timeout
         try:
@@ -191,10 +189,10 @@ class _Attempt:
         each = {
             index: (lease.attributes.get(index, {}), seen and seen.of(index, space, native)) for index in lost
         }
-        yield from asking.ask(lease, stream.timeout, Op.LOSE, each, lease.cause, lease.used)
+        yield from workers.ask(lease, stream.timeout, Op.LOSE, each, lease.cause, lease.used)
         if snapshot:  # so that one worker will do for the next replay
             with contextlib.suppress(CannotSnapshot):
-                yield from asking.ask(lease, stream.start_timeout, Op.RESUME, False, True)
+                yield from workers.ask(lease, stream.start_timeout, Op.RESUME, False, True)
 
     def _resume(self, snapshot: str | None, bases: Collection[int], lost: list[int]) -> Procedure[None]:
         lease = self._lease
@@ -210,7 +208,7 @@ class _Attempt:
         while True:
             try:
                 seconds = lease.streams[0].start_timeout
-                results = yield from asking.ask(lease, seconds, Op.RESUME, describe, bool(snapshot))
+                results = yield from workers.ask(lease, seconds, Op.RESUME, describe, bool(snapshot))
                 break
             except CannotSnapshot as error:  # a replay would have no other base, so wait for room
                 if (yield Sleep(_PAUSE_SECONDS)) > give_up:
@@ -226,7 +224,7 @@ def _run_again(lease: Lease, starts: dict[int, int], seconds: float) -> Procedur
     stream, first = lease.streams[0], min(starts.values())
     entries = [entry for entry in lease.journal.entries if entry[0].number >= first]
     # The first chunk is empty. It waits for the worker, and gives the digests if there is nothing to replay.
-    _, notes = yield from connecting.exchange(stream, lease.request(Op.REPLAY, starts, []), stream.timeout)
+    _, notes = yield from workers.exchange(stream, lease.request(Op.REPLAY, starts, []), stream.timeout)
     for text in notes.warnings if notes else ():
         lease.warn_once(text)
     began = now = yield NOW
@@ -242,7 +240,7 @@ def _run_again(lease: Lease, starts: dict[int, int], seconds: float) -> Procedur
             report_after += min(report_after, 30)
         frames, allowed, _ = zip(*entries[done : done + size], strict=True)
         request = lease.request(Op.REPLAY, starts, [(f.number, f.op, *f.message) for f in frames])
-        _, notes = yield from connecting.exchange(stream, request, max(allowed))
+        _, notes = yield from workers.exchange(stream, request, max(allowed))
         for text in notes.warnings if notes else ():
             lease.warn_once(text)
         before, now, done = now, (yield NOW), done + len(frames)

@@ -1,33 +1,117 @@
 """What the core asks its driver to do.
 
 A *procedure* is a generator that yields effects. The driver performs each, and sends back its result
-or throws in its exception. The driver supplies the farms and connections, and only it looks inside them.
+or throws in its exception. The driver supplies the daemons and connections, and only it does I/O on them.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any, TypeVar
 
-from gymnasium.error import DependencyNotInstalled
 from msgspec import Struct
 
-from farm_client.protocol.errors import NotAllowed, UnknownEnv
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import Grant
 
 T = TypeVar("T")
 
-# How a farm tells that it lacks an env which another may have. An `EnvError` can be of the last two.
-LACKING = (UnknownEnv, NotAllowed, ImportError, DependencyNotInstalled)
+
+class Cancelled(BaseException):
+    """Thrown into a procedure once, and never at `NOW`. The procedure may go on yielding, to tidy up."""
+
+
+FAILURES = (Exception, Cancelled, KeyboardInterrupt, SystemExit)  # all after which a procedure can tidy up
 
 
 class Effect(Struct, frozen=True):
     pass
 
 
+Procedure = Generator[Effect, Any, T]
+
+
 class Sleep(Effect, frozen=True):
     """Gives the time afterwards."""
 
     seconds: float
+
+
+NOW = Sleep(0)
+
+
+class Together(Effect, frozen=True):
+    """Runs procedures side by side, and gives their results. The first to raise cancels the others."""
+
+    procedures: Sequence[Procedure[Any]]
+    shielded: bool = False  # they tidy up, so nothing cancels them
+    progress: Callable[[int], None] | None = None  # is told how many have finished
+
+
+class InTurn(Effect, frozen=True):
+    """Gives the procedure's result, or None if its turn has not come by the deadline.
+
+    An event loop may have thousands of procedures in one `line`, and runs only the first few.
+    """
+
+    line: Hashable
+    procedure: Procedure[Any]
+    deadline: Callable[[], float]
+
+
+# With daemons
+
+
+class ListFarms(Effect, frozen=True):
+    """Reads the listing's files and DNS names again, unless someone else has `since` then."""
+
+    listing: Any
+    since: float
+
+
+class Ask(Effect, frozen=True):
+    """One attempt at a call. It fails at once if another has found the daemon down `since` then."""
+
+    daemon: Any
+    method: str
+    arguments: dict[str, Any]
+    seconds: float
+    since: float
+
+
+class AskLater(Effect, frozen=True):
+    """Has the call made in the background, once the daemon is back."""
+
+    daemon: Any
+    method: str
+    arguments: dict[str, Any]
+
+
+class Enqueue(Effect, frozen=True):
+    """Waits in the daemon's queue, and gives the grants. If it is cancelled, they are given back."""
+
+    daemon: Any
+    method: str  # "lease" or "replace"
+    arguments: dict[str, Any]
+    deadline: float
+    extension: float = 0  # it waits at least this long after this process was last granted a lease there
+    retry: bool = True  # whether it also waits for a daemon that is down
+
+
+class Upload(Effect, frozen=True):
+    """One attempt at sending the user's code that has this digest. `archive` may be that code."""
+
+    daemon: Any
+    digest: str
+    archive: Any
+
+
+# With workers
+
+
+class Open(Effect, frozen=True):
+    """Gives a connection to the ticket's worker, or raises OSError."""
+
+    daemon: Any
+    ticket: str
+    deadline: float
 
 
 class Exchange(Effect, frozen=True):
@@ -40,85 +124,3 @@ class Exchange(Effect, frozen=True):
 
 class HangUp(Effect, frozen=True):
     connection: Any
-
-
-class Open(Effect, frozen=True):
-    """Gives a connection to the ticket's worker, or raises OSError."""
-
-    farm: Any
-    ticket: str
-    deadline: float
-
-
-class AskTicket(Effect, frozen=True):
-    """Gives a grant with a new ticket or the worker's crash. `kill` first ends a worker that is stuck."""
-
-    farm: Any
-    grant: Grant
-    seconds: float  # to wait for the daemon
-    kill: bool = False
-
-
-class Replace(Effect, frozen=True):
-    """After a crash. Gives a farm and a grant: for the same lease if there is one and its farm has it."""
-
-    farm: Any
-    grant: Grant
-    released: bool
-    seconds: float
-    reason: str = "crash"  # or "restore"
-
-
-class Fork(Effect, frozen=True):
-    """As `Replace`, with a worker that is a copy of a snapshot. Raises SnapshotLost if none can be had.
-
-    After a crash only the lease's own farm is asked. The reason "overlap" adds a worker, and stops none.
-    """
-
-    farm: Any
-    grant: Grant
-    snapshot: str
-    reason: str
-    seconds: float
-
-
-class AskSuccessor(Effect, frozen=True):
-    """For a move. Gives a farm and a grant, or None. With `overlap` the old worker lives on meanwhile."""
-
-    farm: Any
-    grant: Grant
-    overlap: bool
-
-
-class Upload(Effect, frozen=True):
-    """Sends the farm the user's code that has this digest."""
-
-    farm: Any
-    code: str
-    seconds: float  # to wait for the daemon
-
-
-class Leave(Effect, frozen=True):
-    """Gives a worker back. It never raises."""
-
-    farm: Any
-    grant: Grant
-    seconds: float
-    keep_lease: bool  # we go on with another of the lease's workers
-
-
-class PassOver(Effect, frozen=True):
-    """Notes that this farm cannot build the env, and tells whether another is left to try."""
-
-    farm: Any
-    error: Exception
-
-
-class HasOthers(Effect, frozen=True):
-    """Tells whether the fleet has farms beside this one."""
-
-    farm: Any
-
-
-NOW = Sleep(0)
-Procedure = Generator[Effect, Any, T]

@@ -10,20 +10,18 @@ ways that are harmless to repeat, and `check` finishes whatever was left half do
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import deque
-from collections.abc import Callable, Sequence
 from typing import Any
 from zlib import crc32
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from farm_client.core.connecting import Crashed
+from farm_client.core.calls import Call
+from farm_client.core.fleet import Farm, Fleet, Granted, Need
 from farm_client.core.journal import Journal, LastSeen, Saved
 from farm_client.core.options import Options
 from farm_client.core.states import LIVE, TRANSITIONS, Event, State
-from farm_client.core.stream import Stream, merged_reply
+from farm_client.core.stream import Crashed, Stream, merged_reply
 from farm_client.protocol.errors import MALFORMED, FarmError, LeaseLost, ProtocolError, malformed
 from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import (
@@ -37,7 +35,6 @@ from farm_client.protocol.messages import (
     Notes,
     Op,
     Recipe,
-    Unfinished,
     fields,
     parse,
 )
@@ -48,56 +45,16 @@ _REMEMBERED_WORKERS = 16
 _USES = RESETS | {Op.CALL, Op.APPLY}  # after these an env has state that a crash can lose
 _REMEMBERED = _USES | {Op.SET, Op.SNAPSHOT}
 _MOST_STALLS = 3
-_SHRINK = 8  # after a crash a request is for this many times fewer steps, since a crash loses them all
-
-
-class Call(Struct, eq=False):
-    """A request of the user's, such as a step, and what came of it."""
-
-    lease: Lease
-    op: int
-    message: Message
-    persistent: bool = False  # it stays queued, and does not fail, if no new worker can be had
-    saved: Saved | None = None  # for a restore, which is a procedure and no request
-    series: Series | None = None
-
-    queued: bool = False
-    number: int = 0  # of its request in flight
-    rest: Rest | None = None  # if that request is a CONTINUE
-    moves: bool = False  # its suspended envs have yet to be given a worker
-    crashes: int = 0  # how many workers were lost since it last made progress
-    blamed: int = 0  # how many of those died, by the daemon's report, with this call in flight
-    results: Any = None  # a list, once all the replies have been applied
-    errors: Sequence[FarmError] = ()  # one for each env that raised, or why the call failed
-    done: bool = False
-
-    @property
-    def suspended(self) -> set[int]:
-        """The envs that have stopped before a reset, and of which we hold a checkpoint."""
-        unfinished = self.rest.unfinished if self.rest else {}
-        return {index for index, (_, checkpoint) in unfinished.items() if checkpoint}
-
-
-class Series(Struct, frozen=True):
-    """Of a call that takes many steps. It can be done in parts, and sent while another such is in flight."""
-
-    steps: int
-    arguments: Callable[[bool], Any]  # its request's: whole, or else without what a worker keeps of them
-
-
-class Rest(Struct, frozen=True):
-    """What is left of a call that its first request has not finished."""
-
-    unfinished: Unfinished
-    results: list[Any]  # so far
-    most_steps: int  # for one request
-    stalls: int = 0  # requests in a row that have left an env where it was
 
 
 class Lease:
     """Envs go by their index in the lease. `first` is the vector's index of env 0, or None for one env."""
 
-    def __init__(self, farm: Any, grant: Grant, build: Build, options: Options, first: int | None = None):
+    def __init__(
+        self, fleet: Fleet, granted: Granted, build: Build, options: Options, first: int | None = None
+    ):
+        farm, grant = granted
+        self.fleet, self.need = fleet, Need(grant.env, frozenset(build.recipes))
         self.state = State.STARTING
         self.build, self.options, self.first = build, options, first
         self.description: Any = None  # with the spaces that one env has now
@@ -106,7 +63,7 @@ class Lease:
         self.calls: deque[Call] = deque()  # the oldest is in flight
         self.workers = deque([(farm, grant.worker, grant.lease[:8])], _REMEMBERED_WORKERS)  # for their logs
         self.modules: dict[str, int] = {}  # as in the description of its latest build
-        self.built_on: Any = None  # the farm of that build
+        self.built_on: Farm | None = None  # the farm of that build
         self.warnings: deque[str | EnvWarning] = deque()  # for the driver to issue
         self.journal = Journal(options.journal_bytes)
         self.last_seen = LastSeen() if options.recovers else None
@@ -264,7 +221,7 @@ class Lease:
             errors, unfinished = [malformed(self.where(), error)], None
         if call.rest:
             results = call.rest.results + results
-        if unfinished and (rest := _rest_of(call, unfinished, results, failed=bool(errors))):
+        if unfinished and (rest := call.what_is_left(unfinished, results, failed=bool(errors))):
             if rest.stalls < _MOST_STALLS:
                 moves = any(checkpoint for _, checkpoint in unfinished.values())
                 call.rest, call.moves, call.errors, call.number, call.crashes, call.blamed = (
@@ -373,9 +330,6 @@ class Lease:
         self.journal.forget(call.suspended)  # their resets will never run
         call.results, call.errors, call.rest = call.rest.results if call.rest else [], [error], None
 
-    def finish(self, call: Call) -> None:
-        call.results = []
-
     def end(self, error: LeaseLost) -> None:
         if self.state is not State.CLOSED:
             self._end = error
@@ -426,7 +380,7 @@ class Lease:
         """The envs are on a new worker, and have not been replayed there."""
         self.description = self.as_built
 
-    def switch(self, farm: Any, grant: Grant, *, overlap: bool = False) -> Stream:
+    def switch(self, farm: Farm, grant: Grant, *, overlap: bool = False) -> Stream:
         """Turns to a new worker. With `overlap`, each env stays on its old one until its next reset."""
         stream, newest = Stream(farm, grant, self.options, self.build.recipes), self.streams[0]
         self._left_behind = dict.fromkeys(range(self.size), newest) | self._left_behind if overlap else {}
@@ -463,32 +417,12 @@ class Lease:
         crashed, self._unreported = self._unreported, None
         return crashed
 
-    def excuse(self, call: Call) -> None:
-        """Its last crash may have come from a leak that the next replay sheds."""
-        call.blamed -= 1
-
     def crashed(self, call: Call | None, cause: str, *, blame: bool) -> None:
-        """The call gets a new number, since the next worker's first requests come before it."""
         self.cause = cause
         if call:
             self._renumber_following()
-            call.number, call.crashes, call.blamed = 0, call.crashes + 1, call.blamed + blame
-            if call.series:
-                rest = call.rest or Rest(dict.fromkeys(range(self.size), (0, None)), [], call.series.steps)
-                call.rest = replace(rest, most_steps=math.ceil(rest.most_steps / _SHRINK))
-                if rest.most_steps > 1:  # it is not to blame until it is down to the step that crashes
-                    call.blamed = 0
+            call.note_crash(self.size, blame=blame)
         self.fire(Event.CRASHED)
-
-
-def _rest_of(call: Call, unfinished: Unfinished, results: list[Any], *, failed: bool) -> Rest | None:
-    """After an error only the resets of suspended envs are left to run."""
-    if failed:
-        suspended = {index: one for index, one in unfinished.items() if one[1]}
-        return Rest(suspended, results, 0) if suspended else None
-    before = call.rest or Rest({}, [], call.series.steps if call.series else 0)
-    stalled = any(one == before.unfinished.get(index, (0, None)) for index, one in unfinished.items())
-    return Rest(unfinished, results, before.most_steps, before.stalls + 1 if stalled else 0)
 
 
 def differing(modules: dict[str, int], others: dict[str, int]) -> str:

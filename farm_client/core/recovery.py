@@ -1,48 +1,23 @@
-"""The procedures of a lease: those that start it, those that make it live again, and those that end it."""
+"""The procedures that make a lease live again: after a broken stream, a crash, a restore or a move."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
-from farm_client.core import asking, connecting
+from farm_client.core import acquiring, workers
 from farm_client.core.bringing_up import MOST_CRASHES, bring_up
-from farm_client.core.connecting import Crashed
-from farm_client.core.effects import NOW, AskSuccessor, AskTicket, PassOver, Procedure
-from farm_client.core.journal import Saved
-from farm_client.core.lease import Call, Lease
+from farm_client.core.calls import Call
+from farm_client.core.effects import NOW, Procedure
+from farm_client.core.lease import Lease
 from farm_client.core.states import Event, State
-from farm_client.protocol.errors import Closed, FarmError, LeaseLost
-from farm_client.protocol.messages import RESETS, STEPS, Op
+from farm_client.core.stream import Crashed
+from farm_client.protocol.errors import FarmError, LeaseLost
+from farm_client.protocol.messages import RESETS, STEPS
 from farm_client.protocol.text import printable
 
 log = logging.getLogger("farm_client")
 
 _AFRESH = " An env that is not replayed is built anew, and keeps only the attributes that you set."
-
-
-def start(lease: Lease) -> Procedure[None]:
-    lease.describe((yield from asking.build(lease, vacant=False)))
-    lease.fire(Event.BUILT)
-
-
-def attach(lease: Lease) -> Procedure[None]:
-    """Takes over envs that another holder has built."""
-    if lease.grant.crash:
-        raise Crashed(lease.streams[0], lease.grant.crash)
-    lease.adopt((yield from asking.ask(lease, lease.streams[0].timeout, Op.DESCRIBE)))
-    lease.fire(Event.BUILT)
-
-
-def resume(lease: Lease, saved: Saved) -> Procedure[None]:
-    """Starts a new lease in the state of a snapshot."""
-    return bring_up(lease, saved)
-
-
-def prepare(lease: Lease) -> Procedure[bool]:
-    """Has the worker load the env, and tells whether that may share a process with others."""
-    yield from asking.set_up(lease)
-    seconds = lease.streams[0].start_timeout + lease.grant.call_timeout
-    return (yield from asking.ask(lease, seconds, Op.PREPARE, lease.grant.env)) == [True]
 
 
 def recover(lease: Lease, call: Call) -> Procedure[None]:
@@ -61,29 +36,7 @@ def hold_reservation(lease: Lease) -> Procedure[None]:
         if lease.state is State.RECONNECTING:
             yield from _reconnect(lease, None)
         else:
-            yield AskTicket(lease.streams[0].farm, lease.grant, 0)
-
-
-def close(lease: Lease) -> Procedure[None]:
-    """Waits for envs that are closing, and warns if one did not finish."""
-    lease.end(Closed())
-    for stream in reversed(lease.streams):
-        request = lease.request(Op.CLOSE)
-        if reply := (yield from connecting.release(stream, request)):
-            for error in lease.note(reply[1], request.number) if reply[1] else ():
-                lease.warn_once(f"failed to close. {error}")
-        elif stream.request is request:
-            lease.warn_once(
-                "did not report the end of its close(), so files that it writes there may be incomplete. "
-                f"`farm logs {stream.grant.worker}` tells why; raise call_timeout if closing is only slow."
-            )
-
-
-def abandon(lease: Lease) -> Procedure[None]:
-    """As `close`, for a lease whose connections another procedure is using."""
-    lease.end(Closed())
-    for stream in reversed(lease.streams):
-        yield from connecting.leave(stream)
+            yield from workers.ask_for_ticket(lease.streams[0], 0)
 
 
 @contextlib.contextmanager
@@ -99,7 +52,7 @@ def _outcomes(lease: Lease, call: Call | None) -> Iterator[None]:
 def _reconnect(lease: Lease, call: Call | None) -> Procedure[None]:
     for stream in lease.streams:
         if not stream.connected:
-            yield from connecting.connect(stream)
+            yield from workers.connect(stream)
     lease.fire(Event.CONNECTED)
 
 
@@ -130,7 +83,8 @@ def _restore(lease: Lease, call: Call) -> Procedure[None]:
             lease.journal.forget(range(lease.size))
             error.add_remark("The env's earlier state is gone too. Restore again, or reset.")
         return lease.fail(call, error)
-    return lease.finish(call)
+    call.results = []
+    return None
 
 
 def _move(lease: Lease, call: Call) -> Procedure[None]:
@@ -141,24 +95,24 @@ def _move(lease: Lease, call: Call) -> Procedure[None]:
         lease.postpone_moving(now + max(10 * (now - began), 0.05))
     lease.move(call)
     for old in (emptied := lease.emptied()):
-        yield from asking.let_go(lease, old)
+        yield from workers.let_go(lease, old)
     if emptied or worker not in lease.streams:
         with contextlib.suppress(Crashed, FarmError):  # the call will find that out
-            yield from asking.end_other_snapshots(lease)
+            yield from workers.end_other_snapshots(lease)
     lease.fire(Event.MOVED)
 
 
 def _start_successor(lease: Lease, call: Call) -> Procedure[bool]:
     old = lease.streams[0]
-    if not (granted := (yield AskSuccessor(old.farm, old.grant, lease.size > 1))):
+    if not (granted := (yield from acquiring.successor(lease))):
         return False
     overlap = lease.size > 1 or granted[0] is not old.farm
     new = lease.switch(*granted, overlap=overlap)
     if not overlap:
-        yield from connecting.disconnect(old)
+        yield from workers.disconnect(old)
     lease.reseed()
     try:
-        exact = (yield from asking.build(lease, vacant=True)).exact
+        exact = (yield from workers.build(lease, vacant=True)).exact
     except (FarmError, Crashed) as error:
         if isinstance(error, LeaseLost):
             raise
@@ -167,8 +121,8 @@ def _start_successor(lease: Lease, call: Call) -> Procedure[bool]:
         if not overlap:
             raise Crashed(new, "could not build the env") from None
         if new.farm is not old.farm:
-            yield PassOver(new.farm, failure)
-        yield from asking.let_go(lease, new)  # the envs are still whole where they were
+            yield from lease.fleet.pass_over(new.farm, failure, lease.need)
+        yield from workers.let_go(lease, new)  # the envs are still whole where they were
         return False
     lease.forget_changed_spaces()
     lease.journal.drop_snapshots(call.suspended)
@@ -190,7 +144,7 @@ def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
         return lease.keep_for_next_call(crashed)
     if call:
         if call.blamed > 1 and journal.fall_back():
-            lease.excuse(call)
+            call.blamed -= 1  # its last crash may have come from a leak, which the next replay sheds
         hopeless = call.blamed >= (4 if call.op in STEPS else 2) or call.crashes >= MOST_CRASHES
         if hopeless or (running and not lease.options.recovers):
             _report(lease, call, crashed)

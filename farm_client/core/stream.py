@@ -9,12 +9,13 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from farm_client.core.fleet import Farm
 from farm_client.core.options import Options
-from farm_client.protocol.errors import LeaseLost, ProtocolError
+from farm_client.protocol.errors import EnvCrashed, EnvTimeout, LeaseLost, ProtocolError
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import Grant, Hello, Notes, Op, fields
+from farm_client.protocol.messages import Crash, Grant, Hello, Notes, Op, fields
 from farm_client.protocol.replies import Reply, decode_reply
-from farm_client.protocol.text import printable
+from farm_client.protocol.text import printable, quoted
 from farm_client.protocol.values import decode, encode
 
 # The worker's keeper enforces a deadline, and can tell where the call hung. We wait this much longer.
@@ -24,7 +25,7 @@ NO_DEADLINE = 1e9  # seconds; a farm that grants this cannot end a call, so we d
 
 
 class Stream:
-    def __init__(self, farm: Any, grant: Grant, options: Options, recipes: Sequence[bytes] = ()) -> None:
+    def __init__(self, farm: Farm, grant: Grant, options: Options, recipes: Sequence[bytes] = ()) -> None:
         self._recipes = zlib.crc32(b"".join(recipes))
         self.farm, self.grant, self.options = farm, grant, options
         asked = options.call_timeout if grant.call_timeout < NO_DEADLINE else None
@@ -122,6 +123,26 @@ class Stream:
 
     def give_up(self) -> None:
         self._give_up = 0.0
+
+
+class Crashed(Exception):
+    """The stream's worker is gone. `on_crash` decides what the user sees."""
+
+    def __init__(self, stream: Stream, crash: Crash | str, *, timed_out: bool = False) -> None:
+        """`crash` is the daemon's report, or else what we have seen ourselves."""
+        grant, self.stream = stream.grant, stream
+        self.crash = Crash(grant.worker, grant.env, crash, timed_out) if isinstance(crash, str) else crash
+        # Only a death that the daemon saw has a time. A lost box or a cut link is not the env's fault.
+        self.died = self.crash.time > 0
+
+    def to_error(self, where: str, remedy: str = "Its log or `farm status` may tell why.") -> EnvCrashed:
+        crash = self.crash
+        text = f"{where}: worker {printable(crash.worker)} {printable(crash.cause)}. "
+        text += "Raise call_timeout if it is only slow. " if crash.timed_out else ""
+        text += remedy
+        if crash.log.strip():
+            text += f" The end of its log:\n{quoted(self.stream.options.with_own_paths(crash.log))}"
+        return (EnvTimeout if crash.timed_out else EnvCrashed)(text)
 
 
 def merged_reply(streams: list[Stream]) -> Reply:

@@ -1,12 +1,14 @@
-"""Where farms are: URLs, hosts, lists and farm files."""
+"""Where farms are (URLs, hosts, lists and farm files), and which token a client shows to which."""
 
 import codecs
 import contextlib
 import dataclasses
 import ipaddress
+import json
 import os
 import re
 import socket
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +32,9 @@ _FAILED_CELL = re.compile(  # what a spreadsheet saves for a formula that failed
 )
 _HEADINGS = ("address", "addresses", "host", "hosts", "hostname", "ip", "url", "total", "subtotal", "sum")
 _LOWEST_PORT = 1024
+
+# A spec must not hold a token, yet `spec.make()` needs one: so this process remembers those that worked.
+_accepted: dict[tuple[str, int, bool, str | None], str] = {}
 
 
 @dataclass(frozen=True)
@@ -226,3 +231,65 @@ def _read_line(text: str, limit: str | None = None, *rest: str) -> Address:
             f"Write {_location(address.host, int(limit))}, or else {address} {limit}."
         )
     return dataclasses.replace(address, max_workers=int(limit))
+
+
+# Tokens
+
+
+def default_state_dir() -> Path:
+    if chosen := os.environ.get("FARM_STATE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "envfarm"
+
+
+def choose_token(address: Address, sock: socket.socket) -> str:
+    return given_token(address) or _stored_token(address, sock)
+
+
+def remember_token(address: Address) -> None:
+    if token := given_token(address):  # not the stored one, which must pass its check each time
+        _accepted[address.host, address.port, address.tls, address.pin] = token
+
+
+def recall_token(address: Address) -> str | None:
+    return _accepted.get((address.host, address.port, address.tls, address.pin))
+
+
+def given_token(address: Address) -> str:
+    return address.token or os.environ.get("FARM_TOKEN", "").strip()
+
+
+def _stored_token(address: Address, sock: socket.socket) -> str:
+    """The token of this machine's farm, for that farm alone.
+
+    Another port may be a tunnel to elsewhere. So may its own port on another interface, such as the ::1
+    that `localhost` tries first, or while its daemon is not running.
+    """
+    peer = sock.getpeername()[0]
+    if is_loopback(peer) or peer == sock.getsockname()[0]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError):
+            state = default_state_dir()
+            record = json.loads((state / "farm.json").read_text())
+            if record["port"] == address.port and _listens(record["interface"], peer) and _has_daemon(state):
+                return (state / "token").read_text().strip()
+    return ""
+
+
+def _listens(interface: str, ip: str) -> bool:
+    ip = ip.removeprefix("::ffff:") if "." in ip else ip
+    return interface in (ip, "::") or (interface == "0.0.0.0" and ":" not in ip)
+
+
+def _has_daemon(state: Path) -> bool:
+    import fcntl  # Unix only, as are daemons
+
+    for _ in range(10):  # a daemon that is starting has its port a moment before its lock
+        try:
+            with open(state / "lock", "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        time.sleep(0.02)
+    return False

@@ -11,27 +11,32 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from farm_client.core.effects import Procedure, Together
 from farm_client.core.lease import Lease
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.messages import Output, parse
 from farm_client.protocol.text import plain_lines
-from farm_client.support.parallel import in_parallel, start_thread
+from farm_client.support.parallel import start_thread
+from farm_client.transport.procedures import run
 
 _WAIT_SECONDS = 0.5
 _LABEL = re.compile(r"\[env (\d{1,9})\] ")  # a packed worker's, with the index in that worker
 
 Cursor = tuple[Lease, Any, str, str, int]  # with a farm, a worker, the lease's short id there, and an offset
+Outputs = list[tuple[Cursor, Output]]
 
 _followed: weakref.WeakKeyDictionary[Lease, dict[str, int | None]] = weakref.WeakKeyDictionary()
 _lock, _running = threading.RLock(), False
 
 
-def logs(leases: Sequence[Lease], seconds: float | None = None) -> str:
-    """`seconds` is how long to wait for a daemon, if not for `acquire_timeout`."""
+def logs(leases: Sequence[Lease]) -> str:
+    return run(fetch_logs(leases))
+
+
+def fetch_logs(leases: Sequence[Lease]) -> Procedure[str]:
     cursors = [(lease, *worker, 0) for lease in leases for worker in list(lease.workers)]
-    deadline = time.monotonic() + (leases[0].options.acquire_timeout if seconds is None else seconds)
-    each = [(cursor[0], output) for cursor, output in _read(cursors, 0, deadline)]
-    return "".join(_lines(lease, output.text, labelled=lease.first is not None) for lease, output in each)
+    outputs = yield from _read(cursors, 0, leases[0].options.acquire_timeout)
+    return "".join(_lines(lease, one.text, labelled=lease.first is not None) for (lease, *_), one in outputs)
 
 
 def forward(leases: Iterable[Lease]) -> None:
@@ -73,7 +78,7 @@ def _print_new(leases: Iterable[Lease], wait: float) -> None:
             for farm, worker, short in list(lease.workers)
             if (offset := _followed.get(lease, {}).get(worker, 0)) is not None
         ]
-    for (lease, _, worker, _, offset), output in _read(cursors, wait):
+    for (lease, _, worker, _, offset), output in run(_read(cursors, wait)):
         with _lock:
             if (offsets := _followed.get(lease)) is None or offsets.get(worker, 0) != offset:
                 continue  # another thread has printed this
@@ -85,27 +90,30 @@ def _print_new(leases: Iterable[Lease], wait: float) -> None:
                     print(_lines(lease, output.text, labelled=True), end="", flush=True)
 
 
-def _read(cursors: list[Cursor], wait: float, deadline: float | None = None) -> list[tuple[Cursor, Output]]:
-    """One call to each farm. It raises only with a `deadline`, and only for a lease's present farm."""
+def _read(cursors: list[Cursor], wait: float, seconds: float | None = None) -> Procedure[Outputs]:
+    """One call to each farm. With `seconds` it waits so long for a lease's present farm, and then raises."""
     by_farm: dict[Any, list[Cursor]] = {}
     for cursor in cursors:
-        by_farm.setdefault(cursor[1].address, []).append(cursor)
+        by_farm.setdefault(cursor[1].daemon.address, []).append(cursor)
 
-    def ask(own: list[Cursor]) -> list[tuple[Cursor, Output]]:
+    def ask(own: list[Cursor]) -> Procedure[Outputs]:
         (lease, farm, *_), arguments = own[-1], {"cursors": [cursor[2:] for cursor in own], "wait": wait}
-        if deadline is not None and farm is lease.streams[0].farm:
-            answer = farm.insist("output", deadline, **arguments)
-        else:
-            try:
-                answer = farm.call("output", wait + 3, **arguments)
-            except FarmError:
-                return []
-        return list(zip(own, parse(answer, list[Output]), strict=False))
+        needed = seconds is not None and farm is lease.streams[0].farm
+        try:
+            asking = (
+                farm.call("output", seconds, **arguments)
+                if needed
+                else farm.ask("output", wait + 3, **arguments)
+            )
+            return list(zip(own, parse((yield from asking), list[Output]), strict=False))
+        except FarmError:
+            if needed:
+                raise
+            return []
 
-    shares: list[Any] = in_parallel(ask, list(by_farm.values()), fail_fast=deadline is not None)
+    shares = yield Together([ask(own) for own in by_farm.values()])
     order = {id(cursor): at for at, cursor in enumerate(cursors)}
-    pairs = [pair for share in shares if not isinstance(share, Exception) for pair in share]
-    return sorted(pairs, key=lambda pair: order[id(pair[0])])
+    return sorted((pair for share in shares for pair in share), key=lambda pair: order[id(pair[0])])
 
 
 def _lines(lease: Lease, text: str, *, labelled: bool) -> str:

@@ -7,13 +7,11 @@ import os
 import secrets
 import shutil
 import threading
-import time
 import weakref
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from farm_client.farms.connection import Connection, attempts
-from farm_client.protocol.errors import FarmUnavailable
+from farm_client.protocol.errors import UnknownEnv
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_SECONDS = 120.0
@@ -60,17 +58,12 @@ class Archive:
             for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-_KEPT_ARCHIVES]:
                 old.unlink()
 
-    def send(self, farm: Connection, seconds: float) -> None:
+    def send(self, farm: Any) -> None:
         """Of the leases that ask at once, one sends it, and the others then find it there."""
         with self._sending.setdefault(farm.location, threading.Lock()):
-            for _ in attempts(time.monotonic() + seconds):
-                try:
-                    return self._send(farm)
-                except FarmUnavailable as error:
-                    failure = error
-            raise failure
+            self._send(farm)
 
-    def _send(self, farm: Connection) -> None:
+    def _send(self, farm: Any) -> None:
         with self._lock:
             size = self._file.seek(0, os.SEEK_END)
         upload = {"digest": self.digest, "size": size, "key": secrets.token_hex(16)}
@@ -82,6 +75,15 @@ class Archive:
             with self._lock:
                 self._file.seek(offset)
                 chunk = self._file.read(_CHUNK_BYTES)
+
+
+def find(digest: str, likely: Archive | None) -> Archive:
+    if archive := likely if likely and likely.digest == digest else Archive.cached(digest=digest):
+        return archive
+    raise UnknownEnv(
+        "The env was made with py_modules in another process, and neither this farm nor this machine has "
+        "that version of the code any more. Make the env anew."
+    )
 
 
 def _cache() -> Path:

@@ -9,11 +9,13 @@ import contextlib
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
-from farm_client.core.lease import Call, Lease
+from farm_client.core.calls import Call
+from farm_client.core.lease import Lease
 from farm_client.core.states import LIVE
 from farm_client.core.stream import Stream
 from farm_client.protocol import limits
@@ -21,22 +23,25 @@ from farm_client.protocol.errors import Closed, EnvCrashed, FarmError
 from farm_client.protocol.messages import EnvWarning
 from farm_client.protocol.values import Message
 from farm_client.support.parallel import in_parallel, start_thread
-from farm_client.transport import env_warnings, polling, watchdog
+from farm_client.transport import env_warnings, polling
 from farm_client.transport.polling import READ, WRITE
-from farm_client.transport.procedures import Control, Recovery, Runner
+from farm_client.transport.procedures import Recovery, Runner
 
-_REVIEW_SECONDS = 0.1
+_REVIEW_SECONDS, _WATCHDOG_SECONDS = 0.1, 0.5
 _FRESH_SECONDS = 0.5  # an older failure of a recovery is not raised, since the farm may be back
 _FORKED = "This env belongs to the process that made it. Make another one after forking."
 _pid = os.getpid()  # kept here, since asking for it at each step would be a system call
+_attended: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+_watchdog_lock, _has_watchdog = threading.RLock(), False
 
 
 class Driver:
     """Thread-safe. Ctrl-C at any line leaves all the calls of a `submit` queued, or none."""
 
-    def __init__(self, leases: Sequence[Lease], control: Control) -> None:
-        self.leases = leases
-        self.runners = {lease: Runner(lease, control) for lease in leases}
+    def __init__(self, leases: Sequence[Lease], after_close: Callable[[Any], object] = id) -> None:
+        """`after_close` is given the leases."""
+        self.leases, self._after_close = leases, after_close
+        self._runners = {lease: Runner(lease) for lease in leases}
         self._lock, self._pid, self.closed = threading.RLock(), _pid, False
         has_core_to_spare = len(leases) < max(os.cpu_count() or 1, 2)
         self._wait = polling.Waiter().wait if has_core_to_spare else polling.sleep_on
@@ -115,19 +120,30 @@ class Driver:
         if self.closed or self._pid != _pid:
             return
         self.closed, self._review_at = True, 0.0
-        watchdog.forget(self)
+        self.keep_alive(False)
         with self._lock:  # a thread that waits lets go of it at its next review
             if self._transferring:
                 self._transferring.disconnect()
-            in_parallel(Runner.close, list(self.runners.values()))
+            in_parallel(Runner.close, list(self._runners.values()))
             self._bell.close()
             with contextlib.suppress(Warning):
                 self._warn()
+        self._after_close(self.leases)
 
     def issue_warnings(self) -> None:
         """Those that a procedure has left, without waiting for the next call."""
         with self._lock:
             self._warn()
+
+    def keep_alive(self, wanted: bool = True) -> None:
+        """A farm frees what a silent holder has. So while the trainer is busy elsewhere, one thread, the
+        watchdog, reconnects broken streams and keeps the reservations of workers that have died."""
+        global _has_watchdog
+        with _watchdog_lock, contextlib.suppress(RuntimeError):  # no thread starts at the interpreter's exit
+            (_attended.add if wanted else _attended.discard)(self)
+            if wanted and not _has_watchdog:
+                threading.Thread(target=_watch_over_idle_drivers, name="farm-watchdog", daemon=True).start()
+                _has_watchdog = True
 
     def attend(self) -> None:
         """For the watchdog: mends what has broken while nobody is calling."""
@@ -227,7 +243,7 @@ class Driver:
                 if lease.calls:
                     self._send(lease, now)
                 if lease.needs_procedure and (lease.calls or unattended):
-                    self._recoveries[lease] = Recovery(lease, self.runners[lease], self._bell)
+                    self._recoveries[lease] = Recovery(lease, self._runners[lease], self._bell)
             if lease in self._recoveries:
                 self._bell.open()
                 self._recoveries[lease].start()
@@ -266,9 +282,22 @@ def _has_crashed(call: Call) -> bool:
     return call.done and bool(call.errors) and isinstance(call.errors[0], EnvCrashed)
 
 
+def _watch_over_idle_drivers() -> None:
+    global _has_watchdog
+    while True:
+        with _watchdog_lock:
+            if not (_has_watchdog := bool(drivers := list(_attended))):
+                return
+        while drivers:  # one that is dropped meanwhile must be freed
+            with contextlib.suppress(Exception):  # its next call will meet the same error
+                drivers.pop().attend()
+        sleep(_WATCHDOG_SECONDS)
+
+
 def _note_fork() -> None:
-    global _pid
-    _pid = os.getpid()
+    global _pid, _watchdog_lock, _has_watchdog
+    _pid, _watchdog_lock, _has_watchdog = os.getpid(), threading.RLock(), False
+    _attended.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -57,9 +57,10 @@ class Bell:
 
     def open(self) -> None:
         with contextlib.suppress(OSError):  # with no descriptor to spare, the wait just runs its time
-            self._ends = self._ends or socket.socketpair()
-        for end in self._ends:
-            end.setblocking(False)
+            ends = self._ends or socket.socketpair()
+            for end in ends:
+                end.setblocking(False)
+            self._ends = ends  # only now, or Ctrl-C could leave `silence` an end that blocks
 
     def register(self, poller: Any) -> None:
         for end in self._ends[:1]:

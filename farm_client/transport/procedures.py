@@ -5,72 +5,118 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from farm_client.core import recovery
-from farm_client.core.effects import Effect, Exchange, HangUp, Procedure, Sleep
+from farm_client.core import effects, recovery, workers
+from farm_client.core.effects import FAILURES, NOW, Cancelled, Effect, Procedure
 from farm_client.core.lease import Lease
 from farm_client.protocol.errors import Closed
-from farm_client.support.parallel import start_thread
+from farm_client.support.parallel import in_parallel, start_thread
 from farm_client.transport.polling import Bell
 
 T = TypeVar("T")
-Control = Callable[[Effect], Any]  # performs the effects that need a farm's daemon
 
-_CHECK_SECONDS = 0.1  # how soon a procedure that waits for a worker notices `close`
+_CHECK_SECONDS = 0.1  # how soon a procedure that waits notices that it has been cancelled
+
+
+def _never() -> bool:
+    return False
+
+
+def run(procedure: Procedure[T], cancelled: Callable[[], bool] = _never) -> T:
+    """Ctrl-C is thrown into the procedure, and so is `Cancelled` once `cancelled` says so."""
+    resume: Callable[[Any], Effect] = procedure.send
+    outcome: Any = None
+    while True:
+        try:
+            effect = resume(outcome)
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
+        finally:
+            outcome = None  # an exception would keep this frame alive, and with it the caller's envs
+        try:
+            resume, outcome = (
+                procedure.send,
+                time.monotonic() if effect is NOW else _perform(effect, cancelled),
+            )
+        except FAILURES as error:
+            resume, outcome = procedure.throw, error
+            cancelled = cancelled if isinstance(error, Exception) else _never
+
+
+def _perform(effect: Any, cancelled: Callable[[], bool]) -> Any:
+    match effect:
+        case effects.Together(procedures, shielded, progress):
+            return _together(procedures, _never if shielded else cancelled, progress, shielded=shielded)
+        case _ if cancelled():
+            raise Cancelled
+        case effects.Sleep(seconds):
+            time.sleep(seconds)
+            return time.monotonic()
+        case effects.Exchange(wire, request, deadline):
+            if request:
+                wire.send(request.op, request.number, request.message)
+            frame = wire.read()
+            while not (frame or cancelled()) and (now := time.monotonic()) < deadline:
+                frame = wire.receive(min(deadline, now + _CHECK_SECONDS))
+            return frame
+        case effects.HangUp(wire):
+            return wire.close()
+        case effects.Open(daemon, ticket, deadline):
+            return daemon.open_wire(ticket, deadline)
+        case effects.Enqueue(daemon):
+            (answered := threading.Lock()).acquire()  # no future or event: Ctrl-C can leave their locks held
+            with daemon.enqueued(effect, answered.release) as result:
+                while not answered.acquire(timeout=_CHECK_SECONDS):
+                    if cancelled():
+                        raise Cancelled
+                return result()
+        case effects.InTurn(_, procedure):  # threads are few enough for each to run its own
+            return run(procedure, cancelled)
+        case effects.ListFarms(listing, since):
+            return listing.read(since)
+    return effect.daemon.perform(effect)
+
+
+def _together(procedures: Any, cancelled: Callable[[], bool], progress: Any, *, shielded: bool) -> list[Any]:
+    over = False
+
+    def run_one(procedure: Procedure[Any]) -> Any:
+        try:
+            return run(procedure, lambda: not shielded and (over or cancelled()))
+        except Cancelled:
+            raise Closed from None  # a thread reports only an Exception
+
+    try:
+        return in_parallel(run_one, procedures, progress, fail_fast=True)
+    except Closed:
+        if cancelled():
+            raise Cancelled from None
+        raise
+    finally:
+        over = True
 
 
 class Runner:
     """For one lease, on which at most one procedure runs at a time. Any thread may call `close`."""
 
-    def __init__(self, lease: Lease, control: Control) -> None:
-        self._lease, self._control = lease, control
-        self._running, self._closed = threading.Lock(), False
+    def __init__(self, lease: Lease) -> None:
+        self._lease, self._running, self._closed = lease, threading.Lock(), False
 
     def run(self, procedure: Procedure[T]) -> T:
         with self._running:
             try:
-                return self._drive(procedure, until_closed=True)
+                return run(procedure, lambda: self._closed)
+            except Cancelled:
+                raise Closed from None
             finally:
                 if self._closed:  # it may have got a new worker since
-                    self._drive(recovery.close(self._lease), until_closed=False)
+                    run(workers.close(self._lease))
 
     def close(self) -> None:
         self._closed = True
         if self._running.locked():
-            return self._drive(recovery.abandon(self._lease), until_closed=False)
+            return run(workers.abandon(self._lease))
         with self._running:
-            return self._drive(recovery.close(self._lease), until_closed=False)
-
-    def _drive(self, procedure: Procedure[T], *, until_closed: bool) -> T:
-        resume: Callable[[Any], Effect] = procedure.send
-        outcome = None
-        while True:
-            try:
-                effect = resume(outcome)
-            except StopIteration as finished:
-                return finished.value  # type: ignore[no-any-return]
-            if until_closed and self._closed:
-                raise Closed
-            try:
-                resume, outcome = procedure.send, self._perform(effect, until_closed)
-            except Exception as error:
-                resume, outcome = procedure.throw, error
-
-    def _perform(self, effect: Effect, until_closed: bool) -> Any:
-        match effect:
-            case Sleep(seconds):
-                if seconds:
-                    time.sleep(seconds)
-                return time.monotonic()
-            case Exchange(wire, request, deadline):
-                if request:
-                    wire.send(request.op, request.number, request.message)
-                frame = wire.read()
-                while not (frame or (until_closed and self._closed)) and (now := time.monotonic()) < deadline:
-                    frame = wire.receive(min(deadline, now + _CHECK_SECONDS))
-                return frame
-            case HangUp(wire):
-                return wire.close()
-        return self._control(effect)
+            return run(workers.close(self._lease))
 
 
 class Recovery:
@@ -82,7 +128,7 @@ class Recovery:
         self.error: Exception | None = None  # for the caller whose call had to wait
         self._lease, self._runner, self._bell = lease, runner, bell
         self._call = lease.calls[0] if lease.calls else None
-        self._started = threading.Lock()  # no future or event: Ctrl-C can leave their locks held
+        self._started = threading.Lock()
 
     def start(self) -> None:
         """Harmless to repeat."""

@@ -10,14 +10,15 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from farm_client.building import recipes
-from farm_client.building.opening import is_known
 from farm_client.building.recipes import EnvLike, WithApi, WrapperLike
+from farm_client.core import acquiring, starting
+from farm_client.core.fleet import Fleet, Need
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options, positive
-from farm_client.farms.fleet import Fleet, Need
 from farm_client.protocol import limits
 from farm_client.protocol.messages import SPACES, Build
 from farm_client.protocol.names import KNOWN_WRAPPERS
+from farm_client.transport.procedures import run
 
 
 def count_envs(name: str, count: int | None, *given: Any) -> int:
@@ -56,7 +57,7 @@ def may_pack(
     if not all(recipes.name_of(wrapper).startswith(KNOWN_WRAPPERS) for wrapper in distinct):
         return False
     names = dict.fromkeys(map(recipes.label, envs))
-    known = all(is_known(fleet, name, options) for name in names)
+    known = all(run(starting.may_share_a_process(fleet, name, options)) for name in names)
     return known and len({frozenset(fleet.lacking(Need(name))) for name in names}) == 1  # on the same farms
 
 
@@ -72,7 +73,7 @@ def _sizes(count: int, envs_per_worker: int | None, workers: int) -> list[int]:
 
 def packed_workers(fleet: Fleet, count: int, batch_size: int, options: Options) -> int:
     """About one a core; with first-ready stepping, enough for no worker to outgrow a batch."""
-    cores, room = fleet.free(options.acquire_timeout)
+    cores, room = run(acquiring.free_workers(fleet, options.acquire_timeout))
     return max(cores, min(math.ceil(count / batch_size), room))
 
 
@@ -130,7 +131,7 @@ def packed(fleet: Fleet, wanted: Wanted, options: Options) -> Plan:
 def native(fleet: Fleet, wanted: Wanted, options: Options) -> Plan:
     batch_size, per_worker, mode = wanted.batch_size, wanted.envs_per_worker, wanted.mode
     count, env, kwargs = len(wanted.envs), wanted.envs[0], (wanted.own_kwargs[0] or {}) | wanted.kwargs
-    cores, _ = fleet.free(options.acquire_timeout)
+    cores, _ = run(acquiring.free_workers(fleet, options.acquire_timeout))
     if batch_size < count and per_worker is None:
         share = max(1, min(batch_size, count // cores))
         per_worker = next(n for n in range(share, 0, -1) if not (batch_size % n or count % n))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
-from farm_client.core.lease import Call, Series
+from farm_client.core.calls import Call, Series
 from farm_client.protocol import limits
 from farm_client.protocol.errors import MALFORMED, Failure, malformed
 from farm_client.protocol.messages import Op, fields

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from farm_client import pickling
-from farm_client.core.lease import Call
+from farm_client.core.calls import Call
 from farm_client.protocol.errors import MALFORMED, malformed
 from farm_client.protocol.messages import Op
 from farm_client.protocol.values import encode

@@ -1,21 +1,33 @@
 """Tasks of `farm_client.aio` that wait for room. `FULL_SIZE=1` serves all of the ten thousand."""
 
 import asyncio
+import os
 import random
+import signal
+import sys
 import threading
 import time
 
+import psutil
 import pytest
 
 import farm_client
 from aio_sims import Gate
-from aio_tools import FULL_SIZE, cancel, connections_to, on_a_loop, play_alike, stuck_in_a_step, until
+from aio_tools import (
+    FULL_SIZE,
+    cancel,
+    connections_to,
+    on_a_loop,
+    play_alike,
+    step_alike,
+    stuck_in_a_step,
+    until,
+)
 from farm_client import aio
-from harness import Box
+from harness import Box, clean_environment, wait_until
 from sims import Gated, Walk
 
 pytestmark = pytest.mark.slow
-ASKING = 4  # tasks at the head of a queue, which ask the farm
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +60,10 @@ async def test_ten_thousand_tasks_share_room_for_a_hundred(serve):
             await play_alike(env, Walk(remember=False), 1, seed=number)
 
     tasks = [asyncio.ensure_future(episode(number)) for number in range(10_000)]
-    await until(lambda: len(order) == 100 and box.status()["waiting"] == ASKING, 60)
-    assert max(order) < 100 + ASKING
-    assert connections_to(box) == 100 + ASKING
-    assert threading.active_count() <= threads + ASKING
+    await until(lambda: len(order) == 100 and box.status()["waiting"] == 9900, 60)
+    assert max(order) == 99
+    assert connections_to(box) == 100 + 1
+    assert threading.active_count() <= threads + 1
     go.set()
     await asyncio.gather(*tasks[:wanted])
     for task in tasks:
@@ -59,7 +71,7 @@ async def test_ten_thousand_tasks_share_room_for_a_hundred(serve):
     outcomes = await asyncio.gather(*tasks, return_exceptions=True)
     assert not [one for one in outcomes if isinstance(one, Exception)]
     # Those that hold room at one time may finish building in any order.
-    assert max(number - place for place, number in enumerate(order)) < 100 + ASKING
+    assert max(number - place for place, number in enumerate(order)) < 100
     await until(lambda: room(box) == 100, 5)
 
 
@@ -74,7 +86,7 @@ async def test_tasks_are_served_in_turn_and_none_times_out_while_the_queue_moves
 
     await asyncio.gather(*map(episode, range(30)))
     assert time.monotonic() - start > 2 * 1.5
-    assert max(abs(number - place) for place, number in enumerate(order)) <= ASKING, order
+    assert max(abs(number - place) for place, number in enumerate(order)) <= 1, order
 
 
 @on_a_loop
@@ -89,13 +101,71 @@ async def test_all_tasks_time_out_when_the_queue_stands_still(box):
 async def test_a_fork_goes_before_the_new_envs_that_wait(box):
     async with await start_making(box) as env, await start_making(box) as other:
         waiting = [start_making(box) for _ in range(10)]
-        await until(lambda: box.status()["waiting"] == ASKING)
+        await until(lambda: box.status()["waiting"] == 10)
         forking = asyncio.ensure_future(env.fork())
-        await until(lambda: box.status()["waiting"] == 1)
+        await until(lambda: box.status()["waiting"] == 11)
         await other.close()
         async with (await forking)[0]:
             await cancel(*waiting)
     await until(lambda: room(box) == 2, 5)
+
+
+@on_a_loop
+async def test_a_recovery_waits_behind_no_new_env(box):
+    async with await start_making(box, on_crash="replay") as env, await start_making(box):
+        await play_alike(env, local := Walk(), 3)
+        waiting = [start_making(box) for _ in range(10)]
+        await until(lambda: box.status()["waiting"] == 10)
+        os.kill(await env.call("pid"), signal.SIGKILL)
+        await step_alike(env, local, 3)
+        await cancel(*waiting)
+    await until(lambda: room(box) == 2, 5)
+
+
+@on_a_loop
+async def test_a_daemons_restart_loses_no_waiter_and_keeps_their_order(serve):
+    box, order = serve("--preload", "sims", "--reuse", "--workers", 1), []
+
+    async def episode(number):
+        async with await start_making(box):
+            order.append(number)
+
+    async with await start_making(box):
+        waiting = asyncio.gather(*map(episode, range(20)))
+        await until(lambda: box.status()["waiting"] == 20)
+        box.kill()
+        await asyncio.to_thread(box.start)
+        await until(lambda: box.status()["waiting"] == 20)
+    await waiting
+    assert order == list(range(20))
+
+
+def test_the_threads_of_a_trainer_share_a_connection_and_leave_the_queue_when_it_is_killed(box):
+    code = f"""if True:
+        import threading, farm_client
+        for _ in range(20):
+            threading.Thread(target=farm_client.make, args=("Walk-v0", {box.address!r})).start()
+    """
+    with farm_client.make_vec("Walk-v0", 2, box.address, envs_per_worker=1):
+        trainer = psutil.Popen([sys.executable, "-c", code], env=clean_environment())
+        try:
+            wait_until(lambda: box.status()["waiting"] == 20)
+            assert len(trainer.net_connections("tcp")) == 1
+        finally:
+            trainer.kill()
+            trainer.wait()
+        wait_until(lambda: not box.status()["waiting"], 5)
+    assert room(box) == 2
+
+
+@on_a_loop
+async def test_tasks_that_wait_for_a_fleet_are_served_and_then_time_out_together(box, tmp_path):
+    (tmp_path / "farms").write_text(box.address)
+    tasks = [aio.make("Walk-v0", f"@{tmp_path / 'farms'}", acquire_timeout=0.5) for _ in range(300)]
+    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    envs = [one for one in outcomes if not isinstance(one, farm_client.FarmFull)]
+    await asyncio.gather(*(env.close() for env in envs))
+    assert (len(envs), room(box)) == (2, 2)
 
 
 @on_a_loop
@@ -105,7 +175,7 @@ async def test_a_make_that_is_cancelled_in_the_queue_or_in_the_constructor_leaks
         building = asyncio.ensure_future(aio.make(Gated, box.address, gate=str(gate)))
         await until(gate.read_text)
         waiting = [start_making(box) for _ in range(10)]
-        await until(lambda: box.status()["waiting"] == ASKING)
+        await until(lambda: box.status()["waiting"] == 10)
         await cancel(*waiting)
         await until(lambda: not box.status()["waiting"], 5)
         await cancel(building)

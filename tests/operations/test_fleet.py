@@ -11,8 +11,10 @@ import pytest
 
 import farm_client
 from farm_client import AuthError, EnvError, FarmFull, FarmUnavailable, LeaseLost, UnknownEnv, make, make_vec
-from farm_client.farms.fleet import Fleet, spread
+from farm_client.core.acquiring import spread
+from farm_client.farms.listing import AddressListing
 from farm_client.protocol.messages import Offer
+from farm_client.transport.procedures import run
 from harness import TOKEN, Box, assert_same, play_alike, wait_until
 
 CARTPOLE = "CartPole-v1"
@@ -116,7 +118,7 @@ def test_leases_are_given_back_when_another_client_is_quicker(boxes, fleet, monk
             rivals.enter_context(make(CARTPOLE, fleet[1]))
             return spread(offers, choices)
 
-        monkeypatch.setattr(farm_client.farms.fleet, "spread", spread_too_late)
+        monkeypatch.setattr(farm_client.core.acquiring, "spread", spread_too_late)
         with pytest.raises(FarmFull):
             make_vec(CARTPOLE, 5, fleet, envs_per_worker=1, acquire_timeout=0)
         assert leases(boxes) == [0, 1]
@@ -221,14 +223,14 @@ def test_a_slip_in_the_file_or_a_change_of_directory_ends_no_run(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     file = tmp_path / "farms.txt"
     file.write_text("127.0.0.1:1\n")
-    fleet = Fleet("@farms.txt")
-    before = list(fleet.farms())
+    fleet = AddressListing("@farms.txt")
+    before = run(fleet.look())
     monkeypatch.chdir("/")
     file.write_text("127.0.0.1:1\n127.0.0.1:two\n")
-    assert fleet.farms() == fleet.farms() == before
+    assert run(fleet.look()) == run(fleet.look()) == before
     assert caplog.text.count("line 2") == 1
     file.write_text("127.0.0.1:1\n127.0.0.1:2\n")
-    assert [farm.name for farm in fleet.farms()] == ["127.0.0.1:1", "127.0.0.1:2"]
+    assert [farm.name for farm in run(fleet.look())] == ["127.0.0.1:1", "127.0.0.1:2"]
 
 
 def test_attach_finds_the_farm_that_has_the_lease(fleet, dead):

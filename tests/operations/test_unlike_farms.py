@@ -138,7 +138,7 @@ def test_an_upgrade_under_a_running_env_is_refused_with_both_versions(tmp_path):
 
 
 def test_a_client_waits_for_a_farm_file_that_is_still_empty(boxes, tmp_path, monkeypatch):
-    monkeypatch.setattr("farm_client.farms.fleet.FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr("farm_client.core.acquiring.FIRST_CONTACT_SECONDS", 0)
     (file := tmp_path / "farms.txt").touch()
     stages = iter(["", "", "farm://half-writ:", "127.0.0.1:1", "127.0.0.1:1", boxes[1].address])
     read = farm_client.farms.address.read_file

@@ -14,7 +14,7 @@ import farm_client
 import security_envs
 from farm.cli import main
 from farm_client import AuthError, EnvCrashed, FarmFull, LeaseLost, LimitExceeded, NotAllowed, SnapshotLost
-from farm_client.building import copies
+from farm_client.core import copying
 from harness import Box, is_alive, play_alike, sync, wait_until
 from teams import Team, farm_token
 
@@ -50,7 +50,7 @@ def outcome(call, *args, **kwargs):
 
 
 def id_of(snapshot):
-    return copies.ids(snapshot._parts)[0]
+    return copying.ids(snapshot._parts)[0]
 
 
 def test_every_method_answers_for_anothers_things_as_for_unknown_ones(box, team):
@@ -61,6 +61,10 @@ def test_every_method_answers_for_anothers_things_as_for_unknown_ones(box, team)
         (own,) = ci.lease("own")
 
         def answers(lease, worker, saved):
+            requests = [
+                ["a", "replace", {"id": lease, "worker": worker}, 1, 0],
+                ["b", "lease", {"env": "Plain-v0", "count": 1, "snapshots": [saved]}, 1, 0],
+            ]
             calls = [
                 ("reset", {"id": lease}),
                 ("step", {"id": lease, "action": 0}),
@@ -74,6 +78,7 @@ def test_every_method_answers_for_anothers_things_as_for_unknown_ones(box, team)
                 ("expire", {"id": lease, "worker": worker}),
                 ("replace", {"id": lease, "worker": worker, "timeout": 1}),
                 ("replace", {"id": own["lease"], "worker": own["worker"], "timeout": 1, "snapshot": saved}),
+                ("wait", {"holder": "", "requests": requests, "withdrawn": [], "timeout": 1}),
                 ("recycle", {"id": lease}),
                 ("leave", {"id": lease, "worker": worker}),
                 ("check_snapshot", {"id": saved}),

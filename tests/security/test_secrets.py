@@ -16,8 +16,7 @@ import farm_client
 from farm.daemon.rpc import listener
 from farm.daemon.state import StateDir
 from farm_client import AuthError, EnvCrashed, EnvError, FarmError
-from farm_client.farms import tokens
-from farm_client.farms.address import Address, parse
+from farm_client.farms.address import Address, choose_token, parse
 from farm_client.farms.connection import Connection
 from farm_client.protocol import VERSION
 from harness import TOKEN, Box, Relay, run_farm, wait_until
@@ -126,11 +125,12 @@ class Elsewhere:
 
 
 def test_the_stored_token_goes_to_this_machines_farm_alone(serve, monkeypatch):
-    monkeypatch.setattr(tokens, "_accepted", {})  # an earlier test's farm may have had the same port
+    # An earlier test's farm may have had the same port.
+    monkeypatch.setattr("farm_client.farms.address._accepted", {})
     box = serve(token=None)
     monkeypatch.setenv("FARM_STATE_DIR", str(box.state))
     assert box.call("ping") == "pong"
-    assert tokens.choose(parse(f"192.0.2.1:{box.port}"), Elsewhere()) == ""
+    assert choose_token(parse(f"192.0.2.1:{box.port}"), Elsewhere()) == ""
     with Relay(box.address) as tunnel, pytest.raises(AuthError):
         Connection(parse(tunnel.address)).call("ping")
     box.stop()
@@ -148,7 +148,7 @@ def test_the_stored_token_goes_only_to_an_interface_that_the_farm_listens_on(
 ):
     def offered(ip):
         with socket.create_connection((ip, port)) as sock:
-            return tokens.choose(Address("localhost", port), sock)
+            return choose_token(Address("localhost", port), sock)
 
     monkeypatch.setenv("FARM_STATE_DIR", str(tmp_path))
     monkeypatch.delenv("FARM_TOKEN", raising=False)

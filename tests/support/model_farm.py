@@ -9,11 +9,12 @@ import json
 import zlib
 from collections import Counter, deque
 
+import msgspec
 import numpy as np
 from gymnasium import spaces
 
 from farm_client.core import effects
-from farm_client.protocol.errors import Failure, FarmUnavailable, SnapshotLost
+from farm_client.protocol.errors import Failure, FarmError, FarmUnavailable, SnapshotLost
 from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import Crash, Description, Grant, Notes, Op, Recipe, fields
 from farm_client.protocol.replies import decode_actions, encode_reply
@@ -205,7 +206,8 @@ class ModelFarm:
     snapshots. It takes one for a replay before each request whose number `snapshots_every` divides.
     """
 
-    name = "model"
+    name = location = "model"
+    reached = True
 
     def __init__(self, fault, exact=True, remembers=False, forks=True, snapshots_every=None):
         self.fault, self.now, self.held, self.snapshots = fault, 1.0, {}, {}
@@ -216,7 +218,7 @@ class ModelFarm:
             snapshots_every,
         )
         self.forked_for = Counter()  # by reason
-        self._numbers = itertools.count()
+        self._numbers, self._down = itertools.count(), False
 
     def new_name(self, letter):
         return f"{letter}{next(self._numbers)}"
@@ -232,7 +234,19 @@ class ModelFarm:
     def end_replay_snapshots(self, but=()):
         self.snapshots = {name: one for name, one in self.snapshots.items() if name[0] != "r" or name in but}
 
-    def perform(self, effect):
+    def run(self, procedure):
+        resume, outcome, self._down = procedure.send, None, False
+        while True:
+            try:
+                effect = resume(outcome)
+            except StopIteration as finished:
+                return finished.value
+            try:
+                resume, outcome = procedure.send, self._perform(effect)
+            except (OSError, FarmError) as error:
+                resume, outcome = procedure.throw, error
+
+    def _perform(self, effect):
         match effect:
             case effects.Sleep(seconds):
                 self.now += seconds
@@ -246,40 +260,32 @@ class ModelFarm:
             case effects.HangUp(connection):
                 connection.open = False
             case effects.Open(_, ticket, _):
-                return Connection(self, self.held[ticket])
-            case effects.AskTicket(_, grant, _, kill):
-                self._reach_daemon()
-                self.held[grant.worker].alive &= not kill
-                return self._ticket(grant.worker)
-            case effects.Replace(reason=reason):
-                self._reach_daemon()
-                if reason != "overlap":
-                    self.held.clear()
-                return self, self.grant()
-            case effects.Fork(_, _, snapshot, reason, _):
-                self._reach_daemon()
-                if snapshot not in self.snapshots:
+                return Connection(self, self.held[bytes.fromhex(ticket).decode()])
+            case effects.Together(procedures):
+                return [*map(self.run, procedures)]
+            case effects.Ask(_, "connect" | "expire" as method, {"worker": worker}):
+                # It stays down for all the attempts at one call, so that the procedure meets the failure.
+                self._down = self._down or self.fault("control")
+                if self._down:
+                    self.now += 10
+                    raise FarmUnavailable("The daemon is down.")
+                self.held[worker].alive &= method != "expire"
+                return msgspec.to_builtins(self._ticket(worker))
+            case effects.Ask(_, "leave", {"worker": worker}):
+                self.held.pop(worker, None)
+            case effects.Enqueue(_, "replace", {"reason": reason, "snapshot": snapshot}):
+                if self.fault("control"):
+                    raise FarmUnavailable("The daemon is down.")
+                if snapshot and snapshot not in self.snapshots:
                     raise SnapshotLost("The snapshot is gone.")
                 if reason != "overlap":
                     self.held.clear()
-                self.forked_for[reason] += 1
-                return self, self.grant(snapshot)
-            case effects.AskSuccessor(_, grant, overlap):
-                if self.fault("control"):
-                    return None
-                if not overlap:
-                    del self.held[grant.worker]
-                return self, self.grant()
-            case effects.Leave(_, grant):
-                self.held.pop(grant.worker, None)
-            case effects.HasOthers() | effects.PassOver():
-                return False
+                self.forked_for[reason] += bool(snapshot)
+                return [self.grant(snapshot)]
+            case _:
+                raise AssertionError(effect)
         return None
-
-    def _reach_daemon(self):
-        if self.fault("control"):
-            raise FarmUnavailable("The daemon is down.")
 
     def _ticket(self, name):
         crash = None if self.held[name].alive else Crash(name, "Sum", "died", time=self.now)
-        return Grant("lease", "Sum", name, 10.0, name, crash)
+        return Grant("lease", "Sum", name, 10.0, name.encode().hex(), crash)

@@ -169,8 +169,9 @@ class BrokenFarm(Server):
             return self._stream(sock)
         self.tokens.append(json.loads(read_message(sock)[1])["handshake"])
         sock.sendall(pyro.pack(pyro.CONNECT_OK, json.dumps({"handshake": {"protocol": VERSION}}).encode()))
-        method = json.loads(read_message(sock)[1])["method"]
-        result = {"lease": [self._grant], "connect": self._grant}.get(method)
+        call = json.loads(read_message(sock)[1])
+        granted = {key: [self._grant] for key, *_ in call["kwargs"].get("requests", ())}
+        result = {"wait": granted, "connect": self._grant}.get(call["method"])
         return sock.sendall(pyro.pack(pyro.RESULT, json.dumps(result).encode()))
 
     def _stream(self, sock):

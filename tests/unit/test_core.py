@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 from farm_client import EnvCrashed, FarmError, FarmUnavailable, LeaseLost, SnapshotLost
-from farm_client.core import recovery
-from farm_client.core.lease import Call, Lease
+from farm_client.core import recovery, starting, workers
+from farm_client.core.bringing_up import bring_up
+from farm_client.core.calls import Call
+from farm_client.core.fleet import Fleet, Listing
+from farm_client.core.lease import Lease
 from farm_client.core.options import Options
 from farm_client.core.states import TRANSITIONS, Event, State
 from farm_client.protocol.frames import Frame
@@ -34,8 +37,8 @@ class Run:
         self.random, self.faults, self.deaths_left = random.Random(seed), [], 0
         self.farm, self.deaths_per_call = ModelFarm(self.fault, **farm or {}), deaths_per_call
         build = Build([RECIPE] * size, track=on_crash == "replay")
-        self.lease = Lease(self.farm, self.farm.grant(), build, Options(on_crash=on_crash, **options), 0)
-        self.run(recovery.start(self.lease))
+        self.lease = self.new_lease(None, build, Options(on_crash=on_crash, **options))
+        self.run(starting.build(self.lease))
         self.faults, self.transferring = faults, False
 
     def fault(self, moment):
@@ -48,13 +51,11 @@ class Run:
         return None if fault in DEATHS and self.deaths_left < 0 else fault
 
     def run(self, procedure):
-        resume, outcome = procedure.send, None
-        with contextlib.suppress(StopIteration):
-            while effect := resume(outcome):
-                try:
-                    resume, outcome = procedure.send, self.farm.perform(effect)
-                except (OSError, FarmError) as error:
-                    resume, outcome = procedure.throw, error
+        self.farm.run(procedure)
+
+    def new_lease(self, snapshot, build, options):
+        fleet = Fleet(Listing(self.farm))
+        return Lease(fleet, (fleet.listing.only, self.farm.grant(snapshot)), build, options, 0)
 
     def step(self, actions):
         if "recycle" in self.faults and self.random.random() < 0.2:
@@ -71,19 +72,16 @@ class Run:
 
     def restore(self, saved):
         """Its errors."""
-        return self.finish(Call(self.lease, Op.RESUME, encode(()), saved=saved)).errors
+        return self.finish(Call.restore(self.lease, saved)).errors
 
     def resume(self, saved):
         """Closes the lease, and goes on with a new one."""
         faults, self.faults, old = self.faults, (), self.lease
-        self.run(recovery.close(old))
-        grant = self.farm.grant(saved.workers[0][0] if saved.workers else None)
-        self.lease, self.deaths_left = (
-            Lease(self.farm, grant, old.build, old.options, 0),
-            self.deaths_per_call,
-        )
+        self.run(workers.close(old))
+        self.lease = self.new_lease(saved.workers[0][0] if saved.workers else None, old.build, old.options)
+        self.deaths_left = self.deaths_per_call
         self.faults = [fault for fault in faults if fault != "daemon down"]  # `resume` would just raise
-        self.run(recovery.resume(self.lease, saved))
+        self.run(bring_up(self.lease, saved))
         self.faults = faults
 
     def finish(self, call):
@@ -148,7 +146,7 @@ def play_alike(run, steps=60, going_back=False):
         expected = [(*(twin.reset() if twin.ended else twin.step(action)), False) for twin, action in pairs]
         assert rows_of(run.step(actions), len(twins)) == expected
     run.faults = ()
-    run.run(recovery.close(run.lease))
+    run.run(workers.close(run.lease))
     assert run.lease.state is State.CLOSED and not run.farm.held
 
 
@@ -277,7 +275,7 @@ def test_a_goodbye_closes_the_lease_and_fails_every_call():
     for _ in range(2):
         (error,) = run.step([0] * 3).errors
         assert isinstance(error, LeaseLost) and "Taken over." in str(error)
-    run.run(recovery.close(run.lease))
+    run.run(workers.close(run.lease))
     assert run.farm.held  # the lease is another holder's now
 
 

@@ -1,6 +1,7 @@
 """The order in which tokens get room, on a pool with no processes."""
 
 import itertools
+import sys
 
 import pytest
 
@@ -55,6 +56,40 @@ def test_within_a_token_a_small_request_waits_behind_a_large_one():
     assert admitted(large, small) == [True, False]
 
 
+def test_the_holders_of_a_token_take_turns_and_each_ones_copies_go_before_its_new_envs():
+    lab = Lab(1)
+    lab.ask("a")
+    waiting = {f"many {number}": lab.ask("a", holder="many") for number in range(3)}
+    waiting["one"] = lab.ask("a", holder="one")
+    waiting["late copy"] = lab.ask("a", holder="late", urgent=True)
+    waiting["copy of many"] = lab.ask("a", holder="many", urgent=True)
+    for name in ("copy of many", "one", "late copy", "many 0", "many 1", "many 2"):
+        lab.release("a")
+        assert waiting.pop(name).admitted and not any(admitted(*waiting.values()))
+
+
+def test_the_work_for_a_request_does_not_grow_with_the_queue():
+    def lines_run(length):
+        lab, count = Lab(2), itertools.count()
+        waiting = [lab.ask("a") for _ in range(length)]
+
+        def trace(*_):
+            next(count)
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            lab.ask("a"), lab.ask("a", urgent=True), lab.pool.room("b")
+            lab.pool.withdraw(waiting[length // 2], 0)
+            lab.release("a")
+        finally:
+            sys.settrace(previous)
+        return next(count)
+
+    assert lines_run(10) == lines_run(2000)
+
+
 @pytest.mark.parametrize("capacity", [6, 40])
 def test_a_large_request_is_overtaken_for_a_while_and_then_gets_the_room(capacity):
     lab = Lab(capacity)
@@ -106,7 +141,8 @@ def test_a_token_at_its_quota_takes_back_its_own_idle_lease_and_no_other():
     assert (other.reserved, own.reserved, own.crash.taken_back) == (True, False, True) and waiting.admitted
 
 
-def test_one_tokens_waiting_requests_leave_room_in_the_queue_for_others():
+def test_one_tokens_waiting_requests_leave_room_in_the_queue_for_others(monkeypatch):
+    monkeypatch.setattr(limits, "WAITING_ACQUIRES", 50)
     lab = Lab(4, a=1)
     for _ in range(limits.WAITING_ACQUIRES + 1):
         lab.ask("a")

@@ -97,14 +97,11 @@ class Pool:
                 self.workers.retire(worker.name, now)
 
     def request(self, request: Request, now: float) -> Request:
-        """Queues the request. A retry with the same token gets what the first try got."""
+        """Queues the request. A retry with the same key gets what the first try got."""
         key, owner = request.key, request.owner
-        if first := self._awaited.get(
-            (owner, key)
-        ):  # or its caller, on leaving, would end the retry's leases
+        # Two tries that overlap share one request, which is withdrawn only when both have given up.
+        if first := self._awaited.get((owner, key)) or self.queue.by_key.get((owner, key)):
             return first
-        if queued := next((one for one in self.queue.of(owner) if one.key == key and not one.leases), None):
-            return queued
         earlier = [lease for lease in self.leases.values() if lease.key == key and lease.owner == owner]
         if len(earlier) == request.count and all(lease.worker or lease.wants_worker for lease in earlier):
             request.leases, request.admitted = earlier, True
@@ -119,6 +116,8 @@ class Pool:
     def add_caller(self, request: Request) -> None:
         """Under the same hold of the lock as the request, so that it cannot be withdrawn in between."""
         request.callers += 1
+        if request not in self.queue:
+            self.queue.decided.add(request)
         if request.key:
             self._awaited[request.owner, request.key] = request
 
@@ -127,6 +126,7 @@ class Pool:
         request.callers -= 1
         if not request.callers:
             self._awaited.pop((request.owner, request.key), None)
+            self.queue.decided.discard(request)
             if request.error or not request.settled:
                 self.withdraw(request, now)
 
@@ -153,7 +153,7 @@ class Pool:
         self, lease: Lease, old: str, reason: str, now: float, snapshot: str | None = None
     ) -> Request:
         """Gives the lease a worker in place of `old`. Its others stop too, unless the reason is "overlap"."""
-        queued = self._queued(lease)
+        queued = self.queue.recoveries.get(lease.id)
         request = queued or Request(
             "", lease.env, 1, lease.holder, [lease], lease.reserved, owner=lease.owner
         )
@@ -178,7 +178,7 @@ class Pool:
             self.leases.log("replacing", lease, worker=old, reason=reason if reason in URGENT else "due")
         lease.worker, lease.wants_worker, lease.since, lease.snapshot = None, True, now, snapshot
         if not lease.reserved:
-            self.queue.add_recovery(request)
+            self.queue.insert(request)
         self._effects.append(Save(lease))
         return request
 
@@ -208,7 +208,7 @@ class Pool:
     def end(self, lease: Lease, reason: str, now: float) -> None:
         for name in lease.workers:
             self.workers.clear(name, reason, now)
-        if request := self._queued(lease):
+        if request := self.queue.recoveries.get(lease.id):
             self.queue.refuse(request, LeaseLost(reason))
         self.leases.end(lease, reason)
 
@@ -284,7 +284,7 @@ class Pool:
                 self._lapse(lease, f"was freed after {grace:g} s without a stream (--grace)", now)
             elif timeouts.loses_reservation(lease, grace, now):
                 self.leases.unreserve(lease)
-        recovering = {lease.id for request in self.queue for lease in request.leases}
+        recovering = self.queue.recoveries
         unreserved = [one for one in self.leases.values() if not one.reserved and one.id not in recovering]
         for lease in timeouts.abandoned(unreserved, now):
             # Forgotten and not ended, so that even a holder who comes later recovers, under a new id.
@@ -342,7 +342,3 @@ class Pool:
         self.workers.shrink(limit - short, now)
         if not self.draining and not any(lease.wants_worker for lease in waiting):
             self.workers.start_spares(self.capacity + leaving, now)
-
-    def _queued(self, lease: Lease) -> Request | None:
-        waiting = self.queue.of(lease.owner)
-        return next((request for request in waiting if any(own is lease for own in request.leases)), None)

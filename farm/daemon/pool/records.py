@@ -99,6 +99,7 @@ class Request:
     callers: int = 0  # the calls that wait for it: a retry may overlap the first try
     snapshots: Sequence[str] = ()  # by name: those that the new leases are forked from, in turn
     owner: str = ""
+    urgent: bool = False  # for a copy or a recovery, so it goes before its holder's new envs
     uncounted: frozenset[str] = frozenset()  # those of `snapshots` that its token's quota overlooks for it
 
     @property

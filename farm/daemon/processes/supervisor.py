@@ -164,8 +164,10 @@ class Supervisor:
             finally:
                 self._advance()
 
-    def wait_for(self, condition: Callable[[], bool], seconds: float) -> bool:
-        met = threading.Event()
+    def wait_for(
+        self, condition: Callable[[], bool], seconds: float, met: threading.Event | None = None
+    ) -> bool:
+        met = met or threading.Event()
         with self.lock:
             if condition():
                 return True

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import Pyro5.api
 
 from farm.daemon import clock, events
+from farm.daemon.pool import Pool
 from farm.daemon.pool.records import URGENT, Request, State
 from farm.daemon.processes import process
 from farm.daemon.processes.supervisor import Supervisor
-from farm.daemon.rpc import granting, output, status
+from farm.daemon.rpc import output, status
 from farm.daemon.rpc.exposing import any_token, as_seconds, as_text, own_token
+from farm.daemon.rpc.granting import MOST_AT_ONCE, Answers, Submission, Waiting
 from farm.daemon.rpc.stock import Stock
 from farm.daemon.rpc.tickets import Tickets
 from farm.daemon.rpc.view import View
 from farm.worker import permissions
 from farm.worker.process import files, snapshot_files
 from farm_client.protocol import limits
-from farm_client.protocol.errors import FarmFull, ProtocolError
+from farm_client.protocol.errors import FarmError, FarmFull, ProtocolError, to_builtin
 from farm_client.protocol.messages import Crash, Grant, Offer, Output, parse
 from farm_client.protocol.text import printable
 
 _UNKNOWN_LEASE = "is gone: its farm was stopped, its box restarted, or its lease was left unused for long"
 _LOG_BYTES = 2 << 20
+_SentRequest = tuple[str, Literal["lease", "replace"], dict[str, Any], float, float]  # key, and two times
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,9 @@ class Farm:
         self.view = view
         self._parts = parts
         self._supervisor, self._tickets, self._stock = parts.supervisor, parts.tickets, parts.stock
+        self.waiting = Waiting(
+            parts.supervisor, parts.tickets, view
+        )  # of the one connection that this serves
 
     # For stock proxies
 
@@ -168,35 +175,15 @@ class Farm:
         holder: str,
         timeout: float,
         snapshots: Any = (),
+        urgent: bool = False,
     ) -> list[Grant]:
         """`count` leases or none, in the order of the queue. A retry with the same key takes no more.
 
         With `snapshots`, their workers are copies of those with these ids, in turn.
+        An `urgent` request goes before the others of its holder.
         """
-        if type(count) is not int or count < 1:
-            raise ProtocolError(f"count must be a whole number above 0, not {count!r}.")
-        limits.check("The number of workers in a request", count, limits.ENVS, "Ask for fewer.")
-        if env is not None and as_text(env).startswith("<"):
-            permissions.check_factory(self.view.config)
-        else:
-            env = self.view.config.served(env)
-        if not isinstance(snapshots, list | tuple) or count % (len(snapshots) or 1):
-            raise ProtocolError("snapshots must be a list of ids, and count a multiple of its length.")
-        records = [self.view.snapshot(one) for one in snapshots]
-        request = Request(
-            as_text(key),
-            printable(env),
-            count,
-            printable(as_text(holder), 100),
-            snapshots=[snapshot_files.name_of(one.id) for one in records],
-            owner=self.view.owner,
-            # `fork` holds such a snapshot for a moment. Counted, it would keep a token from its last worker.
-            uncounted=frozenset(snapshot_files.name_of(one.id) for one in records if one.expires is None),
-        )
-        seconds = as_seconds(timeout)
-        with self.view.changing() as pool:
-            pool.add_caller(request := pool.request(request, clock.now()))
-        return self._await(request, seconds)
+        submit = self._new_leases(key, holder, env, count, snapshots, urgent)
+        return self._wait_for_one(Submission(key, submit, None, as_seconds(timeout)))
 
     @any_token
     def connect(self, id: str, worker: str | None = None, stock: bool = False) -> Grant:
@@ -229,21 +216,39 @@ class Farm:
         self, id: str, worker: str, timeout: float, reason: str = "crash", snapshot: str | None = None
     ) -> Grant | None:
         """A new worker in place of `worker`, under the same id. None if we know nothing of that id."""
-        seconds = as_seconds(timeout)
-        name = None if snapshot is None else snapshot_files.name_of(self.view.snapshot(snapshot, id).id)
-        # A worker that is only due can go on, so it is not given up while no successor could start.
-        problem = None if as_text(reason) in URGENT else self._supervisor.why_no_successor()
-        with self.view.changing() as pool:
-            if (lease := self.view.find_lease(id)) is None:
-                return None
-            if problem and lease.worker == worker:
-                raise FarmFull(f"No worker can start: {problem}")
-            request = pool.replace(lease, as_text(worker), as_text(reason), clock.now(), name)
-            pool.add_caller(request)
-        (grant,) = self._await(request, seconds)
-        if grant.worker == worker and not grant.crash:
-            raise FarmFull("The move was called off meanwhile. Ask again.")
-        return grant
+        submission = Submission(
+            "", self._replacement(id, worker, reason, snapshot), worker, as_seconds(timeout)
+        )
+        return next(iter(self._wait_for_one(submission)), None)
+
+    @any_token
+    def wait(self, holder: str, requests: Any, withdrawn: Any, timeout: float) -> dict[str, Any]:
+        """`lease` and `replace` for any number of requests, which wait for as long as this connection lasts.
+
+        Returns, by key, the grants or the error's text of each that has been answered.
+        """
+        seconds, keys, submissions = as_seconds(timeout), parse(withdrawn, list[str]), []
+        answers: Answers = {}
+        sent = parse(requests, list[_SentRequest])
+        limits.check("The number of requests in one call", len(sent), MOST_AT_ONCE, "Send them in turn.")
+        for key, method, arguments, *times in sent:
+            try:
+                if method == "lease":
+                    submit, replaces = self._new_leases(key, holder, **arguments), None
+                else:
+                    submit, replaces = self._replacement(**arguments), arguments["worker"]
+                submissions.append(Submission(as_text(key), submit, replaces, *map(as_seconds, times)))
+            except TypeError:
+                answers[key] = ProtocolError(f"These are not the arguments of {method}.")
+            except FarmError as error:
+                answers[key] = error
+        if submissions or keys:
+            answers |= self.waiting.change(submissions, keys)
+        answers |= self.waiting.collect(0 if answers else seconds)
+        return {
+            key: str(to_builtin(one)) if isinstance(one, FarmError) else msgspec.to_builtins(one)
+            for key, one in answers.items()
+        }
 
     @any_token
     def recycle(self, id: str) -> None:
@@ -283,5 +288,51 @@ class Farm:
         for one in ids:
             self.view.close_snapshot(one)
 
-    def _await(self, request: Request, seconds: float) -> list[Grant]:
-        return granting.wait(self._supervisor, self._tickets, request, seconds)
+    def _new_leases(
+        self, key: str, holder: str, env: str | None, count: int, snapshots: Any = (), urgent: bool = False
+    ) -> Callable[[Pool], Request | None]:
+        if type(count) is not int or count < 1:
+            raise ProtocolError(f"count must be a whole number above 0, not {count!r}.")
+        limits.check("The number of workers in a request", count, limits.ENVS, "Ask for fewer.")
+        if env is not None and as_text(env).startswith("<"):
+            permissions.check_factory(self.view.config)
+        else:
+            env = self.view.config.served(env)
+        if not isinstance(snapshots, list | tuple) or count % (len(snapshots) or 1):
+            raise ProtocolError("snapshots must be a list of ids, and count a multiple of its length.")
+        records = [self.view.snapshot(one) for one in snapshots]
+        request = Request(
+            as_text(key),
+            printable(env),
+            count,
+            printable(as_text(holder), 100),
+            snapshots=[snapshot_files.name_of(one.id) for one in records],
+            owner=self.view.owner,
+            urgent=bool(urgent),
+            # `fork` holds such a snapshot for a moment. Counted, it would keep a token from its last worker.
+            uncounted=frozenset(snapshot_files.name_of(one.id) for one in records if one.expires is None),
+        )
+        return lambda pool: pool.request(request, clock.now())
+
+    def _replacement(
+        self, id: str, worker: str, reason: str = "crash", snapshot: str | None = None
+    ) -> Callable[[Pool], Request | None]:
+        name = None if snapshot is None else snapshot_files.name_of(self.view.snapshot(snapshot, id).id)
+        # A worker that is only due can go on, so it is not given up while no successor could start.
+        problem = None if as_text(reason) in URGENT else self._supervisor.why_no_successor()
+
+        def submit(pool: Pool) -> Request | None:
+            if (lease := self.view.find_lease(id)) is None:
+                return None
+            if problem and lease.worker == worker:
+                raise FarmFull(f"No worker can start: {problem}")
+            return pool.replace(lease, as_text(worker), reason, clock.now(), name)
+
+        return submit
+
+    def _wait_for_one(self, submission: Submission) -> list[Grant]:
+        with contextlib.closing(Waiting(self._supervisor, self._tickets, self.view)) as waiting:
+            answers = waiting.change([submission]) or waiting.collect(math.inf)
+        if isinstance(answer := answers.get(submission.key, FarmFull("The caller has left.")), FarmError):
+            raise answer
+        return answer

@@ -25,6 +25,7 @@ from farm_client.protocol import VERSION, errors, limits, pyro
 from farm_client.protocol.errors import AuthError, FarmError, NotAllowed, ProtocolError
 
 _MESSAGE_SECONDS = 60.0
+_WAITER_SECONDS = 15.0  # a frozen client must not be granted one worker after another
 
 
 def _read_msgpack(data: bytes) -> Any:
@@ -113,8 +114,12 @@ class Gate:
         """Answers calls until the peer leaves."""
         if not self._daemon._handshake(_Connection(sock, handshake, farm)):
             return
+        with contextlib.closing(farm.waiting):
+            self._answer_calls(sock, farm)
+
+    def _answer_calls(self, sock: socket.socket, farm: Farm) -> None:
         while True:
-            sock.settimeout(None)
+            sock.settimeout(_WAITER_SECONDS if farm.waiting else None)
             envelope, payload = pyro.unpack(read_exactly(sock, pyro.HEADER.size, None)), None
             try:
                 pyro.check(envelope, limits.CALL_BYTES)

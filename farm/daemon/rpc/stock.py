@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import secrets
 import socket
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from farm.daemon.pool import records
@@ -12,19 +15,21 @@ from farm.daemon.processes.supervisor import Supervisor
 from farm.daemon.rpc import plain
 from farm.daemon.rpc.tickets import Tickets
 from farm_client.building import opening, recipes
+from farm_client.core import starting
+from farm_client.core.effects import Enqueue
+from farm_client.core.fleet import CALL_SECONDS, Fleet, Listing
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options
 from farm_client.core.states import Event
 from farm_client.farms.address import Address
-from farm_client.farms.connection import CALL_SECONDS, Connection, versioned
-from farm_client.farms.fleet import Fleet
+from farm_client.farms.connection import Connection, versioned
 from farm_client.protocol import errors
 from farm_client.protocol.errors import LeaseLost, ProtocolError
 from farm_client.protocol.messages import Build, Description, Grant, Op, parse
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.values import Message, encode
-from farm_client.transport import watchdog
 from farm_client.transport.driver import Driver
+from farm_client.transport.procedures import run
 from farm_client.transport.wire import Wire
 
 
@@ -33,32 +38,35 @@ class _InProcessConnection(Connection):
 
     def __init__(self, farm: object, tickets: Tickets, name: str, holder: str) -> None:
         super().__init__(Address("localhost"))
+        self.location = name, 0
         self.name, self._farm, self._tickets, self._holder = name, farm, tickets, holder
 
     def call(self, method: str, seconds: float = CALL_SECONDS, /, **kwargs: Any) -> Any:
         if method == "connect":
             kwargs["stock"] = True
-        if method == "lease":
-            kwargs["holder"] = self._holder
         try:
             return getattr(self._farm, method)(**versioned(method, kwargs))
         except Exception as error:
             raise errors.from_text(str(error), self.name) from None
+
+    @contextlib.contextmanager
+    def enqueued(self, request: Enqueue, wake: Callable[[], None]) -> Iterator[Callable[[], Any]]:
+        """It waits in the proxy's own thread, so that a proxy that hangs up leaves the queue."""
+        timeout = max(request.deadline - time.monotonic(), 0)
+        if request.method == "lease":
+            grants = self.call(
+                "lease", key=secrets.token_hex(16), holder=self._holder, timeout=timeout, **request.arguments
+            )
+        else:
+            grants = list(filter(None, [self.call("replace", timeout=timeout, **request.arguments)]))
+        wake()
+        yield lambda: parse(grants, list[Grant])
 
     def open_wire(self, ticket: str, deadline: float) -> Wire:
         ours, theirs = socket.socketpair()
         with theirs:
             self._tickets.redeem(ticket, theirs, None)
         return Wire(ours)
-
-
-class _SingleFarm(Fleet):
-    def __init__(self, farm: Connection) -> None:
-        super().__init__("localhost")
-        self._farms = [farm]
-
-    def farms(self) -> list[Connection]:
-        return self._farms
 
 
 class Stock:
@@ -90,7 +98,7 @@ class Stock:
         except (ValueError, TypeError) as error:
             raise ProtocolError(str(error)) from None
         driver = opening.open_leases(self._fleet(owner, holder), env, [Build([written])], options)
-        watchdog.forget(driver)  # that we live says nothing of the proxy
+        driver.keep_alive(False)  # that we live says nothing of the proxy
         lease_id = driver.leases[0].grant.lease
         with self._supervisor.changing() as pool:
             if record := pool.leases.get(lease_id):
@@ -115,7 +123,11 @@ class Stock:
 
     def try_out(self, env: str) -> None:
         """Raises what would keep a worker from starting, or from building a listed env."""
-        opening.is_known(self._fleet("", records.START_UP_CHECK), env, Options(acquire_timeout=0))
+        run(
+            starting.may_share_a_process(
+                self._fleet("", records.START_UP_CHECK), env, Options(acquire_timeout=0)
+            )
+        )
 
     def _describe(self, lease_id: str) -> Description:
         driver = self._hold(lease_id)
@@ -142,19 +154,19 @@ class Stock:
             with self._supervisor.lock:
                 record = self._supervisor.pool.leases.demand(lease_id, "")
                 fleet = self._fleet(record.owner, "pyro")
-                (farm,) = fleet.farms()
+                (farm,) = fleet.listing.farms
                 worker = self._supervisor.processes.get(record.worker or "")
                 if worker and worker.status.envs > 1:
                     raise errors.NotAllowed("This lease holds part of a vector env. Acquire one of your own.")
                 options = Options(record.call_timeout, compress=False)
-                grant = parse(farm.call("connect", id=lease_id), Grant)
-                lease = Lease(farm, grant, Build([record.recipe or b""]), options)
+                grant = parse(farm.daemon.call("connect", id=lease_id), Grant)
+                lease = Lease(fleet, (farm, grant), Build([record.recipe or b""]), options)
                 lease.fire(Event.BUILT)  # by its earlier holder. If the worker has died, the first call tells
-                held = self._held[lease_id] = opening.FleetDriver(fleet, [lease])
+                held = self._held[lease_id] = Driver([lease])
             return held
 
     def _forget(self, lease: records.Lease) -> None:
         self._held.pop(lease.id, None)
 
     def _fleet(self, owner: str, holder: str) -> Fleet:
-        return _SingleFarm(_InProcessConnection(self._farm_of(owner), self._tickets, self._name, holder))
+        return Fleet(Listing(_InProcessConnection(self._farm_of(owner), self._tickets, self._name, holder)))
