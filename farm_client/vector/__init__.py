@@ -16,11 +16,10 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from farm_client.building import opening, recipes, setting_up
-from farm_client.building.opening import FleetDriver
+from farm_client.building import opening, recipes
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike
-from farm_client.core.lease import Call
+from farm_client.core.calls import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
 from farm_client.farms import output
 from farm_client.farms.address import Addresses
@@ -33,6 +32,7 @@ from farm_client.protocol.transitions import Joiner, Steps
 from farm_client.rollout import Rollout
 from farm_client.snapshot import Copyable, generators_of, set_generators
 from farm_client.spec import without_token
+from farm_client.transport.driver import Driver
 from farm_client.vector import packing
 from farm_client.vector.first_ready import FirstReady
 from farm_client.vector.rollouts import Packed, PendingRollout, Rollouts
@@ -62,9 +62,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         spec_id: The registered id of the first env, or None.
     """
 
-    def __init__(
-        self, driver: FleetDriver, shards: list[Shard], mode: AutoresetMode, batch_size: int
-    ) -> None:
+    def __init__(self, driver: Driver, shards: list[Shard], mode: AutoresetMode, batch_size: int) -> None:
         description = shards[0].lease.as_built
         self.num_envs = shards[-1].span.stop
         self.batch_size = batch_size
@@ -262,7 +260,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def __getstate__(self) -> None:
         raise TypeError("A remote vector env cannot be pickled. Pass on a snapshot to `resume`.")
 
-    def _inner(self) -> FleetDriver:
+    def _inner(self) -> Driver:
         return self._driver
 
     def _form(self) -> str:
@@ -289,7 +287,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         self._restart(())
 
     @classmethod
-    def _copy_around(cls, inner: FleetDriver, state: dict[str, Any]) -> RemoteVectorEnv:
+    def _copy_around(cls, inner: Driver, state: dict[str, Any]) -> RemoteVectorEnv:
         shards = [Shard(*pair, state["native"]) for pair in zip(inner.leases, state["sizes"], strict=True)]
         envs = cls(inner, shards, AutoresetMode(state["mode"]), state["batch_size"])
         set_generators(state["generators"], *envs._spaces())
@@ -478,7 +476,7 @@ def make_vec(
     batch_size = count if batch_size is None else positive("batch_size", batch_size)
     if batch_size > count:
         raise ValueError(f"batch_size is {batch_size}, but there are only {count} envs.")
-    fleet, options = setting_up.reach(address, token, options, py_modules)
+    fleet, options = opening.reach(address, token, options, py_modules)
     if native and (wrappers or isinstance(env, list | tuple) or isinstance(env_kwargs, list | tuple)):
         raise ValueError("native=True takes one env with one set of kwargs, and no wrappers.")
     each = packing.per_env("env", env, count), packing.per_env_wrappers(wrappers, count)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from farm_client.core.lease import Call
+from farm_client.core.calls import Call
 from farm_client.protocol import batches, transitions
 from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
 from farm_client.protocol.infos import Array

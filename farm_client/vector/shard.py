@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from farm_client.core.lease import Call, Lease
+from farm_client.core.calls import Call
+from farm_client.core.lease import Lease
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Op
 from farm_client.protocol.replies import encode_actions
