@@ -9,24 +9,20 @@ import sys
 import pytest
 
 import farm_client
-from aio_sims import Gate
 from aio_tools import cancel, connections_to, on_a_loop, play_alike, step_alike, stuck_in_a_step, until
 from farm_client import aio
 from farm_client.core.lease import Lease
-from harness import Box, Relay, assert_same
-from sims import Faulty, Walk
+from harness import Relay, assert_same
+from sims import Faulty, Gate, Walk
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     """It speaks TLS, so that every fault here is also met under TLS."""
     flags = "--tls", "--allow-code", "--preload", "sims", "--workers", 4, "--grace", 1
-    box = Box(tmp_path_factory.mktemp("aio"), *flags)
-    yield box
-    box.stop()
-    assert "Traceback" not in box.log
+    return serve_module(*flags, no_traceback=True)
 
 
 async def kill(env):

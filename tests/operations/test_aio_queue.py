@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 import farm_client
-from aio_sims import Gate
 from aio_tools import (
     FULL_SIZE,
     cancel,
@@ -24,19 +23,17 @@ from aio_tools import (
     until,
 )
 from farm_client import aio
-from harness import Box, clean_environment, wait_until
-from sims import Gated, Walk
+from harness import clean_environment, wait_until
+from sims import Gate, Gated, Walk
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     """No lease runs out here, so one that leaks stays to be seen."""
     flags = "--allow-code", "--preload", "sims", "--workers", 2, "--grace", 600
-    box = Box(tmp_path_factory.mktemp("queue"), *flags)
-    yield box
-    box.stop()
+    return serve_module(*flags)
 
 
 def room(box):

@@ -15,28 +15,17 @@ from farm_client.core.acquiring import spread
 from farm_client.farms.listing import AddressListing
 from farm_client.protocol.messages import Offer
 from farm_client.transport.procedures import run
-from harness import TOKEN, Box, assert_same, play_alike, wait_until
+from harness import TOKEN, assert_same, play_alike, wait_until
 
 CARTPOLE = "CartPole-v1"
 
 
 @pytest.fixture(scope="module")
-def boxes(tmp_path_factory):
+def boxes(serve_module):
     """A farm of two workers that has the rare envs, and one of three that lacks them."""
-    folder = tmp_path_factory.mktemp("fleet")
-    small = Box(
-        folder / "small",
-        "--reuse",
-        "--workers",
-        2,
-        "--import",
-        "fleet_envs",
-        environment={"HAS_SIMULATOR": "1"},
-    )
-    large = Box(folder / "large", "--reuse", "--workers", 3, "--allow-code")
-    yield small, large
-    small.stop()
-    large.stop()
+    flags = "--reuse", "--workers", 2, "--import", "fleet_envs"
+    small = serve_module(*flags, environment={"HAS_SIMULATOR": "1"})
+    return small, serve_module("--reuse", "--workers", 3, "--allow-code")
 
 
 @pytest.fixture

@@ -1,14 +1,11 @@
 """Fleets whose farms have different envs, or different versions of a simulator."""
 
-import os
-import signal
-
 import gymnasium
 import pytest
 
 import farm_client
 from farm_client import FarmFull, UnknownEnv
-from harness import Box, assert_same, wait_until
+from harness import assert_same, wait_until
 from sims import Walk
 
 pytestmark = pytest.mark.slow
@@ -37,18 +34,18 @@ def install(folder, version, *modules):
     (folder / "on_path.py").write_text("import os, sys\nsys.path.append(os.path.abspath('site-packages'))\n")
 
 
-def box_with(folder, version, workers, *modules):
+def box_with(serve, folder, version, workers, *modules):
     install(folder, version, *modules)
-    return Box(folder, "--allow-code", "--import", "on_path,falling", "--workers", workers)
+    return serve("--allow-code", "--import", "on_path,falling", "--workers", workers, folder=folder)
 
 
 @pytest.fixture(scope="module")
-def boxes(tmp_path_factory):
+def boxes(serve_module, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unlike")
-    boxes = [box_with(folder / "old", 3.3, 2, "sim_a"), box_with(folder / "new", 4.2, 3, "sim_b")]
-    yield boxes
-    for box in boxes:
-        box.stop()
+    return [
+        box_with(serve_module, folder / "old", 3.3, 2, "sim_a"),
+        box_with(serve_module, folder / "new", 4.2, 3, "sim_b"),
+    ]
 
 
 @pytest.fixture
@@ -85,7 +82,7 @@ def test_listed_envs_find_their_farms_and_so_do_their_replays_and_copies(serve):
     with farm_client.make_vec(names * 2, address=[box.address for box in boxes], on_crash="replay") as envs:
         assert_same(envs.reset(seed=0), twin.reset(seed=0))
         for box in boxes:
-            os.kill(box.held()[0]["pid"], signal.SIGKILL)
+            box.kill_worker()
         actions = twin.action_space.sample()
         assert_same(envs.step(actions), twin.step(actions))
         with envs.fork()[0] as copy:
@@ -110,31 +107,25 @@ def test_a_copy_by_history_passes_over_another_version(boxes, fleet, caplog):
 
 @pytest.mark.filterwarnings("ignore:.*moved to a new worker")
 @pytest.mark.parametrize("leave", ["drain", "stop"])
-def test_an_env_that_must_leave_its_farm_keeps_to_its_version(boxes, tmp_path, caplog, leave):
-    home, spare = box_with(tmp_path / "home", 3.3, 4), boxes[0]
-    try:
-        fleet = [home.address, boxes[1].address, spare.address]
-        with farm_client.make("Falling-v0", fleet, on_crash="replay") as env:
-            env.reset(seed=0)
-            home.call("drain") if leave == "drain" else home.stop()
-            wait_until(lambda: env.reset() and env.step(0) and leases(boxes) != [0, 0])
-            assert env.get_wrapper_attr("drift") == 3.3 and "physics 4.2" in caplog.text
-    finally:
-        home.stop()
+def test_an_env_that_must_leave_its_farm_keeps_to_its_version(serve, boxes, tmp_path, caplog, leave):
+    home, spare = box_with(serve, tmp_path / "home", 3.3, 4), boxes[0]
+    fleet = [home.address, boxes[1].address, spare.address]
+    with farm_client.make("Falling-v0", fleet, on_crash="replay") as env:
+        env.reset(seed=0)
+        home.call("drain") if leave == "drain" else home.stop()
+        wait_until(lambda: env.reset() and env.step(0) and leases(boxes) != [0, 0])
+        assert env.get_wrapper_attr("drift") == 3.3 and "physics 4.2" in caplog.text
 
 
-def test_an_upgrade_under_a_running_env_is_refused_with_both_versions(tmp_path):
-    box = box_with(tmp_path, 3.3, 2)
-    try:
-        with farm_client.make("Falling-v0", box.address, on_crash="truncate") as env:
-            env.reset(seed=0)
-            install(tmp_path, 4.25)
-            box.call("renew", idle=True)
-            os.kill(box.pid_of(env), signal.SIGKILL)
-            with pytest.raises(UnknownEnv, match=r"physics 4\.25.*physics 3\.3"):
-                env.step(0)
-    finally:
-        box.stop()
+def test_an_upgrade_under_a_running_env_is_refused_with_both_versions(serve, tmp_path):
+    box = box_with(serve, tmp_path, 3.3, 2)
+    with farm_client.make("Falling-v0", box.address, on_crash="truncate") as env:
+        env.reset(seed=0)
+        install(tmp_path, 4.25)
+        box.call("renew", idle=True)
+        box.kill_worker(env)
+        with pytest.raises(UnknownEnv, match=r"physics 4\.25.*physics 3\.3"):
+            env.step(0)
 
 
 def test_a_client_waits_for_a_farm_file_that_is_still_empty(boxes, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -15,7 +14,7 @@ import security_envs
 from farm.cli import main
 from farm_client import AuthError, EnvCrashed, FarmFull, LeaseLost, LimitExceeded, NotAllowed, SnapshotLost
 from farm_client.core import copying
-from harness import Box, is_alive, play_alike, sync, wait_until
+from harness import is_alive, play_alike, sync, wait_until
 from teams import Team, farm_token
 
 pytestmark = pytest.mark.slow
@@ -24,12 +23,9 @@ OWN_TOKEN_ONLY = {"renew", "drain", "stop", "stopping"}
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     flags = "--http", 0, "--import", "watched,security_envs", "--allow-code", "--reuse", "--workers", 6
-    box = Box(tmp_path_factory.mktemp("tokens"), *flags)
-    yield box
-    box.stop()
-    assert "Traceback" not in box.log
+    return serve_module(*flags, no_traceback=True)
 
 
 @pytest.fixture
@@ -222,7 +218,7 @@ def test_a_token_at_its_quota_is_still_replayed_from_snapshots(team):
     def kill_one(step):
         if step == 60:
             assert ci.status()["replay_snapshots"] >= 4 and ci.use() == (4, 0, 0)
-            os.kill(ci.held()[0]["pid"], signal.SIGKILL)
+            ci.kill_worker()
 
     with farm_client.make_vec("Pendulum-v1", 4, ci.address, envs_per_worker=1, **options) as envs:
         play_alike(envs, sync("Pendulum-v1", 4), 90, before_step=kill_one)

@@ -16,19 +16,16 @@ from farm_client import LeaseLost, NotAllowed, UnknownEnv
 from farm_client.protocol import VERSION, pyro
 from farm_client.protocol.messages import Build, Op, Recipe, fields
 from farm_client.protocol.values import dumps, encode
-from harness import Box
 from peers import admitted, failure_of, greet, read_message, take_lease
 
 PLAIN_SERIALIZERS = sorted(set(serializers) - {"marshal"})
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("policy"), "--import", "security_envs", "--reuse")
+def box(serve_module):
+    box = serve_module("--import", "security_envs", "--reuse", no_traceback=True)
     (box.folder / "unnamed.py").write_text("open('imported', 'w')")
-    yield box
-    box.stop()
-    assert "Traceback" not in box.log
+    return box
 
 
 @pytest.fixture(scope="module")

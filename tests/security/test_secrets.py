@@ -1,9 +1,7 @@
 """Where tokens and whole lease ids must not turn up, and how other people's text is shown."""
 
 import contextlib
-import http.client
 import json
-import re
 import socket
 import stat
 import traceback
@@ -19,25 +17,17 @@ from farm_client import AuthError, EnvCrashed, EnvError, FarmError
 from farm_client.farms.address import Address, choose_token, parse
 from farm_client.farms.connection import Connection
 from farm_client.protocol import VERSION
-from harness import TOKEN, Box, Relay, run_farm, wait_until
+from harness import TOKEN, Relay, run_farm
 from peers import BrokenFarm
 from security_envs import FORGED
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def box(serve_module):
     environment = {"FARM_ADDRESS": f"farm://{TOKEN}@127.0.0.1"}
-    box = Box(
-        tmp_path_factory.mktemp("secrets"),
-        "--import",
-        "security_envs",
-        "--reuse",
-        "--http",
-        "127.0.0.1:0",
-        environment=environment,
+    return serve_module(
+        "--import", "security_envs", "--reuse", "--http", "127.0.0.1:0", environment=environment
     )
-    yield box
-    box.stop()
 
 
 def told(call, *args, **kwargs):
@@ -48,10 +38,7 @@ def told(call, *args, **kwargs):
 
 
 def metrics(box):
-    (port,) = wait_until(lambda: re.findall(r"http://127.0.0.1:(\d+)", (box.folder / "stdout").read_text()))
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(port), timeout=30)) as web:
-        web.request("GET", "/metrics", headers={"Authorization": f"Bearer {TOKEN}"})
-        text = web.getresponse().read().decode()
+    text = box.get("/metrics")[1].decode()
     assert "farm_leases 1" in text
     return text
 

@@ -14,12 +14,11 @@ import pytest
 
 import farm_client
 from agent_sims import Riddle
-from aio_sims import Gate, count_and_echo
 from aio_tools import blocking_calls, cancel, on_a_loop, play_alike, step_alike, stuck_in_a_step, until
 from farm_client import aio
 from forking_sims import Outside
 from harness import assert_same, clean_environment
-from sims import AddOne, Scripted, Walk, fail_on_one
+from sims import AddOne, Gate, Scripted, Walk, count_and_echo, fail_on_one
 
 
 def is_held(box, lease_id):

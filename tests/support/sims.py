@@ -208,6 +208,22 @@ class Gated(Walk):
         super().__init__(**kwargs)
 
 
+class Gate(Walk):
+    """A step waits for as long as the file `gate` exists, and says so in it."""
+
+    def __init__(self, gate, **kwargs):
+        super().__init__(**kwargs)
+        self.gate = gate
+
+    def step(self, action):
+        if os.path.exists(self.gate):
+            with open(self.gate, "w") as file:
+                file.write("waiting")
+        while os.path.exists(self.gate):
+            time.sleep(0.005)
+        return super().step(action)
+
+
 class Scripted(gymnasium.Env):
     """Returns whatever its functions say. Each gets the env, and `on_step` the action too."""
 
@@ -233,6 +249,11 @@ class Scripted(gymnasium.Env):
 
 def fail_on_one(env, action):
     return np.zeros(2), 1 / (1 - int(action)), False, False, {}
+
+
+def count_and_echo(env, action):
+    vars(env).setdefault("ran", []).append(action)
+    return np.zeros(2), 0.0, False, False, {"echo": action}
 
 
 def picture(env, noisy):
