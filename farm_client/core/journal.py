@@ -21,7 +21,7 @@ from farm_client.protocol.transitions import columns_of
 from farm_client.protocol.values import Message, copy_of
 
 
-class Kind(enum.IntEnum):
+class BaseKind(enum.IntEnum):
     """The kinds of base, best first."""
 
     SNAPSHOT = enum.auto()  # a paused fork of the env's worker
@@ -33,7 +33,7 @@ class Base(NamedTuple):
     """A saved state from which one env can be replayed."""
 
     first: int  # the number of the first request that follows it
-    kind: Kind
+    kind: BaseKind
     data: Any  # a snapshot's id, or a checkpoint's bytes
 
 
@@ -53,10 +53,10 @@ class Journal:
         """One that leads to the state in a user's snapshot."""
         journal = cls(limit)
         for order, (snapshot, indices) in enumerate(saved.workers):
-            journal.bases |= {index: [Base(order, Kind.SNAPSHOT, snapshot)] for index in indices}
+            journal.bases |= {index: [Base(order, BaseKind.SNAPSHOT, snapshot)] for index in indices}
         if not saved.workers and (history := saved.history):
             for index, (first, checkpoint) in history.checkpoints.items():
-                journal.bases[index] = [Base(first, Kind.CHECKPOINT, checkpoint)]
+                journal.bases[index] = [Base(first, BaseKind.CHECKPOINT, checkpoint)]
             for number, op, tree, blob, seconds in history.requests:
                 journal.record(Frame(op, number, Message(tree, blob)), seconds)
             journal.digests = history.digests
@@ -69,14 +69,14 @@ class Journal:
 
     @property
     def snapshots(self) -> set[str]:
-        return {bases[0].data for bases in self.bases.values() if bases[0].kind is Kind.SNAPSHOT}
+        return {bases[0].data for bases in self.bases.values() if bases[0].kind is BaseKind.SNAPSHOT}
 
     def plan(self, indices: Iterable[int]) -> Plan:
         """The best base of each env that has one. Older snapshots come first."""
         best = {index: self.bases[index][0] for index in indices if index in self.bases}
         plan: Plan = {}
         for index, base in sorted(best.items(), key=lambda item: (item[1].kind, item[1].first)):
-            plan.setdefault(base.data if base.kind is Kind.SNAPSHOT else None, {})[index] = base
+            plan.setdefault(base.data if base.kind is BaseKind.SNAPSHOT else None, {})[index] = base
         return plan
 
     def history(self, size: int) -> History | None:
@@ -85,7 +85,7 @@ class Journal:
             index: (base.first, base.data)
             for index, bases in self.bases.items()
             for base in bases
-            if base.kind is Kind.CHECKPOINT
+            if base.kind is BaseKind.CHECKPOINT
         }
         if len(checkpoints) < size:
             return None
@@ -117,11 +117,11 @@ class Journal:
         after = number if notes.entry else number + 1  # one from a rollout knows how much of that to skip
         for snapshot, indices in notes.snapshots.items():
             for index in indices:
-                self._add(index, Base(number, Kind.SNAPSHOT, snapshot))
+                self._add(index, Base(number, BaseKind.SNAPSHOT, snapshot))
         for index, checkpoint in notes.checkpoints.items():
-            self._add(index, Base(after, Kind.CHECKPOINT, checkpoint))
+            self._add(index, Base(after, BaseKind.CHECKPOINT, checkpoint))
         for index, checkpoint in notes.episodes.items():
-            self._add(index, Base(after, Kind.EPISODE, checkpoint))
+            self._add(index, Base(after, BaseKind.EPISODE, checkpoint))
         for snapshot in self.snapshots if notes.checkpoints else ():
             envs = {index: bases for index, bases in self.bases.items() if bases[0].data == snapshot}
             if all(_has_later_checkpoint(bases) for bases in envs.values()):
@@ -131,7 +131,7 @@ class Journal:
     def left_after_trim(self, oldest: int) -> list[list[Base]]:
         """For each env that `trim` would leave worse off, the bases that it would still have."""
         left = ((bases, [base for base in bases if base.first >= oldest]) for bases in self.bases.values())
-        return [kept for bases, kept in left if not kept or bases[0].kind < kept[0].kind is Kind.EPISODE]
+        return [kept for bases, kept in left if not kept or bases[0].kind < kept[0].kind is BaseKind.EPISODE]
 
     def trim(self, oldest: int) -> None:
         self._keep(self.bases, lambda base, _: base.first >= oldest)
@@ -147,12 +147,12 @@ class Journal:
 
     def start_at_episodes(self, replayed: Iterable[int]) -> bool:
         """An env that was replayed from its episode's reset has no earlier past. True if there is one."""
-        indices = [index for index in replayed if self.bases[index][0].kind is Kind.EPISODE]
-        self.bases |= {index: [self.bases[index][0]._replace(kind=Kind.CHECKPOINT)] for index in indices}
+        indices = [index for index in replayed if self.bases[index][0].kind is BaseKind.EPISODE]
+        self.bases |= {index: [self.bases[index][0]._replace(kind=BaseKind.CHECKPOINT)] for index in indices}
         return bool(indices)
 
     def drop_snapshots(self, indices: Iterable[int]) -> None:
-        self._keep(indices, lambda base, _: base.kind is not Kind.SNAPSHOT)
+        self._keep(indices, lambda base, _: base.kind is not BaseKind.SNAPSHOT)
 
     def forget(self, indices: Iterable[int]) -> None:
         """These envs can no longer be replayed."""
@@ -160,10 +160,12 @@ class Journal:
 
     def _add(self, index: int, new: Base) -> None:
         by_kind = {base.kind: base for base in self.bases.get(index, ())} | {new.kind: new}
-        if new.kind is Kind.CHECKPOINT:
-            by_kind.pop(Kind.EPISODE, None)
-        elif Kind.SNAPSHOT in by_kind and Kind.EPISODE in by_kind:  # or the journal would grow with the run
-            by_kind.pop(Kind.CHECKPOINT, None)
+        if new.kind is BaseKind.CHECKPOINT:
+            by_kind.pop(BaseKind.EPISODE, None)
+        elif (
+            BaseKind.SNAPSHOT in by_kind and BaseKind.EPISODE in by_kind
+        ):  # or the journal would grow with the run
+            by_kind.pop(BaseKind.CHECKPOINT, None)
         self.bases[index] = [by_kind[kind] for kind in sorted(by_kind)]
 
     def _keep(self, indices: Iterable[int], wanted: Callable[[Base, list[Base]], bool]) -> None:
@@ -185,7 +187,7 @@ class Journal:
 
 def _has_later_checkpoint(bases: Collection[Base]) -> bool:
     snapshot, *others = bases
-    return any(base.kind is Kind.CHECKPOINT and base.first > snapshot.first for base in others)
+    return any(base.kind is BaseKind.CHECKPOINT and base.first > snapshot.first for base in others)
 
 
 class History(Struct, frozen=True):

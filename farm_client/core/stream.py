@@ -4,6 +4,7 @@ A stream outlives its connections. A worker keeps its last two replies, and answ
 has seen with its reply. So sending a request again on a new connection never runs it twice.
 """
 
+import itertools
 import secrets
 import zlib
 from collections.abc import Sequence
@@ -151,14 +152,11 @@ def merged_reply(streams: list[Stream]) -> Reply:
     each = [notes for _, notes in replies if notes]
     entries = [notes.entry for notes in each if notes.entry]
     digests = zip(*(notes.digests for notes in each if notes.digests), strict=False)
-    return [result for results, _ in replies for result in results], Notes(
-        failures=[failure for notes in each for failure in notes.failures],
-        warnings=[text for notes in each for text in notes.warnings],
+    merged = Notes(
         digests=[next((digest for digest in own if digest is not None), None) for own in digests],
-        checkpoints={index: state for notes in each for index, state in notes.checkpoints.items()},
         entry=(entries[0][0], [record for _, records in entries for record in records]) if entries else None,
-        env_warnings=[warning for notes in each for warning in notes.env_warnings],
-        snapshots={id: indices for notes in each for id, indices in notes.snapshots.items()},
-        episodes={index: state for notes in each for index, state in notes.episodes.items()},
-        unfinished={index: rest for notes in each for index, rest in notes.unfinished.items()},
     )
+    for notes, name in itertools.product(each, {*Notes.__struct_fields__} - {"digests", "entry"}):
+        whole = getattr(merged, name)
+        (whole.update if isinstance(whole, dict) else whole.extend)(getattr(notes, name))
+    return [result for results, _ in replies for result in results], merged

@@ -109,7 +109,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Times are `time.monotonic()`."""
+    """Its times are `time.monotonic()`, unlike the pool's `now`, which skips the daemon's pauses."""
 
     name: str
     lease: str  # its short id
