@@ -115,6 +115,16 @@ def test_reuse_keeps_a_factorys_env_with_what_was_called_and_set_on_it(reusing_b
 
 
 @slow
+def test_reuse_ends_with_an_assignment_past_the_wrappers(reusing_box):
+    factory, seen = sims.fresh(sims.Walk), []
+    for _ in range(2):
+        with farm_client.make(factory, reusing_box.address) as env:
+            seen.append(env.get_wrapper_attr("drift"))
+            env.set_wrapper_attr("unwrapped.drift", 2.0)
+    assert seen == [0.0, 0.0]
+
+
+@slow
 def test_a_kept_worker_gives_way_once_a_package_has_been_upgraded(serve, tmp_path):
     (packages := tmp_path / "site-packages").mkdir()
     source = "import gymnasium\ngymnasium.register('Sim-v0', 'sims:Walk', max_episode_steps=%d)"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sqlite3
 import warnings
 from pathlib import Path
@@ -35,8 +36,10 @@ def make(address, tmp_path, request):
         def make(kind, **kwargs):
             if kind == "AtServer":
                 kwargs["place"] = request.getfixturevalue("shop").port
+            elif kind in ("InFolderOfSlot", "InShell", "InWorkspace"):
+                kwargs.setdefault("place", str(tmp_path))
             elif kind not in ("InTemporaryFolder", "AtOwnServer"):
-                kwargs["place"] = str(tmp_path if kind == "InFolderOfSlot" else tmp_path / "total")
+                kwargs["place"] = str(tmp_path / "total")
             env = stack.enter_context(farm_client.make(f"forking_sims:{kind}-v0", address, **kwargs))
             env.reset(seed=0)
             return env
@@ -88,6 +91,80 @@ def test_an_env_that_starts_programs_is_not_forked_unless_its_author_allows_it(m
     env.set_wrapper_attr("farm_forkable", True)
     with env.fork()[0] as twin:
         assert rewards(twin, 2) == rewards(env, 2) == [2]
+
+
+@pytest.mark.parametrize("how", cases("cwd", "named", "held"))
+def test_an_env_whose_programs_run_in_a_fixed_folder_is_refused_and_unharmed(make, tmp_path, how):
+    env = make("InShell", how=how, on_crash="replay")
+    assert rewards(env, 1) == [1]
+    with pytest.raises(CannotSnapshot, match=rf"runs .*{tmp_path.name}.*a copy would too.*farm_replayable"):
+        env.fork()
+    assert rewards(env, 2) == [3]
+
+
+@slow
+@pytest.mark.parametrize("how", ["cwd", "named", "held"])
+def test_an_env_whose_programs_run_in_its_temporary_folder_is_copied_by_its_history(make, how):
+    env = make("InShell", how=how, place=None, on_crash="replay")
+    rewards(env, 1)
+    with env.fork()[0] as twin:
+        assert rewards(twin, 5) + rewards(env, 2) == [6, 3]
+
+
+@slow
+def test_a_copy_by_history_cannot_be_the_first_to_run_a_program_in_a_fixed_folder(make, tmp_path):
+    (tmp_path / "total").write_text("0")
+    env = make("InShell", how="cwd", lazy=True, on_crash="replay")
+    env.apply(lambda env: os.pipe())
+    with env.fork()[0] as twin, pytest.raises(CannotSnapshot, match="must not write where its original"):
+        twin.step(5)
+    assert rewards(env, 1) == [1]
+
+
+@pytest.mark.parametrize("how", cases("text", "file", "folder", "mode", "log", "attached"))
+def test_under_replay_each_copy_has_its_own_workspace_from_the_reset_on(make, how):
+    env = make("InWorkspace", how=how, on_crash="replay")
+    snapshot = env.snapshot()
+    with env.fork()[0] as twin:
+        assert rewards(twin, 9, 1) + rewards(env, 8, 9) == [0, 10, 0, 0]
+    env.restore(snapshot)
+    assert rewards(env, 8, 2) == [0, 2]
+
+
+@pytest.mark.parametrize("how", cases("folder", "mode", "attached"))
+def test_new_folders_modes_and_attached_databases_are_outside_state(make, how):
+    env = make("InWorkspace", how=how)
+    snapshot = env.snapshot()
+    with env.fork()[0] as twin, pytest.raises(CannotSnapshot, match=r"is a fork.*on_crash='replay'"):
+        twin.step(5)
+    assert rewards(env, 1) == [1]
+    with pytest.raises(SnapshotLost, match="which no snapshot holds"):
+        env.restore(snapshot)
+    with pytest.raises(CannotSnapshot, match="which a fork would share"):
+        env.fork()
+
+
+@slow
+@pytest.mark.parametrize("how", ["file", "folder"])
+def test_a_restored_env_never_lists_what_the_abandoned_branch_has_made(make, how):
+    env = make("InWorkspace", how=how)
+    snapshot = env.snapshot()
+    env.step(9)
+    env.restore(snapshot)
+    with pytest.raises(CannotSnapshot, match=r"lists /.*has changed it"):
+        env.step(8)
+
+
+@slow
+def test_a_refusal_names_no_remedy_that_is_in_use(make, shared_box):
+    def has_automatic_snapshot():
+        return any(env.lease_id[:8] in name for name in os.listdir(shared_box.state / "snapshots"))
+
+    env = make("InWorkspace", how="text", on_crash="replay", journal_bytes=40_000)
+    wait_until(lambda: rewards(env, *[0] * 10) and has_automatic_snapshot())  # so there is no history to copy
+    with env.fork()[0] as twin, pytest.raises(CannotSnapshot, match="in memory") as refusal:
+        twin.step(1)
+    assert not re.search("on_crash|tempfile", refusal.value.args[0])
 
 
 @slow
@@ -206,6 +283,7 @@ def test_automatic_snapshots_are_given_up_when_the_env_first_edits_outside_state
         *("appends_to_a_log", "holds_a_log", "saves_its_progress", "reads_data", "reads_a_database"),
         *("uses_scratch_files", "imports_a_module", "finds_a_library", "draws_with_matplotlib"),
         *("shows_progress", "uses_pandas", "has_had_a_foreign_thread", "has_a_timer"),
+        *("attaches_a_database", "logs_beside_its_levels", "logs_to_new_files"),
     ),
 )
 def test_an_env_that_keeps_nothing_outside_is_forked_and_restored(address, tmp_path, what):

@@ -18,6 +18,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from pathlib import Path
 
 import gymnasium
@@ -240,6 +241,97 @@ class RunsProgram(Counter):
         return int(subprocess.check_output(["echo", str(amount)]))
 
 
+class InShell(Counter):
+    """A shell keeps the total in the folder `place`, or in a temporary one. `how` says how it gets there."""
+
+    def __init__(self, how, place=None, **kwargs):
+        self.folder = None if place else tempfile.TemporaryDirectory()
+        super().__init__(place or self.folder.name, **kwargs)
+        self.how = how
+        if how == "held":
+            self.shell = subprocess.Popen("sh", stdin=-1, stdout=-1, text=True, bufsize=1, cwd=self.place)
+
+    def run(self, command):
+        if self.how == "held":
+            self.shell.stdin.write(f"{command}\n")
+            return self.shell.stdout.readline()
+        if self.how == "named":
+            with os.popen(f"cd {self.place}; {command}") as output:
+                return output.read()
+        return subprocess.check_output(command, shell=True, cwd=self.place)
+
+    def clear(self):
+        self.run("echo 0 | tee total")
+
+    def add(self, amount):
+        return int(self.run(f"n=$(cat total); echo $((n + {amount})) | tee total"))
+
+    def close(self):
+        if self.folder:
+            self.folder.cleanup()
+
+
+class InWorkspace(Counter):
+    """Each reset makes a folder with a UUID. A step keeps its action there in the way `how`, and tells
+    the sum of those that are kept. But 9 is only kept, and 8 only tells."""
+
+    def __init__(self, how, place, **kwargs):
+        super().__init__(place, **kwargs)
+        self.keep, self.kept = getattr(self, f"keep_{how}"), getattr(self, f"kept_{how}", self.names)
+        self.how = how
+
+    def clear(self):
+        self.folder = Path(self.place, str(uuid.uuid4()))
+        self.folder.mkdir()
+        for name in {"mode": "1234569", "text": ["text"], "log": ["log"]}.get(self.how, ()):
+            (self.folder / name).open("a" if self.how == "log" else "w").close()
+
+    def add(self, amount):
+        if amount != 8:
+            self.keep(str(amount))
+        return 0 if amount == 9 else sum(map(int, self.kept()))
+
+    def names(self):
+        return os.listdir(self.folder)
+
+    def keep_file(self, name):
+        (self.folder / name).write_text("")
+
+    def keep_folder(self, name):
+        (self.folder / name).mkdir()
+
+    def keep_mode(self, name):
+        (self.folder / name).chmod(0o755)
+
+    def kept_mode(self):
+        return [name for name in "1234569" if os.access(self.folder / name, os.X_OK)]
+
+    def keep_text(self, digit):
+        (self.folder / "text").write_text(self.kept_text() + digit)
+
+    def kept_text(self):
+        return (self.folder / "text").read_text()
+
+    def keep_log(self, digit):
+        with open(self.folder / "log", "a") as log:
+            log.write(digit)
+
+    def kept_log(self):
+        return (self.folder / "log").read_text()
+
+    def keep_attached(self, digit):
+        self.query(f"insert into other.cart values ({digit})")
+
+    def kept_attached(self):
+        return [amount for (amount,) in self.query("select * from other.cart")]
+
+    def query(self, statement):
+        with contextlib.closing(sqlite3.connect(":memory:")) as database, database:
+            database.execute("attach ? as other", [str(self.folder / "cart.db")])
+            database.execute("create table if not exists other.cart (amount)")
+            return database.execute(statement).fetchall()
+
+
 class Harmless(Walk):
     """It does `what` in the folder `place` at each step, and keeps no state there."""
 
@@ -274,6 +366,23 @@ class Harmless(Walk):
     def reads_a_database(self):
         with contextlib.closing(sqlite3.connect(self.place / "data.db")) as database:
             return database.execute("select * from data").fetchone()
+
+    def attaches_a_database(self):
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:
+            database.execute("attach ? as other", [str(self.place / "data.db")])
+            database.execute("create table own as select * from other.data")
+            return database.execute("select * from own").fetchone()
+
+    def logs_beside_its_levels(self):
+        names = sorted(os.listdir(self.place))
+        with open(self.place / "data", "a") as log:
+            log.write(f"{self.time}\n")
+        return names
+
+    def logs_to_new_files(self):
+        (folder := self.place / f"step-{self.time}").mkdir(exist_ok=True)
+        (folder / "log").write_text("done")
+        (folder / "log").chmod(0o600)
 
     def uses_scratch_files(self):
         with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as file:

@@ -161,7 +161,7 @@ class Carryover:
                     self.mark_inexact(f"the assignment to {name!r}")
 
     def _note_change(self, name: str) -> None:
-        self.reached = self.reached or "." in name.removeprefix("unwrapped.")
+        self.reached = self.reached or "." in name
 
     def mark_inexact(self, cause: str) -> None:
         if self.exact:

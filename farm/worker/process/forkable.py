@@ -90,6 +90,12 @@ def has_socket(own_descriptors: Collection[int]) -> bool:
     return any(path.startswith("socket:") for _, path in _descriptors(own_descriptors))
 
 
+def editable_files() -> set[tuple[int, str]]:
+    """The descriptor and path of each that is open for both reading and writing."""
+    files = ((fd, path) for fd, path in _descriptors(()) if os.path.isfile(path))
+    return {(fd, path) for fd, path in files if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR}
+
+
 def flush_files() -> None:
     """What stayed in a buffer would be written once by each copy, or by none."""
     writing = (fd for fd, _ in _descriptors(()) if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_WRONLY)

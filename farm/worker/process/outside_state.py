@@ -1,8 +1,8 @@
-"""An audit hook that follows what envs do outside their process, since no copy of the process holds that.
+"""Judges what envs do outside their process, which no copy of the process holds. audit.py reports their acts.
 
-An env has outside state if it reads a file that it also writes, keeps a temporary folder or, once built,
-starts a program or connects somewhere. Such an env is not forked. But it may first show that state when it
-has been copied already, or in a replay. The hook then refuses the act before it can change what is shared.
+An env has outside state if it reads a file or folder that it also writes, keeps a temporary folder or, once
+built, starts a program or connects somewhere. Such an env is not forked. But it may first show that state
+when it has been copied already, or in a replay. The act is then refused before it changes what is shared.
 """
 
 from __future__ import annotations
@@ -10,24 +10,17 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import hashlib
 import os
-import sys
-import threading
-import urllib.parse
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 from farm.worker.process import places
+from farm.worker.process.shared_files import NO_STAMP, Stamps, undoing
 from farm_client.protocol.errors import CannotSnapshot
 
 FORKABLE, REPLAYABLE = "farm_forkable", "farm_replayable"
 _MOST_FILES = 20_000  # that are remembered; a data set may have millions
-_UNDO_BYTES = 16 << 20
-_STAMP_SLOTS, _NO_STAMP = 1 << 16, bytes(8)
-_SQLITE_DELETE, _SQLITE_EDITS, _SQLITE_DENY = 9, (9, 18, 23), 1
 _REPEATS = "a replay would do that a second time"
 
 
@@ -41,10 +34,13 @@ class Role(enum.Enum):
 
 
 class Envs(Protocol):
-    """What the hook asks of the worker's envs, and tells them."""
+    """What the watch asks of the worker's envs, and tells them."""
 
     @property
     def replaying(self) -> bool: ...
+
+    @property
+    def is_recorded(self) -> bool: ...
 
     @property
     def outdate_snapshots(self) -> Callable[[str], None]: ...
@@ -62,28 +58,8 @@ class _File:
     replaced: bool = False  # and not only appended to
     renewed: bool = False  # it holds nothing from before this worker
     spoiled: str = ""  # why it does not hold what the env has written
-    stamp: bytes = _NO_STAMP  # of the last write that this process knows of
+    stamp: bytes = NO_STAMP  # of the last write that this process knows of
     undo: tuple[Callable[[], object], bytes] | None = None  # for a doubtful write, with the earlier stamp
-
-
-class _Stamps:
-    """A table that a worker shares with its forks, in which each marks the files that it writes."""
-
-    def __init__(self) -> None:
-        self.fd = os.memfd_create("stamps")
-
-    def get(self, path: str) -> bytes | None:
-        key, offset = self._slot(path)
-        entry = os.pread(self.fd, 16, offset)
-        return entry[8:] if entry[:8] == key else None
-
-    def put(self, path: str, stamp: bytes) -> None:
-        key, offset = self._slot(path)
-        os.pwrite(self.fd, key + stamp, offset)
-
-    def _slot(self, path: str) -> tuple[bytes, int]:
-        key = hashlib.blake2b(os.fsencode(path), digest_size=8).digest()
-        return key, 16 * (int.from_bytes(key, "little") % _STAMP_SLOTS)
 
 
 class Watch:
@@ -91,11 +67,9 @@ class Watch:
         self.role = Role.ORIGINAL
         self.built = False  # a constructor may download or compile what it needs
         self.given = b""  # the envs' arguments
-        self._database: str | None = None  # the one that is being opened
         self._envs = envs
-        self._stamps: _Stamps | None = None
-        self._busy = threading.local()
-        self._settled: set[tuple[Any, ...]] = set()  # opens that would tell nothing new
+        self._stamps: Stamps | None = None
+        self.settled: set[tuple[Any, ...]] = set()  # opens that would tell nothing new
         self.forget()
 
     def before_building(self, given: bytes) -> None:
@@ -118,38 +92,11 @@ class Watch:
         self._inherited: dict[str, bool] = {}  # those of a fork's original
         self._servers: dict[str, bool] = {}  # and whether a constructor or a reset has connected
         self._new: set[str] = set()  # those of our own that are in no snapshot
+        self._last_written = ""  # since the last snapshot
+        self._has_started = False  # a program, even in a constructor
+        self._fixed_run: str | None = None  # the first program that may have written to a fixed place
         self._snapshots = self._outdated_after = 0
-        self._settled.clear()
-
-    def install(self) -> None:
-        on, settled, run = self._on_path, self._settled, self._run
-        remove, replace, look, choose = map(on, (self._remove, self._replace, self._list, self._choose))
-
-        def rename(old: object, new: object, old_at: int, new_at: int) -> None:
-            replace(new, new_at)
-            remove(old, old_at)
-
-        handlers: dict[str, Callable[..., object]] = {
-            "open": self._open,
-            "os.chdir": lambda _: settled.clear(),
-            "os.mkdir": lambda path, _, at: on(self._make)(path, at),
-            "os.rename": rename,
-            "os.truncate": lambda path, _: replace(path),
-            "sqlite3.connect": self._open_database,
-            "sqlite3.connect/handle": self._follow_database,
-            **dict.fromkeys(("os.remove", "os.rmdir", "shutil.rmtree"), remove),
-            **dict.fromkeys(("os.link", "os.symlink"), lambda _, new, *at: replace(new, at[-1])),
-            **dict.fromkeys(("os.listdir", "os.scandir"), look),
-            **dict.fromkeys(("tempfile.mkdtemp", "tempfile.mkstemp"), choose),
-            **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn"), self._start),
-            **dict.fromkeys(("socket.connect", "socket.sendto"), self._connect),
-        }
-
-        def hook(event: str, args: tuple[Any, ...]) -> None:
-            if event in handlers and not (event == "open" and type(args[0]) is str and args in settled):
-                run(handlers[event], *args)
-
-        sys.addaudithook(hook)
+        self.settled.clear()
 
     # Around a snapshot
 
@@ -162,6 +109,11 @@ class Watch:
                 return f"keeps the temporary folder {folder}"
         return next(iter(self._state.values()), None)
 
+    def has_own_place(self) -> bool:
+        """It may be a log, or state that has not shown yet."""
+        self._prune()
+        return bool(self._own) and not self._is_vouched()
+
     def fixed_place(self, *, connected: bool) -> str | None:
         """Where a new env with the same history would write too. `connected`: a socket is open."""
         self._prune()
@@ -169,7 +121,7 @@ class Watch:
             kept = path in self._state or (file.replaced and os.path.exists(path))
             if kept and not self._is_own(path):
                 return f"writes to {path}"
-        return self._fixed_server(connected)
+        return self._fixed_server(connected) or self._fixed_program()
 
     def repeated(self, *, connected: bool) -> str | None:
         """Where a replay may have made an edit for the second time, with no way for us to tell."""
@@ -190,52 +142,38 @@ class Watch:
         return {self._stamps.fd} if self._stamps else set()
 
     def before_fork(self) -> None:
-        self._stamps = self._stamps or _Stamps()
+        self._stamps = self._stamps or Stamps()
         self._snapshots += 1
         self._new.clear()
-        self._settled.clear()
+        self._last_written = ""
+        self.settled.clear()
 
     def become(self, role: Role, logs: Collection[str] = ()) -> None:
         """In a fork. `logs` are open for writing, which the hook cannot see."""
         self.role, self._inherited, self._own = role, self._inherited | self._own, {}
-        self._settled.clear()
+        self.settled.clear()
         for path, file in self._files.items():
             file.undo = None
             if path in logs and self._stamps:
                 file.spoiled = "its original and its copies all write to it"
-                self._stamps.put(path, os.urandom(8))
+                self._stamps.renew(path)
 
     # Files
 
-    def _run(self, handler: Callable[..., object], *args: Any) -> None:
-        if not vars(self._busy):  # the handlers open files too
-            self._busy.now = True
-            try:
-                handler(*args)
-            finally:
-                del self._busy.now
-
-    def _on_path(self, handler: Callable[[str], None]) -> Callable[..., None]:
-        def handle(name: object, at: int | None = None) -> None:
-            if at in (None, -1) and (path := _path(name)) and not places.is_housekeeping(path):
-                handler(path)
-
-        return handle
-
-    def _open(self, name: object, mode: str | None, flags: int) -> None:
+    def open(self, path: str | None, flags: int) -> bool:
+        """Returns whether the same open would tell nothing new."""
         writes, appends = flags & os.O_ACCMODE != os.O_RDONLY, flags & os.O_APPEND
-        if (path := _path(name)) and not os.path.isdir(path):
+        if path and not os.path.isdir(path):
             if places.is_housekeeping(path) if writes else not os.path.exists(path):
-                return
+                return False
             # Pillow and zipfile open with "w+" what they only write.
             if flags & os.O_ACCMODE != os.O_WRONLY and not flags & (os.O_TRUNC | os.O_EXCL):
                 self._read(path)
             if writes:
                 self._write(path, replaces=not appends, clears=bool(flags & os.O_TRUNC))
-        if self.built and (appends or not (path and self._stamps)) and type(name) is str:
-            if len(self._settled) > _MOST_FILES:
-                self._settled.clear()
-            self._settled.add((name, mode, flags))
+        if len(self.settled) > _MOST_FILES:
+            self.settled.clear()
+        return self.built and bool(appends or not (path and self._stamps))
 
     def _file(self, path: str) -> _File:
         if path not in self._files and len(self._files) >= _MOST_FILES:
@@ -245,58 +183,62 @@ class Watch:
                 del self._files[old]
         return self._files.setdefault(path, _File())
 
-    def _read(self, path: str) -> None:
-        file, act = self._file(path), f"reads back {path}"
+    def _read(self, path: str, verb: str = "reads back") -> None:
+        file, act = self._file(path), f"{verb} {path}"
         self._check_stamp(path, file)
         file.read = True
         if file.undo and (self.role.value or self._envs.replaying) and not self._is_vouched():
-            self._undo(path, file)
-            self._refuse(act, self.role.value or _REPEATS)
+            self._undo(path)
+            self._undo(os.path.dirname(path))
+            self._refuse(act, self.role.value or _REPEATS, path)
         if file.spoiled and not self._is_vouched():
-            self._refuse(act, file.spoiled)
+            self._refuse(act, file.spoiled, path)
         if file.written_after is not None:
             self._note(path, act, edited=file.written_after == self._snapshots)
 
-    def _replace(self, path: str) -> None:
+    def replace(self, path: str) -> None:
         self._write(path, replaces=True, clears=True)
 
-    def _write(self, path: str, *, replaces: bool, clears: bool) -> None:
-        file, exists = self._file(path), os.path.lexists(path)
-        if not exists and places.is_unique(os.path.basename(path), self.given):
-            self._choose(path, temporary=False)
+    def _write(self, path: str, *, replaces: bool, clears: bool, is_new: bool = False) -> None:
+        if not (exists := os.path.lexists(path) and not is_new):
+            self._add(path)
+        file, self._last_written = self._file(path), path
         self._check_stamp(path, file)
         renews = not exists or (clears and not file.read)
         repeats = self._envs.replaying and not (renews or file.renewed or self._is_vouched(REPLAYABLE))
-        shares = self.role.value and not self._is_own(path)
-        if (shares or repeats) and not self._is_vouched():
+        if (shares := self._shares(path)) or repeats:
             overwrites = self.role is Role.REBUILT and replaces and exists and not file.renewed
             if shares and (file.read or overwrites or self.role is Role.DRAWING):
-                self._refuse(f"writes to {path}", self.role.value)
+                self._refuse(f"writes to {path}", self.role.value, path)
             if repeats and file.read:
-                self._refuse(f"edits {path}", _REPEATS, REPLAYABLE)
+                self._refuse(f"edits {path}", _REPEATS, path, REPLAYABLE)
             if repeats:
                 file.spoiled = "a replay has appended the same to it twice"
             if not file.undo:
-                file.undo = _undoing(path), file.stamp
+                file.undo = undoing(path), self._last_stamp(path)
         if renews:
             file.renewed, file.spoiled = True, ""
         file.written_after, file.replaced = self._snapshots, file.replaced or replaces
-        if self._stamps:
-            file.stamp = os.urandom(8)
-            self._stamps.put(path, file.stamp)
+        file.stamp = self._stamp(path)
         if file.read:
             self._note(path, f"reads back {path}", edited=True)
 
+    def _stamp(self, path: str) -> bytes:
+        return self._stamps.renew(path) if self._stamps else NO_STAMP
+
+    def _last_stamp(self, path: str) -> bytes:
+        return (self._stamps and self._stamps.get(path)) or NO_STAMP
+
     def _check_stamp(self, path: str, file: _File) -> None:
-        stamp = self._stamps and self._stamps.get(path)
-        if stamp and stamp != file.stamp:
+        if self._last_stamp(path) not in (NO_STAMP, file.stamp):
             file.spoiled = "another env that was forked from the same state has changed it"
 
-    def _undo(self, path: str, file: _File) -> None:
+    def _undo(self, path: str) -> None:
         """It had looked like a log. Others' later writes are not ours to take back."""
-        assert file.undo
+        if not ((file := self._files.get(path)) and file.undo):
+            return
         (put_back, stamp), file.undo = file.undo, None
-        if not self._stamps or self._stamps.get(path) == file.stamp:
+        if self._last_stamp(path) == file.stamp:
             with contextlib.suppress(OSError):
                 put_back()
                 if self._stamps:
@@ -304,34 +246,82 @@ class Watch:
                 file.stamp = stamp
         file.spoiled = self.role.value
 
-    def _remove(self, path: str) -> None:
-        self._settled.clear()
+    def remove(self, path: str) -> None:
+        self.settled.clear()
         theirs = path in self._made or any(one in self._inherited for one in places.with_parents(path))
-        if self.role.value and theirs and not self._is_own(path) and not self._is_vouched():
+        if theirs and self._shares(path):
             raise CannotSnapshot(f"it may not remove {path}: {self.role.value}.")
         if os.path.isdir(path):
             if self.role is Role.REBUILT and not self._is_own(path):
                 self._refuse(f"removes {path}", self.role.value)
+            self.touch(path)
         elif os.path.lexists(path):
-            self._replace(path)
+            self.touch(path)
+            self.replace(path)
 
-    def _make(self, path: str) -> None:
+    # Folders. Each counts as a file that holds the names of its entries.
+
+    def list_folder(self, folder: str) -> None:
+        if self.built:
+            self._read(folder, "lists")
+
+    def make(self, path: str) -> None:
         if not os.path.lexists(path):
+            self._add(path)
             self._made.add(path)
-            if places.is_unique(os.path.basename(path), self.given):
-                self._choose(path, temporary=False)
+            folder = self._files[path] = _File(renewed=True)
+            self._last_written, folder.stamp = path, self._stamp(path)
+            if self._shares(path):
+                folder.undo = functools.partial(os.rmdir, path), NO_STAMP
 
-    def _choose(self, path: str, *, temporary: bool = True) -> None:
+    def _add(self, path: str) -> None:
+        if places.is_unique(os.path.basename(path), self.given):
+            self.choose(path, temporary=False)
+        self.touch(path)
+
+    def touch(self, path: str) -> None:
+        """A listing of its folder will now differ."""
+        if not self.built or self._own.get(path):
+            return
+        folder = self._file(parent := os.path.dirname(path))
+        self._check_stamp(parent, folder)
+        if self._shares(parent):
+            if folder.read:
+                self._refuse(f"changes {path}", self.role.value, parent)
+            if not folder.undo and os.path.isdir(parent):
+                put_back = functools.partial(self._put_back_entries, parent, set(os.listdir(parent)))
+                folder.undo = put_back, self._last_stamp(parent)
+        folder.written_after, folder.stamp = self._snapshots, self._stamp(parent)
+        if folder.read:
+            self._note(parent, f"lists {parent}", edited=True)
+
+    def _put_back_entries(self, folder: str, names: set[str]) -> None:
+        for name in names.symmetric_difference(os.listdir(folder)):
+            self._undo(os.path.join(folder, name))
+        if names != set(os.listdir(folder)):
+            raise OSError
+
+    def change_access(self, path: str) -> None:
+        """It is state at once, since `os.stat` reads it unseen. But it may be a part of making a file."""
+        if self.built and path != self._last_written:
+            act = f"changes the permissions of {path}"
+            if self._shares(path):
+                self._refuse(act, self.role.value, path)
+            self._file(path)
+            self._note(path, act, edited=True)
+
+    # Paths that no other env would choose
+
+    def choose(self, path: str, *, temporary: bool = True) -> None:
         if path not in self._own:
             if len(self._own) >= self._prune_at:
                 self._prune()
             self._own[path] = temporary
             self._new.add(path)
 
-    def _list(self, folder: str) -> None:
-        if folder in self._made:
-            for path in [path for path in self._files if os.path.dirname(path) == folder]:
-                self._read(path)
+    def _shares(self, path: str) -> bool:
+        """Whether this is a copy, and others have that path too."""
+        return bool(self.role.value) and not self._is_own(path) and not self._is_vouched()
 
     def _is_own(self, path: str) -> bool:
         by_slot = self.role in (Role.ORIGINAL, Role.REBUILT) and places.is_of_slot(path, self.given)
@@ -347,63 +337,66 @@ class Watch:
             self._made = {path for path in self._made if gone.isdisjoint(places.with_parents(path))}
             self._own = {path: temporary for path, temporary in self._own.items() if path not in gone}
             self._new -= gone
-            self._settled.clear()
+            self.settled.clear()
         self._prune_at = 2 * len(self._own) + 256
 
-    # SQLite, which opens its files unseen
+    # SQLite
 
-    def _open_database(self, name: Any) -> None:
-        text = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
-        if text.startswith("file:"):
-            text = "" if "mode=memory" in text else urllib.parse.unquote(urllib.parse.urlparse(text).path)
-        self._database = None if text in ("", ":memory:") else _path(text)
-        if self._database and places.is_housekeeping(self._database):
-            self._database = None
-        if self._database:
-            if not os.path.exists(self._database):
-                self._replace(self._database)
-            self._read(self._database)
+    def open_database(self, path: str) -> None:
+        # An attached one is empty and exists already.
+        if not os.path.exists(path) or not (path in self._files or os.path.getsize(path)):
+            self._write(path, replaces=True, clears=True, is_new=True)
+        self._read(path)
 
-    def _follow_database(self, connection: Any) -> None:
-        """Only its statements tell a database that the env edits from one that it merely reads."""
-        if not (path := self._database):
-            return
-
-        def authorize(action: int, table: str, column: str, database: str, trigger: str) -> int:
-            try:
-                if action in _SQLITE_EDITS and database != "temp":
-                    self._run(self._edit_database, path, action == _SQLITE_DELETE, table)
-            except CannotSnapshot:
-                return _SQLITE_DENY
-            return 0
-
-        def once_connected(*_: object) -> None:  # a connection takes no calls during its own audit event
-            sys.setprofile(None)
-            with contextlib.suppress(Exception):
-                connection.set_authorizer(authorize)
-
-        if sys.getprofile():
-            self._edit_database(path, False, "")
-        else:
-            sys.setprofile(once_connected)
-
-    def _edit_database(self, path: str, deletes: bool, table: str) -> None:
+    def edit_database(self, path: str, deletes: bool, is_schema: bool) -> None:
         file = self._file(path)
         if deletes and (not self.built or places.is_in_reset()):
             file.renewed = True
-        if not (self._envs.replaying and table == "sqlite_master"):  # CREATE TABLE IF NOT EXISTS
+        if not (self._envs.replaying and is_schema):  # CREATE TABLE IF NOT EXISTS
             self._write(path, replaces=True, clears=False)
 
     # Programs and servers
 
-    def _start(self, program: Any, *_: object) -> None:
-        if self.built and not places.is_housekeeping():
-            act = f"starts a program ({os.fsdecode(program)[:200]})"
-            if self.role in (Role.FORK, Role.DRAWING) and not self._is_vouched():
-                self._refuse(act, self.role.value)
-            self._note("", act, edited=True)
+    def start(self, arguments: Sequence[Any], folder: str | None = None) -> None:
+        """No `arguments` for a program in a terminal, which chooses them after its fork."""
+        if places.is_housekeeping():
+            return
+        self._has_started = True
+        if not self.built:
+            return
+        words = [os.fsdecode(one) for one in arguments]
+        act = f"starts a program ({words[0][:200] if words else 'in a terminal'})"
+        if self.role in (Role.FORK, Role.DRAWING) and not self._is_vouched():
+            self._refuse(act, self.role.value, folder or "")
+        if words and not self._fixed_run and (run := self._run_at_fixed_place(words, folder)):
+            if self.role is Role.REBUILT and not self._is_vouched(REPLAYABLE):
+                self._refuse(run, self.role.value, word=REPLAYABLE)
+            self._fixed_run = run
+        self._note("", act, edited=True)
 
-    def _connect(self, _: object, address: object) -> None:
+    def _run_at_fixed_place(self, words: Sequence[str], folder: str | None) -> str | None:
+        """What a program writes is unseen, so it must run in a place of the env's own, or be given one."""
+        if self._is_own(os.path.join(cwd := folder or places.working_folder(), "")):
+            return None
+        command = " ".join(words).strip()
+        paths = [] if folder else places.paths_in(command)
+        for path in paths:
+            if not os.path.lexists(path) and places.is_unique(os.path.basename(path), self.given):
+                self.choose(path, temporary=False)
+        own = {one for path in paths for one in places.with_parents(path) if one in self._own}
+        folders = [*filter(os.path.isdir, paths)]
+        # A scratch file does not make up for a fixed folder, as in "git -C /repo apply /tmp/tmp1a2b".
+        if any(map(self._is_own, folders)) or (own and not (folders and all(map(os.path.isfile, own)))):
+            return None
+        return f"runs `{command[:200]}` in {cwd}"
+
+    def _fixed_program(self) -> str | None:
+        if not self._has_started or self._is_vouched(REPLAYABLE):
+            return None
+        running = (self._run_at_fixed_place(*one) for one in places.running_tools())
+        return self._fixed_run or next(filter(None, running), None)
+
+    def connect(self, address: object) -> None:
         if places.is_housekeeping():
             return
         name = places.name_of_server(address)
@@ -416,7 +409,7 @@ class Watch:
             doubtful = self.role is Role.REBUILT or (self._envs.replaying and not clears)
             doubtful = doubtful and name not in self._state and not self._is_vouched(REPLAYABLE)
             if doubtful and places.is_foreign_server(name):
-                self._refuse(act, self.role.value or _REPEATS, REPLAYABLE)
+                self._refuse(act, self.role.value or _REPEATS, word=REPLAYABLE)
             self._note(name, act, edited=True)
         self._servers[name] = clears
 
@@ -432,33 +425,20 @@ class Watch:
     def _is_vouched(self, word: str = FORKABLE) -> bool:
         return self.role is not Role.DRAWING and (self._envs.vouch(FORKABLE) or self._envs.vouch(word))
 
-    def _refuse(self, act: str, reason: str, word: str = FORKABLE) -> None:
-        self._settled.clear()
-        self._envs.refuse(error := CannotSnapshot(f"it {act}, but {reason}. {remedy(word)}"))
+    def _refuse(self, act: str, reason: str, place: str = "", word: str = FORKABLE) -> None:
+        self.settled.clear()
+        self._envs.refuse(error := CannotSnapshot(f"it {act}, but {reason}. {self.remedy(word, place)}"))
         raise error
 
-
-def remedy(word: str) -> str:
-    return (
-        "Keep that state in memory, or under on_crash='replay' in a folder from the tempfile module. "
-        f"If copies cannot disturb each other there, set {word} = True on the env."
-    )
-
-
-def _path(name: object) -> str | None:
-    """None for what can hold no env's state."""
-    if not isinstance(name, str | bytes | os.PathLike):
-        return None
-    path = os.path.abspath(os.fsdecode(name))
-    is_system = path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
-    return None if is_system or "/__pycache__" in path else path
-
-
-def _undoing(path: str) -> Callable[[], object]:
-    """What puts the file back as it is now, unless it is too large to keep."""
-    with contextlib.suppress(OSError):
-        if not os.path.lexists(path):
-            return functools.partial(os.remove, path)
-        if os.path.isfile(path) and os.path.getsize(path) <= _UNDO_BYTES:
-            return functools.partial(Path(path).write_bytes, Path(path).read_bytes())
-    return lambda: None
+    def remedy(self, word: str, place: str = "") -> str:
+        """It names nothing that is in use already."""
+        replays = self._envs.is_recorded or self.role is Role.REBUILT
+        if any(one in self._own or one in self._inherited for one in places.with_parents(place)):
+            other = "use it in reset already" if replays else "make the env with on_crash='replay'"
+            other += ", so that copies are rebuilt from their history"
+        else:
+            other = "in a folder from the tempfile module" + ("" if replays else " under on_crash='replay'")
+        return (
+            f"Keep that state in memory, or {other}. "
+            f"If copies cannot disturb each other there, set {word} = True on the env."
+        )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+from farm.worker.process import proc
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # What these do is no state of an env's: imports, questions about the box, caches, locks and films.
@@ -16,6 +19,8 @@ _HOUSEKEEPERS = (
     "matplotlib.font_manager.", "torch._inductor.", "torch._dynamo.", "pygame.sysfont.", "moviepy.",
     "imageio_ffmpeg.", "gymnasium.wrappers.rendering.", "gymnasium.wrappers.vector.rendering.",
 )  # fmt: skip
+_WATCHERS = (__name__, f"{__package__}.outside_state", f"{__package__}.audit")
+_PATH = re.compile(r"""(?<![\w./])/[^\s'"`;|&<>():,]+""")
 _RANDOM = re.compile(r"[0-9a-f]{12}")
 _LOCAL = ("localhost", "127.", "::1", "0.0.0.0")
 
@@ -58,6 +63,28 @@ def with_parents(path: str) -> Iterator[str]:
         path = path.rpartition(os.sep)[0]
 
 
+def working_folder() -> str:
+    return os.readlink("/proc/self/cwd")  # os.getcwd raises once it has been removed
+
+
+def paths_in(command: str) -> list[str]:
+    return [os.path.normpath(path) for path in _PATH.findall(command)]
+
+
+def running_tools() -> Iterator[tuple[list[str], str | None]]:
+    """The arguments of each child that takes commands or has a folder other than ours, and that folder.
+
+    Any other is taken for a simulator that keeps its state in memory.
+    """
+    for pid in proc.children(os.getpid()):
+        with contextlib.suppress(OSError):
+            folder, source = (os.readlink(f"/proc/{pid}/{name}") for name in ("cwd", "fd/0"))
+            if folder != working_folder():
+                yield proc.arguments(pid), folder
+            elif source.startswith(("pipe:", "/dev/pts/")) and source != os.readlink("/proc/self/fd/0"):
+                yield proc.arguments(pid), None
+
+
 def name_of_server(address: Any) -> str:
     if isinstance(address, tuple):
         return ":".join(map(str, address[:2]))
@@ -94,7 +121,7 @@ def _is_given(name: str, given: bytes) -> bool:
 def _callers() -> Iterator[FrameType]:
     """From the one that the audit hook has interrupted."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") in (__name__, f"{__package__}.outside_state"):
+    while frame and frame.f_globals.get("__name__") in _WATCHERS:
         frame = frame.f_back
     while frame:
         yield frame

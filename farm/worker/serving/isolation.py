@@ -23,7 +23,7 @@ import numpy as np
 from farm.worker.config import FARM_VARIABLES, Config
 from farm.worker.envs import env_warnings, user_modules
 from farm.worker.envs.lease_state import LeaseState
-from farm.worker.process import console, files, forkable, outside_state, status_block
+from farm.worker.process import audit, console, files, forkable, outside_state, status_block
 from farm_client.protocol.errors import CannotSnapshot
 from farm_client.protocol.messages import Surroundings
 
@@ -88,7 +88,7 @@ class OwnProcess(Isolation):
         forkable.note_output()
 
     def watch(self, watch: outside_state.Watch) -> None:
-        watch.install()
+        audit.install(watch)
 
     def adopt(self, surroundings: Surroundings) -> bool:
         ours = {name: os.environ[name] for name in FARM_VARIABLES if name in os.environ}

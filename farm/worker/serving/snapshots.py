@@ -49,6 +49,10 @@ class _Envs:
     def replaying(self) -> bool:
         return self.group is not None and self.group.lease.replaying
 
+    @property
+    def is_recorded(self) -> bool:
+        return self.group is not None and self.group.lease.track
+
     def vouch(self, word: str) -> bool:
         """Gymnasium's own envs need not, if they are packed with one that does."""
         envs = [one.env for one in self.group.envs] if self.group else []
@@ -96,16 +100,30 @@ class Snapshots:
         def check_room() -> None:
             snapshot_files.check_room(self._state, self._token.id)
 
+        if self._prefers_history():
+            raise CannotSnapshot("it has a file or folder of its own, which a fork would share")
         try:
             return self._take(group, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
         except CannotSnapshot as error:
             if not (act := self.watch.fixed_place(connected=self._is_connected())):
                 raise
-            word = REPLAYABLE if act.startswith("connects") else FORKABLE
+            word = FORKABLE if act.startswith("writes") else REPLAYABLE
             raise CannotCopy(
                 f"{error}. Nor can a copy be rebuilt from its history, since it {act} and a copy would too. "
-                f"The env is unharmed. {outside_state.remedy(word)}"
+                f"The env is unharmed. {self.watch.remedy(word)}"
             ) from None
+
+    def _prefers_history(self) -> bool:
+        """A fork is right only if that place holds mere logs. A copy by history is right either way.
+
+        But once an env's history starts at a snapshot, the holder has none to copy.
+        """
+        has_history = self.envs.is_recorded and not self._for_replay and self.watch.role is not Role.FORK
+        return (
+            has_history
+            and self.watch.has_own_place()
+            and not self.watch.fixed_place(connected=self._is_connected())
+        )
 
     def after_replay(self, group: EnvGroup) -> None:
         """Its warnings, which come only now since a replay drops its envs' own."""

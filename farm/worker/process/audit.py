@@ -1,0 +1,148 @@
+"""The audit hook, which tells the watch on outside state what the envs do to files, programs and servers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import urllib.parse
+from collections.abc import Callable
+from typing import Any
+
+from farm.worker.process import forkable, places
+from farm.worker.process.outside_state import Watch
+from farm_client.protocol.errors import CannotSnapshot
+
+_SQLITE_DELETE, _SQLITE_EDITS, _SQLITE_ATTACH, _SQLITE_DENY = 9, (9, 18, 23), 24, 1
+_thread = threading.local()
+
+
+def install(watch: Watch) -> None:
+    settled, databases = watch.settled, _Databases(watch)
+    remove, replace, choose, make = map(_on_path, (watch.remove, watch.replace, watch.choose, watch.make))
+    look, touch, change_access = map(_on_path, (watch.list_folder, watch.touch, watch.change_access))
+
+    def open_file(name: object, mode: str | None, flags: int) -> None:
+        if watch.open(_path(name), flags) and type(name) is str:
+            settled.add((name, mode, flags))
+
+    def rename(old: object, new: object, old_at: int, new_at: int) -> None:
+        replace(new, new_at)
+        remove(old, old_at)
+
+    def chmod(name: Any, mode: int, at: int) -> None:
+        with contextlib.suppress(OSError):
+            if (os.stat(name).st_mode ^ mode) & 0o7777:
+                change_access(name, at)
+
+    handlers: dict[str, Callable[..., object]] = {
+        "open": open_file,
+        "os.chdir": lambda _: settled.clear(),
+        "os.mkdir": lambda path, _, at: make(path, at),
+        "os.rename": rename,
+        "os.truncate": lambda path, _: replace(path),
+        "os.chmod": chmod,
+        "os.chown": lambda path, *rest: change_access(path, rest[-1]),
+        "os.utime": lambda path, *rest: touch(path, rest[-1]),
+        "subprocess.Popen": lambda _, words, folder, __: watch.start(words, _path(folder)),
+        "os.system": lambda command: watch.start([command]),
+        "os.posix_spawn": lambda _, words, __: watch.start(words),
+        "os.forkpty": lambda: watch.start([]),
+        "sqlite3.connect": databases.open,
+        "sqlite3.connect/handle": databases.follow,
+        **dict.fromkeys(("os.setxattr", "os.removexattr"), lambda path, *_: change_access(path)),
+        **dict.fromkeys(("os.remove", "os.rmdir", "shutil.rmtree"), remove),
+        **dict.fromkeys(("os.link", "os.symlink"), lambda _, new, *at: replace(new, at[-1])),
+        **dict.fromkeys(("os.listdir", "os.scandir"), lambda path: look("." if path is None else path)),
+        **dict.fromkeys(("tempfile.mkdtemp", "tempfile.mkstemp"), choose),
+        **dict.fromkeys(("socket.connect", "socket.sendto"), lambda _, address: watch.connect(address)),
+    }
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in handlers and not (event == "open" and type(args[0]) is str and args in settled):
+            _run(handlers[event], *args)
+
+    sys.addaudithook(hook)
+
+
+def _run(handler: Callable[..., object], *args: Any) -> None:
+    if not vars(_thread):  # the handlers open files too
+        _thread.is_busy = True
+        try:
+            handler(*args)
+        finally:
+            del _thread.is_busy
+
+
+def _on_path(handler: Callable[[str], None]) -> Callable[..., None]:
+    def handle(name: object, at: int | None = None) -> None:
+        if at in (None, -1) and (path := _path(name)) and not places.is_housekeeping(path):
+            handler(path)
+
+    return handle
+
+
+def _path(name: object) -> str | None:
+    """None for what can hold no env's state."""
+    if not isinstance(name, str | bytes | os.PathLike):
+        return None
+    path = os.path.abspath(os.fsdecode(name))
+    is_system = path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
+    return None if is_system or "/__pycache__" in path else path
+
+
+class _Databases:
+    """SQLite opens its files unseen, and only its statements tell an edit from a mere read."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._opening: list[str] | None = None  # the file of the connection, if any; None for a library's
+
+    def open(self, name: Any) -> None:
+        text = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+        if text.startswith("file:"):
+            text = "" if "mode=memory" in text else urllib.parse.unquote(urllib.parse.urlparse(text).path)
+        path = None if text in ("", ":memory:") else _path(text)
+        self._opening = None if places.is_housekeeping(path or "") else [path] if path else []
+        for one in self._opening or ():
+            self._watch.open_database(one)
+
+    def follow(self, connection: Any) -> None:
+        if (main := self._opening) is None:
+            return
+        watch = self._watch
+        attached: set[str] = set()
+        before: set[tuple[int, str]] | None = None
+
+        def note(action: int, table: str, database: str) -> None:
+            nonlocal before
+            # SQLite does not give the name in "ATTACH ?", but by the next statement it has the file open.
+            if before is not None:
+                new, before = {path for _, path in forkable.editable_files() - before}, None
+                for path in filter(os.path.exists, new):  # SQLite unlinks a temporary one
+                    attached.add(path)
+                    watch.open_database(path)
+            if action == _SQLITE_ATTACH:
+                before = forkable.editable_files()
+            elif action in _SQLITE_EDITS and database != "temp":
+                for path in main if database == "main" else attached:
+                    watch.edit_database(path, action == _SQLITE_DELETE, table == "sqlite_master")
+
+        def authorize(action: int, table: str, column: str, database: str, trigger: str) -> int:
+            try:
+                if action in _SQLITE_EDITS or action == _SQLITE_ATTACH or before is not None:
+                    _run(note, action, table, database)
+            except CannotSnapshot:
+                return _SQLITE_DENY
+            return 0
+
+        def once_connected(*_: object) -> None:  # a connection takes no calls during its own audit event
+            sys.setprofile(None)
+            with contextlib.suppress(Exception):
+                connection.set_authorizer(authorize)
+
+        if sys.getprofile():
+            note(_SQLITE_EDITS[-1], "", "main")
+        else:
+            sys.setprofile(once_connected)
