@@ -131,7 +131,7 @@ def test_under_replay_each_copy_has_its_own_workspace_from_the_reset_on(make, ho
     assert rewards(env, 8, 2) == [0, 2]
 
 
-@pytest.mark.parametrize("how", cases("folder", "mode", "attached"))
+@pytest.mark.parametrize("how", cases("folder", "moved", "mode", "attached"))
 def test_new_folders_modes_and_attached_databases_are_outside_state(make, how):
     env = make("InWorkspace", how=how)
     snapshot = env.snapshot()

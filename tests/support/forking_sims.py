@@ -283,7 +283,8 @@ class InWorkspace(Counter):
     def clear(self):
         self.folder = Path(self.place, str(uuid.uuid4()))
         self.folder.mkdir()
-        for name in {"mode": "1234569", "text": ["text"], "log": ["log"]}.get(self.how, ()):
+        (self.folder / "done").mkdir()
+        for name in [self.how] if self.how in ("text", "log") else "1234569":
             (self.folder / name).open("a" if self.how == "log" else "w").close()
 
     def add(self, amount):
@@ -292,13 +293,16 @@ class InWorkspace(Counter):
         return 0 if amount == 9 else sum(map(int, self.kept()))
 
     def names(self):
-        return os.listdir(self.folder)
+        return os.listdir(self.folder / "done")
 
     def keep_file(self, name):
-        (self.folder / name).write_text("")
+        (self.folder / "done" / name).write_text("")
 
     def keep_folder(self, name):
-        (self.folder / name).mkdir()
+        (self.folder / "done" / name).mkdir()
+
+    def keep_moved(self, name):
+        (self.folder / name).rename(self.folder / "done" / name)
 
     def keep_mode(self, name):
         (self.folder / name).chmod(0o755)

@@ -28,8 +28,8 @@ def install(watch: Watch) -> None:
             settled.add((name, mode, flags))
 
     def rename(old: object, new: object, old_at: int, new_at: int) -> None:
+        remove(old, old_at)  # first, since a fork is most likely refused this
         replace(new, new_at)
-        remove(old, old_at)
 
     def chmod(name: Any, mode: int, at: int) -> None:
         with contextlib.suppress(OSError):

@@ -250,7 +250,9 @@ class Watch:
         self.settled.clear()
         theirs = path in self._made or any(one in self._inherited for one in places.with_parents(path))
         if theirs and self._shares(path):
-            raise CannotSnapshot(f"it may not remove {path}: {self.role.value}.")
+            raise CannotSnapshot(
+                f"it may not remove {path}: {self.role.value}. {self.remedy(FORKABLE, path)}"
+            )
         if os.path.isdir(path):
             if self.role is Role.REBUILT and not self._is_own(path):
                 self._refuse(f"removes {path}", self.role.value)
