@@ -5,6 +5,7 @@ as the env. A second pickle may follow, with the values in those modules that th
 """
 
 import dataclasses
+import functools
 import io
 import pickle
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from farm_client.pickling import annotations, changed_globals
+from farm_client.pickling import annotations, caches, changed_globals
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 REGISTRY_LOCK = threading.RLock()  # cloudpickle has one list of the modules that go by value, for all threads
@@ -27,8 +28,13 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         super().__init__(file)
         self.by_name: list[Any] = []  # the functions, classes and modules that the farm is to import
         self.names: set[str] = set()  # the attributes and globals that code sent by value may use
+        self.is_trial = False
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is caches.CACHED and not self.goes_by_name(value):
+            return caches.reduced(value, self.can_travel)[: 2 if self.is_trial else None]
+        if type(value) is functools.cached_property:  # before Python 3.12 it holds a lock
+            return type(value), (value.func,), {"attrname": value.attrname}
         if type(value) is types.CodeType:
             self.names.update(value.co_names, (text for text in value.co_consts if type(text) is str))
         is_function = type(value) is types.FunctionType
@@ -47,6 +53,27 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         elif isinstance(value, type) and dataclasses.is_dataclass(value):
             reduced[2][0]["__annotations__"] = annotations.of_fields(value)
         return reduced
+
+    def goes_by_name(self, value: Any) -> bool:
+        return is_importable(value)
+
+    def can_travel(self, value: Any) -> bool:
+        trial = type(self)(io.BytesIO())
+        trial.is_trial = True
+        try:
+            if not self.is_trial:  # what a trial leaves out is tried when its turn comes
+                trial.dump(value)
+        except Exception:
+            return False
+        return True
+
+
+def is_importable(value: Any) -> bool:
+    """Whether its module and its name lead to that function or class, in another process too."""
+    found: Any = sys.modules.get(value.__module__)
+    for name in getattr(value, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is value and value.__module__ != "__main__"
 
 
 def _with_annotations(function: types.FunctionType) -> types.FunctionType:

@@ -13,7 +13,7 @@ import sys
 import threading
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,10 +21,9 @@ import cloudpickle
 import numpy as np
 
 from farm_client import pickling
-from farm_client.pickling import own_code
+from farm_client.pickling import environment, own_code
 
 _CODE = (type, types.FunctionType, typing.TypeVar)
-_CACHED = type(functools.cache(len))
 _DISPATCHING = typing.cast(Any, functools.singledispatch(len)).__code__
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
@@ -34,6 +33,7 @@ _BY_TEXT = {
     "vars",
     "__dict__",
 }  # code that uses these may read any attribute of a module
+_UNSEEDED = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets"}
 # Code that uses only these draws from no generator, unless it says "random".
 _NEVER_RANDOM = {*sys.stdlib_module_names, "cloudpickle", "farm_client", "numpy"} - {"statistics"}
 
@@ -49,6 +49,9 @@ class Brought:
     folders: dict[str, str] = field(default_factory=dict)  # by package: where it is imported from here
     imports_torch: bool = False
     may_draw: bool = True
+    may_draw_unseeded: bool = False
+    torch_dtype: str | None = None  # the default one
+    environment: dict[str, bytes | None] = field(default_factory=dict)  # digests of what it may read there
 
 
 class Module:
@@ -63,12 +66,23 @@ class Module:
 def dumps(value: Any) -> bytes:
     """A pickle of `value` and its `Brought`."""
     names: set[str] = set()
+    variables: dict[str, bytes | None] = {}
     while True:  # a module goes with the attributes that some code names, and those may be further code
         pickler = _Pickler(file := io.BytesIO(), names)
+        pickler.brought.environment = variables
         pickler.dump((value, _Imported(), pickler.brought))
-        if not pickler.has_modules or pickler.names <= names:
+        if pickler.has_modules and not pickler.names <= names:
+            names = names | pickler.names
+            continue
+        is_done = variables or not pickler.names & environment.READERS
+        if is_done or not (
+            variables := environment.digests(file.getvalue(), pickler.codes, pickler.called())
+        ):
             return file.getvalue()
-        names = names | pickler.names
+
+
+def is_generator(kind: type) -> bool:
+    return issubclass(kind, _GENERATORS) or kind is getattr(sys.modules.get("torch"), "Generator", None)
 
 
 class _Imported:
@@ -76,45 +90,54 @@ class _Imported:
 
 
 class _Pickler(pickling.Pickler):
-    def __init__(self, file: io.BytesIO, wanted: set[str]) -> None:
+    def __init__(self, file: io.BytesIO, wanted: Set[str] = frozenset()) -> None:
         super().__init__(file)
         self.brought, self.has_modules = Brought(), False
+        self.codes: list[types.CodeType] = []
         self._wanted = wanted
+        self._kinds: set[type] = set()
         self._own: dict[str, types.ModuleType] = {}
         self._imported: dict[str, types.ModuleType] = {}
         self._libraries: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        self._kinds.add(kind := type(value))
         if kind is _Imported or value is self.brought:
             return self._ending(value)
+        if kind is types.CodeType:
+            self.codes.append(value)
+        elif value is os.environ or value is os.getenv:  # by value, the first would bring every secret
+            self.names.add(name := "environ" if value is os.environ else "getenv")
+            return getattr, (os, name)
         if (
             issubclass(kind, types.ModuleType)
             and value is (module := own_code.own_module(value.__name__))
             and module
         ):
             return self._module(module)
-        if (
-            kind is types.FunctionType
-            and value.__code__ is _DISPATCHING
-            and own_code.own_module(value.__module__)
-        ):
+        if kind is types.FunctionType and value.__code__ is _DISPATCHING and not self.goes_by_name(value):
             return _dispatching, (dict(value.registry),)
         if issubclass(kind, _CODE):
             return self._code(value)
-        if kind is _CACHED and own_code.own_module(value.__module__):  # it would go by name
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        if kind is functools.cached_property:  # before Python 3.12 it holds a lock
-            return kind, (value.func,), {"attrname": value.attrname}
         if kind in _LOCKS and any(value is one for own in self._own.values() for one in vars(own).values()):
             return _LOCKS[kind], ()
-        if issubclass(kind, _GENERATORS) or kind is getattr(sys.modules.get("torch"), "Generator", None):
+        if is_generator(kind):
             self.brought.generators.append(value)
         elif hasattr(kind, "np_random") and getattr(value, "_np_random", 0) is None:
             self.brought.unseeded.append(value)
         elif issubclass(kind, types.ModuleType | types.BuiltinFunctionType):
             self._libraries.add(getattr(value, "__module__", None) or value.__name__)
         return super().reducer_override(value)
+
+    def called(self) -> list[types.CodeType]:
+        """The code that may run on the farm, so not the constructors of the objects that travel."""
+        classes = {base for kind in self._kinds for base in kind.__mro__}
+        methods = [vars(one).get(name) for one in classes for name in ("__init__", "__post_init__")]
+        done = {id(one.__code__) for one in methods if type(one) is types.FunctionType}
+        return [code for code in self.codes if id(code) not in done]
+
+    def goes_by_name(self, value: Any) -> bool:
+        return super().goes_by_name(value) and not own_code.own_module(value.__module__)
 
     def _code(self, value: Any) -> Any:
         module = own_code.own_module(value.__module__)
@@ -140,7 +163,7 @@ class _Pickler(pickling.Pickler):
             name: value
             for name, value in list(vars(module).items())
             if name in ("__name__", "__file__")
-            or (not name.startswith("__") and (name in self._wanted or (by_text and _can_travel(value))))
+            or (not name.startswith("__") and (name in self._wanted or (by_text and self.can_travel(value))))
         }
         return Module, (self.globals_ref.setdefault(id(vars(module)), {}),), attributes
 
@@ -170,6 +193,10 @@ class _Pickler(pickling.Pickler):
         brought.imports_torch = "torch" in packages
         brought.may_draw = bool(brought.generators or packages - _NEVER_RANDOM or "random" in self.names)
         brought.may_draw |= any("random" in name for name in self._libraries)
+        if self.names & _UNSEEDED:
+            brought.may_draw_unseeded = any(_UNSEEDED.intersection(code.co_names) for code in self.called())
+        if packages - _NEVER_RANDOM and (torch := sys.modules.get("torch")):
+            brought.torch_dtype = str(torch.get_default_dtype()).removeprefix("torch.")
         for name, module in self._own.items():
             brought.namespaces.append(self.globals_ref.setdefault(id(vars(module)), {}))
             if file := vars(module).get("__file__"):
@@ -198,18 +225,6 @@ def _imports_in(code: types.CodeType) -> list[tuple[str, int]]:
     return found + [
         one for inner in code.co_consts if type(inner) is types.CodeType for one in _imports_in(inner)
     ]
-
-
-def _can_travel(value: Any) -> bool:
-    try:
-        _Pickler(io.BytesIO(), set()).dump(value)
-    except Exception:
-        return False
-    return True
-
-
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
 
 
 def _dispatching(registry: dict[type, Any]) -> Any:

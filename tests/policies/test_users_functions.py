@@ -1,6 +1,11 @@
 """A function on the farm is the user's function: its present values, its own noise, and its outputs."""
 
+import functools
+import itertools
+import os
 import random
+import threading
+from collections import deque
 from functools import partial
 
 import gymnasium
@@ -132,6 +137,183 @@ def test_a_global_that_cannot_travel_is_refused_and_not_left_stale(project):
     store = project.load("learner.store", AGENT)
     with pytest.raises(ValueError, match=r"cannot be pickled.*socket"):
         Policy(lambda seen: store.LINK).pack()
+
+
+def reporting(read):
+    return Policy(lambda seen: (seen[:, :1] * 0, np.full(len(seen), read())))
+
+
+@pytest.mark.parametrize("options", [{"maxsize": None}, {"maxsize": 8}, {"typed": True}])
+def test_a_cache_brings_what_it_holds(make_vec, options):
+    envs, gain = make_vec("Pendulum-v1", 1), 1
+
+    @functools.lru_cache(**options)
+    def scaled(count=1, extra=0):
+        return threading.Lock() if count == "lock" else gain + extra + (count and scaled(count - 1))
+
+    def read():
+        return scaled() + scaled(2) + scaled(1, extra=2) + scaled(count=3) + scaled("lock").locked()
+
+    envs.reset(seed=0)
+    read()
+    gain = 100
+    policy = reporting(lambda: read() + scaled(5))
+    assert envs.rollout(policy, 2).extras["value"].ravel().tolist() == [read() + scaled(5)] * 2
+
+
+def test_a_script_may_cache_a_helper(make_vec):
+    script = {"__name__": "__main__", "cache": functools.cache}
+    exec("@cache\ndef first(): return 3", script)
+    envs, first = make_vec("Pendulum-v1", 1), script["first"]
+    envs.reset(seed=0)
+    assert envs.rollout(reporting(first), 1).extras["value"] == envs.apply(lambda env: first())[0] == 3
+
+
+def test_a_variable_of_the_environment_that_differs_is_refused_and_never_sent(make_vec, monkeypatch):
+    envs, environ, key = make_vec("Pendulum-v1", 1), os.environ, "_".join(["AGENT", "KEY"])
+    envs.reset(seed=0)
+    for name in ("AGENT_EPS", key, "UNRELATED", "FARM_SLOT"):
+        monkeypatch.setenv(name, "a secret")
+    for read in (
+        lambda: len(os.environ.get("AGENT_EPS", "")),
+        lambda: len(os.getenv(key, "")),
+        lambda: len(environ.get(key, "")),
+        lambda name="EPS": len(os.getenv(f"AGENT_{name}", "")),
+    ):
+        assert not any(
+            b"a secret" in one or b"UNRELATED" in one for one in reporting(read).pack()[1].values()
+        )
+        with pytest.raises(farm_client.EnvError, match=r"environment variable AGENT_.*outside the function"):
+            envs.rollout(reporting(read), 1)
+
+    class Settings:
+        def __init__(self):
+            self.length = len(os.environ["AGENT_EPS"])
+
+    settings = Settings()
+    assert envs.rollout(reporting(lambda: settings.length), 1).extras["value"] == 8
+    assert envs.rollout(reporting(lambda: int(os.environ["FARM_SLOT"])), 1).extras["value"] >= 0
+    assert actor_of(reporting(lambda: len(environ[key])), REAL, REAL).act(np.zeros((1, 1)), seeded([0]))[
+        1
+    ] == {"value": 8}
+
+
+@slow
+def test_a_function_has_the_trainers_default_dtype_and_the_env_its_own(make_vec):
+    torch = pytest.importorskip("torch")
+    envs, policy = make_vec("Pendulum-v1", 1), reporting(lambda: torch.tensor(0.1).item())
+    envs.reset(seed=0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert envs.rollout(policy, 1).extras["value"].item() == 0.1
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert envs.apply(lambda env: str(torch.get_default_dtype()))[0] == "torch.float32"
+
+
+steps_done, session = 0, None
+
+
+def remembering():
+    """By the variable in which each keeps something."""
+    calls, phase, turns, counter, ticks = 0, 0, 0, [0], itertools.count()
+    frames, average, previous = deque(maxlen=4), None, None
+    normaliser = gymnasium.wrappers.utils.RunningMeanStd(shape=(3,))
+
+    def by_global(seen):
+        global steps_done
+        steps_done += 1
+
+    def by_cell(seen):
+        nonlocal calls
+        calls += 1
+
+    def periodic(seen):
+        nonlocal phase
+        phase = (phase + 1) % 4
+
+    def seldom(seen):
+        nonlocal turns
+        turns += bool(seen[0, 2] > 3)
+
+    def by_item(seen):
+        counter[0] += 1
+
+    def smoothing(seen):
+        nonlocal average
+        average = seen if average is None else (average + seen) / 2
+
+    def differencing(seen):
+        nonlocal previous
+        change, previous = seen - (seen if previous is None else previous), seen
+        return change[:, :1]
+
+    class Agent:
+        epsilon, made = 1.0, 0
+
+        def act(self, seen):
+            self.epsilon *= 0.99999
+
+        def __call__(self, seen):
+            type(self).made += 1
+
+    return {
+        "steps_done": by_global, "calls": by_cell, "phase": periodic, "turns": seldom, "counter": by_item,
+        "average": smoothing, "previous": differencing, "epsilon": Agent().act, "made": Agent(),
+        "ticks": lambda seen: next(ticks) * seen[:, :1], "frames": lambda seen: frames.append(seen),
+        "normaliser": lambda seen: normaliser.update(seen),
+    }  # fmt: skip
+
+
+def test_a_function_that_keeps_state_between_calls_is_refused(make_vec):
+    envs = make_vec("Pendulum-v1", 1)
+    for name, function in remembering().items():
+        policy = Policy(lambda seen, f=function: seen[:, :1] * 0 if (own := f(seen)) is None else own)
+        for _ in range(2):
+            envs.reset(seed=0)
+            with pytest.raises(farm_client.EnvError, match=rf"keeps state in `\S*{name}.*trainer.*state="):
+                envs.rollout(policy, 32)
+
+
+def test_lazy_values_caches_buffers_and_generators_are_no_state(make_vec):
+    memo, table, buffer, rng, last = {}, np.full(9, np.nan), np.zeros((1, 1)), None, 0
+
+    def function(seen, total):
+        global session
+        nonlocal rng, last
+        if session is None:
+            session, rng = threading.Lock(), np.random.default_rng(0)
+        last = int(abs(seen[0, 2]))
+        table[last] = memo.setdefault(last, last / 8)
+        buffer[:] = table[last] + rng.random() + np.random.rand()
+        total += 1
+        return buffer, total, total
+
+    def play(lengths):
+        envs, policy = make_vec("Pendulum-v1", 1), Policy(function, state=0.0)
+        envs.reset(seed=0)
+        each = []
+        for memo["update"], length in enumerate(lengths):
+            each.append(envs.rollout(policy, length))
+        assert each[-1].extras["value"][-1] == 40
+        return np.concatenate([one.actions for one in each])
+
+    assert_same(play([40]), play([1, 19, 20]))
+
+
+def test_a_buffer_and_a_cache_are_no_state_beside_any_noise(make_vec):
+    envs, memo, buffer = make_vec("Pendulum-v1", 1), {}, np.zeros((1, 1))
+
+    def writing(draw):
+        def function(seen):
+            buffer[:] = memo.setdefault(int(seen[0, 2]), 0.5) + draw()
+            return buffer
+
+        return Policy(function)
+
+    envs.reset(seed=0)
+    for draw in (lambda: np.random.rand(), lambda: np.random.default_rng().random()):
+        assert len(np.unique(envs.rollout(writing(draw), 32).actions)) == 32
 
 
 def noisy():

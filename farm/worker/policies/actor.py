@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from farm.worker.policies.distributions import Sampler, numbers, shaped
+from farm.worker.policies.hidden_state import StateCheck
 from farm.worker.policies.memory import Array, Memory, Noise
 
 Outputs = tuple[list[Any], dict[str, Any], list[Any]]  # the leading ones, the further ones, the next state
@@ -37,11 +38,32 @@ class Proposal(NamedTuple):
 
 
 class Actor:
-    def __init__(self, name: str, runner: Runner, sampler: Sampler, noise: Noise | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        runner: Runner,
+        sampler: Sampler,
+        noise: Noise | None = None,
+        check: StateCheck | None = None,
+    ) -> None:
         self.name, self.draws = name, sampler.draws
         self._runner, self._sampler, self._noise = runner, sampler, noise
         self._state_forms = _forms(runner.initial_state)
         self._extra_shapes: dict[str, tuple[int, ...]] | None = None
+        self._check = check
+        self._due: StateCheck | None = None  # until a rollout's first call has passed it
+
+    def begin_rollout(self) -> None:
+        self._due = self._check
+
+    def end_rollout(self) -> None:
+        """Raises if the function has turned out to keep state of its own."""
+        if self._check:
+            try:
+                self._check.finish()
+            except Exception as error:
+                raise self._raised(error) from error
+            self._refuse_state(self._check)
 
     def act(self, observations: Any, memories: Sequence[Memory]) -> tuple[Any, dict[str, Array] | None]:
         """Actions and extras, with a row for each memory. If it raises, no memory has changed."""
@@ -85,13 +107,36 @@ class Actor:
 
     def _run(self, observations: Any, memories: Sequence[Memory]) -> Outputs:
         state = self._stacked_state(memories) if self._state_forms else []
+        count, check = len(memories), self._due
+        positions = b"".join(memory.position() for memory in memories) if self._noise else b""
         try:
-            if self._noise is None:
-                return self._runner.run(observations, state, len(memories))
-            with self._noise.seeded(memories):
-                return self._runner.run(observations, state, len(memories))
+            if check is None:
+                return self._call(observations, state, count, positions)
+            outputs: Outputs = check.first_call(
+                lambda: self._call(observations, [array.copy() for array in state], count, positions)
+            )
         except Exception as error:
-            raise PolicyError(f"The policy {self.name!r} raised {type(error).__name__}: {error}") from error
+            raise self._raised(error) from error
+        self._refuse_state(check)
+        self._due = None
+        return outputs
+
+    def _call(self, observations: Any, state: list[Array], count: int, positions: bytes) -> Outputs:
+        if self._noise is None:
+            return self._runner.run(observations, state, count)
+        with self._noise.seeded(positions):
+            return self._runner.run(observations, state, count)
+
+    def _raised(self, error: Exception) -> PolicyError:
+        return PolicyError(f"The policy {self.name!r} raised {type(error).__name__}: {error}")
+
+    def _refuse_state(self, check: StateCheck) -> None:
+        if check.found:
+            raise PolicyError(
+                f"The policy {self.name!r} keeps state in `{check.found}` from call to call. Each worker "
+                "would have its own, and lose it with new weights or a crash. Compute a schedule at the "
+                "trainer and let the function only read it, or pass what each env remembers as state=."
+            )
 
     def _stacked_state(self, memories: Sequence[Memory]) -> list[Array]:
         """A state of another form was another policy's, so this one starts from its own."""

@@ -12,8 +12,11 @@ from typing import Any
 
 from gymnasium import spaces
 
+from farm.worker.config import FARM_VARIABLES
 from farm.worker.policies.actor import Outputs
+from farm.worker.policies.hidden_state import StateCheck
 from farm.worker.policies.memory import Array, Noise
+from farm_client.pickling import environment
 from farm_client.pickling.by_value import Brought
 from farm_client.protocol import batches
 from farm_client.protocol.policies import Distribution, named_outputs, state_arrays, without_state
@@ -30,10 +33,14 @@ class FunctionRunner:
         brought: Brought,
         owns_globals: bool,
     ) -> None:
+        _check_environment(brought)
         _move_paths(brought)
+        self.noise = Noise(brought, with_globals=owns_globals) if brought.may_draw else None
+        self.check = StateCheck({"self": function, **brought.modules}, self.noise)
         if brought.modules and owns_globals:
             function = _with_modules(function, brought.modules)
-        self.noise = Noise(brought, with_globals=owns_globals) if brought.may_draw else None
+        if brought.torch_dtype and owns_globals and (torch := sys.modules.get("torch")):
+            function = _with_default_dtype(function, torch, getattr(torch, brought.torch_dtype))
         self._function, self._distribution, self._space = function, distribution, actions
         self._state_is_tuple = isinstance(state, tuple)
         self._nested_actions = batches.form(actions) is None
@@ -78,6 +85,29 @@ def _with_modules(function: Callable[..., Any], modules: dict[str, Any]) -> Call
             sys.modules.update(farms)
 
     return call
+
+
+def _with_default_dtype(function: Callable[..., Any], torch: Any, dtype: Any) -> Callable[..., Any]:
+    """The env keeps the farm's."""
+
+    def call(*arguments: Any) -> Any:
+        farms = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)
+        try:
+            return function(*arguments)
+        finally:
+            torch.set_default_dtype(farms)
+
+    return function if dtype == torch.get_default_dtype() else call
+
+
+def _check_environment(brought: Brought) -> None:
+    for name, digest in brought.environment.items():
+        if name not in FARM_VARIABLES and digest != environment.digest(name):
+            raise ValueError(
+                f"it reads the environment variable {name}, which does not have the trainer's value here. "
+                "Read it into a variable outside the function, or unset it at the trainer to use the farm's."
+            )
 
 
 def _move_paths(brought: Brought) -> None:

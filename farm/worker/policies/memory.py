@@ -7,7 +7,7 @@ import hashlib
 import importlib
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -22,6 +22,7 @@ _Word = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
 
 # Sets the policy's draws apart from the env's, and from those of any generators that the env spawns.
 _SPAWN_KEY = int.from_bytes(b"policy", "big")
+_MOST_GLOBAL = 3  # generators: Python's, numpy's and torch's
 
 
 class _Saved(msgspec.Struct):
@@ -90,19 +91,27 @@ class Noise:
                 importlib.import_module("torch")
         for owner in brought.unseeded:
             owner._np_random = np.random.default_rng()
-        found = [*brought.generators, *(owner._np_random for owner in brought.unseeded)]
-        inner = {id(bits) for one in found if (bits := _bits_of(one)) is not one}
-        self._generators = [one for one in found if id(one) not in inner]
+        self._brought = [*brought.generators, *(owner._np_random for owner in brought.unseeded)]
         self._with_globals = with_globals
+        self.is_repeatable = with_globals and not brought.may_draw_unseeded
+        self.include([])
+
+    def include(self, generators: list[Any]) -> None:
+        """Those that the function holds now, since it may have made some on the farm."""
+        shared = {*map(id, _global_generators()), id(vars(random)["_inst"])}
+        found = {id(one): one for one in self._brought + generators if id(one) not in shared}
+        inner = {id(bits) for one in found.values() if (bits := _bits_of(one)) is not one}
+        self.generators = [one for key, one in found.items() if key not in inner]
 
     @contextlib.contextmanager
-    def seeded(self, memories: Sequence[Memory]) -> Iterator[None]:
-        """It leaves the memories as they are, and the env's global generators as they were."""
-        generators = self._generators + _global_generators() * self._with_globals
-        positions = b"".join(memory.position() for memory in memories)
-        seeds = np.frombuffer(hashlib.shake_128(positions).digest(16 * len(generators)), np.uint32)
+    def seeded(self, positions: bytes) -> Iterator[None]:
+        """From the positions of the envs' memories. It leaves the env's global generators as they were."""
+        size = 16 * (_MOST_GLOBAL + len(self.generators))
+        seeds = np.frombuffer(hashlib.shake_128(positions).digest(size), np.uint32).reshape(-1, 4)
         with globals_kept(self._with_globals):
-            for generator, words in zip(generators, seeds.reshape(-1, 4), strict=True):
+            for generator, words in zip(_global_generators() * self._with_globals, seeds, strict=False):
+                _seed(generator, words)
+            for generator, words in zip(self.generators, seeds[_MOST_GLOBAL:], strict=True):
                 _seed(generator, words)
             yield
 

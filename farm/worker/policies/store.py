@@ -59,7 +59,7 @@ class PolicyStore:
             chosen = sampler(recipe.distribution, actions)
             if recipe.kind == "function":
                 runner = self._function(recipe, actions)
-                return Actor(name, runner, chosen, runner.noise)
+                return Actor(name, runner, chosen, runner.noise, runner.check)
             return Actor(name, self._model(recipe, observations, actions), chosen)
         except FarmError:
             raise

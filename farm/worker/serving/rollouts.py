@@ -108,11 +108,16 @@ class Rollouts:
             for number in {request.assignment[env.index] for env in envs}
         }
         try:
+            for one in actors.values():
+                one.begin_rollout()
             while envs and not (lease.notes and lease.notes.failures):
                 actor = _JointActor(group, envs, [actors[request.assignment[env.index]] for env in envs])
                 last = min(steps[env] for env in envs)
                 done, envs = self._play(played, envs, actor, range(done, last), request.until_end)
                 envs = [env for env in envs if steps[env] > done]
+            for one in () if lease.notes and lease.notes.failures else actors.values():
+                lease.progress.renew()
+                one.end_rollout()
         finally:
             lease.count_played(None)
             self._record(played, list(steps))
