@@ -162,10 +162,8 @@ class Journal:
         by_kind = {base.kind: base for base in self.bases.get(index, ())} | {new.kind: new}
         if new.kind is BaseKind.CHECKPOINT:
             by_kind.pop(BaseKind.EPISODE, None)
-        elif (
-            BaseKind.SNAPSHOT in by_kind and BaseKind.EPISODE in by_kind
-        ):  # or the journal would grow with the run
-            by_kind.pop(BaseKind.CHECKPOINT, None)
+        elif BaseKind.SNAPSHOT in by_kind and BaseKind.EPISODE in by_kind:
+            by_kind.pop(BaseKind.CHECKPOINT, None)  # or the journal would grow with the run
         self.bases[index] = [by_kind[kind] for kind in sorted(by_kind)]
 
     def _keep(self, indices: Iterable[int], wanted: Callable[[Base, list[Base]], bool]) -> None:
