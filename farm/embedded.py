@@ -25,7 +25,7 @@ import msgspec
 from farm.cli import serve
 from farm.daemon.processes import process
 from farm.daemon.settings import CannotServe
-from farm.daemon.state import StateDir
+from farm.daemon.state_dir import StateDir
 from farm.worker.config import close_matches
 from farm.worker.process import files, snapshot_files, status_block
 from farm_client.building import opening

@@ -18,6 +18,7 @@ from farm_client.core import starting
 from farm_client.core.calls import Call
 from farm_client.core.fleet import Fleet
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
+from farm_client.env_base import ReadValues, SingleEnv, contents, plain_seed, plan_env
 from farm_client.farms import output
 from farm_client.farms.address import Addresses, without_tokens
 from farm_client.farms.listing import AddressListing
@@ -27,7 +28,6 @@ from farm_client.protocol.messages import SPACES, Op
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.spaces import custom_spaces
 from farm_client.protocol.values import Message, encode
-from farm_client.single import ReadValues, SingleEnv, contents, plain_seed, plan_env
 from farm_client.snapshot import Copyable, set_generators
 from farm_client.spec import ENTRY_POINT, remote_spec, without_token
 from farm_client.support.screen import Screen

@@ -13,9 +13,9 @@ from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike, WithApi
 from farm_client.core.options import JOURNAL_BYTES, OnCrash
 from farm_client.env import RemoteEnv, make
+from farm_client.env_base import updated_space
 from farm_client.farms.address import Addresses
 from farm_client.protocol.compression import Compress
-from farm_client.single import updated_space
 from farm_client.snapshot import Copyable, generators_of
 from farm_client.support import extras
 

@@ -17,7 +17,7 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
 import farm_client
-from farm.cli import trial
+from farm.cli import trial_farm
 from farm_client import FarmError, FarmFull, Policy, RemoteEnv, RemoteVectorEnv
 from farm_client.protocol import batches, values
 from farm_client.protocol.text import printable
@@ -41,7 +41,7 @@ class _Result:
 @click.command()
 @click.argument("env")
 @click.argument("address", required=False)
-@trial.import_option
+@trial_farm.import_option
 @click.option(
     "--envs", default=16, type=click.IntRange(min=2), metavar="N", show_default=True, help="Envs in a vector."
 )
@@ -66,7 +66,7 @@ def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, se
     Example:
       farm bench ALE/Pong-v5 farm://TOKEN@box:20099 --envs 32
     """
-    with trial.farm_and_twin(env, address, imports) as (address, make_local):
+    with trial_farm.farm_and_twin(env, address, imports) as (address, make_local):
         one = _measure(functools.partial(farm_client.make, env, address), seconds)
         click.echo(_ROW.format("", "steps/s", "p50 ms", "p90 ms", "p99 ms", "bytes/step"))
         if make_local:

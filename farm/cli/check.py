@@ -18,11 +18,11 @@ import gymnasium
 import numpy as np
 
 import farm_client
-from farm.cli import farms, serve, trial
+from farm.cli import farms, serve, trial_farm
 from farm.daemon.pool.records import SHORT
 from farm.daemon.settings import CannotServe
 from farm.worker.envs.event_loop import awaited
-from farm.worker.envs.kinds.agents import Unspecified
+from farm.worker.envs.kinds.agent_envs import Unspecified
 from farm.worker.envs.stand_ins import with_stand_ins
 from farm_client import CannotSnapshot, FarmError, LimitExceeded
 from farm_client.farms.connection import Connection
@@ -46,7 +46,7 @@ def _json_object(context: click.Context, option: click.Parameter, text: str) -> 
 @click.command()
 @click.argument("env")
 @click.argument("address", required=False)
-@trial.import_option
+@trial_farm.import_option
 @click.option(
     "--env", "listed", metavar="NAME=module:callable", help="What ENV stands for, as in `farm serve`."
 )
@@ -98,7 +98,7 @@ def check(
     env = env.partition("=")[0]
     target = None if address else envs.get(env)  # as a listed env, it would have to build with no arguments
     with (
-        trial.farm_and_twin(env, address, imports, envs, kwargs) as (address, make_local),
+        trial_farm.farm_and_twin(env, address, imports, envs, kwargs) as (address, make_local),
         farm_client.make(
             pkgutil.resolve_name(target) if target else env, address, on_crash="replay", env_kwargs=kwargs
         ) as remote,

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from farm.daemon import tokens
-from farm.daemon.state import StateDir
+from farm.daemon.state_dir import StateDir
 from farm_client.farms.address import default_state_dir
 from farm_client.protocol import limits
 

@@ -13,7 +13,7 @@ from farm.daemon.rpc import certificate, listener
 from farm.daemon.rpc.callers import Farms
 from farm.daemon.rpc.gate import Gate
 from farm.daemon.settings import CannotServe, Settings
-from farm.daemon.state import StateDir
+from farm.daemon.state_dir import StateDir
 from farm.daemon.web.server import Server
 from farm.daemon.web.site import Site
 from farm_client.farms.address import Address, is_loopback

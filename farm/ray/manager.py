@@ -15,7 +15,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from farm.daemon.state import write_private
+from farm.daemon.state_dir import write_private
 from farm.ray.node import FarmNode, Report
 from farm_client.farms.address import parse
 

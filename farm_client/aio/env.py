@@ -24,6 +24,7 @@ from farm_client.core.calls import Call
 from farm_client.core.fleet import Fleet
 from farm_client.core.lease import Lease
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
+from farm_client.env_base import SingleEnv, plan_env
 from farm_client.farms import output
 from farm_client.farms.address import Addresses
 from farm_client.farms.listing import AddressListing
@@ -33,7 +34,6 @@ from farm_client.protocol.messages import Op
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.spaces import CustomSpace, custom_spaces
 from farm_client.protocol.values import Message, encode
-from farm_client.single import SingleEnv, plan_env
 from farm_client.spec import remote_spec
 
 _NO_WINDOW = "A window would block the event loop. Use render_mode='rgb_array', and `await env.render()`."

@@ -13,7 +13,7 @@ from farm_client.core import acquiring, starting
 from farm_client.core.effects import FAILURES, Procedure
 from farm_client.core.fleet import Fleet, Listing, Need
 from farm_client.core.lease import Lease
-from farm_client.single import Plan
+from farm_client.env_base import Plan
 
 _listings: weakref.WeakValueDictionary[Hashable, Listing] = weakref.WeakValueDictionary()
 _making: weakref.WeakKeyDictionary[Listing, set[Fleet]] = weakref.WeakKeyDictionary()  # in `open_env` now

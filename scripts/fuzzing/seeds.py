@@ -9,7 +9,7 @@ import serpent
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from farm.worker.serving.flat import encode_batch, encode_step, encode_steps
+from farm.worker.serving.flat_replies import encode_batch, encode_step, encode_steps
 from farm_client.protocol import pyro
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.frames import FrameWriter

@@ -14,7 +14,7 @@ import pytest
 from gymnasium import wrappers
 from minigrid import wrappers as grid
 
-from farm.worker.envs import checkpoint, known
+from farm.worker.envs import checkpoint, known_envs
 from farm.worker.envs.space_watch import SpaceWatch
 from farm.worker.monitor import Monitor
 from farm_client.protocol.values import dumps, loads
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 slow = pytest.mark.slow
 
 PARTS = 24
-IDS = sorted(known.forgetful_ids())
+IDS = sorted(known_envs.forgetful_ids())
 GRID = "MiniGrid-Dynamic-Obstacles-5x5-v0"
 # Each wrapper, with the env and the arguments to try it on.
 WRAPPED = [
@@ -74,7 +74,7 @@ def without_clock(step):
 def read_all(env):
     """Calls each method that is said to change nothing. Returns the names of those that the env has."""
     found = set()
-    for name in known.READERS:
+    for name in known_envs.READERS:
         if name == "render" and (not env.render_mode or hasattr(env.unwrapped, "mujoco_renderer")):
             continue  # MuJoCo needs OpenGL
         try:
@@ -106,7 +106,7 @@ def compare(make, episodes, steps):
                     if expected[2] or expected[3]:
                         break
         assert watch.changes() == {}  # so a worker need not look at every step
-        return known.is_forgetful(veteran)
+        return known_envs.is_forgetful(veteran)
 
 
 @slow
@@ -115,7 +115,7 @@ def test_each_listed_id_keeps_nothing_with_the_listed_arguments(part):
     wrong = {}
     for name in IDS[part::PARTS]:
         atari = "ale_py" in gymnasium.spec(name).entry_point  # these take a tenth of a second to build
-        variants = [known.forgetful_arguments(name) | {"max_episode_steps": 25}, {}]
+        variants = [known_envs.forgetful_arguments(name) | {"max_episode_steps": 25}, {}]
         for kwargs in variants[:1] if "NoFrameskip" in name else variants:
             try:
                 assert compare(partial(gymnasium.make, name, **kwargs), *((1, 30) if atari else (3, 40)))
@@ -133,13 +133,13 @@ def test_each_listed_wrapper_keeps_nothing(name, kwargs, wrapper):
 @slow
 def test_the_sweep_covers_every_listed_wrapper_and_method():
     tried = {getattr(wrapper, "func", wrapper).__name__ for *_, wrapper in WRAPPED}
-    assert tried | {"OrderEnforcing", "PassiveEnvChecker", "TimeLimit"} == known.FORGETFUL_WRAPPERS
+    assert tried | {"OrderEnforcing", "PassiveEnvChecker", "TimeLimit"} == known_envs.FORGETFUL_WRAPPERS
     read = set()
     for name in ("Taxi-v4", "Hopper-v5", "ALE/Pong-v5", GRID):
         with Monitor(gymnasium.make(name, render_mode="rgb_array")) as env:
             env.reset()
             read |= read_all(env)
-    assert read == known.READERS
+    assert read == known_envs.READERS
 
 
 @slow
@@ -150,6 +150,6 @@ def test_the_sweep_catches_an_env_that_does_keep_something():
 
 def test_an_env_is_cleared_only_with_its_id_and_the_listed_arguments_and_wrappers():
     make = partial(gymnasium.make, "FrozenLake-v1")
-    assert known.is_forgetful(make(max_episode_steps=5, render_mode="rgb_array", map_name="4x4"))
+    assert known_envs.is_forgetful(make(max_episode_steps=5, render_mode="rgb_array", map_name="4x4"))
     others = [make(desc=np.array([list("SG")])), wrappers.NormalizeReward(make()), type(make().unwrapped)()]
-    assert not any(map(known.is_forgetful, others))
+    assert not any(map(known_envs.is_forgetful, others))

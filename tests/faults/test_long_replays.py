@@ -168,5 +168,5 @@ def test_a_recycle_never_starts_from_a_snapshot(serve):
         ) as env,
         pytest.warns(UserWarning, match="moved to a new worker"),
     ):
-        play_alike(env, DiesOfLeak(), 200)
+        play_alike(env, DiesOfLeak(), 199)  # the next step would end in a move, which frees the snapshots
         assert box.status()["replay_snapshots"] and not box.status()["crashes"]

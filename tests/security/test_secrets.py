@@ -12,7 +12,7 @@ import pytest
 
 import farm_client
 from farm.daemon.rpc import listener
-from farm.daemon.state import StateDir
+from farm.daemon.state_dir import StateDir
 from farm_client import AuthError, EnvCrashed, EnvError, FarmError
 from farm_client.farms.address import Address, choose_token, parse
 from farm_client.farms.connection import Connection

@@ -14,8 +14,8 @@ from gymnasium import spaces
 
 import farm
 import farm_client
-from farm.worker.envs import known
-from farm.worker.serving.flat import encode_steps
+from farm.worker.envs import known_envs
+from farm.worker.serving.flat_replies import encode_steps
 from farm_client import EnvCrashed, EnvTimeout, FarmError, LeaseLost
 from farm_client.protocol import columns, replies
 from farm_client.transport import polling, wire
@@ -142,13 +142,13 @@ def test_closing_ends_another_threads_alike_steps(make_vec):
 def test_steps_pass_by_gymnasiums_checks_only_once_those_have_run(monkeypatch):
     env = gymnasium.make("CartPole-v1", max_episode_steps=5)
     checked = calls_of(monkeypatch, gymnasium.wrappers.PassiveEnvChecker, "step")
-    assert known.pass_spent_checks(env)
+    assert known_envs.pass_spent_checks(env)
     with pytest.raises(gymnasium.error.ResetNeeded):
         env.step(0)
     env.reset(seed=0)
-    assert known.pass_spent_checks(env)
+    assert known_envs.pass_spent_checks(env)
     env.step(0), env.step(1)
-    assert not known.pass_spent_checks(env)
+    assert not known_envs.pass_spent_checks(env)
     assert [env.step(0)[3] for _ in range(3)] == [False, False, True]
     assert len(checked) == 2
 

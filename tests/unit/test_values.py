@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from farm.worker.serving.flat import encode_batch, encode_step, encode_steps
+from farm.worker.serving.flat_replies import encode_batch, encode_step, encode_steps
 from farm_client import CustomSpace
 from farm_client.protocol import infos
 from farm_client.protocol.frames import FrameReader, FrameWriter, Pieces

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import farm_client
-from farm.worker.process import status_block, turns
+from farm.worker.process import start_turns, status_block
 from farm_client import ProtocolError
 from farm_client.protocol.messages import Op
 from farm_client.protocol.replies import decode_reply
@@ -54,7 +54,7 @@ def test_a_turn_to_start_and_a_bare_flock_exclude_each_other(tmp_path):
     (tmp_path / "turns").mkdir()
     with open(tmp_path / "turns" / "0", "w") as first, open(tmp_path / "turns" / "1", "w") as second:
         fcntl.flock(first, fcntl.LOCK_EX)
-        turn = turns.turn_to_start(str(folder), 0, 2, status_block.open_block(str(folder)))
+        turn = start_turns.turn_to_start(str(folder), 0, 2, status_block.open_block(str(folder)))
         with turn, pytest.raises(BlockingIOError):
             fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)

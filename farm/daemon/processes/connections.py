@@ -11,7 +11,7 @@ import os
 import socket
 from pathlib import Path
 
-from farm.daemon.state import write_private
+from farm.daemon.state_dir import write_private
 
 _FILE = "streams"  # in the worker's folder, for the next daemon
 _ESTABLISHED, _LISTENING = "01", "0A"

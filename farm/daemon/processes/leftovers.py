@@ -7,7 +7,7 @@ import shutil
 from collections import deque
 from pathlib import Path
 
-from farm.daemon.state import StateDir
+from farm.daemon.state_dir import StateDir
 from farm.worker.process import files, snapshot_files
 
 KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs

@@ -22,7 +22,7 @@ from farm.daemon import clock
 from farm.daemon.pool.records import Activity
 from farm.daemon.processes.connections import Connections
 from farm.daemon.settings import Settings
-from farm.daemon.state import write_private
+from farm.daemon.state_dir import write_private
 from farm.worker.config import SECRET_VARIABLES, THREAD_VARIABLES, Assignment
 from farm.worker.process import command_line, control_socket, files, proc, status_block
 from farm_client.protocol import VERSION

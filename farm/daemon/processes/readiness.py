@@ -21,7 +21,7 @@ from farm.daemon.processes.enforcer import Enforcer
 from farm.daemon.processes.process import Process
 from farm.daemon.processes.starter import FORK_ATTEMPTS, Starter
 from farm.daemon.settings import Settings
-from farm.daemon.state import StateDir
+from farm.daemon.state_dir import StateDir
 from farm.worker.config import Assignment
 from farm.worker.process import files, status_block
 from farm_client.protocol import VERSION

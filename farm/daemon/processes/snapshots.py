@@ -13,7 +13,7 @@ import msgspec
 from farm.daemon import clock
 from farm.daemon.pool import Pool
 from farm.daemon.pool.records import Snapshot, reaches
-from farm.daemon.state import StateDir, write_private
+from farm.daemon.state_dir import StateDir, write_private
 from farm.worker.config import SnapshotLimit
 from farm.worker.process import control_socket, snapshot_files, token_files
 from farm.worker.process.snapshot_files import FOR_REPLAY

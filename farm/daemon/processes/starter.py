@@ -21,7 +21,7 @@ from farm.daemon import clock, events
 from farm.daemon.processes import process
 from farm.daemon.processes.process import Child, Launcher, Process
 from farm.daemon.settings import Settings
-from farm.daemon.state import StateDir, write_private
+from farm.daemon.state_dir import StateDir, write_private
 from farm.worker.config import Assignment
 from farm.worker.process import command_line, control_socket, files, snapshot_files
 from farm.worker.process.control_socket import Command

@@ -43,11 +43,11 @@ from farm.daemon.processes.enforcer import Enforcer
 from farm.daemon.processes.leftovers import KEPT_FOLDERS, Leftovers
 from farm.daemon.processes.process import Launcher, Process
 from farm.daemon.processes.readiness import Readiness, Trials
-from farm.daemon.processes.sharing import Sharing
 from farm.daemon.processes.snapshots import SnapshotFolders
 from farm.daemon.processes.starter import FORK_ATTEMPTS, Starter
+from farm.daemon.processes.token_sync import Sharing
 from farm.daemon.settings import Settings
-from farm.daemon.state import StateDir
+from farm.daemon.state_dir import StateDir
 from farm.worker.config import Assignment
 from farm.worker.process import files, snapshot_files, status_block, token_files
 from farm.worker.process.control_socket import Command

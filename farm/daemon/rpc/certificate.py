@@ -9,7 +9,7 @@ import ssl
 from pathlib import Path
 
 from farm.daemon.settings import CannotServe, Settings
-from farm.daemon.state import StateDir, write_private
+from farm.daemon.state_dir import StateDir, write_private
 from farm.worker.process.tls import TlsFiles
 
 

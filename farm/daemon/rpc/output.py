@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from farm.daemon.processes.process import LEASE_END, Process
-from farm.daemon.state import WORKER_NAME
+from farm.daemon.state_dir import WORKER_NAME
 from farm.worker.process import files, status_block
 from farm_client.protocol.messages import Output
 

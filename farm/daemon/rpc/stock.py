@@ -12,7 +12,7 @@ from typing import Any
 
 from farm.daemon.pool import records
 from farm.daemon.processes.supervisor import Supervisor
-from farm.daemon.rpc import plain
+from farm.daemon.rpc import plain_data
 from farm.daemon.rpc.tickets import Tickets
 from farm_client.building import opening, recipes
 from farm_client.core import starting
@@ -108,18 +108,20 @@ class Stock:
         return lease_id
 
     def reset(self, lease_id: str, seed: int | None, options: Any) -> Any:
-        return plain.value(self._call(lease_id, Op.RESET, encode({"seed": seed, "options": options})))
+        return plain_data.value(self._call(lease_id, Op.RESET, encode({"seed": seed, "options": options})))
 
     def step(self, lease_id: str, action: Any) -> Any:
-        action = plain.action(self._describe(lease_id).action_space, action)
-        return plain.value(self._call(lease_id, Op.STEP, encode_action(action)))
+        action = plain_data.action(self._describe(lease_id).action_space, action)
+        return plain_data.value(self._call(lease_id, Op.STEP, encode_action(action)))
 
     def spaces(self, lease_id: str) -> dict[str, Any]:
         record = self._supervisor.pool.leases.get(lease_id)
         if record and not record.stock:  # asking would take its stream from it
             raise errors.NotAllowed("A farm_client holds this lease. Read the spaces from its env.")
         described = self._describe(lease_id)
-        return {name: plain.space(getattr(described, name)) for name in ("observation_space", "action_space")}
+        return {
+            name: plain_data.space(getattr(described, name)) for name in ("observation_space", "action_space")
+        }
 
     def try_out(self, env: str) -> None:
         """Raises what would keep a worker from starting, or from building a listed env."""

@@ -9,7 +9,7 @@ from farm.daemon.pool import REMOVED, Pool
 from farm.daemon.pool.records import Lease, Snapshot, reaches
 from farm.daemon.processes.supervisor import Supervisor
 from farm.daemon.rpc.exposing import as_text
-from farm.daemon.state import WORKER_NAME
+from farm.daemon.state_dir import WORKER_NAME
 from farm.daemon.tokens.uploads import Uploads
 from farm.worker import permissions
 from farm.worker.process import token_files

@@ -17,7 +17,7 @@ import msgspec
 
 from farm.daemon import events
 from farm.daemon.settings import CannotServe
-from farm.daemon.state import write_private
+from farm.daemon.state_dir import write_private
 from farm.worker.process.token_files import OWN, Token
 
 NAME = re.compile("[A-Za-z0-9][A-Za-z0-9_-]{0,39}")

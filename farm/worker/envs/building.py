@@ -9,18 +9,18 @@ import gymnasium
 
 from farm.worker import permissions
 from farm.worker.config import Config
-from farm.worker.envs import known, registry
-from farm.worker.envs.kinds import games, native, plain
+from farm.worker.envs import known_envs, registry
+from farm.worker.envs.kinds import gymnasium_envs, native, pettingzoo_games
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.messages import Recipe
 
 _KINDS: dict[str, Kind] = {
-    "gymnasium": plain.KIND,
+    "gymnasium": gymnasium_envs.KIND,
     "native": native.KIND,
-    "sb3": plain.SB3,
-    "parallel": games.PARALLEL,
-    "aec": games.AEC,
+    "sb3": gymnasium_envs.SB3,
+    "parallel": pettingzoo_games.PARALLEL,
+    "aec": pettingzoo_games.AEC,
 }
 
 
@@ -55,7 +55,11 @@ def find(config: Config, recipe: Recipe) -> Source:
 
 def may_share_process(source: Source) -> bool:
     spec = gymnasium.registry[source] if isinstance(source, str) else None
-    return spec is not None and known.is_known_entry_point(spec.entry_point) and not spec.additional_wrappers
+    return (
+        spec is not None
+        and known_envs.is_known_entry_point(spec.entry_point)
+        and not spec.additional_wrappers
+    )
 
 
 def _kind(recipe: Recipe) -> Kind:

@@ -12,7 +12,7 @@ from zlib import crc32
 import gymnasium
 import numpy as np
 
-from farm.worker.envs import known, videos
+from farm.worker.envs import known_envs, videos
 from farm_client.protocol.errors import Untravelable
 from farm_client.protocol.values import dumps, travels, with_arrays
 
@@ -137,14 +137,14 @@ class Carryover:
     """It lives as long as the env, which under --reuse is longer than a lease."""
 
     def __init__(self, env: Env) -> None:
-        self.exact = known.is_forgetful(env)  # a checkpoint holds all of it
+        self.exact = known_envs.is_forgetful(env)  # a checkpoint holds all of it
         self.inexact_cause = ""  # what a holder did to end that
         self.assigned: list[str] = []  # attributes that a holder has set, latest last
         self.reached = False  # a holder has called or set a dotted name, which may lead to a module
         self._env = env
 
     def note_call(self, name: str) -> None:
-        if name.removeprefix("unwrapped.") not in known.READERS:
+        if name.removeprefix("unwrapped.") not in known_envs.READERS:
             self._note_change(name)
             self.mark_inexact(f"the call of {name!r}")
 

@@ -11,10 +11,10 @@ import gymnasium
 import numpy as np
 
 from farm.worker import permissions
-from farm.worker.envs import checkpoint, event_loop, known
+from farm.worker.envs import checkpoint, event_loop, known_envs
 from farm.worker.envs.kinds.interface import Simulator, Step
 from farm.worker.envs.lease_state import LeaseState
-from farm.worker.policies.memory import Memory
+from farm.worker.policies.policy_state import Memory
 from farm_client.protocol.messages import parse
 from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
 
@@ -62,7 +62,7 @@ class Member:
         self._has_had_episode = False  # since its last checkpoint
         self._crash_cause = ""  # of the crash that it has not been reset since
         self._lacks_state = False  # that crash took what the holder's resets and calls had done
-        self._has_checks = known.is_known(env)  # steps still pass through Gymnasium's checking wrappers
+        self._has_checks = known_envs.is_known(env)  # steps still pass through Gymnasium's checking wrappers
         # The step of an env that is running, which a hot loop calls directly.
         self.play: Callable[[Any], Step] = self._play_tracked if lease.track else env.step
         if not vacant:
@@ -284,7 +284,7 @@ class Member:
         elif self._memory:
             self._memory.end_episode()
         if self._has_checks:
-            self._has_checks = known.pass_spent_checks(self.env)
+            self._has_checks = known_envs.pass_spent_checks(self.env)
         if lease.track:
             self.digest = checkpoint.after_reset(self.digest, observation, self.env)
         reward, terminated, truncated, final = outcome

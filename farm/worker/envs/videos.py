@@ -14,7 +14,7 @@ from typing import Any
 
 from gymnasium.wrappers import RecordVideo
 
-from farm.worker.envs import known
+from farm.worker.envs import known_envs
 
 _COUNTERS = ("episode_id", "step_id")
 
@@ -57,4 +57,4 @@ def _save(recorder: Any, is_replaying: Callable[[], bool]) -> None:
 
 
 def _recorders(env: Any) -> list[Any]:
-    return [one for one in known.wrappers(env) if isinstance(one, RecordVideo)]
+    return [one for one in known_envs.wrappers(env) if isinstance(one, RecordVideo)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from farm.worker.policies.distributions import Sampler, numbers, shaped
 from farm.worker.policies.hidden_state import StateCheck
-from farm.worker.policies.memory import Array, Memory, Noise
+from farm.worker.policies.policy_state import Array, Memory, Noise
 
 Outputs = tuple[list[Any], dict[str, Any], list[Any]]  # the leading ones, the further ones, the next state
 _UNUSABLE = (ValueError, TypeError, LookupError)

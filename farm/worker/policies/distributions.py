@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from farm.worker.policies.memory import Array, Memory
+from farm.worker.policies.policy_state import Array, Memory
 from farm_client.protocol import batches
 from farm_client.protocol.policies import Distribution
 from farm_client.protocol.values import copy_of, with_arrays

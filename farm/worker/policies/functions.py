@@ -15,7 +15,7 @@ from gymnasium import spaces
 from farm.worker.config import FARM_VARIABLES
 from farm.worker.policies.actor import Outputs
 from farm.worker.policies.hidden_state import StateCheck
-from farm.worker.policies.memory import Array, Noise
+from farm.worker.policies.policy_state import Array, Noise
 from farm_client.pickling import environment
 from farm_client.pickling.by_value import Brought
 from farm_client.protocol import batches

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from farm.worker.policies.memory import Noise
+from farm.worker.policies.policy_state import Noise
 from farm_client.pickling import caches, is_importable
 from farm_client.pickling.by_value import is_generator
 

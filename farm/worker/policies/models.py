@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from farm.worker.policies.actor import Outputs
-from farm.worker.policies.memory import Array
+from farm.worker.policies.policy_state import Array
 from farm_client.protocol import batches, limits
 from farm_client.protocol.errors import NotAllowed
 from farm_client.protocol.policies import (

@@ -14,7 +14,7 @@ from farm.worker.policies import models
 from farm.worker.policies.actor import Actor, PolicyError, Runner
 from farm.worker.policies.distributions import sampler
 from farm.worker.policies.functions import FunctionRunner
-from farm.worker.policies.memory import globals_kept
+from farm.worker.policies.policy_state import globals_kept
 from farm_client.protocol import batches, values
 from farm_client.protocol.errors import FarmError, NotAllowed, ProtocolError
 from farm_client.protocol.policies import PolicyRecipe, digest

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from farm.worker import permissions
 from farm.worker.config import Assignment, Config
-from farm.worker.envs import building, event_loop, known, user_modules, versions, videos
+from farm.worker.envs import building, event_loop, known_envs, user_modules, versions, videos
 from farm.worker.envs.kinds.interface import Env, Simulator
 from farm.worker.envs.lease_state import LeaseState
 from farm.worker.envs.stand_ins import with_stand_ins
-from farm.worker.process import status_block, token_files, turns
+from farm.worker.process import start_turns, status_block, token_files
 from farm.worker.process.outside_state import Role
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
@@ -113,7 +113,7 @@ class BuiltEnvs:
         config = self._config
         if config.imports:
             user_modules.before_importing()
-            with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, self._status):
+            with start_turns.turn_to_start(self._folder, self._slot, config.start_concurrency, self._status):
                 status_block.set_deadline(self._status, config.call_timeout)
                 for module in config.imports:
                     importlib.import_module(module)
@@ -284,7 +284,9 @@ class BuiltEnvs:
         changed_globals.undo()
         user_modules.before_importing()
         tell_holder = functools.partial(self._progress.renew, math.inf)
-        with turns.turn_to_start(self._folder, self._slot, config.start_concurrency, status, tell_holder):
+        with start_turns.turn_to_start(
+            self._folder, self._slot, config.start_concurrency, status, tell_holder
+        ):
             for index, data in enumerate(recipes):
                 status.index = index
                 status_block.set_deadline(status, timeout)
@@ -298,7 +300,7 @@ class BuiltEnvs:
                     raise
                 self._simulators.append(simulator)
                 self._has_holders_code |= recipe.python is not None or self._imports_for_holder(recipe.env)
-                self._tainted = tainted or self._has_holders_code or not known.is_known(simulator.env)
+                self._tainted = tainted or self._has_holders_code or not known_envs.is_known(simulator.env)
         self.snapshots.watch.after_building()
         self._unpickled = permissions.unpickled
         self._isolation.record_modules(config)

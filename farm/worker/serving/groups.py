@@ -24,7 +24,7 @@ from farm.worker.envs.kinds.native import NativeSimulator
 from farm.worker.envs.lease_state import LeaseState
 from farm.worker.envs.member import Absent, Member, Phase, digests_of, step_each
 from farm.worker.envs.space_watch import SpaceWatch
-from farm.worker.serving.flat import encode_batch, encode_columns, encode_step, encode_steps
+from farm.worker.serving.flat_replies import encode_batch, encode_columns, encode_step, encode_steps
 from farm_client.protocol import batches, infos
 from farm_client.protocol.errors import LimitExceeded, ProtocolError, Untravelable
 from farm_client.protocol.frames import Outgoing

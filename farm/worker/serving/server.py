@@ -16,8 +16,8 @@ from farm.worker.config import Assignment
 from farm.worker.envs import user_modules
 from farm.worker.process import files, status_block
 from farm.worker.process.control_socket import Command
-from farm.worker.process.freezing import Copied
 from farm.worker.process.progress import Progress
+from farm.worker.process.snapshot_process import Copied
 from farm.worker.process.state_paths import StatePaths
 from farm.worker.process.token_files import Token
 from farm.worker.serving import picture, requests

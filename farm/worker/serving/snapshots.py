@@ -9,13 +9,13 @@ from pathlib import Path
 from time import monotonic
 
 from farm.worker.config import Config
-from farm.worker.envs import event_loop, known, videos
+from farm.worker.envs import event_loop, known_envs, videos
 from farm.worker.process import (
     files,
     forkable,
-    freezing,
     outside_state,
     snapshot_files,
+    snapshot_process,
     status_block,
     token_files,
 )
@@ -57,7 +57,9 @@ class _Envs:
         """Gymnasium's own envs need not, if they are packed with one that does."""
         envs = [one.env for one in self.group.envs] if self.group else []
         words = [env.has_wrapper_attr(word) and env.get_wrapper_attr(word) is True for env in envs]
-        return any(words) and all(said or known.is_known(env) for said, env in zip(words, envs, strict=True))
+        return any(words) and all(
+            said or known_envs.is_known(env) for said, env in zip(words, envs, strict=True)
+        )
 
     def refuse(self, error: CannotSnapshot) -> None:
         if self.group:
@@ -220,8 +222,8 @@ class Snapshots:
                 videos.keep_others(env.env, lambda: self.envs.replaying)
             forkable.flush_files()
             self.watch.before_fork()
-            freezing.freeze(folder, snapshot_id, keep, config.orphan_timeout, descriptors)
-        except freezing.Copied as copied:
+            snapshot_process.freeze(folder, snapshot_id, keep, config.orphan_timeout, descriptors)
+        except snapshot_process.Copied as copied:
             # A replay's copy takes the place of a dead worker, and so has no original to share with.
             if snapshot_id.startswith(FOR_USER):
                 self.watch.become(Role.FORK, descriptors.logs)

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from farm.worker.envs.kinds import plain
+from farm.worker.envs.kinds import gymnasium_envs
 from farm.worker.envs.kinds.interface import (
     Kind,
     NoPicture,
@@ -157,7 +157,7 @@ def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> S
     return NativeSimulator(envs, count, first, built_with_seed=False)
 
 
-KIND = Kind(plain.find, plain.wrapper, _build)
+KIND = Kind(gymnasium_envs.find, gymnasium_envs.wrapper, _build)
 
 
 def _tables(info: dict[Any, Any], count: int) -> list[infos.Table]:

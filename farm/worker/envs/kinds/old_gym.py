@@ -15,7 +15,7 @@ from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncat
 
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds import actions
-from farm.worker.envs.kinds.agents import Unspecified
+from farm.worker.envs.kinds.agent_envs import Unspecified
 from farm.worker.envs.kinds.foreign import Foreign, parameters
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds import actions
-from farm.worker.envs.kinds.agents import Unspecified
+from farm.worker.envs.kinds.agent_envs import Unspecified
 from farm.worker.envs.kinds.foreign import Foreign, parameters
 from farm_client.protocol.records import as_dict, is_record_class
 

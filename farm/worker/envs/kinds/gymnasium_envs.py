@@ -10,9 +10,9 @@ import gymnasium
 
 from farm.worker import permissions
 from farm.worker.config import Config
-from farm.worker.envs import known, registry
+from farm.worker.envs import known_envs, registry
 from farm.worker.envs.event_loop import awaited
-from farm.worker.envs.kinds import agents, games, old_gym, openenv
+from farm.worker.envs.kinds import agent_envs, old_gym, openenv, pettingzoo_games
 from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator, parameters
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.monitor import Monitor
@@ -31,7 +31,7 @@ def find(config: Config, name: str) -> Source:
             return factory
         if name in config.envs:  # a farm builds each listed env ahead, before it knows who will ask
             with contextlib.suppress(UnknownEnv):
-                return games.AEC.find(config, name)
+                return pettingzoo_games.AEC.find(config, name)
         raise
 
 
@@ -49,7 +49,7 @@ def wrapper(config: Config, recipe: WrapperRecipe, python: str | None) -> Wrappe
 def _make(source: Source, kwargs: dict[str, Any]) -> Env:
     """The env without the holder's wrappers."""
     if isinstance(source, str):
-        return wrapped(gymnasium.make(source, **kwargs), [agents.ordinary])
+        return wrapped(gymnasium.make(source, **kwargs), [agent_envs.ordinary])
     limit = kwargs.pop("max_episode_steps", None)
     # The old API takes the mode in `render`, and not in the constructor.
     mode, taken = kwargs.get("render_mode"), bool(parameters(source) & {"render_mode", "**"})
@@ -80,14 +80,14 @@ def _build_for_sb3(source: Source, kwargs: dict[str, Any], wrappers: list[Wrappe
 
 def _list_wrappers(env: Env) -> Env:
     """For `env_is_wrapped`. By name, since classes do not travel to a client."""
-    classes = {names.of_class(base) for kind in known.wrapper_classes(env) for base in kind.__mro__}
+    classes = {names.of_class(base) for kind in known_envs.wrapper_classes(env) for base in kind.__mro__}
     setattr(env, names.WRAPPER_CLASSES, classes)
     return env
 
 
 def _as_gymnasium(env: Any, render_mode: str | None, taken: bool) -> Env:
-    if games.is_game(env):
-        return games.Unplayable(env)
+    if pettingzoo_games.is_game(env):
+        return pettingzoo_games.Unplayable(env)
     if openenv.is_environment(env):
         return openenv.OpenEnv(env)
     if old_gym.is_old(env):
@@ -99,7 +99,7 @@ def _as_gymnasium(env: Any, render_mode: str | None, taken: bool) -> Env:
         )
     if not taken and render_mode not in (None, env.render_mode):
         raise TypeError("The factory takes no argument render_mode. Add one, or set the mode inside it.")
-    return agents.ordinary(env)
+    return agent_envs.ordinary(env)
 
 
 KIND = Kind(find, wrapper, _build)

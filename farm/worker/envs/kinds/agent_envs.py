@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 
-from farm.worker.envs import known
+from farm.worker.envs import known_envs
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds import actions
 from farm.worker.envs.kinds.interface import Env
@@ -52,7 +52,7 @@ class Blocking(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 def ordinary(env: Env) -> Env:
     """A Gymnasium env with spaces and blocking methods. One that has those comes back untouched."""
-    if known.is_known(env):  # these are built by the hundred, and reading annotations takes time
+    if known_envs.is_known(env):  # these are built by the hundred, and reading annotations takes time
         return env
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:

@@ -8,7 +8,7 @@ import shutil
 import threading
 
 from farm.daemon.pool import Pool
-from farm.daemon.state import StateDir
+from farm.daemon.state_dir import StateDir
 from farm.daemon.tokens import Tokens
 from farm.daemon.tokens.uploads import Uploads
 
