@@ -202,7 +202,7 @@ def test_imported_packages_give_ids_and_wrappers_and_code_is_refused(box):
 
 def test_code_from_another_python_is_refused_before_it_is_unpickled(address, monkeypatch):
     monkeypatch.setattr("farm_client.building.recipes.PYTHON", "3.2")
-    with pytest.raises(NotAllowed, match=r"Python 3\.2 .*--env NAME=module:callable"):
+    with pytest.raises(NotAllowed, match=r"Python 3\.2 .*Use the same version.*py_modules"):
         farm_client.make(lambda: Walk(), address)
 
 

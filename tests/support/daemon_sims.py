@@ -70,9 +70,7 @@ class Archiving(Walk):
 
     def close(self):
         (folder,) = [path for path in self.workers.iterdir() if not (path / "exit").exists()]
-        with open(folder / "status", "r+b", buffering=0) as block:
-            block.seek(8 * status_block.DEADLINE)
-            block.write(np.float64(time.monotonic() + 600).tobytes())
+        status_block.open_block(str(folder)).deadline = time.monotonic() + 600
         while self.gate.exists():
             time.sleep(0.05)
         self.gate.with_name("archive").touch()

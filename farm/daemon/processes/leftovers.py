@@ -12,7 +12,7 @@ from farm.worker.process import files, snapshot_files
 
 KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
 _KEPT_ENDS = 2000  # files that say why a snapshot has ended
-_SPARE_BYTES = 4 << 20  # for the logs of live workers
+_SPARE_BYTES = 6 << 20  # for the logs of live workers, whose keepers cut them short in the last 2 MiB
 _NEEDED_BYTES = 256 << 10  # for the files of new workers, leases and snapshots
 
 
@@ -26,6 +26,7 @@ class Leftovers:
         folders.append(folder)
         if len(folders) > KEPT_FOLDERS:
             shutil.rmtree(folders.popleft(), ignore_errors=True)
+        self.make_room()
 
     def make_room(self, *, over_quota: bool = False) -> None:
         """The oldest logs go first, and those of crashes last. A quota does not show in the free space."""
@@ -50,4 +51,4 @@ class Leftovers:
 
     def _has_less_than(self, size: int) -> bool:
         usage = shutil.disk_usage(self._state.path)
-        return usage.free < min(size, usage.total // 4)
+        return usage.free < min(size, usage.total // 3)
