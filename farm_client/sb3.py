@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.error import NoAsyncCallError
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
 from farm_client.building.py_modules import PyModules
@@ -59,6 +59,7 @@ class RemoteVecEnv(Copyable, VecEnv):
             {key: [] for key in "rlt"} for _ in range(envs.num_envs)
         ]
         self._writers: list[ResultsWriter] = []
+        self._in_step = False
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {key: value for key, value in envs.metadata.items() if key != "autoreset_mode"}
         self._nested_actions = isinstance(self.action_space, spaces.Dict | spaces.Tuple)
@@ -72,6 +73,20 @@ class RemoteVecEnv(Copyable, VecEnv):
         self._reset_seeds()
         self._reset_options()
         return self._present(observations)
+
+    def step(self, actions: Any) -> VecEnvStepReturn:
+        """Steps every env. After Ctrl-C, the interrupted step has run in all envs or in none."""
+        was_interrupted, self._in_step = self._in_step, True
+        try:
+            self.step_async(actions)
+        except AlreadyPendingCallError:
+            self._in_step = was_interrupted
+            if not was_interrupted:
+                raise
+            self.step_wait()
+            self.step_async(actions)
+        result, self._in_step = self.step_wait(), False
+        return result
 
     def step_async(self, actions: Any) -> None:
         """Starts a step of every env. `step_wait` returns the result."""
