@@ -31,7 +31,7 @@ async def open_env(
 
     def plan() -> Procedure[Plan]:
         made: Plan = yield InThread(Plan, planned)
-        fleet.code = made.fleet.code
+        fleet.use_code_of(made.fleet)
         return made
 
     def acquire(seconds: float) -> Procedure[list[Lease]]:

@@ -215,7 +215,7 @@ def _lease(
     )
     if len(grants) != count:
         raise ProtocolError(f"Farm {farm.name} granted {len(grants)} leases where {count} were asked for.")
-    fleet.listing.served = yield NOW
+    fleet.listing.note_served((yield NOW))
     return [(farm, grant) for grant in grants]
 
 
@@ -267,7 +267,7 @@ def _offers(listing: Listing, wanted: int, avoid: Farm | None = None) -> Procedu
     offers = yield from _ask_for_offers([farm for farm in due if farm not in silent])
     if sum(offer.room for offer in offers.values()) < wanted:
         offers |= yield from _ask_for_offers(silent)
-    listing.has_answered |= any(farm.has_answered for farm in farms)
+    listing.note_answers()
     by_daemon = {offer.farm: (farm, offer) for farm, offer in reversed(offers.items())}
     return dict(reversed(by_daemon.values()))
 
@@ -291,8 +291,7 @@ def _wait_for_next_round(listing: Listing, pause: float, began: float, deadline:
     But a farm file that was empty is still being written, perhaps before its farms have started.
     """
     if not listing.farms:
-        listing.was_empty = True
-        listing.warn_once("empty", f"{listing.files} lists no farm yet.")
+        listing.note_empty()
     if not (listing.has_answered or listing.was_empty):
         deadline = min(deadline, began + FIRST_CONTACT_SECONDS)
     if (left := deadline - (yield NOW)) <= 0:

@@ -57,6 +57,13 @@ class Call(Struct, eq=False):
         stalled = any(one == before.unfinished.get(index, (0, None)) for index, one in unfinished.items())
         return Rest(unfinished, results, before.most_steps, before.stalls + 1 if stalled else 0)
 
+    def note_restored(self) -> None:
+        self.results = []
+
+    def discount_crash(self) -> None:
+        """Its last crash no longer counts against it."""
+        self.blamed -= 1
+
     def note_crash(self, envs: int, *, blame: bool) -> None:
         """It gets a new number, since the next worker's first requests come before it."""
         self.number, self.crashes, self.blamed = 0, self.crashes + 1, self.blamed + blame

@@ -103,6 +103,9 @@ class Farm:
         """A call has lately waited for it in vain, so asking again is likely to be slow."""
         return now < self._location.silent_until
 
+    def set_limit(self, limit: int | None) -> None:
+        self.limit = limit
+
     def has_others(self) -> Procedure[bool]:
         return (yield from self.listing.alone()) is not self
 
@@ -237,6 +240,16 @@ class Listing:
         yield from self.look()
         return self.only
 
+    def note_served(self, now: float) -> None:
+        self.served = now
+
+    def note_answers(self) -> None:
+        self.has_answered |= any(farm.has_answered for farm in self.farms)
+
+    def note_empty(self) -> None:
+        self.was_empty = True
+        self.warn_once("empty", f"{self.files} lists no farm yet.")
+
     def warn_once(self, topic: object, text: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
@@ -261,6 +274,9 @@ class Fleet:
         self.code = code  # the archive of the user's, for each farm that lacks it
         self.sliding = sliding  # a wait for room starts anew whenever an env of the listing gets some
         self._lacking: dict[Need, Lacking] = {}
+
+    def use_code_of(self, other: Fleet) -> None:
+        self.code = other.code
 
     def deadline(self, began: float, seconds: float) -> float:
         return max(began, self.listing.served if self.sliding else began) + seconds

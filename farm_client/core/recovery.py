@@ -83,7 +83,7 @@ def _restore(lease: Lease, call: Call) -> Procedure[None]:
             lease.journal.forget(range(lease.size))
             error.add_remark("The env's earlier state is gone too. Restore again, or reset.")
         return lease.fail(call, error)
-    call.results = []
+    call.note_restored()
     return None
 
 
@@ -144,7 +144,7 @@ def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
         return lease.keep_for_next_call(crashed)
     if call:
         if call.blamed > 1 and journal.fall_back():
-            call.blamed -= 1  # its last crash may have come from a leak, which the next replay sheds
+            call.discount_crash()  # it may have come from a leak, which the next replay sheds
         hopeless = call.blamed >= (4 if call.op in STEPS else 2) or call.crashes >= MOST_CRASHES
         if hopeless or (running and not lease.options.recovers):
             _report(lease, call, crashed)

@@ -44,5 +44,6 @@ class AddressListing(Listing):
         key = dataclasses.replace(listed, max_workers=None)
         address = dataclasses.replace(key, token=self._token or listed.token)
         farm = self._known.get(key) or self._known.setdefault(key, Farm(self, Connection(address)))
-        farm.daemon.address, farm.limit = address, listed.max_workers
+        farm.daemon.address = address
+        farm.set_limit(listed.max_workers)
         return farm

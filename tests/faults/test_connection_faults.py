@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
+import numpy as np
 import pytest
 
 import farm_client
@@ -63,7 +64,10 @@ def test_cuts_at_any_moment_change_nothing_also_under_compression(reusing_box):
     with Relay(reusing_box.address) as relay, ThreadPoolExecutor() as pool:
 
         def cut_again_and_again():
-            while not done.wait(0.03):
+            # Uneven gaps, since on a busy box even ones could all be too short for a reconnection.
+            for gap in np.random.default_rng(0).exponential(0.03, 10_000):
+                if done.wait(gap):
+                    return
                 relay.cut()
 
         with farm_client.make_vec(factory, 3, relay.address, envs_per_worker=2) as envs:

@@ -1,7 +1,6 @@
 """Each limit, against a real farm; and the table that states them."""
 
 import contextlib
-import json
 import re
 from pathlib import Path
 
@@ -156,13 +155,13 @@ def test_calls_in_flight_are_limited(env):
 
 
 @pytest.mark.slow
-def test_waiting_acquires_are_limited(box, env, many_descriptors):
-    request = {"env": "Probe-v0", "count": 1, "holder": "h", "timeout": 100, "protocol": VERSION}
-    with contextlib.ExitStack() as stack:
-        for key in range(limits.WAITING_ACQUIRES):
-            call = {"object": "farm", "method": "lease", "params": [], "kwargs": request | {"key": str(key)}}
-            stack.enter_context(admitted(box)).sendall(pyro.pack(pyro.INVOKE, json.dumps(call).encode()))
-        wait_until(lambda: box.status()["waiting"] == limits.WAITING_ACQUIRES)
+def test_waiting_acquires_are_limited(box, env):
+    with box.proxy() as proxy:
+        for first in range(0, limits.WAITING_ACQUIRES, 1024):
+            request = ["lease", {"env": "Probe-v0", "count": 1}, 100, 0]
+            requests = [[str(key), *request] for key in range(first, first + 1024)]
+            assert proxy.wait(holder="h", requests=requests, withdrawn=[], timeout=0) == {}
+        assert box.status()["waiting"] == limits.WAITING_ACQUIRES
         with pytest.raises(LimitExceeded, match=past(limits.WAITING_ACQUIRES + 1, limits.WAITING_ACQUIRES)):
             farm_client.make("Probe-v0", box.address)
     wait_until(lambda: box.status()["waiting"] == 0)

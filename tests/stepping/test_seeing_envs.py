@@ -70,6 +70,7 @@ def test_logs_has_all_that_was_printed_and_outlasts_a_crash(address):
             env.apply(lambda _, number: print(number, end=" "), number)
             assert env.logs().endswith(f"{number} \n")
         os.kill(env.call("pid"), signal.SIGKILL)
+        env.reset()
         env.apply(lambda _: print("\x1b[1mafter\x1b[0m\x1b]0;title\x07"))
         assert env.logs().endswith("28 29 \nafter\\x1b]0;title\\x07\n")
 

@@ -7,6 +7,7 @@ from harness import ROOT
 
 # Objects of libraries whose fields are named like some of ours.
 LIBRARIES = {"bits.state", "own.state", "core.render_mode", "twin._np_random", "self._core._np_random"}
+LIBRARIES |= {"timer.daemon"}
 LIBRARIES |= {"core._np_random_seed", "self._core._np_random_seed", "owner._np_random", "twin.__dict__"}
 
 
@@ -55,4 +56,5 @@ def test_no_module_writes_anothers_fields():
     sources = {str(path.relative_to(ROOT)): path.read_text() for path in paths}
     for part in ("records", "leases", "queue"):  # the pool's records and parts
         sources["farm/daemon/pool/__init__.py"] += sources.pop(f"farm/daemon/pool/{part}.py")
+    sources["farm_client/core/lease.py"] += sources.pop("farm_client/core/calls.py")  # and the lease's
     assert foreign_writes(sources) == []

@@ -86,7 +86,7 @@ class Pool:
 
     def set_tokens(self, quotas: Mapping[str, int | None], now: float) -> None:
         """`quotas` has each owner that is in force. What others hold or wait for ends."""
-        self.snapshots.quotas = quotas
+        self.snapshots.set_quotas(quotas)
         self.queue.set_quotas({owner: quota for owner, quota in quotas.items() if quota is not None})
         for request in [request for request in self.queue if request.owner not in quotas]:
             self.queue.refuse(request, AuthError(REMOVED))

@@ -33,6 +33,9 @@ class Snapshots(dict[str, Snapshot]):
         self._closed: dict[str, float] = {}  # when leases have ended, by short id
         self._unheld: dict[str, float] = {}  # since when the lease of each snapshot has had no holder
 
+    def set_quotas(self, quotas: Mapping[str, int | None]) -> None:
+        self.quotas = quotas
+
     def note_closed(self, lease: str, now: float) -> None:
         self._closed[lease] = now
 
