@@ -45,6 +45,7 @@ class Driver:
         self._lock, self._pid, self.closed = threading.RLock(), _pid, False
         has_core_to_spare = len(leases) < max(os.cpu_count() or 1, 2)
         self._wait = polling.Waiter().wait if has_core_to_spare else polling.sleep_on
+        self._all_closed = False  # `closed` is set as closing begins
         self._poller: Any = None
         self._watched: dict[int, tuple[Lease, Stream]] = {}  # by descriptor
         self._recoveries: dict[Lease, Recovery] = {}  # until one has finished, its lease is not ours to use
@@ -116,8 +117,8 @@ class Driver:
             self._turn(until)
 
     def close(self) -> None:
-        """Never raises, and ends another thread's wait."""
-        if self.closed or self._pid != _pid:
+        """Never raises, and ends another thread's wait. After Ctrl-C, a second call does the rest."""
+        if self._all_closed or self._pid != _pid:
             return
         self.closed, self._review_at = True, 0.0
         self.keep_alive(False)
@@ -129,6 +130,7 @@ class Driver:
             with contextlib.suppress(Warning):
                 self._warn()
         self._after_close(self.leases)
+        self._all_closed = True
 
     def issue_warnings(self) -> None:
         """Those that a procedure has left, without waiting for the next call."""

@@ -1,11 +1,13 @@
 """A signal handler may run between any two lines of the client. These tests try each line in turn."""
 
 import contextlib
+import gc
 import os
 import signal
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 from gymnasium.error import NoAsyncCallError
 
@@ -204,6 +206,23 @@ def test_the_collector_yields_each_segment_once(make_vec):
             return file
 
         assert each_line(attempt, at_least=5) == {"collector.py"}
+
+
+@pytest.mark.slow
+def test_a_second_close_finishes_an_interrupted_one(reusing_box):
+    def attempt(line):
+        env = farm_client.make("CartPole-v1", reusing_box.address)
+        file = run_with(interrupt, 11 * line, env.close)
+        env.close()
+        gc.collect()
+        assert not connections()
+        return file
+
+    def connections():
+        port = int(reusing_box.address.rpartition(":")[2])
+        return [one for one in psutil.Process().net_connections() if one.raddr and one.raddr.port == port]
+
+    assert "core/workers.py" in each_line(attempt, at_least=10)
 
 
 @pytest.mark.slow
