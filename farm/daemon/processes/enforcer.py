@@ -19,9 +19,9 @@ _WAKE_SECONDS, _KILL_SECONDS, _STUCK_SECONDS, _GIVE_UP_SECONDS = 2.0, 10.0, 13.0
 @dataclass
 class _Order:
     given: float
-    excused: float  # when the worker was last seen closing
+    last_closing: float  # when the worker was last seen closing
     woken: bool = False
-    condemned: bool = False
+    kill_due: bool = False
     killed: bool = False  # its keeper was found, too
 
 
@@ -43,14 +43,14 @@ class Enforcer:
         due: dict[str, _Order] = {}
         for name, order in self._orders.items():
             if self._processes[name].is_closing():
-                order.excused = now
-            if not order.condemned and now > order.excused + _KILL_SECONDS:
-                order.condemned, due[name] = True, order
+                order.last_closing = now
+            if not order.kill_due and now > order.last_closing + _KILL_SECONDS:
+                order.kill_due, due[name] = True, order
             elif not order.woken and now > order.given + _WAKE_SECONDS:
                 order.woken, due[name] = True, order
         for name, keeper in _keepers({name: self._processes[name] for name in due}):
             with contextlib.suppress(psutil.Error):
-                if due[name].condemned:
+                if due[name].kill_due:
                     due[name].killed = True
                     _kill_tree(keeper)
                 else:  # a keeper that runs again obeys, and lets the envs close in good order
@@ -61,10 +61,10 @@ class Enforcer:
 
     def stuck(self, now: float) -> list[str]:
         """Those that have outlived SIGKILL, as in a frozen cgroup or on a disk that hangs."""
-        return [name for name, order in self._orders.items() if now > order.excused + _STUCK_SECONDS]
+        return [name for name, order in self._orders.items() if now > order.last_closing + _STUCK_SECONDS]
 
     def has_nothing_to_wait_for(self, now: float) -> bool:
-        return all(now > order.excused + _GIVE_UP_SECONDS for order in self._orders.values())
+        return all(now > order.last_closing + _GIVE_UP_SECONDS for order in self._orders.values())
 
 
 def _keepers(workers: Mapping[str, Process]) -> Iterator[tuple[str, psutil.Process]]:
