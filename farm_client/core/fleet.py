@@ -155,9 +155,9 @@ class Farm:
         """Now if the daemon answers in time, and otherwise later."""
         try:
             yield from self.call(method, seconds, **arguments)
-        except (FarmUnavailable, Cancelled) as error:
+        except (FarmUnavailable, Cancelled, KeyboardInterrupt) as error:
             yield AskLater(self.daemon, method, arguments)
-            if isinstance(error, Cancelled):
+            if not isinstance(error, FarmUnavailable):
                 raise
 
     def patience(self, deadline: float) -> Procedure[float]:

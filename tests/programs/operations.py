@@ -169,8 +169,12 @@ def restore(pair, which):
 
 @operation(6, when=copyable, count=(1, 2))
 def fork(pair, count):
-    # With no room at all it is refused at once. With too little it would wait.
-    if len(pair.trainer.pairs) + count <= MOST_ENVS and (count == 1 or pair.trainer.has_room(count)):
+    # With no room at all it is refused at once, unless a full disk makes it a copy by history. That would
+    # wait for room, as does one with too little. Envs in the middle of a move take a second snapshot's room.
+    trainer = pair.trainer
+    is_refused = count == 1 and all(line.name != "fill_disk" for line in trainer.program.lines)
+    moving = trainer.setting.farm == "recycling" and trainer.setting.envs_per_worker > 1
+    if len(trainer.pairs) + count <= MOST_ENVS and (is_refused or trainer.has_room(count + moving)):
         with pair.unless_refused():
             since = len(pair.faults.deaths)
             for remote in pair.attempt(pair.remote.fork, count):
