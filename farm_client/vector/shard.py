@@ -41,4 +41,8 @@ class Shard:
         return ids - self.span.start
 
     def ids_in(self, batch: Batch) -> Array:
-        return self.ids if batch[1] is None else self.ids[batch[1]]
+        if (indices := batch[1]) is None:
+            return self.ids
+        if type(indices) is not np.ndarray:  # a range of a few bytes could be vast
+            raise TypeError("a batch's indices are not an array")
+        return self.ids[indices]
