@@ -19,9 +19,7 @@ import numpy as np
 from farm_client.protocol import limits, spaces
 from farm_client.protocol.dtypes import describe_dtype, read_dtype
 from farm_client.protocol.errors import FarmError, LimitExceeded, ProtocolError, Untravelable
-from farm_client.protocol.limits import NESTING
-from farm_client.protocol.records import as_dict
-from farm_client.protocol.value_tags import (
+from farm_client.protocol.kinds import (
     ARRAY,
     ASSEMBLE,
     BIG_INT,
@@ -35,7 +33,9 @@ from farm_client.protocol.value_tags import (
     TUPLE,
     take_apart,
 )
-from farm_client.protocol.value_tags import Opaque as Opaque
+from farm_client.protocol.kinds import Opaque as Opaque
+from farm_client.protocol.limits import NESTING
+from farm_client.protocol.records import as_dict
 
 Buffer = bytes | bytearray | memoryview
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from farm_client.protocol import value_tags, values
+from farm_client.protocol import kinds, values
 from fuzzing import seeds
 
 _EDGES = [
@@ -27,7 +27,7 @@ _EDGES = [
     None,
     True,
 ]
-_HUGE_RANGE = [value_tags.RANGE, 0, 1 << 30, 1]
+_HUGE_RANGE = [kinds.RANGE, 0, 1 << 30, 1]
 
 
 def join(tree: bytes, blob: bytes = b"") -> bytes:
@@ -46,7 +46,7 @@ def mutate(data: bytes, draw: random.Random) -> bytes | None:
     try:
         root = [msgspec.msgpack.decode(msgspec.msgpack.decode(tree[len(flat) :], type=msgspec.Raw))]
         parent, key = draw.choice(list(_places(root)))
-        other = draw.choice(draw.choice([_EDGES, donors(), range(value_tags.SPEC + 2), [_HUGE_RANGE]]))
+        other = draw.choice(draw.choice([_EDGES, donors(), range(kinds.SPEC + 2), [_HUGE_RANGE]]))
         match draw.randrange(5):
             case 0 if parent is not root:
                 del parent[key]

@@ -14,7 +14,7 @@ import farm_client
 from farm_client import EnvError, FarmError, FarmUnavailable, LimitExceeded, ProtocolError
 from farm_client.farms.address import parse
 from farm_client.farms.connection import Connection
-from farm_client.protocol import columns, frames, limits, pyro, value_tags
+from farm_client.protocol import columns, frames, kinds, limits, pyro
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.messages import Notes, Op
 from farm_client.protocol.replies import encode_reply
@@ -86,11 +86,11 @@ REPLIES = {
         ProtocolError,
     ),
     "array without its bytes": (replying(array_claiming(1 << 30)), LimitExceeded),
-    "array of pointers": (replying(tree([value_tags.ARRAY, "|O8", [1], b"A" * 8])), ProtocolError),
+    "array of pointers": (replying(tree([kinds.ARRAY, "|O8", [1], b"A" * 8])), ProtocolError),
     "deep": (replying(Message(b"\x92\x01" * 100_000 + b"\x00", b"")), LimitExceeded),
     "long list": (replying(Message(b"\xdd\x10\x00\x00\x00", b"")), ProtocolError),
     "pickle": (replying(Message(pickle.dumps(print), b"")), ProtocolError),
-    "huge space": (replying(tree([value_tags.SPACE, None, "MultiBinary", 1 << 30])), LimitExceeded),
+    "huge space": (replying(tree([kinds.SPACE, None, "MultiBinary", 1 << 30])), LimitExceeded),
     "no reply": (replying(encode("text")), ProtocolError),
     "no result": (replying(encode_reply([])), ProtocolError),
     "another call's": (lambda number: framed(encode_reply([(1, {})]), number + 1), ProtocolError),

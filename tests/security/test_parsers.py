@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space
 
 from farm_client import LimitExceeded, ProtocolError
 from farm_client.farms import address
-from farm_client.protocol import value_tags, values
+from farm_client.protocol import kinds, values
 from farm_client.protocol.messages import Hello, parse
 from farm_client.protocol.replies import decode_reply
 from peers import tree
@@ -20,13 +20,13 @@ sys.path.append(str(Path(__file__).parents[2] / "scripts"))
 from fuzzing import trees
 from fuzzing.targets import TARGETS, typed_errors
 
-LONG = [value_tags.RANGE, 0, 5_000_000, 1]  # ten bytes that a constructor would expand
-ONE_BYTE = [value_tags.ARRAY, "|u1", [1], b"x"]
+LONG = [kinds.RANGE, 0, 5_000_000, 1]  # ten bytes that a constructor would expand
+ONE_BYTE = [kinds.ARRAY, "|u1", [1], b"x"]
 SFC64 = {"bit_generator": "SFC64", "state": {"state": LONG}, "has_uint32": 0, "uinteger": 0}
 
 
 def space(*fields):
-    return [value_tags.SPACE, None, *fields]
+    return [kinds.SPACE, None, *fields]
 
 
 def stacked(depth):
@@ -46,13 +46,13 @@ def test_the_seeds_are_well_formed_and_cover_every_tag():
     assert all(values.dumps(values.loads(seed)) == seed for seed in seeds)
     assert {
         node[0] for node in trees.donors() if type(node) is list and node and type(node[0]) is int
-    } >= set(value_tags.ASSEMBLE)
+    } >= set(kinds.ASSEMBLE)
 
 
 def test_the_fuzzer_does_not_take_a_lack_of_memory_for_a_typed_error(monkeypatch):
-    monkeypatch.setitem(value_tags.ASSEMBLE, value_tags.SET, lambda: np.empty(1 << 60, np.uint8))
+    monkeypatch.setitem(kinds.ASSEMBLE, kinds.SET, lambda: np.empty(1 << 60, np.uint8))
     with pytest.raises(ProtocolError), typed_errors():
-        values.decode(tree([value_tags.SET]))
+        values.decode(tree([kinds.SET]))
 
 
 @pytest.mark.parametrize("value", [np.array([None, "a"], object), range(3), spaces.Tuple([])], ids=repr)
@@ -64,18 +64,18 @@ def test_a_value_that_only_looks_like_a_mapping_is_no_record(value):
 
 
 EXPANDING = {
-    "an object array's shape": [value_tags.OBJECTS, LONG],
-    "a spec's wrapper": [value_tags.SPEC, {"id": "A-v0"}, [value_tags.LIST, LONG]],
-    "a generator's state": [value_tags.GENERATOR, SFC64],
+    "an object array's shape": [kinds.OBJECTS, LONG],
+    "a spec's wrapper": [kinds.SPEC, {"id": "A-v0"}, [kinds.LIST, LONG]],
+    "a generator's state": [kinds.GENERATOR, SFC64],
     "a text's characters": space("Text", 1, 2, LONG),
-    "a custom space's shape": space("Custom", "A", LONG, None, [value_tags.LIST]),
+    "a custom space's shape": space("Custom", "A", LONG, None, [kinds.LIST]),
     "a MultiDiscrete's start": space("MultiDiscrete", ONE_BYTE, LONG),
-    "a bytearray": [value_tags.BYTEARRAY, 50_000_000],
-    "a character beyond Unicode": [value_tags.SCALAR, "<U1", b"\xff" * 4],
+    "a bytearray": [kinds.BYTEARRAY, 50_000_000],
+    "a character beyond Unicode": [kinds.SCALAR, "<U1", b"\xff" * 4],
 }
 IMPLYING = {
-    "empty rows": [value_tags.ARRAY, "|u1", [1 << 40, 0], b""],
-    "many modest spaces": [value_tags.LIST, *[space("MultiBinary", 1 << 20)] * 100],
+    "empty rows": [kinds.ARRAY, "|u1", [1 << 40, 0], b""],
+    "many modest spaces": [kinds.LIST, *[space("MultiBinary", 1 << 20)] * 100],
     "a stack that doubles at each level": stacked(16),
 }
 

@@ -11,7 +11,7 @@ import msgspec
 
 from farm_client.farms.address import parse
 from farm_client.farms.connection import Connection, read_exactly
-from farm_client.protocol import VERSION, frames, pyro, value_tags, values
+from farm_client.protocol import VERSION, frames, kinds, pyro, values
 from farm_client.protocol.messages import Description, Hello, Op, fields
 from farm_client.protocol.replies import decode_reply, encode_reply
 from farm_client.protocol.values import encode
@@ -204,4 +204,4 @@ def tree(node, blob=b""):
 
 
 def array_claiming(size):
-    return tree([value_tags.ARRAY, "|u1", [size], None], b"x")
+    return tree([kinds.ARRAY, "|u1", [size], None], b"x")
