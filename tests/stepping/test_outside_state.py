@@ -103,6 +103,16 @@ def test_an_env_whose_programs_run_in_a_fixed_folder_is_refused_and_unharmed(mak
 
 
 @slow
+def test_the_farms_own_folder_is_fixed_though_its_name_has_the_slots_number(serve, tmp_path):
+    box = serve("--import", "forking_sims", "--workers", 1, folder=tmp_path / "run0")
+    kwargs = {"how": "named", "place": str(tmp_path), "on_crash": "replay"}
+    with farm_client.make("InShell-v0", box.address, acquire_timeout=0.5, **kwargs) as env:
+        env.reset(seed=0)
+        with pytest.raises(CannotSnapshot, match="a copy would too"):
+            env.fork()
+
+
+@slow
 @pytest.mark.parametrize("how", ["cwd", "named", "held"])
 def test_an_env_whose_programs_run_in_its_temporary_folder_is_copied_by_its_history(make, how):
     env = make("InShell", how=how, place=None, on_crash="replay")

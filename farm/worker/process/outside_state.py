@@ -66,14 +66,14 @@ class Watch:
     def __init__(self, envs: Envs) -> None:
         self.role = Role.ORIGINAL
         self.built = False  # a constructor may download or compile what it needs
-        self.given = b""  # the envs' arguments
+        self.given = b""  # the envs' arguments and the working folder: no env has chosen a name in those
         self._envs = envs
         self._stamps: Stamps | None = None
         self.settled: set[tuple[Any, ...]] = set()  # opens that would tell nothing new
         self.forget()
 
     def before_building(self, given: bytes) -> None:
-        self.given = given
+        self.given = given + os.fsencode(places.working_folder())
 
     def after_building(self) -> None:
         self.built = True
