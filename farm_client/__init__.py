@@ -11,7 +11,7 @@ from farm_client import registration
 from farm_client.collector import Collector, collect
 from farm_client.env import RemoteEnv, attach, make
 from farm_client.evaluation import Evaluation, evaluate
-from farm_client.policies.policy import Policy
+from farm_client.policy import Policy
 from farm_client.protocol.errors import (
     AuthError,
     CannotSnapshot,

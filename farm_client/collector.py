@@ -17,7 +17,7 @@ from typing import Any, cast
 from gymnasium.vector import AutoresetMode
 
 from farm_client.core.options import positive
-from farm_client.policies.policy import Policy
+from farm_client.policy import Policy
 from farm_client.protocol import batches
 from farm_client.protocol.errors import FarmError
 from farm_client.segments import Cutter, Segment, read_choice

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from farm_client.policies.policy import Policy
+from farm_client.policy import Policy
 from farm_client.protocol import batches
 from farm_client.protocol.errors import EnvCrashed
 from farm_client.protocol.infos import Array

@@ -1,1 +1,1 @@
-"""`Policy`, and the export of torch modules and ONNX models for it."""
+"""The export of torch modules and ONNX models for a `Policy`."""

@@ -23,7 +23,7 @@ from farm_client.core.calls import Call
 from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
 from farm_client.farms import output
 from farm_client.farms.address import Addresses
-from farm_client.policies.policy import Policy, check_rollout
+from farm_client.policy import Policy, check_rollout
 from farm_client.protocol import batches
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed

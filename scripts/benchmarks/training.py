@@ -14,7 +14,7 @@ from benchmarks import policy_contestants as ways
 from benchmarks.harness import Bench, Contestant, Runner
 from benchmarks.policy_contestants import ENVS, STEPS, Agent
 from benchmarks.round_trip import delayed, relay
-from farm_client.policies.policy import check_rollout
+from farm_client.policy import check_rollout
 
 CHEETAH, CARTPOLE = contestants.NAMES["HalfCheetah"], contestants.NAMES["CartPole"]
 ADDED_MS = (1, 5, 20)

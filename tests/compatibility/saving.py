@@ -52,6 +52,7 @@ def values(address):
         saved["segment"] = next(segments)
     with farm_client.make_vec("CartPole-v1", 1, address) as envs:
         envs.reset(seed=0)
+        saved["policy"] = farm_client.Policy(np.sign, name="signs")
         saved["rollout"] = envs.rollout(farm_client.Policy(lambda rows: np.ones(len(rows), np.int64)), 3)
     return {name: pickle.dumps(value) for name, value in saved.items()}
 

@@ -231,6 +231,10 @@ def test_a_pickled_rollout_keeps_its_steps(values):
     assert_same(rollout.observations[:, 0], segment.observations)
 
 
+def test_a_pickled_function_policy_is_still_that_policy(values):
+    assert pickle.loads(values["policy"]).pack() == farm_client.Policy(np.sign, name="signs").pack()
+
+
 def test_a_pickled_env_error_is_still_the_original_kind(values):
     error = pickle.loads(values["error"])
     assert isinstance(error, farm_client.EnvError)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from farm.worker.config import Config
 from farm.worker.policies import Memory, PolicyError, PolicyStore
 from farm_client import NotAllowed, ProtocolError
-from farm_client.policies.policy import Policy
+from farm_client.policy import Policy
 from farm_client.protocol.policies import PolicyRecipe
 from farm_client.protocol.values import dumps, loads
 from harness import assert_same

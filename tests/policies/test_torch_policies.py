@@ -10,7 +10,7 @@ from gymnasium import spaces
 import farm_client
 from farm.worker.config import Config
 from farm.worker.policies import Memory, PolicyStore, models
-from farm_client.policies.policy import Policy
+from farm_client.policy import Policy
 from harness import assert_same
 from policy_tools import actor_of, assert_close, batch_of, seeded
 
