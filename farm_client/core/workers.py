@@ -298,7 +298,8 @@ def release(stream: Stream, close: Frame, keep_lease: bool = False) -> Procedure
 
 def leave(stream: Stream, seconds: float = _CLOSE_SECONDS, keep_lease: bool = False) -> Procedure[None]:
     if not stream.released:  # after a take-over the lease is another holder's
-        stream.release()
+        stream.disconnect()
         which = {"id": stream.grant.lease, "worker": stream.grant.worker, "keep_lease": keep_lease}
         with contextlib.suppress(FarmError):  # the farm frees it after its grace time
             yield from stream.farm.tell("leave", max(seconds, 0), **which)
+        stream.release()  # only now, so that a second close after Ctrl-C tells the farm before it returns

@@ -14,7 +14,7 @@ from gymnasium.error import NoAsyncCallError
 import farm
 import farm_client
 from farm_client import LeaseLost
-from harness import Relay, assert_same, play_alike, sync
+from harness import Relay, assert_same, play_alike, sync, wait_until
 from interrupts import each_line, interrupt, run_with
 from sims import Film, Walk, fresh
 
@@ -209,18 +209,20 @@ def test_the_collector_yields_each_segment_once(make_vec):
 
 
 @pytest.mark.slow
-def test_a_second_close_finishes_an_interrupted_one(reusing_box):
+def test_a_second_close_finishes_an_interrupted_one(serve):
+    box = serve()
+
     def attempt(line):
-        env = farm_client.make("CartPole-v1", reusing_box.address)
+        env = farm_client.make("CartPole-v1", box.address)
         file = run_with(interrupt, 11 * line, env.close)
         env.close()
+        assert not box.held()
         gc.collect()
-        assert not connections()
+        wait_until(lambda: not connections())  # a thread has taken over the call that was interrupted
         return file
 
     def connections():
-        port = int(reusing_box.address.rpartition(":")[2])
-        return [one for one in psutil.Process().net_connections() if one.raddr and one.raddr.port == port]
+        return [one for one in psutil.Process().net_connections() if one.raddr[1:] == (box.port,)]
 
     assert "core/workers.py" in each_line(attempt, at_least=10)
 
