@@ -241,7 +241,7 @@ def test_the_sb3_adapter_steps_all_envs_once_or_not_at_all(reusing_box):
             assert_same(observations, local.step(ACTIONS * 2)[0])
             return file
 
-        assert "sb3.py" in each_line(attempt)
+        assert "sb3/vec_env.py" in each_line(attempt)
 
 
 @pytest.mark.slow

@@ -37,8 +37,6 @@ with extras.needed("sb3"):
         tile_images,
     )
 
-__all__ = ["RemoteVecEnv", "make_vec_env"]
-
 _MONITOR_KWARGS = ("info_keywords", "allow_early_resets", "override_existing")
 # The methods of `Monitor` that list its episodes, and the key of each one's values in `info["episode"]`.
 _HISTORIES = {"get_episode_rewards": "r", "get_episode_lengths": "l", "get_episode_times": "t"}
