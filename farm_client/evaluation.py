@@ -38,13 +38,17 @@ class Evaluation:
 
 
 def evaluate(
-    envs: RemoteVectorEnv, policy: Policy | Callable[[Any], Any], seeds: Iterable[int] = range(100)
+    envs: RemoteVectorEnv,
+    policy: Policy | Callable[[Any], Any],
+    seeds: Iterable[int] = range(100),
+    *,
+    deterministic: bool = False,
 ) -> Evaluation:
     """Plays exactly one episode for each seed, spread over `envs`, and returns an `Evaluation`.
 
     A `Policy` runs on the farm. A plain function runs in this process, on a batch with the observations of
     the envs that are playing. An episode that a crash has truncated is played again. Afterwards, call `reset`
-    before you step the envs.
+    before you step the envs. With `deterministic` a `Policy` takes its distribution's mode.
     """
     if not isinstance(envs, RemoteVectorEnv):
         raise TypeError(
@@ -55,7 +59,9 @@ def evaluate(
     wanted = list(seeds) if isinstance(seeds, Iterable) else [None]
     if not all(isinstance(seed, numbers.Integral) and seed >= 0 for seed in wanted):
         raise ValueError("seeds must list whole numbers from 0 up, as range(100) does.")
-    player = _OnFarm(envs, policy) if isinstance(policy, Policy) else _Here(envs, policy)
+    player = (
+        _OnFarm(envs, policy.pack(bool(deterministic))) if isinstance(policy, Policy) else _Here(envs, policy)
+    )
     returns: list[Any] = [0.0] * len(wanted)
     lengths, waiting, attempts = np.zeros(len(wanted), np.int64), deque(range(len(wanted))), Counter[int]()
     playing: dict[int, int] = {}  # by env: its seed's position
@@ -82,8 +88,8 @@ def evaluate(
 
 
 class _OnFarm:
-    def __init__(self, envs: RemoteVectorEnv, policy: Policy) -> None:
-        self._envs, self._policies = envs, [policy.pack()] * envs.num_envs  # one version for all episodes
+    def __init__(self, envs: RemoteVectorEnv, packed: Any) -> None:
+        self._envs, self._policies = envs, [packed] * envs.num_envs  # one version for all episodes
 
     def begin(self, observations: Any) -> None:
         """The farm has them."""

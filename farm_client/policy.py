@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from farm_client.building import recipes
 from farm_client.pickling import PYTHON, by_value
@@ -100,12 +101,13 @@ class Policy:
         model = source.current(named=True).with_weights(weights)
         return self._of(model, self.distribution, name or self.name)
 
-    def pack(self) -> tuple[PolicyRecipe, dict[str, bytes]]:
+    def pack(self, deterministic: bool = False) -> tuple[PolicyRecipe, dict[str, bytes]]:
         """Internal. The policy as it is now: its recipe, and the parts that the recipe names."""
         if not isinstance(self._source, tuple):
             model = self._source.current()
             weights = dumps(model.feed() | model.initial_state)
             recipe = PolicyRecipe(self.name, "onnx", model.digest, key := digest(weights), self.distribution)
+            recipe = replace(recipe, deterministic=deterministic)
             packed = Packed((recipe, {model.digest: model.graph, key: weights}))
             packed.model = model
             return packed
@@ -117,7 +119,7 @@ class Policy:
                 "a lock or the envs."
             ) from error
         recipe = PolicyRecipe(self.name, "function", digest(code), None, self.distribution, PYTHON)
-        return recipe, {recipe.model: code}
+        return replace(recipe, deterministic=deterministic), {recipe.model: code}
 
     def __repr__(self) -> str:
         return f"Policy({self.name!r}, distribution={self.distribution!r})"

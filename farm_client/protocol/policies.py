@@ -30,6 +30,7 @@ class PolicyRecipe(Struct, frozen=True):
     weights: Digest | None = None  # arrays for that model's inputs, by name
     distribution: Distribution = None
     python: str | None = None  # the minor version that made the pickle
+    deterministic: bool = False  # the action is the distribution's mode
 
     @property
     def digests(self) -> tuple[str, ...]:

@@ -34,6 +34,9 @@ class Sampler(Protocol):
     def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, Array | None]:
         """The actions, and their log-probabilities."""
 
+    def mode(self, parameters: Any) -> Any:
+        """The likeliest actions."""
+
     def anything(self) -> list[Any]:
         """Outputs for one env that pass the check, and are always the same."""
 
@@ -70,6 +73,18 @@ def _check_finite(array: Array, what: str) -> None:
         raise ValueError(f"there is NaN or infinity in {what}.")
 
 
+class Deterministic:
+    """Takes a distribution's mode in place of a sample."""
+
+    draws = False
+
+    def __init__(self, inner: Sampler) -> None:
+        self.check, self.mode, self.anything = inner.check, inner.mode, inner.anything
+
+    def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, None]:
+        return self.mode(parameters), None
+
+
 class _Given:
     """The output is the action."""
 
@@ -84,6 +99,9 @@ class _Given:
 
     def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, None]:
         return parameters, None
+
+    def mode(self, parameters: Any) -> Any:
+        return parameters
 
     def anything(self) -> list[Any]:
         space = copy.deepcopy(self._space)
@@ -155,6 +173,9 @@ class _Categorical:
         actions = chosen + self._start if self._start else chosen
         return actions.astype(self._dtype, copy=False), log_probs.astype(np.float32)
 
+    def mode(self, parameters: tuple[Array, Array]) -> Any:
+        return (parameters[0].argmax(1) + self._start).astype(self._dtype)
+
     def anything(self) -> list[Any]:
         return [np.zeros((1, self.size))]
 
@@ -182,6 +203,10 @@ class _MultiCategorical:
         ]
         actions, log_probs = zip(*samples, strict=True)
         return np.array(actions).T.copy().reshape(-1, *self._shape), functools.reduce(np.add, log_probs)
+
+    def mode(self, parameters: list[Any]) -> Array:
+        modes = [choice.mode(own) for choice, own in zip(self._choices, parameters, strict=True)]
+        return np.stack(modes, 1).reshape(-1, *self._shape)
 
     def anything(self) -> list[Any]:
         return [np.zeros((1, self._ends[-1]))]
@@ -214,6 +239,9 @@ class _Normal:
         noise = self._noise.draw(memories)
         log_probs = log_peaks - 0.5 * np.add.reduce(noise * noise, self._axes)
         return (std * noise + mean.astype(np.float64)).astype(self._dtype), log_probs.astype(np.float32)
+
+    def mode(self, parameters: tuple[Array, Array, Array]) -> Array:
+        return parameters[0].astype(self._dtype)
 
     def anything(self) -> list[Any]:
         return [np.zeros((1, *self._shape)), np.zeros(())]

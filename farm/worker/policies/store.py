@@ -12,7 +12,7 @@ from farm.worker import permissions
 from farm.worker.config import Config
 from farm.worker.policies import models
 from farm.worker.policies.actor import Actor, PolicyError, Runner
-from farm.worker.policies.distributions import sampler
+from farm.worker.policies.distributions import Deterministic, sampler
 from farm.worker.policies.functions import FunctionRunner
 from farm.worker.policies.policy_state import globals_kept
 from farm_client.protocol import batches, values
@@ -57,6 +57,8 @@ class PolicyStore:
             raise ProtocolError(f"The policy {name!r} needs the part {missing[0][:12]}, which was not sent.")
         try:
             chosen = sampler(recipe.distribution, actions)
+            if recipe.deterministic:
+                chosen = Deterministic(chosen)
             if recipe.kind == "function":
                 runner = self._function(recipe, actions)
                 return Actor(name, runner, chosen, runner.noise, runner.check)
