@@ -14,6 +14,8 @@ SHARED = {
     "contestants",
     "floor",
     "light_env",
+    "many_cores_contestants",
+    "many_cores_envs",
     "policy_contestants",
     "report",
     "unwatched",

@@ -80,15 +80,21 @@ def first_ready(make: Callable[[], farm_client.RemoteVectorEnv]) -> Iterator[Run
     with make() as envs:
         envs.async_reset(seed=0)
         drawn = actions(envs.single_action_space, envs.batch_size)
-        run = timed(lambda: envs.send(next(drawn), envs.recv()[4]["env_id"]), envs.batch_size)
+        yield from_a_running_start(
+            timed(lambda: envs.send(next(drawn), envs.recv()[4]["env_id"]), envs.batch_size)
+        )
 
-        def from_a_running_start(seconds: float) -> float:
-            run(seconds / 10)  # uses up the steps that finished while others raced
-            rate = run(seconds)
-            time.sleep(0.06)  # lets ours finish before the next contestant starts
-            return rate
 
-        yield from_a_running_start
+def from_a_running_start(runner: Runner) -> Runner:
+    """For a contestant whose envs go on stepping when its turn is over."""
+
+    def run(seconds: float) -> float:
+        runner(seconds / 10)  # uses up the steps that finished while others raced
+        rate = runner(seconds)
+        time.sleep(0.06)  # lets ours finish before the next contestant starts
+        return rate
+
+    return run
 
 
 def gymnasium_vector(env_id: str, count: int, mode: str) -> Any:
@@ -184,20 +190,18 @@ def bare_envs(env: str | Callable[[], gymnasium.Env], count: int) -> Callable[[]
     return step
 
 
-def _step_bare_envs(env_id: str, count: int, pipe: Any) -> None:
-    run = timed(bare_envs(env_id, count), count)
+def _step_bare_envs(env: str | Callable[[], gymnasium.Env], count: int, pipe: Any) -> None:
+    run = timed(bare_envs(env, count), count)
     while seconds := pipe.recv():
         pipe.send(run(seconds))
 
 
 @contextlib.contextmanager
-def bare_cores(env_id: str, count: int) -> Iterator[Runner]:
+def bare_cores(env: str | Callable[[], gymnasium.Env], count: int) -> Iterator[Runner]:
     """The limit: a process on every core, stepping its share of the envs and sending nothing."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = zip(*(context.Pipe() for _ in range(CORES)), strict=True)
-    processes = [
-        context.Process(target=_step_bare_envs, args=(env_id, count // CORES, end)) for end in theirs
-    ]
+    processes = [context.Process(target=_step_bare_envs, args=(env, count // CORES, end)) for end in theirs]
     for process in processes:
         process.start()
 
