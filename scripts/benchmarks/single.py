@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 import psutil
 import Pyro5.api
+import serpent
 
 import farm
 import farm_client
@@ -18,6 +19,11 @@ from benchmarks.harness import Bench, Runner, timed
 from farm_client.farms.address import parse
 
 ASYNC = "`AsyncVectorEnv` of one"
+PROXIES_FOR_IMAGES = {
+    "stock Pyro5 proxy, arrays as lists": (),
+    "stock Pyro5 proxy, arrays as bytes": ("bytes",),
+    "stock Pyro5 proxy, arrays as bytes, msgpack": ("bytes", "msgpack"),
+}
 
 
 def proxy_for(url: str) -> Pyro5.api.Proxy:
@@ -28,15 +34,19 @@ def proxy_for(url: str) -> Pyro5.api.Proxy:
 
 
 @contextlib.contextmanager
-def stock(env_id: str, url: str) -> Iterator[Runner]:
+def stock(env_id: str, url: str, arrays: str = "lists", serializer: str = "serpent") -> Iterator[Runner]:
     with proxy_for(url) as proxy:
+        proxy._pyroSerializer = serializer
         lease = proxy.acquire(env_id)
-        proxy.reset(lease, seed=0)
+        proxy.reset(lease, seed=0, arrays=arrays)
         drawn = contestants.actions(gymnasium.make(env_id).action_space)
 
         def step() -> None:
-            if any(proxy.step(lease, np.asarray(next(drawn)).tolist())[2:4]):
-                proxy.reset(lease)
+            seen, _, *ended, _ = proxy.step(lease, np.asarray(next(drawn)).tolist(), arrays=arrays)
+            if arrays == "bytes":
+                np.frombuffer(serpent.tobytes(seen["data"]), seen["dtype"]).reshape(seen["shape"])
+            if any(ended):
+                proxy.reset(lease, arrays=arrays)
 
         yield timed(step)
         proxy.release(lease)
@@ -46,15 +56,17 @@ def run(bench: Bench) -> None:
     with farm.local() as local:
         for name, target in (("CartPole", 2), ("HalfCheetah", 1.5), ("Pong", 1)):
             env_id = contestants.NAMES[name]
+            proxies = PROXIES_FOR_IMAGES if name == "Pong" else {"stock Pyro5 proxy": ()}
             rates = bench.race({
                 "stream": contestants.single(partial(farm_client.make, env_id, local.address)),
                 ASYNC: contestants.gymnasium_vector(env_id, 1, "async"),
                 "in process": contestants.single(partial(gymnasium.make, env_id)),
-                "stock": stock(env_id, local.address),
+                **{label: stock(env_id, local.address, *how) for label, how in proxies.items()},
             })  # fmt: skip
             bench.ratio(f"One {name}", rates, "stream", ASYNC, target)
             bench.ratio(f"One {name}", rates, "stream", "in process")
-            bench.ratio(f"One {name}, stock Pyro5 proxy", rates, "stock", ASYNC)
+            for label, how in proxies.items():
+                bench.ratio(f"One {name}, {label}", rates, label, ASYNC, 0.2 if how else None)
         pong = partial(farm_client.make, contestants.NAMES["Pong"], local.address)
         rates = bench.race({
             "auto": contestants.single(pong),

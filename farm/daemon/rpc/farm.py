@@ -20,6 +20,7 @@ from farm.daemon.processes.supervisor import Supervisor
 from farm.daemon.rpc import output, status
 from farm.daemon.rpc.exposing import any_token, as_seconds, as_text, own_token
 from farm.daemon.rpc.granting import MOST_AT_ONCE, Answers, Submission, Waiting
+from farm.daemon.rpc.plain_data import wants_bytes
 from farm.daemon.rpc.stock import Stock
 from farm.daemon.rpc.tickets import Tickets
 from farm.daemon.rpc.view import View
@@ -84,16 +85,23 @@ class Farm:
         )
 
     @any_token
-    def reset(self, id: str, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        return self._stock.reset(self.view.lease(id).id, seed, options)
+    def reset(
+        self,
+        id: str,
+        seed: int | None = None,
+        options: dict[str, Any] | None = None,
+        *,
+        arrays: str = "lists",
+    ) -> Any:
+        return self._stock.reset(self.view.lease(id).id, seed, options, wants_bytes(arrays))
 
     @any_token
-    def step(self, id: str, action: Any) -> Any:
-        return self._stock.step(self.view.lease(id).id, action)
+    def step(self, id: str, action: Any, *, arrays: str = "lists") -> Any:
+        return self._stock.step(self.view.lease(id).id, action, wants_bytes(arrays))
 
     @any_token
-    def spaces(self, id: str) -> dict[str, Any]:
-        return self._stock.spaces(self.view.lease(id).id)
+    def spaces(self, id: str, *, arrays: str = "lists") -> dict[str, Any]:
+        return self._stock.spaces(self.view.lease(id).id, wants_bytes(arrays))
 
     @any_token
     def release(self, id: str) -> bool:

@@ -25,7 +25,7 @@ from farm_client.farms.address import Address
 from farm_client.farms.connection import Connection, versioned
 from farm_client.protocol import errors
 from farm_client.protocol.errors import LeaseLost, ProtocolError
-from farm_client.protocol.messages import Build, Description, Grant, Op, parse
+from farm_client.protocol.messages import SPACES, Build, Description, Grant, Op, parse
 from farm_client.protocol.replies import encode_action
 from farm_client.protocol.values import Message, encode
 from farm_client.transport.driver import Driver
@@ -107,21 +107,21 @@ class Stock:
                 self._held[lease_id] = driver
         return lease_id
 
-    def reset(self, lease_id: str, seed: int | None, options: Any) -> Any:
-        return plain_data.value(self._call(lease_id, Op.RESET, encode({"seed": seed, "options": options})))
+    def reset(self, lease_id: str, seed: int | None, options: Any, as_bytes: bool) -> Any:
+        message = encode({"seed": seed, "options": plain_data.with_arrays(options) if as_bytes else options})
+        return plain_data.value(self._call(lease_id, Op.RESET, message), as_bytes)
 
-    def step(self, lease_id: str, action: Any) -> Any:
-        action = plain_data.action(self._describe(lease_id).action_space, action)
-        return plain_data.value(self._call(lease_id, Op.STEP, encode_action(action)))
+    def step(self, lease_id: str, action: Any, as_bytes: bool) -> Any:
+        space = self._describe(lease_id).action_space
+        action = plain_data.action(space, plain_data.with_arrays(action) if as_bytes else action)
+        return plain_data.value(self._call(lease_id, Op.STEP, encode_action(action)), as_bytes)
 
-    def spaces(self, lease_id: str) -> dict[str, Any]:
+    def spaces(self, lease_id: str, as_bytes: bool) -> dict[str, Any]:
         record = self._supervisor.pool.leases.get(lease_id)
         if record and not record.stock:  # asking would take its stream from it
             raise errors.NotAllowed("A farm_client holds this lease. Read the spaces from its env.")
         described = self._describe(lease_id)
-        return {
-            name: plain_data.space(getattr(described, name)) for name in ("observation_space", "action_space")
-        }
+        return {name: plain_data.space(getattr(described, name), as_bytes) for name in SPACES}
 
     def try_out(self, env: str) -> None:
         """Raises what would keep a worker from starting, or from building a listed env."""
