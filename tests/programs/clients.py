@@ -71,6 +71,14 @@ class Single(Client):
         env.set_wrapper_attr(name, value)
 
 
+class Tools(Single):
+    def make(self, address, **options):
+        return farm_client.make(simulators.Tools, address, **self.kwargs, **options)
+
+    def step(self, env, actions):
+        return env.call("move", actions)
+
+
 class Asyncio(Single):
     def make(self, address, **options):
         return OnLoop(on_loop(farm_client.aio.make(self.id, address, **self.kwargs, **options)))
@@ -167,7 +175,8 @@ class PettingZoo(Client):
 
 
 CLIENTS = {
-    "single": Single, "asyncio": Asyncio, "vector": Vector, "sb3": StableBaselines, "pettingzoo": PettingZoo
+    "single": Single, "asyncio": Asyncio, "vector": Vector, "sb3": StableBaselines, "pettingzoo": PettingZoo,
+    "tools": Tools,
 }  # fmt: skip
 
 

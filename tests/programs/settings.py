@@ -6,7 +6,7 @@ from programs.clients import CLIENTS
 from programs.language import Word
 
 CHOICES = {
-    "client": ("single",) * 3 + ("asyncio",) * 3 + ("vector",) * 12 + ("sb3", "pettingzoo"),
+    "client": ("single",) * 3 + ("asyncio",) * 3 + ("vector",) * 12 + ("sb3", "pettingzoo", "tools"),
     # A `Walk` that remembers shows its earlier episodes, and a wide one's observations are compressed.
     "env": ("walk", "walk", "remembering", "remembering", "remembering", "wide", "cartpole", "cartpole"),
     "farm": ("plain",) * 5 + ("recycling",) * 8 + ("tls", "fleet", "fleet"),
@@ -61,6 +61,7 @@ class Setting:
             (self.envs == 1 or self.client in ("vector", "sb3"))
             and (self.autoreset == "NextStep" or self.client == "vector")
             and (self.env == "walk" or self.client != "pettingzoo")
+            and (self.env in ("walk", "remembering") or self.client != "tools")
             and (self.farm == "plain" or self.client != "sb3")  # so that few lanes import torch
             and (self.movable or self.farm in ("plain", "tls"))
             and (not self.journal or (self.on_crash == "replay" and not self.movable))

@@ -25,6 +25,9 @@ class Walk(gymnasium.Env):
         ended, info = self.left <= 0, {"left": self.left} if self.left % 3 else {}
         return self.observe(), float(self.state[0]), ended and bool(action), ended and not action, info
 
+    def move(self, action):
+        return self.step(action)
+
     def push(self, distance):
         self.state = np.array([self.state[0] + distance, self.state[0]])
         self.memory += distance
@@ -38,6 +41,22 @@ class Walk(gymnasium.Env):
 
 
 gymnasium.register("Wander-v0", Walk)
+
+
+class Tools:
+    """A walk with no `step`."""
+
+    def __init__(self, **kwargs):
+        self.unwrapped = Walk(**kwargs)
+
+    def reset(self, seed=None):
+        return self.unwrapped.reset(seed=seed)
+
+    def move(self, action):
+        return self.unwrapped.move(action)
+
+    def push(self, distance):
+        return self.unwrapped.push(distance)
 
 
 def make_game():

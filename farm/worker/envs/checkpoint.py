@@ -119,6 +119,10 @@ def after_step(digest: int, step: tuple[Any, ...]) -> int:
     return crc32(_dumps(step[:4]), digest)
 
 
+def after_tool(digest: int, outcome: Any) -> int:
+    return crc32(_dumps(outcome), digest)
+
+
 def after_reset(digest: int, observation: Any, env: Env) -> int:
     generator = getattr(env.unwrapped, "_np_random", None)
     return crc32(

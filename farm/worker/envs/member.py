@@ -107,12 +107,15 @@ class Member:
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A method's result, or the value of any other attribute."""
-        if not callable(value := self.get(name)):
+        tool = self.simulator.tool(name)
+        if not callable(value := tool or self.get(name)):
             return value
         if "." in name:  # the operator's wrappers may be there to guard the env
             permissions.check_code(self._lease.config, f"a call of {name!r}, past the wrappers")
         self._check_has_state()
         self.carryover.note_call(name)  # first, since it may change something and then raise
+        if tool and self._lease.track:
+            return self._call_tracked(tool, args, kwargs)
         return event_loop.awaited(value(*args, **kwargs))
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -315,6 +318,15 @@ class Member:
                 self._end_episode(self.last)
             else:
                 self.phase = Phase.LOST
+
+    def _call_tracked(self, tool: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            result = event_loop.awaited(tool(*args, **kwargs))
+        except Exception as error:
+            self.digest = checkpoint.after_tool(self.digest, type(error).__name__)
+            raise
+        self.digest = checkpoint.after_tool(self.digest, (result,))
+        return result
 
     def _play_tracked(self, action: Any) -> Step:
         step = self.env.step(action)

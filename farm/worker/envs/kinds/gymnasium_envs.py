@@ -12,7 +12,7 @@ from farm.worker import permissions
 from farm.worker.config import Config
 from farm.worker.envs import known_envs, registry
 from farm.worker.envs.event_loop import awaited
-from farm.worker.envs.kinds import agent_envs, old_gym, openenv, pettingzoo_games
+from farm.worker.envs.kinds import agent_envs, old_gym, openenv, pettingzoo_games, tools
 from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator, parameters
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.monitor import Monitor
@@ -62,6 +62,8 @@ def _make(source: Source, kwargs: dict[str, Any]) -> Env:
 
 def _simulator(env: Env, wrappers: list[Wrapper]) -> Simulator:
     env = wrapped(env, wrappers)
+    if isinstance(env.unwrapped, tools.Tools):
+        return tools.ToolSimulator(env)
     return ForeignSimulator(env) if isinstance(env.unwrapped, Foreign) else Simulator(env)
 
 
@@ -92,10 +94,13 @@ def _as_gymnasium(env: Any, render_mode: str | None, taken: bool) -> Env:
         return openenv.OpenEnv(env)
     if old_gym.is_old(env):
         return old_gym.OldEnv(env, render_mode)
+    if tools.has_only_tools(env):
+        return tools.Tools(env)
     if not isinstance(env, gymnasium.Env):
         raise TypeError(
             f"The factory returned a {type(env).__name__}, not a gymnasium.Env. Any object will do "
-            "whose reset and step are like Gymnasium's or the old gym's. Shimmy converts dm_env's."
+            "that has a reset, and either no step or one like Gymnasium's or the old gym's. "
+            "Shimmy converts dm_env's."
         )
     if not taken and render_mode not in (None, env.render_mode):
         raise TypeError("The factory takes no argument render_mode. Add one, or set the mode inside it.")

@@ -42,6 +42,9 @@ class Simulator:
         """The object that the user knows, for `apply`."""
         return self.env
 
+    def tool(self, name: str) -> Any:
+        """The method of that name, if calls of it take the place of steps. Otherwise None."""
+
     def reward_shape(self) -> tuple[int, ...]:
         """As `reward_space` declares it, which is MO-Gymnasium's convention. () for plain numbers."""
         env = self.env
