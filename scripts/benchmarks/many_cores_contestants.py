@@ -41,7 +41,8 @@ class Network(nn.Module):
         super().__init__()
         self.high = float(space.high.min()) if isinstance(space, gymnasium.spaces.Box) else None
         self.encoders = nn.ModuleList(
-            self._convolutions() if part.ndim == 4 else nn.Identity() for part in self._parts(example)
+            self._convolutions(part.shape[2]) if part.ndim == 4 else nn.Identity()
+            for part in self._parts(example)
         )
         last = nn.Linear(256, space.shape[0] if self.high else int(space.n))
         self.head = nn.Sequential(nn.LazyLinear(256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), last)
@@ -65,9 +66,10 @@ class Network(nn.Module):
         )
 
     @staticmethod
-    def _convolutions() -> nn.Module:
+    def _convolutions(side: int) -> nn.Module:
         layers = nn.LazyConv2d(32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)
-        return nn.Sequential(*(one for layer in layers for one in (layer, nn.ReLU())), nn.Flatten())
+        pool = nn.MaxPool2d(round(side / 84))  # or a large picture would need ten million weights
+        return nn.Sequential(*(one for layer in layers for one in (layer, nn.ReLU())), pool, nn.Flatten())
 
 
 def tensors(observations: Any, device: str) -> Any:
