@@ -17,7 +17,7 @@ from farm_client.building.recipes import EnvLike, WrapperLike
 from farm_client.core import starting
 from farm_client.core.calls import Call
 from farm_client.core.fleet import Fleet
-from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash, Options, exception_names
 from farm_client.env_base import ReadValues, SingleEnv, contents, plain_seed, plan_env
 from farm_client.farms import output
 from farm_client.farms.address import Addresses, without_tokens
@@ -170,6 +170,15 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         The farm needs `--allow-code`.
         """
         return self._ask(Op.APPLY, *pickling.application(function, args), [None])[1]
+
+    def restart(self) -> None:
+        """Closes the remote env, and builds a new one in a new process. Reset it next.
+
+        It keeps only the attributes that you have set.
+        """
+        self._unreported = None
+        self._driver.submit([call := Call.restart(self._lease, [0])])
+        self._results(call)
 
     def logs(self) -> str:
         """Returns what the env has printed, including on workers that have since been replaced."""
@@ -349,6 +358,7 @@ def make(
     call_timeout: float | None = None,
     acquire_timeout: float = 60,
     on_crash: OnCrash = "raise",
+    crash_on: CrashOn = None,
     compress: Compress = "auto",
     journal_bytes: int = JOURNAL_BYTES,
     py_modules: PyModules = None,
@@ -364,6 +374,7 @@ def make(
 
     `call_timeout` limits each call, and `acquire_timeout` the wait for a free worker, in seconds. `on_crash`
     says what follows a worker's death: "raise" an error, "truncate" the episode, or "replay" it.
+    `crash_on` lists exceptions of the env's, as classes or dotted names, that count as such a death.
     `journal_bytes` limits the record of calls that the client keeps for "replay". `compress` says whether
     large arrays, such as images, are compressed; "auto" does if they shrink well.
 
@@ -371,7 +382,10 @@ def make(
     here. `kwargs` go to the env's constructor. If the env takes an argument that `make` also has, pass it in
     `env_kwargs`. See docs/guide/client.md.
     """
-    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
+    options = Options(
+        call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output,
+        exception_names(crash_on),
+    )  # fmt: skip
     plan = plan_env(env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)
     driver = opening.open_leases(plan.fleet, recipes.label(env), [plan.build], plan.options)
     return RemoteEnv(driver, plan.arguments, human=plan.human)

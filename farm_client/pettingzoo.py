@@ -11,7 +11,7 @@ from gymnasium.spaces import Space
 
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike, WithApi
-from farm_client.core.options import JOURNAL_BYTES, OnCrash
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash
 from farm_client.env import RemoteEnv, make
 from farm_client.env_base import updated_space
 from farm_client.farms.address import Addresses
@@ -74,6 +74,7 @@ class _RemoteGame(Copyable):
         call_timeout: float | None = None,
         acquire_timeout: float = 60,
         on_crash: OnCrash = "raise",
+        crash_on: CrashOn = None,
         compress: Compress = "auto",
         journal_bytes: int = JOURNAL_BYTES,
         py_modules: PyModules = None,
@@ -90,7 +91,7 @@ class _RemoteGame(Copyable):
         remote = make(
             WithApi(api, env.__name__ if isinstance(env, ModuleType) else env), address, token=token,
             wrappers=wrappers, call_timeout=call_timeout, acquire_timeout=acquire_timeout, on_crash=on_crash,
-            compress=compress, journal_bytes=journal_bytes, py_modules=py_modules,
+            crash_on=crash_on, compress=compress, journal_bytes=journal_bytes, py_modules=py_modules,
             forward_output=forward_output, env_kwargs=(env_kwargs or {}) | kwargs,
         )  # fmt: skip
         try:
@@ -124,6 +125,12 @@ class _RemoteGame(Copyable):
     def apply(self, function: Callable[..., Any], /, *args: Any) -> Any:
         """Runs `function(game, *args)` on the farm, and returns a copy of its result."""
         return self._env.apply(function, *args)
+
+    @_UnlessTheGames
+    def restart(self) -> None:
+        """Closes the game, and builds a new one in a new process. Reset it next."""
+        self._env.restart()
+        self.agents, self._spaces, self._shared_spaces = [], {}, {}
 
     @_UnlessTheGames
     def logs(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import math
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from gymnasium.spaces import Space
 
-from farm_client.building import opening
+from farm_client.building import opening, py_modules
 from farm_client.core import copying
 from farm_client.core.calls import Call
 from farm_client.core.effects import Procedure
@@ -23,7 +24,7 @@ from farm_client.core.lease import Lease
 from farm_client.core.options import Options, positive
 from farm_client.farms.address import Addresses
 from farm_client.farms.listing import AddressListing
-from farm_client.protocol.errors import SnapshotLost
+from farm_client.protocol.errors import FarmError, SnapshotLost
 from farm_client.protocol.messages import Recipe, parse
 from farm_client.protocol.spaces import walk
 from farm_client.protocol.values import dumps, loads
@@ -47,8 +48,8 @@ class Layer(NamedTuple):
 class Snapshot:
     """A saved state of an env, for `restore` and `resume`. `env.snapshot()` returns it.
 
-    The state stays on the farm, so this object is small. It can be pickled, holds no token, and is a context
-    manager.
+    The state stays on the farm, so this object is small, unless it is portable. It can be pickled, holds no
+    token, and is a context manager.
     """
 
     def __init__(self, parts: list[Saved], options: Options, layers: list[Layer], fleet: Fleet) -> None:
@@ -89,9 +90,17 @@ class Snapshot:
 
     def _reach(self, address: Addresses = None, token: str | None = None) -> Fleet:
         if address is None and token is None:
-            return self._fleet or Fleet(AddressListing(with_known_tokens(self._address)))
-        code = self._fleet.code if self._fleet else None
-        return Fleet(AddressListing(self._address if address is None else address, token), code)
+            return self._fleet or Fleet(AddressListing(with_known_tokens(self._address)), self._code())
+        return Fleet(AddressListing(self._address if address is None else address, token), self._code())
+
+    def _code(self) -> Any:
+        """Another farm lacks the py_modules. It is sent those that are here now, unless they have changed."""
+        if self._fleet:
+            return self._fleet.code
+        with contextlib.suppress(OSError, ValueError, FarmError):
+            if self._options.code and not all(saved.workers for saved in self._parts):
+                return py_modules.pack(self._options.py_modules)
+        return None
 
     def _free(self) -> Procedure[None]:
         return copying.free(self._reach().listing, copying.ids(self._parts))
@@ -115,6 +124,8 @@ class Snapshot:
                 f"and this is {forms[-1][1]} with on_crash={options.on_crash!r}. "
                 "Use farm_client.resume, which makes a new env."
             )
+        if tuple(self._options.crash_on) != tuple(options.crash_on):
+            raise ValueError("The snapshot is of an env with another crash_on. Use farm_client.resume.")
         if self._options.code != options.code:
             raise ValueError("The snapshot is of another version of py_modules. Use farm_client.resume.")
         for saved, lease in zip(parts, leases, strict=True):
@@ -169,13 +180,14 @@ def resume(snapshot: Snapshot, address: Addresses = None, *, token: str | None =
 class Copyable:
     """A subclass lies around a driver or another `Copyable`, and says what state it has at the client."""
 
-    def snapshot(self, keep: float | None = None) -> Snapshot:
+    def snapshot(self, keep: float | None = None, *, portable: bool = False) -> Snapshot:
         """Saves the present state on the farm, in mid-episode too, and returns a `Snapshot`.
 
         The snapshot lasts until it or this env is closed. With `keep` it lasts for that many seconds, even if
-        the env is closed or this process is killed.
+        the env is closed or this process is killed. A `portable` one holds the env's history, so it lasts
+        for ever and works on any farm. That needs `on_crash="replay"`.
         """
-        return self._with_snapshot(checked_keep(keep), lambda snapshot: snapshot)
+        return self._with_snapshot(checked_keep(keep), lambda snapshot: snapshot, portable)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Goes back to a snapshot's state, any number of times.
@@ -219,12 +231,12 @@ class Copyable:
                 twin._unwrap()[0].close()
             raise
 
-    def _with_snapshot(self, keep: float | None, use: Callable[[Snapshot], T]) -> T:
+    def _with_snapshot(self, keep: float | None, use: Callable[[Snapshot], T], portable: bool = False) -> T:
         """If this raises, Ctrl-C included, the snapshot is freed."""
         driver, objects = self._unwrap()
         for one in objects:
             one._check_at_rest()
-        calls = [copying.snapshot_call(lease, keep) for lease in driver.leases]
+        calls = [copying.snapshot_call(lease, keep, portable) for lease in driver.leases]
         try:
             parts = run(copying.parts_of(_complete(driver, calls)))
             layers = [Layer(type(one), one._form(), copy.deepcopy(one._client_state())) for one in objects]

@@ -130,6 +130,11 @@ class RemoteVecEnv(BaseVectorEnv):
         """Runs `function(env, *args)` on the farm for each env. `each` adds one argument for each env."""
         return self._envs.select(self._checked(id)).apply(function, *args, each=each)
 
+    def restart(self, id: Ids = None) -> None:
+        """Closes the envs in `id`, or all, and builds new ones in new processes. Reset them next."""
+        self._never_reset[ids := self._checked(id)] = True
+        self._envs.select(ids).restart()
+
     def logs(self) -> str:
         """Returns what the envs have printed, with the env's index before each line."""
         return self._envs.logs()

@@ -81,6 +81,8 @@ def run(folder: str, control: socket.socket) -> None:
         os._exit(error.code if isinstance(error.code, int) else 1)
     except BaseException:
         traceback.print_exc()
+        with contextlib.suppress(Exception):
+            forkable.flush_files()
         os._exit(1)
     server.close()
     server.allow_exit(2 * _THREAD_SECONDS)

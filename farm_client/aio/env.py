@@ -23,7 +23,7 @@ from farm_client.core import copying
 from farm_client.core.calls import Call
 from farm_client.core.fleet import Fleet
 from farm_client.core.lease import Lease
-from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash, Options, exception_names, positive
 from farm_client.env_base import SingleEnv, plan_env
 from farm_client.farms import output
 from farm_client.farms.address import Addresses
@@ -149,18 +149,23 @@ class RemoteEnv(SingleEnv):
         """
         return bool((await self._ask(Op.SET, name, [value], force))[1])
 
+    async def restart(self) -> None:
+        """Closes the remote env, and builds a new one in a new process. Reset it next."""
+        await self._results(Call.restart(self._lease, [0]))
+
     async def logs(self) -> str:
         """Returns what the env has printed, including on workers that have since been replaced."""
         self._driver.check_loop()
         return await run(output.fetch_logs([self._lease]))
 
-    async def snapshot(self, keep: float | None = None) -> Snapshot:
+    async def snapshot(self, keep: float | None = None, *, portable: bool = False) -> Snapshot:
         """Saves the present state on the farm, in mid-episode too, and returns a `Snapshot`.
 
         The snapshot lasts until it or this env is closed. With `keep` it lasts for that many seconds, even if
-        the env is closed or this process is killed.
+        the env is closed or this process is killed. A `portable` one holds the env's history, so it lasts
+        for ever and works on any farm. That needs `on_crash="replay"`.
         """
-        call = copying.snapshot_call(self._lease, snapshots.checked_keep(keep))
+        call = copying.snapshot_call(self._lease, snapshots.checked_keep(keep), portable)
         try:
             await self._driver.complete(call)
             parts = await run(copying.parts_of([call]))
@@ -212,13 +217,16 @@ class RemoteEnv(SingleEnv):
         return await self._request(op, encode(args, "arguments"))
 
     async def _request(self, op: int, message: Message) -> Any:
-        await self._driver.complete(call := Call(self._lease, op, message))
+        return self._sole(await self._results(Call(self._lease, op, message)))
+
+    async def _results(self, call: Call) -> Any:
+        await self._driver.complete(call)
         if self._description is not self._lease.description:
             self._follow_spaces()
             self._samples = _Samples(self._lease)
         if call.errors:
             raise call.errors[0]
-        return self._sole(call.results)
+        return call.results
 
     async def _discard_snapshot(self, call: Call) -> None:
         """Nobody waits for it any more, but the worker may still take it."""
@@ -235,6 +243,7 @@ async def make(
     call_timeout: float | None = None,
     acquire_timeout: float = 60,
     on_crash: OnCrash = "raise",
+    crash_on: CrashOn = None,
     compress: Compress = "auto",
     journal_bytes: int = JOURNAL_BYTES,
     py_modules: PyModules = None,
@@ -248,7 +257,10 @@ async def make(
     `acquire_timeout` starts anew each time that a task of the queue gets one.
     """
     check_loop_watches_sockets()
-    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
+    options = Options(
+        call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output,
+        exception_names(crash_on),
+    )  # fmt: skip
     if ((env_kwargs or {}) | kwargs).get("render_mode") == "human":
         raise ValueError(_NO_WINDOW)
     plan = functools.partial(plan_env, env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)

@@ -40,15 +40,18 @@ class _TooSlow(Exception):
     """The replay would pass its deadline."""
 
 
-def bring_up(lease: Lease, saved: Saved | None = None, suspended: Collection[int] = ()) -> Procedure[None]:
-    """To the state in `saved`, or else to the one before the crash. `suspended` envs are left vacant.
+def bring_up(
+    lease: Lease, saved: Saved | None = None, suspended: Collection[int] = (), *, restart: bool = False
+) -> Procedure[None]:
+    """To the state in `saved`, to none for a `restart`, or else to the one before the crash.
 
+    `suspended` envs are left vacant.
     A lease that is still starting has its first worker: a copy of the oldest in `saved`, if that has any.
     """
     has_worker, crashes, failures, failed_replays = lease.state is State.STARTING, 0, 0, 0
     failure: Exception
     while True:
-        attempt, has_worker = _Attempt(lease, saved, suspended, has_worker), False
+        attempt, has_worker = _Attempt(lease, saved, suspended, has_worker, restart), False
         try:
             yield from attempt.run()
             return lease.fire(Event.BUILT)
@@ -79,10 +82,14 @@ def bring_up(lease: Lease, saved: Saved | None = None, suspended: Collection[int
 class _Attempt:
     """It takes one worker for each snapshot in the plan, and a new one for the other envs."""
 
-    def __init__(self, lease: Lease, saved: Saved | None, suspended: Collection[int], has_worker: bool):
+    def __init__(
+        self, lease: Lease, saved: Saved | None, suspended: Collection[int], has_worker: bool, restart: bool
+    ) -> None:
         self.replaying = False  # and no longer starting a worker
         self._lease, self._saved, self._has_worker = lease, saved, has_worker
-        self._journal = journal = Journal.of(saved, lease.journal.limit) if saved else lease.journal
+        self._reason = "restore" if saved else "restart" if restart else "crash"
+        journal = Journal.of(saved, lease.journal.limit) if saved or restart else lease.journal
+        self._journal = journal
         self._has_digests = bool(journal.digests)  # which a user's snapshot lacks, if it is a fork
         indices = [index for index in range(lease.size) if index not in suspended]
         self._plan = journal.plan(indices)
@@ -97,6 +104,8 @@ class _Attempt:
             yield from self._start_worker(snapshot, bases, overlap=number > 1)
             if self._saved and number == 1:
                 lease.take_up(self._saved, self._journal)
+            elif self._reason == "restart":
+                lease.start_over(self._journal)
             if not snapshot:
                 yield from self._build()
             self.replaying = True
@@ -118,7 +127,9 @@ class _Attempt:
         # Envs may have been moving to another farm, and an automatic snapshot stays with its lease.
         home = olds[-1 if snapshot and not (overlap or self._saved) else 0].grant.lease
         old = next(one for one in olds if one.grant.lease == home)
-        reason = "overlap" if overlap else "restore" if self._saved else "crash"
+        # After "overlap" the envs move on at their resets, and all but exact ones lose something by that.
+        beside = "overlap" if lease.description and lease.description.exact else "split"
+        reason = beside if overlap else self._reason
         try:
             granted = yield from acquiring.replacement(lease, old, reason, snapshot)
         except (SnapshotLost, FarmFull) as error:
@@ -135,7 +146,7 @@ class _Attempt:
         for one in () if overlap else olds:
             yield from workers.disconnect(one)
             # After a crash the lease only changes if its farm is out of reach, or has forgotten it.
-            if one.grant.lease != lease.grant.lease and (self._saved or one is not old):
+            if one.grant.lease != lease.grant.lease and (reason != "crash" or one is not old):
                 yield from workers.leave(one)
 
     def _build(self) -> Procedure[None]:
@@ -145,7 +156,7 @@ class _Attempt:
         if self._saved:
             lease.build_as_copy()
         try:
-            yield from workers.build(lease, vacant=True)
+            yield from workers.build(lease, vacant=True, anew=self._reason == "restart")
         except LACKING as error:
             if not (yield from lease.fleet.pass_over(stream.farm, error, lease.need)):
                 raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -26,6 +26,7 @@ class Call(Struct, eq=False):
     persistent: bool = False  # it stays queued, and does not fail, if no new worker can be had
     saved: Saved | None = None  # for a restore
     series: Series | None = None
+    restarts: frozenset[int] = frozenset()  # the envs, for a restart
 
     queued: bool = False
     number: int = 0  # of its request in flight
@@ -42,6 +43,11 @@ class Call(Struct, eq=False):
         """It takes its turn among the calls, but a procedure carries it out. So it has no op."""
         return cls(lease, 0, Message(b"", b""), saved=saved)
 
+    @classmethod
+    def restart(cls, lease: Any, indices: Iterable[int]) -> Call:
+        """Nor has this."""
+        return cls(lease, 0, Message(b"", b""), restarts=frozenset(indices))
+
     @property
     def suspended(self) -> set[int]:
         """The envs that have stopped before a reset, and of which we hold a checkpoint."""
@@ -57,7 +63,7 @@ class Call(Struct, eq=False):
         stalled = any(one == before.unfinished.get(index, (0, None)) for index, one in unfinished.items())
         return Rest(unfinished, results, before.most_steps, before.stalls + 1 if stalled else 0)
 
-    def note_restored(self) -> None:
+    def note_done_by_procedure(self) -> None:
         self.results = []
 
     def discount_crash(self) -> None:

@@ -28,8 +28,15 @@ def ids(parts: Sequence[Saved]) -> list[str]:
     return [snapshot for saved in parts for snapshot, _ in saved.workers]
 
 
-def snapshot_call(lease: Lease, keep: float | None) -> Call:
-    return Call(lease, Op.SNAPSHOT, encode((keep, secrets.token_hex(16))))
+def snapshot_call(lease: Lease, keep: float | None, portable: bool = False) -> Call:
+    if not isinstance(portable, bool):
+        raise ValueError(f"portable must be True or False, not {portable!r}.")
+    if portable and not lease.build.track:
+        raise CannotSnapshot(
+            "A portable snapshot holds the env's history, and none is recorded with "
+            f"on_crash={lease.options.on_crash!r}. Make the env with on_crash='replay'."
+        )
+    return Call(lease, Op.SNAPSHOT, encode((keep, "" if portable else secrets.token_hex(16))))
 
 
 def parts_of(calls: Sequence[Call]) -> Procedure[list[Saved]]:
@@ -101,6 +108,8 @@ def _possible_ids(calls: Sequence[Call]) -> set[str]:
 def _refusal(call: Call) -> FarmError | None:
     """Why the lease has neither a snapshot nor a history to stand in for one."""
     lease, error = call.lease, next(iter(call.errors), None)
+    if not (error or call.results[0].workers or call.results[0].history):
+        return CannotSnapshot(f"{lease.where()} has no history for a portable snapshot: {_why_none(lease)}")
     if not isinstance(error, CannotSnapshot):
         return error
     if isinstance(error, CannotCopy):
@@ -110,4 +119,15 @@ def _refusal(call: Call) -> FarmError | None:
     remedy = "Raise journal_bytes" if lease.build.track else "Make it with on_crash='replay'"
     return CannotSnapshot(
         f"{error}. The env is unharmed. {remedy}, so that a copy can be rebuilt from its history."
+    )
+
+
+def _why_none(lease: Lease) -> str:
+    if lease.journal.starts_at_fork:
+        return (
+            "it goes on from a fork, or from a snapshot that was not portable. Make copies with "
+            "snapshot(portable=True) and resume, or take the snapshot of the original."
+        )
+    return (
+        f"that has outgrown its share of journal_bytes ({lease.journal.limit:,} bytes). Raise journal_bytes."
     )

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from farm_client.protocol import batches
 from farm_client.protocol.frames import Frame
@@ -39,6 +39,8 @@ class Base(NamedTuple):
 
 Plan = dict[str | None, dict[int, Base]]  # the envs for a copy of each snapshot, then those for a new worker
 
+Requests = list[tuple[int, int, bytes, bytes, float]]  # number, op, tree, blob, and allowed seconds
+
 
 class Journal:
     def __init__(self, limit: int) -> None:
@@ -47,11 +49,18 @@ class Journal:
         # Each request as it was sent, the seconds that it was given, and the bytes recorded up to its end.
         self.entries: deque[tuple[Frame, float, int]] = deque()
         self.digests: list[int | None] = []
+        self.starts_at_fork = False  # so it has no history, unless a reset has begun one since
+        # What no replay needs any more, but a portable snapshot does, for as long as the limit allows.
+        self._origins: dict[int, Base] = {}
+        self._older: list[tuple[bytes, int]] = []  # packed requests, and the bytes recorded up to their end
 
     @classmethod
-    def of(cls, saved: Saved, limit: int) -> Journal:
-        """One that leads to the state in a user's snapshot."""
+    def of(cls, saved: Saved | None, limit: int) -> Journal:
+        """One that leads to the state in a user's snapshot, or else an empty one."""
         journal = cls(limit)
+        if not saved:
+            return journal
+        journal.starts_at_fork = bool(saved.workers)
         for order, (snapshot, indices) in enumerate(saved.workers):
             journal.bases |= {index: [Base(order, BaseKind.SNAPSHOT, snapshot)] for index in indices}
         if not saved.workers and (history := saved.history):
@@ -81,7 +90,7 @@ class Journal:
 
     def history(self, size: int) -> History | None:
         """If it is enough to rebuild all `size` envs exactly, on any farm."""
-        checkpoints = {
+        checkpoints = {index: (base.first, base.data) for index, base in self._origins.items()} | {
             index: (base.first, base.data)
             for index, bases in self.bases.items()
             for base in bases
@@ -89,8 +98,9 @@ class Journal:
         }
         if len(checkpoints) < size:
             return None
-        requests = [(f.number, f.op, f.message[0], bytes(f.message[1]), s) for f, s, _ in self.entries]
-        return History(checkpoints, requests, self.digests)
+        older = [request for packed, _ in self._older for request in msgpack.decode(packed, type=Requests)]
+        by_number = {request[0]: request for request in older + _as_requests(self.entries)}
+        return History(checkpoints, list(by_number.values()), self.digests)
 
     def record(self, request: Frame, seconds: float) -> int:
         """If the journal is now too long, gives the number of the oldest request that fits, for `trim`."""
@@ -149,6 +159,7 @@ class Journal:
         """An env that was replayed from its episode's reset has no earlier past. True if there is one."""
         indices = [index for index in replayed if self.bases[index][0].kind is BaseKind.EPISODE]
         self.bases |= {index: [self.bases[index][0]._replace(kind=BaseKind.CHECKPOINT)] for index in indices}
+        self._origins = {index: base for index, base in self._origins.items() if index not in indices}
         return bool(indices)
 
     def drop_snapshots(self, indices: Iterable[int]) -> None:
@@ -162,8 +173,9 @@ class Journal:
         by_kind = {base.kind: base for base in self.bases.get(index, ())} | {new.kind: new}
         if new.kind is BaseKind.CHECKPOINT:
             by_kind.pop(BaseKind.EPISODE, None)
-        elif BaseKind.SNAPSHOT in by_kind and BaseKind.EPISODE in by_kind:
-            by_kind.pop(BaseKind.CHECKPOINT, None)  # or the journal would grow with the run
+            self._origins.pop(index, None)
+        elif len(by_kind) == len(BaseKind):  # or a replay would grow with the run
+            self._origins[index] = by_kind.pop(BaseKind.CHECKPOINT)
         self.bases[index] = [by_kind[kind] for kind in sorted(by_kind)]
 
     def _keep(self, indices: Iterable[int], wanted: Callable[[Base, list[Base]], bool]) -> None:
@@ -171,6 +183,7 @@ class Journal:
             if kept := [base for base in self.bases[index] if wanted(base, self.bases[index])]:
                 self.bases[index] = kept
             else:
+                self._origins.pop(index, None)
                 del self.bases[index]
         self._drop_unneeded()
 
@@ -179,8 +192,27 @@ class Journal:
 
     def _drop_unneeded(self) -> None:
         needed = min(self._all_bases()).first if self.bases else math.inf
+        if self._origins and self.entries and self.entries[0][0].number < needed:
+            self._set_aside([*itertools.takewhile(lambda entry: entry[0].number < needed, self.entries)])
+        if not self._origins:
+            self._older = []
         while self.entries and self.entries[0][0].number < needed:
             self.entries.popleft()
+
+    def _set_aside(self, entries: list[tuple[Frame, float, int]]) -> None:
+        size = entries[-1][2] - entries[0][2] + _size_of(entries[0][0])
+        if (total := size + (self._older[-1][1] if self._older else 0)) > self.limit:
+            self._origins = {}
+        else:
+            self._older.append((msgpack.encode(_as_requests(entries)), total))
+
+
+def _size_of(request: Frame) -> int:
+    return sum(map(len, request.message)) + JOURNAL_ENTRY_BYTES
+
+
+def _as_requests(entries: Iterable[tuple[Frame, float, int]]) -> Requests:
+    return [(f.number, f.op, f.message[0], bytes(f.message[1]), seconds) for f, seconds, _ in entries]
 
 
 def _has_later_checkpoint(bases: Collection[Base]) -> bool:
@@ -192,7 +224,7 @@ class History(Struct, frozen=True):
     """A whole journal."""
 
     checkpoints: dict[int, tuple[int, bytes]]
-    requests: list[tuple[int, int, bytes, bytes, float]]  # number, op, tree, blob, and allowed seconds
+    requests: Requests
     digests: list[int | None]
 
 

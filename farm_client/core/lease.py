@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 from zlib import crc32
 
@@ -92,8 +93,8 @@ class Lease:
     @property
     def needs_procedure(self) -> bool:
         """Whether its oldest call has to wait for one."""
-        restores = self.state is LIVE and bool(self.calls and self.calls[0].saved)
-        return restores or self.state in (State.RECONNECTING, State.MOVING, State.REBUILDING)
+        has_no_request = self.state is LIVE and bool(self.calls) and not self.calls[0].op
+        return has_no_request or self.state in (State.RECONNECTING, State.MOVING, State.REBUILDING)
 
     def where(self, index: int | None = None) -> str:
         """Names the env at `index`, or all of ours, for a message."""
@@ -121,7 +122,7 @@ class Lease:
         call = self.calls[0]
         unsent: list[tuple[Stream, Frame]] = []
         if not call.number:
-            if call.saved:
+            if not call.op:
                 return unsent
             self._number = call.number = self._number + 1
         for stream in self.streams:
@@ -251,7 +252,9 @@ class Lease:
             self._overflow(oldest)
         if call.op == Op.SET:
             self._remember_attribute(call.message, results)
-        return [self._save(results, whole=not failed)] if call.op == Op.SNAPSHOT else results
+        return (
+            [self._save(results, whole=bool(results) and not failed)] if call.op == Op.SNAPSHOT else results
+        )
 
     def _renumber_following(self) -> None:
         if len(self.calls) > 1:
@@ -361,6 +364,11 @@ class Lease:
         self.attributes = {index: dict(values) for index, values in saved.attributes.items()}
         self._number = max(self._number, journal.last_number)
 
+    def start_over(self, journal: Journal) -> None:
+        """Forgets its past, for a restart."""
+        self.journal, self.used, self._unreported = journal, False, None
+        self.last_seen = self.last_seen and LastSeen()
+
     def build_as_copy(self) -> None:
         self.build = replace(self.build, copy=True)
 
@@ -397,10 +405,12 @@ class Lease:
 
     def move(self, call: Call) -> None:
         """Gives the call's suspended envs to the newest worker."""
-        suspended = call.suspended
-        self.journal.drop_snapshots(self._left_behind.keys() & suspended)
-        self._left_behind = {i: old for i, old in self._left_behind.items() if i not in suspended}
+        self.journal.drop_snapshots(self._left_behind.keys() & call.suspended)
+        self.hand_to_newest(call.suspended)
         call.moves = False
+
+    def hand_to_newest(self, indices: Collection[int]) -> None:
+        self._left_behind = {i: old for i, old in self._left_behind.items() if i not in indices}
 
     def emptied(self) -> list[Stream]:
         """The older streams that no env is left on."""

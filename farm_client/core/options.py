@@ -1,10 +1,12 @@
 """How a holder wants its envs treated."""
 
+import builtins
 import functools
 import hashlib
 import math
 import numbers
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +16,7 @@ from farm_client.protocol.messages import Surroundings, fields
 from farm_client.protocol.values import dumps
 
 OnCrash = Literal["raise", "truncate", "replay"]
+CrashOn = type[Exception] | str | Iterable[type[Exception] | str] | None
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Options:
     compress: Compress = "auto"
     journal_bytes: int = JOURNAL_BYTES
     forward_output: bool = False
+    crash_on: tuple[str, ...] = ()  # as `exception_names` gives them
     py_modules: tuple[str, ...] = ()  # absolute paths
     code: str | None = None  # the digest of their archive
     surroundings: Surroundings | None = None
@@ -55,7 +59,8 @@ class Options:
     def as_arguments(self) -> dict[str, Any]:
         """Those of `make` that lead to these options."""
         names = ("call_timeout", "acquire_timeout", "on_crash", "compress", "journal_bytes", "forward_output")
-        return {name: getattr(self, name) for name in names} | {"py_modules": list(self.py_modules)}
+        lists = {name: list(getattr(self, name)) for name in ("crash_on", "py_modules")}
+        return {name: getattr(self, name) for name in names} | lists
 
     def with_own_paths(self, text: str) -> str:
         """Puts the user's paths in place of those of the upload, as in a traceback."""
@@ -65,6 +70,23 @@ class Options:
         own = {re.split(r"[\\/]", path)[-1]: path for path in self.py_modules}
         in_quotes_or_bare = r"""(?:(?<=")/[^"\n]{0,500}?|(?<![\w/])/[^\s"']{0,500}?)"""
         return re.sub(rf"{in_quotes_or_bare}{folder}(\w+(?:\.py)?)", lambda at: own.get(at[1], at[0]), text)
+
+
+def exception_names(crash_on: CrashOn) -> tuple[str, ...]:
+    """Classes travel by name, so that the farm need not allow code, nor the trainer have the simulator."""
+
+    def name_of(kind: object) -> str:
+        if isinstance(kind, type) and issubclass(kind, Exception):
+            return f"{kind.__module__}.{kind.__qualname__}"
+        if isinstance(kind, str) and (re.fullmatch(r"\w+([.:][\w<>]+)+", kind) or hasattr(builtins, kind)):
+            return kind.replace(":", ".")
+        raise ValueError(
+            f"crash_on takes exception classes, or names like 'mujoco.FatalError', not {kind!r}."
+        )
+
+    several = isinstance(crash_on, Iterable) and not isinstance(crash_on, str)
+    kinds: Any = crash_on if several else () if crash_on is None else [crash_on]
+    return tuple(sorted(set(map(name_of, kinds))))
 
 
 def _is_finite(value: object) -> bool:

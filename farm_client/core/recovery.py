@@ -1,4 +1,4 @@
-"""The procedures that make a lease live again: after a broken stream, a crash, a restore or a move."""
+"""Procedures that make a lease live again: after a broken stream, a crash, a restore, a restart or a move."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from farm_client.core.lease import Lease
 from farm_client.core.states import Event, State
 from farm_client.core.stream import Crashed
 from farm_client.protocol.errors import FarmError, LeaseLost
-from farm_client.protocol.messages import RESETS, STEPS
+from farm_client.protocol.messages import RESETS, STEPS, Op
 from farm_client.protocol.text import printable
 
 log = logging.getLogger("farm_client")
@@ -27,7 +27,10 @@ def recover(lease: Lease, call: Call) -> Procedure[None]:
     """
     while lease.needs_procedure and call.results is None:
         with _outcomes(lease, call):
-            yield from (_restore if call.saved else _PROCEDURES[lease.state])(lease, call)
+            if call.saved or len(call.restarts) == lease.size:
+                yield from _replace_envs(lease, call)
+            else:
+                yield from _PROCEDURES[lease.state](lease, call)
 
 
 def hold_reservation(lease: Lease) -> Procedure[None]:
@@ -69,11 +72,14 @@ def _rebuild(lease: Lease, call: Call) -> Procedure[None]:
     lease.move(call)  # the newest worker is a new one, so suspended envs need no successor
 
 
-def _restore(lease: Lease, call: Call) -> Procedure[None]:
-    """If the farm refuses, the envs stay as they were. Once their worker is gone, a failure loses them."""
+def _replace_envs(lease: Lease, call: Call) -> Procedure[None]:
+    """For a restore or a restart.
+
+    If the farm refuses, the envs stay as they were. Once their worker is gone, a failure loses them.
+    """
     worker = lease.streams[0]
     try:
-        yield from bring_up(lease, call.saved)
+        yield from bring_up(lease, call.saved, restart=not call.saved)
     except LeaseLost:
         raise
     except FarmError as error:
@@ -81,10 +87,43 @@ def _restore(lease: Lease, call: Call) -> Procedure[None]:
             lease.disconnect()  # if the daemon did act and its answer was lost, reconnecting tells
         else:
             lease.journal.forget(range(lease.size))
-            error.add_remark("The env's earlier state is gone too. Restore again, or reset.")
+            verb = "Restore" if call.saved else "Restart"
+            error.add_remark(f"The env's earlier state is gone too. {verb} again, or reset.")
         return lease.fail(call, error)
-    call.note_restored()
-    return None
+    return call.note_done_by_procedure()
+
+
+def _restart_some(lease: Lease, call: Call) -> Procedure[None]:
+    """Those of a packed worker. They get a new one, and the others go on where they are."""
+    lease.fire(Event.SUSPENDED)
+    chosen, newest = sorted(call.restarts), lease.streams[0]
+    try:
+        new = lease.switch(*(yield from acquiring.replacement(lease, newest, "split", None)), overlap=True)
+        yield from workers.build(lease, vacant=True, anew=True)
+        lease.journal.forget(chosen)
+        each = {index: (lease.attributes.get(index, {}), None) for index in chosen}
+        yield from workers.ask(lease, new.timeout, Op.LOSE, each, "", False)
+    except LeaseLost:
+        raise
+    except (FarmError, Crashed) as error:
+        failure = error.to_error(lease.where()) if isinstance(error, Crashed) else error
+        failure.add_remark(
+            "The envs are as they were. A restart of some that are packed with others takes one more worker: "
+            "restart all of that worker's, or set envs_per_worker=1."
+        )
+        if lease.streams[0] is not newest:
+            yield from workers.let_go(lease, lease.streams[0])
+        lease.fail(call, failure)
+    else:
+        for old in lease.streams[1:]:
+            request = lease.request(Op.DROP, chosen)
+            if notes := (yield from workers.exchange(old, request, old.timeout))[1]:
+                lease.note(notes, request.number)
+        lease.hand_to_newest(chosen)
+        for old in lease.emptied():
+            yield from workers.let_go(lease, old)
+        call.note_done_by_procedure()
+    lease.fire(Event.MOVED)
 
 
 def _move(lease: Lease, call: Call) -> Procedure[None]:
@@ -177,6 +216,7 @@ def _culprit(lease: Lease, crashed: Crashed) -> int | None:
 
 
 _PROCEDURES: dict[State, Callable[[Lease, Call], Procedure[None]]] = {
+    State.LIVE: _restart_some,  # nothing else is left that a live lease needs a procedure for
     State.RECONNECTING: _reconnect,
     State.MOVING: _move,
     State.REBUILDING: _rebuild,

@@ -60,12 +60,13 @@ def set_up(lease: Lease) -> Procedure[None]:
         )
 
 
-def build(lease: Lease, *, vacant: bool) -> Procedure[Description]:
+def build(lease: Lease, *, vacant: bool, anew: bool = False) -> Procedure[Description]:
     yield from set_up(lease)
     stream = lease.streams[0]
     wanted = replace(
         lease.build, vacant=vacant, timeout=stream.start_timeout, journal_bytes=lease.journal.limit
     )
+    wanted = replace(wanted, anew=anew, crash_on=list(lease.options.crash_on))
     results = yield from ask(lease, stream.start_timeout * lease.size, Op.BUILD, fields(wanted))
     description = parse(next(iter(results), None), Description)
     yield from _keep_versions(lease, description)

@@ -52,6 +52,7 @@ class Op:
     ROLLOUT = 27
     PLAY = 29  # only in a journal: the steps of a ROLLOUT
     KEEP_SNAPSHOTS = 30
+    DROP = 31
 
 
 STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH, Op.ROLLOUT, Op.CONTINUE})
@@ -141,6 +142,8 @@ class Build(Struct, frozen=True):
     journal_bytes: int = JOURNAL_BYTES  # of the holder's journal
     versions: dict[str, str] = {}  # of the simulator, which every further build must have too
     copy: bool = False  # they are rebuilt from another env's history, and must not write where that one does
+    anew: bool = False  # no envs will do that --reuse has kept
+    crash_on: list[str] = []  # the dotted names of exceptions that end the worker
 
 
 class Description(Struct, frozen=True):

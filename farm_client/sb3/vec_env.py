@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode
 
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike, WithApi, WrapperLike
-from farm_client.core.options import JOURNAL_BYTES, OnCrash
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash
 from farm_client.farms.address import Addresses
 from farm_client.protocol import batches, names
 from farm_client.protocol.compression import Compress
@@ -152,6 +152,10 @@ class RemoteVecEnv(Copyable, VecEnv):
         """Runs `function(env, *args)` on the farm for each env. `each` adds one argument for each env."""
         return self._select(indices).apply(function, *args, each=each)
 
+    def restart(self, indices: VecEnvIndices = None) -> None:
+        """Closes the envs, and builds new ones in new processes. Call `reset` next."""
+        self._select(indices).restart()
+
     def logs(self) -> str:
         """Returns what the envs have printed, with the env's index before each line."""
         return self._envs.logs()
@@ -252,6 +256,7 @@ def make_vec_env(
     call_timeout: float | None = None,
     acquire_timeout: float = 60,
     on_crash: OnCrash = "raise",
+    crash_on: CrashOn = None,
     compress: Compress = "auto",
     journal_bytes: int = JOURNAL_BYTES,
     py_modules: PyModules = None,
@@ -290,6 +295,7 @@ def make_vec_env(
         call_timeout=call_timeout,
         acquire_timeout=acquire_timeout,
         on_crash=on_crash,
+        crash_on=crash_on,
         compress=compress,
         journal_bytes=journal_bytes,
         py_modules=py_modules,

@@ -219,7 +219,7 @@ class Driver:
         """Sends the lease's oldest call, unless it has been. False if the lease needs a review."""
         if lease.state is not LIVE or lease in self._recoveries:
             return False
-        usual, self._transferring = not lease.calls[0].saved, lease
+        usual, self._transferring = bool(lease.calls[0].op), lease
         for stream, request in lease.outgoing(now):
             try:
                 usual &= stream.connection.send(request.op, request.number, request.message)

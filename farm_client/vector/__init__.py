@@ -20,7 +20,7 @@ from farm_client.building import opening, recipes
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike
 from farm_client.core.calls import Call
-from farm_client.core.options import JOURNAL_BYTES, OnCrash, Options, positive
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash, Options, exception_names, positive
 from farm_client.farms import output
 from farm_client.farms.address import Addresses
 from farm_client.policy import Policy, check_rollout
@@ -222,6 +222,11 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         `each` has an item for each env, which is passed as one more argument. The farm needs `--allow-code`.
         """
         return tuple(self._everyone.apply(function, *args, each=each))
+
+    def restart(self) -> None:
+        """Closes the envs, and builds new ones in new processes. Reset them next."""
+        self._restart(())
+        self._everyone.restart()
 
     def logs(self) -> str:
         """Returns what the envs have printed, with the env's index before each line."""
@@ -455,6 +460,7 @@ def make_vec(
     call_timeout: float | None = None,
     acquire_timeout: float = 60,
     on_crash: OnCrash = "raise",
+    crash_on: CrashOn = None,
     compress: Compress = "auto",
     journal_bytes: int = JOURNAL_BYTES,
     py_modules: PyModules = None,
@@ -470,7 +476,10 @@ def make_vec(
 
     The other arguments are as for `make`. See docs/guide/vector.md.
     """
-    options = Options(call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output)
+    options = Options(
+        call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output,
+        exception_names(crash_on),
+    )  # fmt: skip
     mode = AutoresetMode(autoreset_mode)
     count = packing.count_envs("num_envs", num_envs, env, env_kwargs)
     batch_size = count if batch_size is None else positive("batch_size", batch_size)

@@ -74,6 +74,20 @@ class Selection:
         by_index = dict(zip(self.indices, values, strict=True))
         self._ask(Op.SET, lambda held: (name, [*map(by_index.get, held)], True))
 
+    def restart(self) -> None:
+        """Closes each env, and builds a new one in a new process. Reset them next. The others go on."""
+        leases = self._driver.leases
+        calls = [Call.restart(leases[number], chosen) for number, (_, chosen) in self._shares.items()]
+        self._complete(calls)
+
+    def _complete(self, calls: list[Call]) -> None:
+        if calls:
+            self._driver.submit(calls)
+            self._driver.wait(calls)
+        for call in calls:
+            if call.errors:
+                raise call.errors[0]
+
     def _call_one(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return Selection(self._driver, [index]).call(name, *args, **kwargs)[0]
 
@@ -84,12 +98,7 @@ class Selection:
             lease = self._driver.leases[number]
             message = encode((*arguments(range(first, first + lease.size)), chosen), "arguments")
             calls[first] = Call(lease, op, message, persistent=len(self._shares) > 1)
-        if every := list(calls.values()):
-            self._driver.submit(every)
-            self._driver.wait(every)
-        for call in every:
-            if call.errors:
-                raise call.errors[0]
+        self._complete(list(calls.values()))
         try:
             answers = {first + own: rest for first, call in calls.items() for own, *rest in call.results}
             return [answers[index] for index in self.indices]

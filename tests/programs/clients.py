@@ -17,6 +17,7 @@ ENVS = {
     "walk": ("Wander-v0", {}),
     "remembering": ("Wander-v0", {"remembers": True}),
     "wide": ("Wander-v0", {"width": 2000}),
+    "helped": ("Helped-v0", {}),
     "cartpole": ("CartPole-v1", {}),
 }
 

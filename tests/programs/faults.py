@@ -82,6 +82,16 @@ def kill(faults, site, which):
     yield _end_worker(faults, site.workers(), which, signal.SIGKILL)
 
 
+@fault(40, when=lambda setting: setting.env == "helped", which=(0, 1, 2))
+def kill_helper(faults, site, which):
+    helpers = []
+    for worker in _one(site.workers(), which):
+        faults.deaths.append(worker.lease)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            helpers = worker.process.children()
+    yield _signal(helpers, signal.SIGKILL)
+
+
 @fault(14, which=(0, 1, 2))
 @occupies("replies")
 def kill_unheard(faults, site, which):

@@ -1,6 +1,8 @@
 """What a trainer does. Each operation is given a `Pair`: a remote env and its twin. `on` says which one."""
 
+import contextlib
 import copy
+import math
 import pickle
 import time
 from collections import deque
@@ -150,6 +152,33 @@ def assign(pair, value):
 def learn(pair, seconds):
     """The trainer makes no call."""
     time.sleep(seconds)
+
+
+@operation(3)
+def restart(pair):
+    """A seeded reset leaves the twin as good as new."""
+    pair.insist(pair.remote.restart, after_crashes=True)
+    pair.reset(pair.setting.seed)
+
+
+@operation(3, when=vector, which=(0, 1, 4))
+def restart_one(pair, which):
+    mask = np.arange(pair.setting.envs) == which % pair.setting.envs
+    with contextlib.suppress(farm_client.FarmFull):  # it has too many workers that envs are leaving
+        pair.insist(pair.remote.select(np.flatnonzero(mask).tolist()).restart)
+    actual = pair.insist(lambda: pair.remote.reset(seed=1, mask=mask))
+    pair.compare(actual, pair.twin.reset(seed=1, options={"reset_mask": mask}))
+
+
+@operation(4, when=lambda setting: setting.copyable and setting.on_crash == "replay")
+def portable_snapshot(pair):
+    copies = {"restore", "fork", "resume"} & {line.name for line in pair.trainer.program.lines}
+    try:
+        snapshot = pair.insist(lambda: pair.remote.snapshot(portable=True))
+        pair.trainer.snapshots.append(pair.saved_as(snapshot, math.inf))
+    except farm_client.CannotSnapshot as error:
+        if not ("has no history" in str(error) and (pair.setting.journal or copies)):
+            raise
 
 
 @operation(8, when=copyable, keep=(None, 600))

@@ -8,7 +8,7 @@ from programs.language import Word
 CHOICES = {
     "client": ("single",) * 3 + ("asyncio",) * 3 + ("vector",) * 12 + ("sb3", "pettingzoo", "tools"),
     # A `Walk` that remembers shows its earlier episodes, and a wide one's observations are compressed.
-    "env": ("walk", "walk", "remembering", "remembering", "remembering", "wide", "cartpole", "cartpole"),
+    "env": ("walk",) * 2 + ("remembering",) * 3 + ("wide", "cartpole", "cartpole", "helped"),
     "farm": ("plain",) * 5 + ("recycling",) * 8 + ("tls", "fleet", "fleet"),
     "workers": (1, 1, 2),
     "envs_per_worker": (1, 2, 3, 8, 8),
@@ -51,7 +51,7 @@ class Setting:
     @property
     def copyable(self):
         """A snapshot stays on its box, so those who need one have no other farm to fail over to."""
-        return self.farm != "fleet"
+        return self.farm != "fleet" and self.env != "helped"
 
     def offers(self, method):
         return hasattr(CLIENTS[self.client], method)

@@ -1,5 +1,9 @@
 """What runs on the farm. Its arithmetic is elementwise, so that no result depends on the size of a batch."""
 
+import functools
+import os
+import subprocess
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -40,7 +44,23 @@ class Walk(gymnasium.Env):
         return observation
 
 
+class HelpedWalk(Walk):
+    """On a farm each result needs a word from the worker's helper process."""
+
+    def observe(self):
+        if "FARM_SLOT" in os.environ:
+            _helper().stdin.write(b".")
+            assert _helper().stdout.read(1)
+        return super().observe()
+
+
+@functools.cache
+def _helper():
+    return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+
 gymnasium.register("Wander-v0", Walk)
+gymnasium.register("Helped-v0", HelpedWalk)
 
 
 class Tools:

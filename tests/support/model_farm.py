@@ -278,7 +278,7 @@ class ModelFarm:
                     raise FarmUnavailable("The daemon is down.")
                 if snapshot and snapshot not in self.snapshots:
                     raise SnapshotLost("The snapshot is gone.")
-                if reason != "overlap":
+                if reason not in ("overlap", "split"):
                     self.held.clear()
                 self.forked_for[reason] += bool(snapshot)
                 return [self.grant(snapshot)]

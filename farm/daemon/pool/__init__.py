@@ -152,7 +152,7 @@ class Pool:
     def replace(
         self, lease: Lease, old: str, reason: str, now: float, snapshot: str | None = None
     ) -> Request:
-        """Gives the lease a worker in place of `old`. Its others stop too, unless the reason is "overlap"."""
+        """Gives the lease a worker in place of `old`. Its others stop too, unless envs stay on them."""
         queued = self.queue.recoveries.get(lease.id)
         request = queued or Request(
             "", lease.env, 1, lease.holder, [lease], lease.reserved, owner=lease.owner
@@ -163,10 +163,11 @@ class Pool:
             return request
         if self.draining and reason not in URGENT and not snapshot:
             raise FarmFull(_DRAINING)
-        if reason == "overlap":
+        if reason in ("overlap", "split"):
             self.queue.check_overlap(lease.owner)
             set_formers(lease, lease.workers)
-            for name in lease.formers:  # a copy may not have inherited the reason for the move
+            # A copy may not have inherited the reason for the move.
+            for name in lease.formers if reason == "overlap" else ():
                 self.workers.retire(name, now)
         else:
             for name in lease.workers:

@@ -14,7 +14,7 @@ from farm_client.protocol.errors import FarmError
 from farm_client.protocol.messages import Crash
 
 SHORT = 8  # this much of a lease's id may be shown
-URGENT = ("crash", "restore")  # reasons for a new worker with which the old one cannot go on
+URGENT = ("crash", "restore", "restart")  # reasons for a new worker with which the old one cannot go on
 START_UP_CHECK = "start-up check"  # the holder of the leases with which a daemon tries its flags
 
 

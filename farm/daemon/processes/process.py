@@ -126,7 +126,7 @@ def read_crash(folder: Path, env: str) -> Crash:
     try:
         status = status_block.open_block(str(folder))
         code, why = (folder / files.EXIT).read_text().split()
-        cause = _cause(int(code), why, status)
+        cause = _own_cause(folder) or _cause(int(code), why, status)
         index = status.index if status.deadline and status.index >= 0 else None
     except (OSError, ValueError):
         cause, why, index = "ended together with its keeper or its box", "", None
@@ -148,6 +148,12 @@ def kept_crash(folder: Path) -> Crash | None:
         return None
 
 
+def _own_cause(folder: Path) -> str:
+    with contextlib.suppress(OSError), open(folder / files.CAUSE, errors="replace") as file:
+        return file.read(_TAIL_BYTES)
+    return ""
+
+
 def _cause(code: int, why: str, status: status_block.Status) -> str:
     if why == "memory":
         figures = status.memory_used, status.memory_limit
@@ -158,14 +164,8 @@ def _cause(code: int, why: str, status: status_block.Status) -> str:
         return f"was killed at its deadline of {allowed:g} s" if allowed else "was killed for not answering"
     if code == 128 + signal.SIGTERM:
         return "was stopped by SIGTERM"
-    return describe_exit(code) + ", perhaps for lack of memory" * (code == -signal.SIGKILL and why == "died")
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
-    return f"was killed by {name} (signal {-code})"
+    unexplained = code == -signal.SIGKILL and why == "died"
+    return proc.describe_exit(code) + ", perhaps for lack of memory" * unexplained
 
 
 class Process:

@@ -23,7 +23,7 @@ from farm.daemon.processes.process import Child, Launcher, Process
 from farm.daemon.settings import Settings
 from farm.daemon.state_dir import StateDir, write_private
 from farm.worker.config import Assignment
-from farm.worker.process import command_line, control_socket, files, snapshot_files
+from farm.worker.process import command_line, control_socket, files, proc, snapshot_files
 from farm.worker.process.control_socket import Command
 
 FORK_ATTEMPTS = 6  # enough for a template to be found unfit, which ends the forking
@@ -186,7 +186,7 @@ class Template:
     def _note_exit(self, code: int) -> None:
         self.let_go()
         self._failed_starts = 0 if self.ready else self._failed_starts + 1
-        cause = process.describe_exit(code)
+        cause = proc.describe_exit(code)
         with contextlib.suppress(OSError):
             self.unfit = (self.folder / files.EXIT).read_text(errors="replace")
         if not self.unfit and self._failed_starts >= _MOST_FAILED_STARTS:

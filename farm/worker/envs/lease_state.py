@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+from gymnasium.error import ResetNeeded
 from msgspec.structs import replace
 
 from farm.worker.config import Config
 from farm.worker.envs.stand_ins import with_stand_ins
-from farm.worker.process import status_block
+from farm.worker.process import helpers, status_block
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm_client.protocol import limits
-from farm_client.protocol.errors import Failure
+from farm_client.protocol.errors import Failure, FarmError
 from farm_client.protocol.messages import Build, EnvWarning, Notes
 from farm_client.protocol.values import Opaque
 
@@ -40,6 +42,7 @@ class LeaseState:
         self.recycle_rule = rule
         self.autoreset = build.autoreset
         self.track = build.track
+        self._crash_on = build.crash_on
         self._checkpointed: set[int] = set()
         self.owns_globals = owns_globals
         # One env has the process, and so its global generators, to itself.
@@ -84,7 +87,15 @@ class LeaseState:
         return notes
 
     def fail(self, error: Exception, index: int | None) -> None:
-        self.note().failures.append(Failure.of(error, index))
+        """Raises `Fatal` if the env at `index` cannot go on after this error."""
+        failure = Failure.of(error, index)
+        if index is not None and not isinstance(error, FarmError | ResetNeeded):
+            if self.owns_globals:
+                helpers.OF_PROCESS.check(error)
+            if any(_is_of_class(error, name) for name in self._crash_on):
+                text = " ".join(failure.message.split())[:300]
+                raise helpers.Fatal(f"ended for {failure.type_name} ({text}), as crash_on asks") from error
+        self.note().failures.append(failure)
 
     def warn(self, text: str) -> None:
         """Once for each text."""
@@ -124,3 +135,12 @@ class LeaseState:
             f"{path} has the type {stand_in.type_name}, which cannot travel, so it arrives as a "
             "farm_client.Opaque with its repr."
         )
+
+
+def _is_of_class(error: Exception, name: str) -> bool:
+    """By where the class is defined, or by a module that offers it. Nothing is imported for a holder."""
+    module, _, last = name.rpartition(".")
+    offered = getattr(sys.modules.get(module or "builtins"), "__dict__", {}).get(last)
+    return any(
+        kind is offered or f"{kind.__module__}.{kind.__qualname__}" == name for kind in type(error).__mro__
+    )

@@ -11,6 +11,7 @@ READY = "ready"  # in the template's folder, once it forks
 BASES = "bases"  # a line "PID FOLDER" for each automatic snapshot of its lease, the oldest first
 RECORD = "record.json"  # in a snapshot's folder; its process keeps it open
 EXIT = "exit"  # "CODE WHY", written by the keeper once no descendant is left
+CAUSE = "cause"  # why the worker has ended itself, if it has
 
 # A FIFO that the keeper reads and the daemon writes. Each sees from it whether the other lives, so
 # nobody goes by a pid, which may have become a stranger's.

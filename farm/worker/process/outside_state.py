@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from farm.worker.process import places
+from farm.worker.process import helpers, places
 from farm.worker.process.shared_files import NO_STAMP, Stamps, undoing
 from farm_client.protocol.errors import CannotSnapshot
 
@@ -361,6 +361,7 @@ class Watch:
 
     def start(self, arguments: Sequence[Any], folder: str | None = None) -> None:
         """No `arguments` for a program in a terminal, which chooses them after its fork."""
+        helpers.OF_PROCESS.expect()
         if places.is_housekeeping():
             return
         self._has_started = True

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import signal
 
 # Indices into `stat`.
-PARENT, MINOR_FAULTS, MAJOR_FAULTS, RSS, EXIT_SIGNAL, ARG_START, ARG_END = 1, 7, 9, 21, 35, 45, 46
+PARENT, FLAGS, MINOR_FAULTS, MAJOR_FAULTS, RSS, EXIT_SIGNAL, ARG_START, ARG_END = 1, 6, 7, 9, 21, 35, 45, 46
 
 # Some kernels are built without these files.
 LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
@@ -64,6 +65,13 @@ def children(pid: int) -> list[int]:
     except (FileNotFoundError, ProcessLookupError):
         return []
     return [int(child) for thread in threads for child in read(f"{pid}/task/{thread}/children").split()]
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
+    return f"was killed by {name} (signal {-code})"
 
 
 def oom_score() -> int:

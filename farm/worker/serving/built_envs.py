@@ -18,7 +18,7 @@ from farm.worker.envs import building, event_loop, known_envs, user_modules, ver
 from farm.worker.envs.kinds.interface import Env, Simulator
 from farm.worker.envs.lease_state import LeaseState
 from farm.worker.envs.stand_ins import with_stand_ins
-from farm.worker.process import start_turns, status_block, token_files
+from farm.worker.process import helpers, start_turns, status_block, token_files
 from farm.worker.process.outside_state import Role
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
@@ -56,6 +56,8 @@ class BuiltEnvs:
         self._status, self._progress = status, progress
         self._recycle_rule = RecycleRule(self._config, status)
         self._simulators: list[Simulator] = []
+        self._dropped: set[int] = set()  # those of them that have been closed ahead of the others
+        self._were_used = False  # by an earlier lease
         self._recipes: list[bytes] = []  # of those, and of any that are still to be built
         self._warm = assignment.warm  # the env to build ahead of each lease
         self._tainted = False  # code that we don't know has run here
@@ -162,9 +164,11 @@ class BuiltEnvs:
         recipes = {data: self._with_id(data) for data in set(build.recipes)}
         if build.copy:
             self.snapshots.watch.become_rebuilt()
-        if (wanted := [recipes[data] for data in build.recipes]) != self._recipes:
+        wanted = [recipes[data] for data in build.recipes]
+        if wanted != self._recipes or (build.anew and self._were_used):
             self._close_kept()
             self._build(wanted, build.timeout)
+        self._were_used = True
         for simulator in self._simulators if build.vacant else ():
             videos.count_on(simulator.env)
             videos.keep_others(simulator.env, lambda: self.snapshots.envs.replaying)
@@ -187,6 +191,20 @@ class BuiltEnvs:
         first = parse(loads(wanted[0]), Recipe).env
         self._warm = first if first in config.envs else None
         self._status.phase = status_block.SERVING
+
+    def drop(self, group: EnvGroup, indices: list[int]) -> None:
+        """Closes envs that have been restarted in another worker."""
+        for env in group.present(indices):
+            env.vacate()
+            self._dropped.add(env.index)
+            self._status.index = env.index
+            self._progress.renew()
+            try:
+                env.env.close()
+            except Exception as error:
+                group.lease.warn(f"an env failed to close for its restart ({error!r}).")
+        if all(env.carryover.exact for env in group.present()):
+            self._status.due = 1  # the others lose nothing by following, so the lease needs only one worker
 
     def _forget_policies(self) -> None:
         self.rollouts = Rollouts(self.group) if isinstance(self.group, PackedGroup) else None
@@ -230,6 +248,7 @@ class BuiltEnvs:
             self._isolation.end_lease(self._config)
         is_copy = self._is_copy or self.snapshots.watch.role is not Role.ORIGINAL
         due = is_copy or (changed and self._isolation.owns_globals) or self._recycle_rule.is_due(0)
+        due = due or bool(self._dropped)
         if not (due or failed) and (self._config.reuse or not used):
             self.snapshots.envs.follow(None)
             return True, []
@@ -240,8 +259,11 @@ class BuiltEnvs:
     def close(self, timeout: float) -> list[Failure]:
         """Each env has `timeout` seconds."""
         simulators, self._simulators, self._recipes = self._simulators, [], []
+        dropped, self._dropped, self._were_used = self._dropped, set(), False
         failures = []
         for index, simulator in enumerate(simulators):
+            if index in dropped:
+                continue
             self._status.index = index
             status_block.set_deadline(self._status, timeout)
             self._progress.renew()
@@ -251,6 +273,7 @@ class BuiltEnvs:
                 traceback.print_exc()
                 failures.append(Failure.of(error, index))
         event_loop.cancel_tasks()
+        helpers.OF_PROCESS.forget()
         self.snapshots.envs.follow(None)
         self.snapshots.watch.forget()
         self._status.index = -1

@@ -7,7 +7,6 @@ changes an env, its number belongs in `CHANGES` too, so that a replay runs it ag
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, get_type_hints
@@ -93,8 +92,9 @@ def _describe(built: BuiltEnvs) -> list[Any]:
 
 
 def _snapshot(built: BuiltEnvs, keep: Seconds | None, key: str) -> list[Any]:
+    """With no key it takes none: the holder saves its history, as it is at this request."""
     group = _group_of(built)
-    return [(built.snapshots.take(group, keep, key), [env.index for env in group.present()])]
+    return [(built.snapshots.take(group, keep, key), [env.index for env in group.present()])] if key else []
 
 
 def _keep_snapshots(built: BuiltEnvs, ids: list[str]) -> list[Any]:
@@ -182,11 +182,13 @@ def _replay(
             for env in envs:
                 env.join_replay(starts[env.index] <= number)
             group.lease.progress.renew()
-            with contextlib.suppress(Exception):  # it raised the first time too, or the digests will differ
+            try:
                 read, run, _ = ON_GROUP[op]
                 result = run(group, read(Message(tree, blob)))
                 if op == Op.STEP_BATCH:
                     group.skip_reply(result)
+            except Exception as error:  # it raised the first time too, or the digests will differ
+                group.fail(error)
     for env in envs:
         env.join_replay(True)
     built.snapshots.after_replay(group)
@@ -198,6 +200,11 @@ def _lose(
 ) -> list[Any]:
     """`lost` has what `Member.lose` takes. With `used`, the holder had reset or called the envs."""
     group.each(lambda env: env.lose(*lost[env.index], cause, used), group.pick(lost))
+    return []
+
+
+def _drop(built: BuiltEnvs, indices: list[int]) -> list[Any]:
+    built.drop(_group_of(built), indices)
     return []
 
 
@@ -301,5 +308,6 @@ ON_WORKER: dict[int, Request] = {
     Op.RESUME: _request(_resume, _results),
     Op.REPLAY: _request(_replay, _results),
     Op.ROLLOUT: Request(_reader(RolloutRequest), _rollout, _as_it_is),
+    Op.DROP: _request(_drop, _results),
     Op.CONTINUE: _request(_continue, _as_it_is),
 }

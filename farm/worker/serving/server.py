@@ -14,7 +14,7 @@ import msgspec
 
 from farm.worker.config import Assignment
 from farm.worker.envs import user_modules
-from farm.worker.process import files, status_block
+from farm.worker.process import files, helpers, status_block
 from farm.worker.process.control_socket import Command
 from farm.worker.process.progress import Progress
 from farm.worker.process.snapshot_process import Copied
@@ -45,6 +45,7 @@ class Server:
         self._built = BuiltEnvs(
             folder, assignment, self._status, self._progress, self._snapshots, self._isolation
         )
+        self._helpers = helpers.OF_PROCESS if self._isolation.owns_globals else None
         self._farm_timeout = assignment.config.call_timeout
         self._set_up: str | None = None  # as in the hellos of the leases so far
         self._start(folder, control)
@@ -85,6 +86,10 @@ class Server:
                     raise TimeoutError
             except Copied as copied:
                 self._go_on_as_copy(*copied.birth)
+            except helpers.Fatal as fatal:
+                with contextlib.suppress(OSError):
+                    Path(self._folder, files.CAUSE).write_text(str(fatal), errors="replace")
+                raise
             except OSError:
                 self._hang_up()
             except FarmError as error:  # a frame that cannot be read, after which no other can
@@ -155,8 +160,10 @@ class Server:
         status.deadline = 0
         group = built.group
         notes = self._notes = group.lease.take_sent_notes() if group and group.lease.sent_notes else _NO_NOTES
-        if op in STEPS:
+        if is_step := op in STEPS:
             status.step_seconds += end - start
+        if self._helpers and (self._helpers.watching or not is_step):
+            self._helpers.look(thoroughly=not is_step)
         if schedule:
             size = sum(map(len, notes.entry[1] if notes.entry else message))
             schedule.count(end - start, size, hello.timeout, end)
