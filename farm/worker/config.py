@@ -82,3 +82,4 @@ class SnapshotLimit(Struct, frozen=True):
     remedy: str
     besides: int = 0  # counts as well
     of_all: bool = False  # every token's snapshots count, and not only its own
+    is_quota: bool = False

@@ -2,6 +2,8 @@
 
 import hashlib
 import sys
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -85,7 +87,13 @@ def fields(record: Struct) -> dict[str, Any]:
 
 def snapshot_id(lease: str, worker: str, key: str) -> str:
     """Of the one that SNAPSHOT takes. So a holder can close it even if the reply never comes."""
-    return f"s{lease[:8]}{hashlib.sha256(f'{worker} {key}'.encode()).hexdigest()[:40]}"
+    shared, own = (hashlib.sha256(text.encode()).hexdigest() for text in (key, f"{worker} {key}"))
+    return f"s{lease[:8]}{shared[:8]}{own[:32]}"
+
+
+def count_snapshots(ids: Iterable[str]) -> int:
+    """For a quota. A lease in mid-move has a few workers, whose snapshots for one key count as one."""
+    return sum(-(-count // 4) for count in Counter(one[:17] for one in ids).values())
 
 
 class Hello(Struct, frozen=True):

@@ -212,6 +212,22 @@ def test_forks_and_snapshots_count_towards_the_quota(team):
             farm_client.make_vec("Plain-v0", 4, ci.address, envs_per_worker=1)
 
 
+def test_a_vector_in_the_middle_of_a_move_is_copied_within_the_same_quota(serve):
+    box = serve("--recycle-resets", 2)
+    ci, limits = Team(box, "ci", "--max-workers", 2), [{"max_episode_steps": limit} for limit in (5, 40)]
+    options = {"env_kwargs": limits, "envs_per_worker": 2, "acquire_timeout": 10}
+    with farm_client.make_vec("Pendulum-v1", 2, ci.address, **options) as envs:
+        envs.reset(seed=0)
+        for _ in range(15):
+            envs.step([[0.0]] * 2)
+        with envs.snapshot() as snapshot:
+            assert len(copying.ids(snapshot._parts)) == 2
+            with pytest.raises(LimitExceeded, match="is 3, and the limit is 2"):
+                envs.snapshot()
+        with envs.fork()[0] as twin:
+            assert (twin.step([[1.0]] * 2)[0] == envs.step([[1.0]] * 2)[0]).all()
+
+
 def test_a_token_at_its_quota_is_still_replayed_from_snapshots(team):
     ci, options = team("ci", "--max-workers", 4), {"on_crash": "replay", "journal_bytes": 20_000}
 

@@ -18,6 +18,7 @@ from farm.daemon.pool.leases import Leases
 from farm.daemon.pool.records import START_UP_CHECK, Request, reaches, token_name
 from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmError, FarmFull
+from farm_client.protocol.messages import count_snapshots
 
 # Later requests may take as many workers as the farm has ahead of a request, and on a small farm this many.
 _LEAST_OVERTAKING = 8
@@ -244,11 +245,12 @@ class Queue:
         return request.count - self._left_of_quota(request.owner, held, request)
 
     def _left_of_quota(self, owner: str, held: Counter[str], request: Request | None) -> int:
-        snapshots = self.snapshots.get(owner, set()).difference(request.uncounted if request else ())
-        return self.quotas[owner] - held[owner] - len(snapshots)
+        snapshots = count_snapshots(self.snapshots.get(owner, set()))
+        uncounted = count_snapshots(self.snapshots.get(owner, set()) & request.uncounted) if request else 0
+        return self.quotas[owner] - held[owner] - snapshots + uncounted
 
     def _use_of_quota(self, owner: str, held: Counter[str]) -> str:
-        snapshots = len(self.snapshots.get(owner, ()))
+        snapshots = count_snapshots(self.snapshots.get(owner, ()))
         use = f"{_counted(held[owner], 'worker')} and {_counted(snapshots, 'snapshot')}"
         return f"the token {token_name(owner)} has a quota of {self.quotas[owner]}, and holds {use}"
 

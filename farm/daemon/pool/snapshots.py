@@ -90,7 +90,7 @@ class Snapshots(dict[str, Snapshot]):
             own = limits[owner] = []
             if quota is not None:
                 what = f"{_IN_QUOTA} {token_name(owner)}"
-                own.append(SnapshotLimit(what, quota, _MORE_QUOTA, besides=max(held[owner], 1)))
+                own.append(SnapshotLimit(what, quota, _MORE_QUOTA, max(held[owner], 1), is_quota=True))
             own.append(SnapshotLimit(_ON_FARM, most, _MORE_ON_FARM, of_all=True))
             if others := min(claimed - claims[owner], most - part):
                 what = f"{_ON_FARM}, with {others:,} that it keeps for other tokens,"

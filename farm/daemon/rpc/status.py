@@ -16,6 +16,7 @@ from farm.daemon.processes.supervisor import Supervisor
 from farm.daemon.rpc.view import View
 from farm.worker.process import status_block
 from farm_client.protocol import VERSION
+from farm_client.protocol.messages import count_snapshots
 
 # Each count's name here, and in the supervisor's totals.
 _TOTALS = {
@@ -52,7 +53,7 @@ def report(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]
             {
                 "name": token.name,
                 "workers": held[owner],
-                "snapshots": len(pool.snapshots.counted.get(owner, ())),
+                "snapshots": count_snapshots(pool.snapshots.counted.get(owner, ())),
                 "waiting": len(pool.queue.of(owner)),
                 "max_workers": token.max_workers,
             }

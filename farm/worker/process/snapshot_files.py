@@ -20,11 +20,12 @@ from farm.worker.config import SnapshotLimit
 from farm.worker.process import token_files
 from farm.worker.process.state_paths import StatePaths
 from farm_client.protocol import VERSION, limits
+from farm_client.protocol.messages import count_snapshots
 
 FOR_USER, FOR_REPLAY = "s", "r"
 ID = re.compile("[sr][0-9a-f]{48}")
 ENDED = "ended"
-_NAME_LENGTH = 17
+_NAME_LENGTH, _OLDEST_NAME_LENGTH = 25, 17  # an older farm's snapshots must be found, to be stopped
 _RECORD = "record.json"
 
 
@@ -53,7 +54,9 @@ def lease_of(name: str) -> str:
 
 def names(root: Path, prefix: str = "") -> list[str]:
     try:
-        return [name for name in os.listdir(root) if name.startswith(prefix) and len(name) == _NAME_LENGTH]
+        return [
+            name for name in os.listdir(root) if name.startswith(prefix) and len(name) >= _OLDEST_NAME_LENGTH
+        ]
     except OSError:
         return []
 
@@ -62,13 +65,13 @@ def check_room(state: StatePaths, owner: str) -> None:
     """For a user's snapshot whose folder exists already, so that two workers cannot both pass a limit."""
     every = msgspec.json.decode(state.snapshot_limits.read_bytes(), type=dict[str, list[SnapshotLimit]])
     taken = names(state.snapshots, FOR_USER)
-    own = len(taken)
+    own = taken
     if len(every) > 1:
-        own = sum(token_files.read_owner(state.snapshots / name) == owner for name in taken)
+        own = [name for name in taken if token_files.read_owner(state.snapshots / name) == owner]
         state.wake_daemon()  # which has to lower the others' limits
     for limit in every.get(owner, ()):
-        count = limit.besides + (len(taken) if limit.of_all else own)
-        limits.check(limit.what, count, limit.most, limit.remedy)
+        count = count_snapshots(own) if limit.is_quota else len(taken if limit.of_all else own)
+        limits.check(limit.what, limit.besides + count, limit.most, limit.remedy)
 
 
 def announce(folder: Path, snapshot_id: str, taken: float, expires: float | None) -> int:
@@ -112,7 +115,7 @@ def end_all(root: Path) -> None:
 
 
 def why_ended(folder: Path) -> str | None:
-    try:
-        return (folder.parent / ENDED / folder.name).read_text(errors="replace") or None
-    except OSError:
-        return None
+    for name in (folder.name, folder.name[:_OLDEST_NAME_LENGTH]):
+        with contextlib.suppress(OSError):
+            return (folder.parent / ENDED / name).read_text(errors="replace") or None
+    return None
