@@ -14,10 +14,14 @@ from contextlib import AbstractContextManager
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     import filelock
 
 FOLDER_VARIABLE = "FARM_LOCK_DIR"
 _POLL_SECONDS = 0.005
+
+_worker = threading.local()
 
 
 def exclusive(name: str, timeout: float | None = None) -> AbstractContextManager[None]:
@@ -37,7 +41,17 @@ class _Hold:
     def __init__(self, lock: filelock.BaseFileLock) -> None:
         self.lock = lock
         self.thread = threading.current_thread()
+        self.env = _running_env()
         self.depth = 0
+
+
+def follow_envs(running: Callable[[], int]) -> None:
+    """For a worker's thread. `running` gives the index of the env that it is in, or -1."""
+    _worker.running = running
+
+
+def _running_env() -> int:
+    return _worker.running() if hasattr(_worker, "running") else -1
 
 
 # By pid and name, since a forked child inherits its parent's entries and holds none of them.
@@ -54,6 +68,11 @@ class _Exclusive(AbstractContextManager[None]):
         hold = _holds.get(key)
         if hold is None or hold.thread is not threading.current_thread():
             hold = _holds[key] = _Hold(_acquire(self._name, self._timeout))
+        elif hold.env >= 0 and _running_env() not in (hold.env, -1):  # a wait for it would never end
+            raise RuntimeError(
+                f"{self._name!r} is held by another env of this worker. Release it within each call, or make "
+                "the vector with envs_per_worker=1."
+            )
         hold.depth += 1
 
     def __exit__(self, *exc_info: object) -> None:

@@ -66,6 +66,16 @@ def test_a_worker_times_out_on_it_and_its_holders_death_frees_it(reusing_box, na
             assert not is_free(name)
 
 
+def test_a_packed_env_cannot_enter_what_another_holds(reusing_box, name):
+    with farm_client.make_vec(partial(TakesTurns, name), 2, reusing_box.address, envs_per_worker=2) as envs:
+        envs.reset()
+        envs.step([0, 0])
+        for _ in range(2):
+            envs.select([0]).call("seize")
+        with pytest.raises(RuntimeError, match=r"held by another env of this worker.*envs_per_worker=1"):
+            envs.select([1]).call("seize")
+
+
 def test_it_is_reentrant_and_freed_by_the_outermost_exit_even_on_an_error(name):
     screen = farm.exclusive(name, timeout=0)
     with pytest.raises(KeyError), screen:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from farm import locks
 from farm.worker import permissions
 from farm.worker.config import Assignment, Config
 from farm.worker.envs import building, event_loop, known_envs, user_modules, versions, videos
@@ -305,6 +306,7 @@ class BuiltEnvs:
         status.phase, self._recipes = status_block.BUILDING, recipes
         self.snapshots.watch.before_building(b"".join(set(recipes)))
         changed_globals.undo()
+        locks.follow_envs(lambda: status.index)
         user_modules.before_importing()
         tell_holder = functools.partial(self._progress.renew, math.inf)
         with start_turns.turn_to_start(
