@@ -174,7 +174,13 @@ def resume(snapshot: Snapshot, address: Addresses = None, *, token: str | None =
 
     Any process may call it. The default address is the original's. See docs/guide/snapshots.md.
     """
-    return checked(snapshot)._copies(snapshot._reach(address, token), 1)[0]
+    env = checked(snapshot)._copies(snapshot._reach(address, token), 1)[0]
+    try:
+        env._resumed(snapshot._layers[-1].state)
+    except BaseException:
+        env.close()
+        raise
+    return env
 
 
 class Copyable:
@@ -270,6 +276,9 @@ class Copyable:
 
     def _rewind(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
+
+    def _resumed(self, state: dict[str, Any]) -> None:
+        """Takes up what belongs to the run, and so to no fork."""
 
     @classmethod
     def _copy_around(cls: type[C], inner: Any, state: dict[str, Any]) -> C:

@@ -57,6 +57,7 @@ class RemoteVecEnv(Copyable, VecEnv):
             {key: [] for key in "rlt"} for _ in range(envs.num_envs)
         ]
         self._writers: list[ResultsWriter] = []
+        self._log: tuple[str, int, Sequence[str]] | None = None
         self._in_step = False
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {key: value for key, value in envs.metadata.items() if key != "autoreset_mode"}
@@ -180,7 +181,13 @@ class RemoteVecEnv(Copyable, VecEnv):
     def _client_state(self) -> dict[str, Any]:
         pending = self._seeds, self._options, self.reset_infos
         seconds, human = time.time() - self._started, self._screen is not None
-        return {"pending": pending, "human": human, "seconds": seconds, "episodes": self._episodes}
+        return {
+            "pending": pending,
+            "human": human,
+            "seconds": seconds,
+            "episodes": self._episodes,
+            "log": self._log,
+        }
 
     def _rewind(self, state: dict[str, Any]) -> None:
         self._seeds, self._options, self.reset_infos = state["pending"]
@@ -193,11 +200,18 @@ class RemoteVecEnv(Copyable, VecEnv):
         envs._started -= state["seconds"]
         return envs
 
+    def _resumed(self, state: dict[str, Any]) -> None:
+        if log := state.get("log"):
+            folder, first, keywords = log
+            self._log_episodes(folder, first, keywords, override=False)
+
     def _log_episodes(self, folder: str, first: int, keywords: Sequence[str], override: bool) -> None:
+        self._log = folder, first, keywords
         header: dict[str, float | str] = {"t_start": self._started, "env_id": str(self._envs.spec_id)}
         for rank in range(first, first + self.num_envs):
             path = os.path.join(folder, str(rank))
-            self._writers.append(ResultsWriter(path, header, (*keywords,), override))
+            is_new = override or not os.path.exists(f"{path}.{Monitor.EXT}")  # it then gets a header
+            self._writers.append(ResultsWriter(path, header, (*keywords,), is_new))
 
     def _whole_history(self, method: str, index: int, count: int, result: Any) -> Any:
         """The `Monitor` of a new worker knows only the last `count` episodes. We saw the earlier ones."""

@@ -151,6 +151,25 @@ def test_monitor_files_are_written_at_the_trainer(sb3, remote, tmp_path):
         assert read(tmp_path / "ours" / name) == read(tmp_path / "theirs" / name) != []
 
 
+@pytest.mark.parametrize("moved", [False, True], ids=["the same folder", "another machine"])
+def test_a_resumed_run_goes_on_in_its_monitor_files_and_a_fork_does_not(sb3, remote, tmp_path, moved):
+    def play(envs):
+        return [info["episode"]["l"] for _ in range(60) for info in envs.step([0])[3] if "episode" in info]
+
+    envs = remote("CartPole-v1", 1, seed=0, monitor_dir=tmp_path / "logs")
+    envs.reset()
+    before = play(envs)
+    with envs.fork()[0] as twin:
+        play(twin)
+    with envs.snapshot(keep=60) as snapshot:
+        envs.close()
+        if moved:
+            (tmp_path / "logs").rename(tmp_path / "old")
+        with farm_client.resume(snapshot) as resumed:
+            after = play(resumed)
+    assert sb3.common.monitor.load_results(tmp_path / "logs").l.tolist() == before * (not moved) + after != []
+
+
 def test_seeds_and_options_apply_to_the_next_explicit_reset_only(pair):
     both = pair("Corridor-v0", 3)
     for options in ([{"start": 1}, {}, {"start": 3}], {"start": 2}):
