@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,7 +33,7 @@ from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import Closed, EnvCrashed, EnvError, FarmError
 from farm_client.protocol.messages import Op
 from farm_client.protocol.replies import encode_action
-from farm_client.protocol.spaces import CustomSpace, custom_spaces
+from farm_client.protocol.spaces import EXAMPLES, CustomSpace, custom_spaces
 from farm_client.protocol.values import Message, encode
 from farm_client.spec import remote_spec
 
@@ -46,6 +47,7 @@ class _Samples:
         self._lease = lease
         self._wanted: dict[int, Any] = {}  # by the space's number, the generator to draw with
         self._asked: dict[int, tuple[Any, Call]] = {}
+        self._extra = Counter[int]()  # samples beyond the first between two steps
         description = lease.description
         for number, space in enumerate(
             custom_spaces(description.observation_space, description.action_space)
@@ -68,6 +70,12 @@ class _Samples:
             if given:
                 raise FarmError(
                     f"This space takes no {min(given)} under asyncio. Sample it with `env.apply`."
+                )
+            self._extra[number] += (is_extra := self._wanted.get(number) is generator)
+            if is_extra and self._extra[number] > EXAMPLES:
+                raise FarmError(
+                    "Under asyncio a step fetches one sample of this space, and the spare ones are used up. "
+                    "Sample it once for each step, or with `env.apply`."
                 )
             self._wanted[number] = generator
             if call and call.done and call.results and then is generator:

@@ -23,6 +23,8 @@ _STANDARD = (
     spaces.Tuple, spaces.OneOf, spaces.Sequence, spaces.Graph,
 )  # fmt: skip
 
+EXAMPLES = 8  # samples that come with a custom space
+
 
 class CustomSpace(Space[Any]):
     """Stands in for a space whose class exists only on the farm.
@@ -155,7 +157,7 @@ def _fields(space: Any) -> tuple[Any, ...]:
 def _examples(space: Space[Any]) -> list[Any]:
     with contextlib.suppress(Exception):  # a custom space need not implement `sample`
         twin = copy.deepcopy(space)  # sampling the real one would advance its generator
-        samples = [twin.sample() for _ in range(8)]
+        samples = [twin.sample() for _ in range(EXAMPLES)]
         return [s for s in samples if isinstance(s, str | bytes | int | float | np.generic | np.ndarray)]
     return []
 

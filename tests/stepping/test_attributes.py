@@ -164,6 +164,10 @@ def test_under_asyncio_a_custom_space_draws_what_it_draws_locally_after_its_firs
             assert drawn == [twin.sample() for _ in drawn] and len(set(drawn)) == 30
             with pytest.raises(farm_client.FarmError, match="no mask"):
                 env.action_space.sample(mask=np.ones(3))
+            action, *_ = (env.action_space.sample() for _ in range(9))
+            with pytest.raises(farm_client.FarmError, match=r"used up.*once for each step"):
+                env.action_space.sample()
+            await env.step(action)
             action = env.action_space.sample()
             box.kill_worker(env)
             with pytest.raises(farm_client.EnvCrashed):
