@@ -19,7 +19,16 @@ import torch
 from farm_client.policies import onnx_graphs
 from farm_client.policies.models import DRAWS, WEIGHT
 from farm_client.policies.torch_mirror import Mirror, Unfit
-from farm_client.policies.torch_tape import Recorder, Tape, Tensors, Tracer, draws, on_cpu, own_generator
+from farm_client.policies.torch_tape import (
+    Given,
+    Recorder,
+    Tape,
+    Tensors,
+    Tracer,
+    draws,
+    on_cpu,
+    own_generator,
+)
 from farm_client.protocol.policies import (
     EXTRA,
     LEADING_OUTPUTS,
@@ -76,10 +85,14 @@ class Run:
 
 
 def record(
-    module: Any, signature: Signature, batches: Sequence[Tensors], expected: Tape | None = None
+    module: Any,
+    signature: Signature,
+    batches: Sequence[Tensors],
+    expected: Tape | None = None,
+    given: Given | None = None,
 ) -> Run:
     """Runs the module as it is now on each batch in turn. Raises `Changed` at an unexpected call."""
-    recorder, mirror, outputs = Recorder(expected), Mirror(), []
+    recorder, mirror, outputs = Recorder(expected, given), Mirror(), []
 
     def run(*arguments: Any) -> Any:
         with recorder:

@@ -44,6 +44,7 @@ class _Export:
     tape: Tape  # of `batch`, and then of one row of it
     batch: Tensors  # recent observations
     initial_state: Weights
+    module: Any  # only if the tape cannot be replayed
 
     def model(self, name: str, run: Run, names: dict[int, str]) -> Model:
         """`names` are those of the module's own tensors, by id."""
@@ -69,18 +70,21 @@ class _Export:
                 wanted = tensor.numpy().reshape(result.shape)  # `squeeze()` takes a lone row's axis too
                 if _near(result, tensor) or not _differing(result, wanted, 0).any():
                     continue
-                spreads = spreads or self._spreads(weights, batches)
+                spreads = spreads or self._spreads(weights, batches, outputs)
                 wrong = _differing(result, wanted, spreads[number][name].reshape(result.shape))
                 if wrong.any():
                     label = name.partition(".")[2] or name
                     raise Unfit(_DIFFERS.format(label, result[wrong][0], wanted[wrong][0]))
 
-    def _spreads(self, weights: list[Array], batches: list[Tensors]) -> list[dict[str, Array]]:
+    def _spreads(
+        self, weights: list[Array], batches: list[Tensors], outputs: list[Tensors]
+    ) -> list[dict[str, Array]]:
         """How far rounding alone moves each output: far at a near tie of `argmax`, or in log(1 - tanh²)."""
-        exact = self.tape.replay(batches, weights)
-        spreads = [{name: np.zeros(one.shape) for name, one in own.items()} for own in exact]
+        spreads = [{name: np.zeros(one.shape) for name, one in own.items()} for own in outputs]
+        exact = None
         for seed in range(_TRIALS):
-            with contextlib.suppress(RuntimeError, IndexError):  # a float was an index
+            with contextlib.suppress(RuntimeError, IndexError):  # a float was an index, or it uses vmap
+                exact = exact or self.tape.replay(batches, weights)
                 noisy = self.tape.replay(batches, weights, _ROUNDING, seed)
                 for spread, before, after in zip(spreads, exact, noisy, strict=True):
                     for name, own in spread.items():
@@ -88,7 +92,7 @@ class _Export:
         return spreads
 
     def _check(self, name: str, order: list[str], model: Model, rollout: Any, envs: list[int]) -> None:
-        """By the tape, since the module has gone on learning, or never had these weights."""
+        """With the model's weights, since the module has gone on learning, or never had them."""
         if not (rows := _telling_rows(rollout, envs, len(next(iter(self.batch.values()))))):
             return
         seen: dict[str, Array] = {}
@@ -104,10 +108,15 @@ class _Export:
             rows_with_nan = nan.reshape(len(nan), -1).any(1)
             for key, old in self.batch.items():
                 batch[key][rows_with_nan] = old[rows_with_nan]
-        if self.tape.replayable:
-            weights, batches = [model.weights[key] for key in order], _with_one_row(batch)
-            with _explained(name, "it fails on observations of this rollout"):
+        weights, batches = [model.weights[key] for key in order], _with_one_row(batch)
+        with _explained(name, "it fails on observations of this rollout"):
+            if self.tape.replayable:
                 self.compare(model, weights, batches, self.tape.replay(batches, weights))
+            else:  # the weights that the graph does not use are numbers that the module computes
+                given = {at: one for at, one in enumerate(weights) if f"{WEIGHT}{at}" in self.used}
+                with contextlib.suppress(Changed):  # it is another module by now, which its next use checks
+                    run = record(self.module, self.signature, batches, self.tape, given)
+                    self.compare(model, run.recorder.weights, batches, run.outputs)
         self.batch = batch
 
 
@@ -202,7 +211,9 @@ class TorchModel:
             )
         with _explained(None, "ONNX Runtime cannot load its graph"):
             _session(graph)
-        return _Export(graph, digest(graph), used, signature, run.recorder.tape, batch, initial), batches, run
+        tape = run.recorder.tape
+        kept = None if tape.replayable else module
+        return _Export(graph, digest(graph), used, signature, tape, batch, initial, kept), batches, run
 
     def _try_out(self) -> tuple[Signature, Tensors, Run]:
         """Runs the module on the example as a batch, or else as one observation."""

@@ -24,6 +24,7 @@ from farm_client.policies.torch_mirror import Unfit
 from farm_client.policies.torch_rewrites import REWRITES
 
 Tensors = dict[str, torch.Tensor]
+Given = dict[int, np.ndarray[Any, Any]]  # weights to use in place of the module's, by their number
 
 _ARITHMETIC = "add sub mul div truediv true_divide multiply divide subtract pow lt le gt ge"
 # In these, a tensor with no dimensions does what a Python number does.
@@ -175,8 +176,9 @@ class _Weights(TorchFunctionMode):
 class Recorder(_Weights):
     """The module gets copies of its weights. So it cannot change them, and no other thread changes these."""
 
-    def __init__(self, expected: Tape | None = None) -> None:
+    def __init__(self, expected: Tape | None = None, given: Given | None = None) -> None:
         super().__init__()
+        self._given = given or {}
         self.tape = Tape()
         self.weights: list[np.ndarray[Any, Any]] = []
         self.originals: list[torch.Tensor] = []  # of the weights
@@ -208,6 +210,8 @@ class Recorder(_Weights):
             return None
         own = on_cpu(value).clone()
         self._add("weight", (own.dtype, *own.shape))
+        if (given := self._given.get(len(self.weights))) is not None:
+            own = torch.from_numpy(given.copy())
         self.weights.append(own.numpy().copy())
         self.originals.append(value)
         return self._numbered(own)

@@ -16,23 +16,13 @@ from farm_client import Policy
 from policy_tools import actor_of, assert_close, batch_of, seeded
 
 torch = pytest.importorskip("torch")
+Module = pytest.importorskip("torch_tools").Module
 nn, F = torch.nn, torch.nn.functional
 pytestmark = pytest.mark.slow
 
 SEEN, PUSH = spaces.Box(-1, 1, (4,), np.float32), spaces.Box(-1, 1, (4,))
 X = batch_of(SEEN, 6)
 GAIN, NORM = 1.0, nn.BatchNorm1d(4)
-
-
-class Module(nn.Module):
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 @pytest.fixture(autouse=True)
@@ -272,6 +262,33 @@ def test_a_graph_that_leaves_its_module_on_one_observation_fails_every_kind_of_u
             ValueError, match=r"for value, its ONNX graph gives inf where the module gives 200"
         ):
             use()
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [lambda self, x: x * self.gain.item(), lambda self, x: torch.vmap(lambda row: row * self.gain)(x)],
+    ids=["item", "vmap"],
+)
+def test_item_and_vmap_are_checked_in_the_same_rollout_with_any_weights(make_vec, monkeypatch, scaled):
+    from farm_client.policies import torch_rewrites
+
+    def forward(self, x):
+        x = scaled(self, x)
+        return x.tanh(), torch.logaddexp(x, -x)[:, 0]
+
+    monkeypatch.delitem(torch_rewrites.REWRITES, "logaddexp")
+    envs, module = make_vec(Spike, 2), Module(forward, gain=nn.Parameter(torch.tensor(0.1)))
+    policy = Policy.from_torch(module, X)
+    envs.reset(seed=0)
+    envs.rollout([policy, policy.with_weights([0.2])], 20)
+    envs.reset(seed=0)
+    pending, large = envs.rollout_async(policy, 20), policy.with_weights([1.0])
+    nn.init.ones_(module.gain)
+    assert np.isfinite(pending.result().extras["value"]).all()
+    for one in (policy, large):
+        envs.reset(seed=0)
+        with pytest.raises(ValueError, match="for value, its ONNX graph gives inf"):
+            envs.rollout(one, 20)
 
 
 def test_rounding_that_the_module_itself_magnifies_is_no_error():

@@ -15,21 +15,11 @@ from harness import assert_same
 from policy_tools import actor_of, assert_close, batch_of, seeded
 
 torch = pytest.importorskip("torch")
+Module = pytest.importorskip("torch_tools").Module
 nn = torch.nn
 pytestmark = pytest.mark.slow
 
 SEEN, PUSH = spaces.Box(-1, 1, (5,), np.float64), spaces.Box(-1, 1, (2,))
-
-
-class Module(nn.Module):
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 class Agent(nn.Module):
