@@ -93,9 +93,11 @@ def _row(step, index):
     learns=(False, True),
     recurrent=(False, True),
     sampled=(False, True),
+    onnx=(False, False, True),
 )
-def rollouts(pair, count, length, in_flight, learns, recurrent, sampled):
-    policy, pending, transitions = twins.Policy(sampled, recurrent), deque(), length * pair.setting.envs
+def rollouts(pair, count, length, in_flight, learns, recurrent, sampled, onnx):
+    policy = (twins.OnnxPolicy if onnx else twins.Policy)(sampled, recurrent)
+    pending, transitions = deque(), length * pair.setting.envs
     with pair.stepping():
         for number in range(1, count + 1):
             policy.weights += pair.random.normal(size=2) * learns
@@ -199,11 +201,10 @@ def restore(pair, which):
 @operation(6, when=copyable, count=(1, 2))
 def fork(pair, count):
     # With no room at all it is refused at once, unless a full disk makes it a copy by history. That would
-    # wait for room, as does one with too little. Envs in the middle of a move take a second snapshot's room.
+    # wait for room, as does one with too little.
     trainer = pair.trainer
     is_refused = count == 1 and all(line.name != "fill_disk" for line in trainer.program.lines)
-    moving = trainer.setting.farm == "recycling" and trainer.setting.envs_per_worker > 1
-    if len(trainer.pairs) + count <= MOST_ENVS and (is_refused or trainer.has_room(count + moving)):
+    if len(trainer.pairs) + count <= MOST_ENVS and (is_refused or trainer.has_room(count)):
         with pair.unless_refused():
             since = len(pair.faults.deaths)
             for remote in pair.attempt(pair.remote.fork, count):

@@ -8,7 +8,17 @@ from programs.faults import FAULTS, LONG
 from programs.operations import OPERATIONS
 from programs.writing import read, series
 
-SLOW = ("freeze", "outage", "restart_daemon", "drain", "kill_template", "'sb3'", "'pettingzoo'", f"={LONG}")
+SLOW = (
+    "freeze",
+    "outage",
+    "restart_daemon",
+    "drain",
+    "kill_template",
+    "'sb3'",
+    "'pettingzoo'",
+    "onnx",
+    f"={LONG}",
+)
 
 
 def is_quick(program):

@@ -32,6 +32,38 @@ class Policy(farm_client.Policy):
         super().__init__(self.function, "categorical" if sampled else None, state=0.0 if recurrent else None)
 
 
+class OnnxPolicy(Policy):
+    """The farm gets `simulators.play` as a model, with the same operations in the same types."""
+
+    def __init__(self, sampled, recurrent):
+        from onnx import numpy_helper, parser
+
+        super().__init__(sampled, recurrent)
+        first = "double[n, 2]" if sampled else "int64[n]"
+        graph = f"""
+            <ir_version: 8, opset_import: ["": 17]>
+            play (double[n, width] x{", double[n] state_in" * recurrent})
+                => ({first} first, double[n] value{", double[n] state_out" * recurrent})
+            <int64 zero = {{0}}, int64 one = {{1}}, int64[1] last = {{1}}> {{
+                a = Gather<axis = 1>(x, zero)  b = Gather<axis = 1>(x, one)
+                v = Gather(weights, zero)  w = Gather(weights, one)
+                av = Mul(a, v)  bw = Mul(b, w)  sum = Add(av, bw)
+                {"kept = Mul(half, state_in)" * recurrent}
+                value = {"Add(sum, kept)" if recurrent else "Identity(sum)"}
+                state_out = Identity(value)  zeros = Sub(a, a)
+                column = Unsqueeze(zeros, last)  positive = Greater(value, zeros)
+                first = {"Add(column, logits)" if sampled else "Cast<to = 7>(positive)"}
+            }}
+        """
+        model = parser.parse_model(graph)
+        arrays = {"weights": self.weights, "half": np.array(0.5), "logits": simulators.LOGITS}
+        model.graph.initializer.extend(numpy_helper.from_array(one, name) for name, one in arrays.items())
+        self.model = farm_client.Policy.from_onnx(model.SerializeToString(), self.distribution)
+
+    def pack(self):
+        return self.model.with_weights({"weights": self.weights}).pack()
+
+
 class LocalEnv(gymnasium.Wrapper):
     """It also keeps what a worker keeps for the env's policy."""
 
