@@ -1,13 +1,14 @@
 """Turns what a user asks for into a recipe that a worker can build."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, registry
 
-from farm_client.pickling import PYTHON, pickled
+from farm_client.pickling import PYTHON, own_code, pickled
 from farm_client.protocol.messages import Recipe, WrapperRecipe, fields
 from farm_client.protocol.values import dumps, loads, travels
 
@@ -47,14 +48,18 @@ def write(env: EnvLike, wrappers: Iterable[WrapperLike], kwargs: Mapping[str, An
     data = {name: value for name, value in kwargs.items() if is_data(value)}
     code = {name: value for name, value in kwargs.items() if name not in data}
     factory = pickled(env, "factory") if callable(env) else None
+    readers = _code_of(env) if isinstance(env, str) else []
+    code_kwargs = pickled(code, "keyword arguments", beside=readers) if code or readers else None
+    if readers and code_kwargs == pickled({}, "keyword arguments"):  # no global has changed
+        code_kwargs = None
     steps = [_wrapper(wrapper) for wrapper in wrappers]
     recipe = Recipe(
         env=None if callable(env) else env,
         factory=factory,
         kwargs=data,
-        code_kwargs=pickled(code, "keyword arguments") if code else None,
+        code_kwargs=code_kwargs,
         wrappers=steps,
-        python=PYTHON if factory or code or any(step.code for step in steps) else None,
+        python=PYTHON if factory or code_kwargs or any(step.code for step in steps) else None,
         api=api,
     )
     return dumps(fields(recipe))
@@ -88,6 +93,19 @@ def _wrapper(wrapper: WrapperLike) -> WrapperRecipe:
     # Only the farm knows which packages it allows by name, so both forms go.
     step = step or WrapperRecipe()
     return WrapperRecipe(step.name, step.args, step.kwargs, pickled(wrapper, "wrapper"))
+
+
+def _code_of(id: str) -> list[Any]:
+    """For "module:ID", the user's env class or factory, or else the imported modules of its package."""
+    module, _, name = id.partition(":")
+    if not name or not own_code.own_module(package := module.partition(".")[0]):
+        return []
+    entry = getattr(registry.get(name), "entry_point", None)
+    if isinstance(entry, str):
+        module, _, name = entry.partition(":")
+        entry = getattr(sys.modules.get(module), name, None)
+    inside = (own_code.own_module(one) for one in list(sys.modules) if one.partition(".")[0] == package)
+    return [entry] if entry else [*filter(None, inside)]
 
 
 def _named(wrapper: WrapperLike) -> WrapperRecipe | None:

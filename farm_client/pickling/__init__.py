@@ -7,10 +7,12 @@ as the env. A second pickle may follow, with the values in those modules that th
 import dataclasses
 import functools
 import io
+import os
 import pickle
 import sys
 import threading
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
@@ -35,6 +37,9 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return caches.reduced(value, self.can_travel)[: 2 if self.is_trial else None]
         if type(value) is functools.cached_property:  # before Python 3.12 it holds a lock
             return type(value), (value.func,), {"attrname": value.attrname}
+        if type(value) is type(os.environ):  # by value it would bring every secret
+            self.names.add("environ")
+            return getattr, (os, "environ" if value is os.environ else "environb")
         if type(value) is types.CodeType:
             self.names.update(value.co_names, (text for text in value.co_consts if type(text) is str))
         is_function = type(value) is types.FunctionType
@@ -94,7 +99,13 @@ def _with_annotations(function: types.FunctionType) -> types.FunctionType:
     return twin
 
 
-def pickled(value: Any, what: str, *, again: bool = False) -> bytes:
+def _dumps(value: Any) -> bytes:
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def pickled(value: Any, what: str, *, again: bool = False, beside: Sequence[Any] = ()) -> bytes:
+    """`beside` is more that may read changed globals: classes, functions, or all the code of modules."""
     pickler = Pickler(file := io.BytesIO())
     try:
         pickler.dump(value)
@@ -102,7 +113,8 @@ def pickled(value: Any, what: str, *, again: bool = False) -> bytes:
         raise ValueError(
             f"The {what} cannot be pickled ({error}). Build what cannot travel inside the factory."
         ) from error
-    if changes := changed_globals.find(pickler.by_name, pickler.names, again=again):
+    names = pickler.names.union(*(vars(one) for one in beside if isinstance(one, types.ModuleType)))
+    if changes := changed_globals.find([*pickler.by_name, *beside], names, _dumps, again=again):
         pickle.dump(changes, file, pickle.HIGHEST_PROTOCOL)
     return file.getvalue()
 

@@ -51,6 +51,8 @@ class Brought:
     may_draw: bool = True
     may_draw_unseeded: bool = False
     torch_dtype: str | None = None  # the default one
+    torch_autocast: str | None = None  # its dtype, where it is on for the CPU
+    jax_settings: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, bytes | None] = field(default_factory=dict)  # digests of what it may read there
 
 
@@ -106,9 +108,8 @@ class _Pickler(pickling.Pickler):
             return self._ending(value)
         if kind is types.CodeType:
             self.codes.append(value)
-        elif value is os.environ or value is os.getenv:  # by value, the first would bring every secret
-            self.names.add(name := "environ" if value is os.environ else "getenv")
-            return getattr, (os, name)
+        elif value is os.getenv:
+            self.names.add("getenv")
         if (
             issubclass(kind, types.ModuleType)
             and value is (module := own_code.own_module(value.__name__))
@@ -197,6 +198,14 @@ class _Pickler(pickling.Pickler):
             brought.may_draw_unseeded = any(_UNSEEDED.intersection(code.co_names) for code in self.called())
         if packages - _NEVER_RANDOM and (torch := sys.modules.get("torch")):
             brought.torch_dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+            if (
+                torch.is_autocast_cpu_enabled()
+                if torch.__version__ < "2.4"
+                else torch.is_autocast_enabled("cpu")
+            ):
+                brought.torch_autocast = str(torch.autocast("cpu").fast_dtype).removeprefix("torch.")
+        if packages & {"jax", "jaxlib"} and "jax" in sys.modules:
+            brought.jax_settings = environment.jax_settings()
         for name, module in self._own.items():
             brought.namespaces.append(self.globals_ref.setdefault(id(vars(module)), {}))
             if file := vars(module).get("__file__"):

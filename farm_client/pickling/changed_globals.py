@@ -1,8 +1,9 @@
 """The globals and class attributes that the trainer has changed, for code that a farm imports by name.
 
 A value counts as changed if it differs from what its line in the source gives. Only lines that make plain
-data are evaluated, so a path, a process id or a device stays as the farm's own import has made it. So does
-what the env's code writes: that is the state of its process, and a local twin may have changed it here.
+data are evaluated. Any other value counts if the trainer's source writes to it, so a path, a process id or a
+device stays as the farm's own import has made it. So does what the env's code writes: that is the state of
+its process, and a local twin may have changed it here.
 """
 
 import argparse
@@ -15,24 +16,23 @@ import dis
 import enum
 import functools
 import importlib
+import inspect
 import io
 import math
 import pickle
 import sys
 import types
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from farm_client.pickling import own_code
+from farm_client.pickling import assignments, own_code
 
 Key = tuple[str, str]  # a module, and a global's name or "Class.attribute"
 Changes = dict[Key, bytes | None]  # None if it has been set back
 
-_MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
+_UNKNOWN = object()
 _NUMPY = "arange array asarray eye full linspace ones zeros inf pi float32 float64 int32 int64 uint8"
 _BUILTINS = "bool dict float frozenset int len list max min range set str tuple"
 _MAKERS = (argparse.Namespace, collections.OrderedDict, types.SimpleNamespace, math, argparse, types)
@@ -41,7 +41,7 @@ _sent: set[Key] = set()  # at the trainer
 _assigned: dict[Key, tuple[bytes, Any]] = {}  # on the farm: what was last sent, and the value before any was
 
 
-def find(by_name: Iterable[Any], names: set[str], *, again: bool) -> Changes:
+def find(by_name: Iterable[Any], names: set[str], dumps: Callable[[Any], bytes], *, again: bool) -> Changes:
     """Those that these functions, classes and modules may read. `names` are used by code beside them.
 
     `again` is for a worker that may have been sent changes before.
@@ -49,27 +49,33 @@ def find(by_name: Iterable[Any], names: set[str], *, again: bool) -> Changes:
     modules, used, written = _reach(by_name, names)
     changes: Changes = {}
     for module in sorted(modules, key=lambda module: module.__name__):
-        for path, first in _first_values(module, own_code.source_of(module)).items():
+        assigned = dict.fromkeys(assignments.in_module(module), _UNKNOWN)
+        for path, first in (assigned | _first_values(module, own_code.source_of(module))).items():
             key, name = (module.__name__, path), path.rpartition(".")[2]
             if name not in used or name in written:
                 continue
             try:
-                value = getattr(*_place(key))
+                value = inspect.getattr_static(*_place(key))
             except AttributeError:  # such as a pydantic field's default
                 continue
-            if hasattr(type(value), "__get__") or isinstance(first, np.random.Generator):
-                continue  # a slot, or what any draw changes
+            if hasattr(type(value), "__get__") and type(value) is not types.FunctionType:
+                continue  # a slot or a property
+            if isinstance(first, np.random.Generator):
+                continue  # any draw changes it
+            if first is _UNKNOWN and isinstance(value, type | types.ModuleType):
+                continue  # it only leads to what is written
             try:
-                if _bytes(value) != _bytes(first):
-                    changes[key] = _bytes(value)
+                data = _bytes(value, dumps)
+                if first is _UNKNOWN or data != _bytes(first, dumps):
+                    changes[key] = data
                     _sent.add(key)
                 elif again and key in _sent:
                     changes[key] = None
             except Exception as error:
-                text = (
-                    f"{'.'.join(key)} cannot be pickled ({error}), so the farm has the value from its import."
-                )
-                warnings.warn(text, stacklevel=2)
+                raise ValueError(
+                    f"Your program changes {'.'.join(key)}, which the code for the farm reads, and it cannot "
+                    f"be pickled ({error}). Set it inside the factory or the env instead."
+                ) from error
     return changes
 
 
@@ -97,7 +103,7 @@ def _place(key: Key) -> tuple[Any, str]:
     return functools.reduce(getattr, classes, sys.modules[key[0]]), name
 
 
-def _bytes(value: Any) -> bytes:
+def _bytes(value: Any, dumps: Callable[[Any], bytes]) -> bytes:
     """The same for equal data, whichever of its strings are one object."""
     with contextlib.suppress(Exception):
         pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
@@ -106,8 +112,7 @@ def _bytes(value: Any) -> bytes:
             pickler.dump(value)
             if b"__main__" not in file.getvalue():
                 return file.getvalue()
-    data: bytes = cloudpickle.dumps(value)
-    return data
+    return dumps(value)
 
 
 def _reach(roots: Iterable[Any], names: set[str]) -> tuple[set[types.ModuleType], set[str], set[str]]:
@@ -134,7 +139,12 @@ def _reach(roots: Iterable[Any], names: set[str]) -> tuple[set[types.ModuleType]
             for name in used & vars(module).keys():
                 if (key := (module.__name__, name)) not in seen:
                     seen.add(key)
-                    waiting.append(vars(module)[name])
+                    value = vars(module)[name]
+                    is_nested = type(value) is types.FunctionType and "<locals>" in value.__qualname__
+                    if is_nested and name in assignments.in_module(module):
+                        used.update(value.__code__.co_names)  # the function around it is the trainer's
+                    else:
+                        waiting.append(value)
     return modules, used, written
 
 
@@ -166,7 +176,7 @@ def _written_by(node: ast.AST) -> Iterator[str]:
     while isinstance(owner, ast.Subscript):
         owner = owner.value
     name = getattr(owner, "id", None) or getattr(owner, "attr", "")
-    if stores or getattr(node, "attr", None) in _MUTATORS:
+    if stores or getattr(node, "attr", None) in assignments.MUTATORS:
         yield name
     if stores and isinstance(node, ast.Attribute) and name != "self":
         yield node.attr

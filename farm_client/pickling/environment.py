@@ -1,12 +1,18 @@
-"""The environment variables that a policy may read. They may be secrets, so only digests of them travel."""
+"""The environment variables and library settings that a policy may read.
+
+The variables may be secrets, so only digests of them travel.
+"""
 
 import hashlib
+import importlib
 import os
 import pickletools
 from collections.abc import Sequence
 from types import CodeType
+from typing import Any
 
 READERS = {"environ", "getenv"}
+_JAX_SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
 
 
 def digests(pickled: bytes, codes: Sequence[CodeType], called: Sequence[CodeType]) -> dict[str, bytes | None]:
@@ -28,3 +34,9 @@ def digest(name: str) -> bytes | None:
     """So short that it tells two values apart, and cannot confirm a guess at a long one."""
     value = os.environ.get(name)
     return None if value is None else hashlib.sha256(os.fsencode(f"{name}={value}")).digest()[:4]
+
+
+def jax_settings() -> dict[str, Any]:
+    """Those that change its results on a CPU, whether code or a variable has set them."""
+    values = importlib.import_module("jax").config.values
+    return {name: values[name] for name in _JAX_SETTINGS if name in values}

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import sys
 import threading
 from collections import deque
 from functools import partial
@@ -16,7 +17,7 @@ from gymnasium import spaces
 import farm_client
 import own_code_tools
 from farm.worker.config import Config
-from farm.worker.policies import PolicyStore
+from farm.worker.policies import PolicyError, PolicyStore
 from farm_client import Policy
 from harness import assert_same, sync
 from policy_tools import actor_of, seeded
@@ -211,6 +212,39 @@ def test_a_function_has_the_trainers_default_dtype_and_the_env_its_own(make_vec)
     assert envs.apply(lambda env: str(torch.get_default_dtype()))[0] == "torch.float32"
 
 
+@slow
+def test_a_function_runs_under_the_trainers_autocast(make_vec):
+    torch = pytest.importorskip("torch")
+
+    def product():
+        return (torch.full((1, 1), 0.1) @ torch.ones(1, 1)).item()
+
+    envs, exact = make_vec("Pendulum-v1", 1), product()
+    envs.reset(seed=0)
+    with torch.autocast("cpu"):
+        assert envs.rollout(reporting(product), 1).extras["value"].item() == product() != exact
+    assert envs.rollout(reporting(product), 1).extras["value"].item() == exact
+
+
+def test_a_function_is_refused_where_jax_is_set_otherwise(project, monkeypatch):
+    """With a stand-in, since JAX is large. The real one has the same `config.values`."""
+    source = (
+        "import types\nconfig = types.SimpleNamespace(values={'jax_enable_x64': True})\ndef tanh(x): return x"
+    )
+    project.write({"site-packages/jax.py": source})
+    monkeypatch.syspath_prepend(project.folder / "site-packages")
+    monkeypatch.delitem(sys.modules, "jax", raising=False)
+    jax = project.load("jax")
+    policy, other = Policy(lambda seen: jax.tanh(seen)), Policy(lambda seen: seen)
+    actor_of(policy, REAL, REAL)
+    for one in (policy, other):
+        monkeypatch.setattr(one, "pack", lambda packed=one.pack(): packed)  # noqa: B008
+    jax.config.values["jax_enable_x64"] = False
+    actor_of(other, REAL, REAL)
+    with pytest.raises(PolicyError, match=r"jax_enable_x64 is True at the trainer.*JAX_ENABLE_X64=True"):
+        actor_of(policy, REAL, REAL)
+
+
 steps_done, session = 0, None
 
 
@@ -219,6 +253,18 @@ def remembering():
     calls, phase, turns, counter, ticks = 0, 0, 0, [0], itertools.count()
     frames, average, previous = deque(maxlen=4), None, None
     normaliser = gymnasium.wrappers.utils.RunningMeanStd(shape=(3,))
+
+    counts, visits, nested = np.zeros(1 << 18), dict.fromkeys(range(2000), 0), [[0] * 100 for _ in range(100)]
+    boxes, mixed = np.zeros(1, object), [*range(2000), lambda: None, 0]
+
+    def counting(table, key):
+        def function(seen):
+            table[key] += 1
+
+        return function
+
+    def in_depth(seen):
+        nested[-1][-1] += 1
 
     def by_global(seen):
         global steps_done
@@ -257,11 +303,13 @@ def remembering():
         def __call__(self, seen):
             type(self).made += 1
 
+    large = (counts, -1), (visits, 1999), (boxes, 0), (mixed, -1)
     return {
         "steps_done": by_global, "calls": by_cell, "phase": periodic, "turns": seldom, "counter": by_item,
         "average": smoothing, "previous": differencing, "epsilon": Agent().act, "made": Agent(),
         "ticks": lambda seen: next(ticks) * seen[:, :1], "frames": lambda seen: frames.append(seen),
-        "normaliser": lambda seen: normaliser.update(seen),
+        "normaliser": lambda seen: normaliser.update(seen), "nested": in_depth,
+        **{f"table(?#{n})": counting(table, key) for n, (table, key) in enumerate(large)},
     }  # fmt: skip
 
 
@@ -299,6 +347,18 @@ def test_lazy_values_caches_buffers_and_generators_are_no_state(make_vec):
         return np.concatenate([one.actions for one in each])
 
     assert_same(play([40]), play([1, 19, 20]))
+
+
+def test_a_large_cache_and_a_large_buffer_are_no_state(make_vec):
+    envs, memo, buffer = make_vec("Pendulum-v1", 1), dict.fromkeys(range(10, 2000)), np.zeros((1 << 18, 1))
+
+    def function(seen):
+        buffer[:1] = memo.setdefault(float(seen[0, 2]), float(seen[0, 2]))
+        return buffer[:1]
+
+    envs.reset(seed=0)
+    rollout = envs.rollout(Policy(function), 32)
+    assert_same(rollout.actions, rollout.observations[..., 2:])
 
 
 def test_a_buffer_and_a_cache_are_no_state_beside_any_noise(make_vec):

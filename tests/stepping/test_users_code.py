@@ -3,9 +3,11 @@
 import array
 import dataclasses
 import importlib.util
+import os
 import pickle
 import sys
 from collections import namedtuple
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -92,6 +94,99 @@ def test_factories_and_applied_functions_see_what_the_trainer_has_changed(addres
         env.apply(maze.set_level, 7)
         assert env.apply(maze.level) == env.call("rules")[0] == 7
         assert env.call("process") == (True, 1, True, True)
+
+
+LOADED = {
+    "quiz/__init__.py": "import gymnasium\ngymnasium.register('Quiz-v0', 'quiz.env:Quiz')",
+    "quiz/config.py": """
+        import json, os
+        ROUNDS, PID, device = 1, os.getpid(), str(os.getpid())
+        LEVEL = int(os.environ.get("QUIZ_LEVEL", 1))
+        RULES, PRIZES, HINTS, TIMES = (json.loads('{"n": 1}') for _ in range(4))
+        def score():
+            return 1
+        def slow_down():
+            TIMES["n"] = 6
+        def unrelated():
+            device = {}
+            device["n"] = 1
+    """,
+    "quiz/env.py": """
+        import os, sims
+        from . import config
+
+        class Quiz(sims.Walk):
+            size = int(os.environ.get("QUIZ_SIZE", 1))
+
+            def facts(self):
+                tables = config.RULES, config.PRIZES, config.HINTS, config.TIMES
+                is_here = config.PID == int(config.device) == os.getpid()
+                return config.LEVEL, *(one["n"] for one in tables), self.size, config.score(), is_here
+
+            def rounds(self):
+                return config.ROUNDS
+    """,
+    "coach.py": """
+        import quiz.config as settings
+        from quiz.env import Quiz
+
+        def tune(args):
+            from quiz.config import PRIZES
+            settings.LEVEL, settings.RULES["n"] = 2, 3
+            args.device = args.config.device = settings.PID
+            PRIZES.update(n=4)
+            hints = settings.HINTS
+            hints["n"] = 5
+            settings.slow_down()
+            setattr(Quiz, "size", 7)
+            settings.score = lambda: 8
+    """,
+}
+
+
+def test_a_global_that_was_loaded_has_the_value_that_the_trainer_gave_it(address, project):
+    coach = project.load("coach", LOADED | {"quiz/__init__.py": ""})
+    coach.tune(SimpleNamespace(config=SimpleNamespace()))
+    with farm_client.make(coach.Quiz, address, py_modules=[project.folder / "quiz"]) as env:
+        assert env.call("facts") == coach.Quiz().facts() == (2, 3, 4, 5, 6, 7, 8, True)
+
+
+def test_a_notebooks_cells_count_as_the_trainers_code(project, monkeypatch):
+    quiz = project.load("quiz.env", LOADED | {"quiz/__init__.py": ""})
+    cells = ["from quiz import config as c", "?c", "c.RULES['n'] = 'from a cell'"]
+    monkeypatch.setattr(sys.modules["__main__"], "In", cells, raising=False)
+    exec(f"{cells[0]}\n{cells[2]}", {})
+    assert b"from a cell" in pickling.pickled(quiz.Quiz, "factory")
+
+
+@pytest.mark.parametrize("imported", ["quiz.config", "quiz.env"])
+def test_an_id_that_names_its_module_brings_changed_globals(address, project, monkeypatch, imported):
+    monkeypatch.setattr(gymnasium, "register", lambda *_: None)  # nothing stays in this process's registry
+    project.load(imported, LOADED)
+    sys.modules["quiz.config"].ROUNDS = 3
+    with farm_client.make("quiz:Quiz-v0", address, py_modules=[project.folder / "quiz"]) as env:
+        assert env.call("rounds") == 3
+
+
+def test_a_changed_global_that_cannot_travel_is_refused(project):
+    maze = project.load("maze.env", GAME)
+    maze.config.LEVEL = (level for level in range(3))
+    with pytest.raises(ValueError, match=r"maze\.config\.LEVEL.*cannot be pickled.*inside the factory"):
+        pickling.pickled(maze.build, "factory")
+
+
+def test_the_trainers_environment_never_travels_with_its_code(make_vec, project, monkeypatch):
+    envs, maze, environ, raw = (
+        make_vec("CartPole-v1", 1),
+        project.load("maze.env", GAME),
+        os.environ,
+        os.environb,
+    )
+    monkeypatch.setenv("TRAINERS_KEY", "a secret")
+    maze.config.LEVEL = {"variables": environ}
+    for code in (lambda: environ["HOME"], lambda: raw[b"HOME"], environ.get, maze.build):
+        assert b"a secret" not in pickling.pickled(code, "factory")
+    assert envs.apply(lambda env: "FARM_SLOT" in environ and "TRAINERS_KEY" not in environ) == (True,)
 
 
 def test_an_edit_of_a_file_is_not_taken_for_a_change_by_the_trainer(project):

@@ -34,7 +34,7 @@ def build_simulator(config: Config, recipe: Recipe) -> Simulator:
     kwargs = dict(recipe.kwargs)
     if recipe.code_kwargs is not None:
         kwargs |= permissions.unpickle(
-            config, recipe.code_kwargs, recipe.python, "kwargs that are not plain data"
+            config, recipe.code_kwargs, recipe.python, "kwargs that are not plain data, or changed globals"
         )
     wrappers = [kind.wrapper(config, one, recipe.python) for one in recipe.wrappers]
     simulator = kind.build(source, kwargs, wrappers)

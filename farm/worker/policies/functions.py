@@ -41,6 +41,8 @@ class FunctionRunner:
             function = _with_modules(function, brought.modules)
         if brought.torch_dtype and owns_globals and (torch := sys.modules.get("torch")):
             function = _with_default_dtype(function, torch, getattr(torch, brought.torch_dtype))
+        if brought.torch_autocast and (torch := sys.modules.get("torch")):
+            function = torch.autocast("cpu", getattr(torch, brought.torch_autocast))(function)
         self._function, self._distribution, self._space = function, distribution, actions
         self._state_is_tuple = isinstance(state, tuple)
         self._nested_actions = batches.form(actions) is None
@@ -107,6 +109,12 @@ def _check_environment(brought: Brought) -> None:
             raise ValueError(
                 f"it reads the environment variable {name}, which does not have the trainer's value here. "
                 "Read it into a variable outside the function, or unset it at the trainer to use the farm's."
+            )
+    for name, value in brought.jax_settings.items():  # switching one here would change an env that uses JAX
+        if (here := environment.jax_settings().get(name, value)) != value:
+            raise ValueError(
+                f"{name} is {value} at the trainer and {here} here. "
+                f"Start the farm with {name.upper()}={value}."
             )
 
 

@@ -11,9 +11,12 @@ import argparse
 import collections
 import contextlib
 import functools
+import io
 import itertools
+import pickle
 import sys
 import types
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,7 +38,10 @@ _CALLABLES = {
     classmethod: ("__func__",),
     property: ("fget",),
 }
-_MOST_VALUES, _MOST_ITEMS, _MOST_BYTES = 5000, 1000, 1 << 20  # in all, of a container, and of an array
+_CONTAINERS = (list, tuple, dict, set, collections.deque)
+_DATA = (*_CONTAINERS, np.ndarray, np.generic, np.dtype)
+# Past these a checksum stands for a value, which is quicker: in all, of a container, and of an array.
+_MOST_VALUES, _MOST_ITEMS, _MOST_BYTES = 5000, 1000, 1 << 20
 _SCOPE = "\0"  # in a path, before the name of a variable. A message shows what follows the last
 
 
@@ -120,15 +126,15 @@ def _values_in(roots: dict[str, Any]) -> tuple[Values, list[Any]]:
     values: Values = {}
     generators, seen, waiting = [], dict[int, Any](), list(roots.items())
     tensor = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
-    for path, value in itertools.islice(waiting, _MOST_VALUES):
+    for path, value in waiting:
         kind = type(value)
         if kind in _PLAIN:
             values[path] = value
         elif issubclass(kind, (np.ndarray, np.generic, tensor)):
             with contextlib.suppress(Exception):  # a tensor that numpy cannot read
                 array = np.asarray(value.detach() if hasattr(kind, "detach") else value)
-                if array.nbytes <= _MOST_BYTES and not array.dtype.hasobject:
-                    values[path] = array.copy()
+                is_small = array.nbytes <= _MOST_BYTES and not array.dtype.hasobject
+                values[path] = array.copy() if is_small else _checksum(array)
         elif value is not None and id(value) not in seen:
             seen[id(value)] = value
             if is_generator(kind):
@@ -137,10 +143,36 @@ def _values_in(roots: dict[str, Any]) -> tuple[Values, list[Any]]:
             with contextlib.suppress(Exception):  # the user's classes may raise anything
                 if issubclass(kind, (list, dict, set, collections.deque)):
                     values[path] = (len(value),)
-                waiting += [
-                    (path + step, part) for step, part in itertools.islice(_parts(value), _MOST_ITEMS)
-                ]
+                if issubclass(kind, _CONTAINERS) and (
+                    len(value) > _MOST_ITEMS or len(waiting) > _MOST_VALUES
+                ):
+                    with contextlib.suppress(Exception):  # what holds more than data is entered
+                        values[f"{path}[...]"] = _checksum(value)
+                        continue
+                waiting += [(path + step, part) for step, part in _parts(value)]
     return values, generators
+
+
+class _DataPickler(pickle.Pickler):
+    """Other objects' pickles may differ for equal values, or hide a generator."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_code = isinstance(value, type | types.BuiltinFunctionType | types.FunctionType)
+        if not (is_importable(value) if is_code else isinstance(value, _DATA)):
+            raise TypeError(type(value))
+        return NotImplemented
+
+
+def _checksum(value: Any) -> Any:
+    """As an array, since what it stands for may be a cache or a buffer."""
+    if isinstance(value, dict):
+        value = dict(value)  # a defaultdict's function may have no pickle
+    buffers: list[pickle.PickleBuffer] = []
+    _DataPickler(file := io.BytesIO(), 5, buffer_callback=buffers.append).dump(value)
+    checksum = zlib.crc32(file.getbuffer())
+    for buffer in buffers:
+        checksum = zlib.crc32(buffer.raw(), checksum)
+    return np.frombuffer(checksum.to_bytes(4, "little"), np.uint8)
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
