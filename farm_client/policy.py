@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +15,7 @@ from msgspec.structs import replace
 from farm_client.building import recipes
 from farm_client.pickling import PYTHON, by_value
 from farm_client.policies.models import Model, as_array
-from farm_client.protocol.policies import LEADING_OUTPUTS, Distribution, PolicyRecipe, digest
+from farm_client.protocol.policies import LEADING_OUTPUTS, MASKABLE, Distribution, PolicyRecipe, digest
 from farm_client.protocol.values import dumps
 from farm_client.support.extras import needed
 
@@ -25,16 +27,18 @@ class Policy:
     """A policy that runs on the farm, next to the envs. Pass it to `rollout`, `evaluate` or `collect`.
 
     `function(observations)` takes a batch, and needs a farm started with `--allow-code`. `distribution` says
-    what the policy's first output is: actions (None), logits ("categorical"), or a mean and the log of a
-    standard deviation ("normal").
+    what the policy's first output is: actions (None), logits ("categorical"), action values ("greedy"), or a
+    mean and the log of a standard deviation ("normal", "clipped_normal" or "squashed_normal").
 
     For a recurrent policy, `state` is one env's initial state: an array or a tuple of arrays. The policy then
     takes the batch's state as a second argument, and returns the next state last. See docs/guide/policies.md.
 
     Attributes:
-        distribution: None, "categorical" or "normal", as given.
+        distribution: What its first output is, as given.
         name: The policy's name in error messages. By default it is the name of the function, class or file.
     """
+
+    _options: Mapping[str, Any] = {}  # fields of its recipe
 
     def __init__(
         self,
@@ -99,7 +103,36 @@ class Policy:
         if isinstance(source := self._source, tuple):
             raise TypeError(f"The policy {self.name!r} is a function, which has no weights to replace.")
         model = source.current(named=True).with_weights(weights)
-        return self._of(model, self.distribution, name or self.name)
+        return self._of(model, self.distribution, name or self.name)._with(**self._options)
+
+    def with_mask(self, key: str = "action_mask") -> Policy:
+        """Returns this policy, limited to the actions that `info[key]` of each env's latest step allows.
+
+        It needs the distribution "categorical" or "greedy". A rollout has the masks in `extras[key]`.
+        """
+        if self.distribution not in MASKABLE:
+            raise ValueError(f'A mask needs "categorical" or "greedy" as the distribution of {self!r}.')
+        if not isinstance(key, str):
+            raise TypeError(f"key must be the name of the mask in the info, not a {_kind(key)}.")
+        return self._with(mask=key)
+
+    def with_epsilon(self, epsilon: float) -> Policy:
+        """Returns this policy, but with probability `epsilon` an env takes a uniformly random action."""
+        return self._with(epsilon=_share("epsilon", epsilon))
+
+    def with_noise(self, std: Any, *, mean: Any = 0.0, theta: float = 1.0) -> Policy:
+        """Returns this policy with noise added to its actions, which are then clipped to their bounds.
+
+        The noise is 0 before an episode, and each step adds `theta * (mean - noise) + std * N(0, 1)` to it.
+        So it is Gaussian by default, and Ornstein-Uhlenbeck noise for a `theta` below 1. `std` and `mean` are
+        numbers, or arrays in the shape of an action.
+        """
+        stds, means = as_array(std).ravel(), as_array(mean).ravel()
+        if not all(one.dtype.kind in "iuf" and np.isfinite(one).all() for one in (stds, means)):
+            raise ValueError(f"std and mean must be finite numbers, not {std!r} and {mean!r}.")
+        if (stds < 0).any():
+            raise ValueError(f"std must be 0 or more, not {std!r}.")
+        return self._with(noise=(tuple(map(float, stds)), tuple(map(float, means)), _share("theta", theta)))
 
     def pack(self, deterministic: bool = False) -> tuple[PolicyRecipe, dict[str, bytes]]:
         """Internal. The policy as it is now: its recipe, and the parts that the recipe names."""
@@ -107,7 +140,7 @@ class Policy:
             model = self._source.current()
             weights = dumps(model.feed() | model.initial_state)
             recipe = PolicyRecipe(self.name, "onnx", model.digest, key := digest(weights), self.distribution)
-            recipe = replace(recipe, deterministic=deterministic)
+            recipe = replace(recipe, deterministic=deterministic, **self._options)
             packed = Packed((recipe, {model.digest: model.graph, key: weights}))
             packed.model = model
             return packed
@@ -119,7 +152,7 @@ class Policy:
                 "a lock or the envs."
             ) from error
         recipe = PolicyRecipe(self.name, "function", digest(code), None, self.distribution, PYTHON)
-        return replace(recipe, deterministic=deterministic), {recipe.model: code}
+        return replace(recipe, deterministic=deterministic, **self._options), {recipe.model: code}
 
     def __repr__(self) -> str:
         return f"Policy({self.name!r}, distribution={self.distribution!r})"
@@ -128,6 +161,12 @@ class Policy:
     def _of(cls, model: Model | TorchModel, distribution: Distribution, name: str) -> Policy:
         policy = cls.__new__(cls)
         policy._describe(model, distribution, name)
+        return policy
+
+    def _with(self, **options: Any) -> Policy:
+        """It shares the function or module, and so follows its training."""
+        policy = copy.copy(self)
+        policy._options = {**self._options, **options}
         return policy
 
     def _describe(
@@ -154,8 +193,14 @@ def check_rollout(policies: Sequence[Any], rollout: Any) -> None:
 
 def _checked(distribution: Distribution) -> Distribution:
     if not isinstance(distribution, str | None) or distribution not in LEADING_OUTPUTS:
-        raise ValueError(f'distribution must be None, "categorical" or "normal", not {distribution!r}.')
+        raise ValueError(f"distribution must be one of {list(LEADING_OUTPUTS)}, not {distribution!r}.")
     return distribution
+
+
+def _share(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return float(value)
 
 
 def _initial(state: Any) -> Any:

@@ -8,14 +8,20 @@ import msgspec
 from msgspec import Struct
 
 Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
-Distribution = Literal["categorical", "normal"] | None
+Distribution = Literal["categorical", "greedy", "normal", "clipped_normal", "squashed_normal"] | None
 
 # What a policy returns first. Anything after that is a further output.
 LEADING_OUTPUTS: dict[Distribution, tuple[str, ...]] = {
     None: ("actions",),
     "categorical": ("logits",),
+    "greedy": ("values",),
     "normal": ("mean", "log_std"),
+    "clipped_normal": ("mean", "log_std"),
+    "squashed_normal": ("mean", "log_std"),
 }
+MASKABLE = ("categorical", "greedy")  # their output has a number for each action, and -inf rules it out
+_Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+_Finite = tuple[Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)], ...]
 
 # Prefixes of the names in an ONNX model. The first two are optional: they keep a user's names apart
 # from each other and from the exporter's.
@@ -30,7 +36,10 @@ class PolicyRecipe(Struct, frozen=True):
     weights: Digest | None = None  # arrays for that model's inputs, by name
     distribution: Distribution = None
     python: str | None = None  # the minor version that made the pickle
-    deterministic: bool = False  # the action is the distribution's mode
+    deterministic: bool = False  # the action is the distribution's mode, with no epsilon or noise
+    mask: str | None = None  # the key of an action mask in the info
+    epsilon: _Share | None = None  # the probability of a uniform action
+    noise: tuple[_Finite, _Finite, _Share] | None = None  # its std and mean, flattened, and its theta
 
     @property
     def digests(self) -> tuple[str, ...]:

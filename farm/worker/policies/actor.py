@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from farm.worker.policies.distributions import Sampler, numbers, shaped
+from farm.worker.policies.exploration import read_masks
 from farm.worker.policies.hidden_state import StateCheck
 from farm.worker.policies.policy_state import Array, Memory, Noise
 
@@ -45,8 +46,11 @@ class Actor:
         sampler: Sampler,
         noise: Noise | None = None,
         check: StateCheck | None = None,
+        *,
+        mask: str | None = None,
     ) -> None:
-        self.name, self.draws = name, sampler.draws
+        self.name, self.mask, self.added_extras = name, mask, sampler.extras
+        self._mask_size = 0 if mask is None else np.size(sampler.anything()[0])
         self._runner, self._sampler, self._noise = runner, sampler, noise
         self._state_forms = _forms(runner.initial_state)
         self._extra_shapes: dict[str, tuple[int, ...]] | None = None
@@ -65,14 +69,22 @@ class Actor:
                 raise self._raised(error) from error
             self._refuse_state(self._check)
 
-    def act(self, observations: Any, memories: Sequence[Memory]) -> tuple[Any, dict[str, Array] | None]:
+    def act(
+        self, observations: Any, memories: Sequence[Memory], infos: Sequence[Any] = ()
+    ) -> tuple[Any, dict[str, Array] | None]:
         """Actions and extras, with a row for each memory. If it raises, no memory has changed."""
-        return self.carry_out(self.propose(observations, memories), memories)
+        return self.carry_out(self.propose(observations, memories, infos), memories)
 
-    def propose(self, observations: Any, memories: Sequence[Memory]) -> Proposal:
+    def propose(self, observations: Any, memories: Sequence[Memory], infos: Sequence[Any]) -> Proposal:
+        """Only an actor with a `mask` reads the infos."""
         leading, further, next_state = self._run(observations, memories)
         count = len(memories)
         try:
+            if self.mask is not None:
+                if self.mask in further:
+                    raise ValueError(f"{self.mask} is the name of its mask. Rename that output.")
+                masks = further[self.mask] = read_masks(infos, self.mask, self._mask_size)
+                leading = [np.where(masks, shaped(leading[0], masks.shape, "logits"), -np.inf)]
             parameters = self._sampler.check(leading, count)
             extras = self._checked_extras(further, count)
             return Proposal(parameters, extras, self._checked_state(next_state, count))
@@ -87,6 +99,8 @@ class Actor:
             mended = {
                 name: np.nan_to_num(one, posinf=np.inf, neginf=-np.inf) for name, one in further.items()
             }
+            if self.mask is not None:
+                mended[self.mask] = np.ones((1, self._mask_size), np.bool_)
             extras = self._checked_extras(mended, 1)
         return Proposal(self._sampler.check(self._sampler.anything(), 1), extras, [])
 
@@ -94,10 +108,10 @@ class Actor:
         self, proposal: Proposal, memories: Sequence[Memory]
     ) -> tuple[Any, dict[str, Array] | None]:
         parameters, extras, next_state = proposal
-        actions, log_probs = self._sampler.sample(parameters, memories)
-        if log_probs is not None and extras is not None:
-            extras["log_prob"] = log_probs
-        elif log_probs is None and self._noise:
+        actions, added = self._sampler.sample(parameters, memories)
+        if added and extras is not None:
+            extras |= added
+        elif not added and self._noise:
             for memory in memories:  # so that the next call has other seeds
                 memory.generator.bit_generator.random_raw()
         if next_state:
@@ -155,10 +169,10 @@ class Actor:
         ]
 
     def _checked_extras(self, further: dict[str, Any], count: int) -> dict[str, Array]:
-        if "log_prob" in further and self._sampler.draws:
-            raise ValueError("log_prob is the name of what the farm computes. Rename that output.")
         extras, shapes = {}, {}
         for name, value in further.items():
+            if name in self.added_extras:
+                raise ValueError(f"{name} is the name of what the farm computes. Rename that output.")
             array = numbers(value, name)
             if array.shape[:1] != (count,):
                 raise ValueError(

@@ -19,20 +19,23 @@ from gymnasium import spaces
 
 from farm.worker.policies.policy_state import Array, Memory
 from farm_client.protocol import batches
-from farm_client.protocol.policies import Distribution
+from farm_client.protocol.policies import MASKABLE, Distribution
 from farm_client.protocol.values import copy_of, with_arrays
 
 _LOG_STD_BOUND = 80.0  # a little further, the samples would overflow float32
 
+Extras = dict[str, Array]
+Shapes = dict[str, tuple[int, ...]]
+
 
 class Sampler(Protocol):
-    draws: bool
+    extras: Shapes  # of one env's row in each array that `sample` gives beside the actions
 
     def check(self, outputs: list[Any], count: int) -> Any:
         """The parameters for `sample`."""
 
-    def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, Array | None]:
-        """The actions, and their log-probabilities."""
+    def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, Extras]:
+        """The actions, and such extras as their log-probabilities."""
 
     def mode(self, parameters: Any) -> Any:
         """The likeliest actions."""
@@ -44,13 +47,22 @@ class Sampler(Protocol):
 def sampler(distribution: Distribution, space: spaces.Space[Any]) -> Sampler:
     if distribution is None:
         return _Given(space)
-    if distribution == "categorical" and isinstance(space, spaces.Discrete):
-        return _Categorical(int(space.n), int(space.start), space.dtype)
-    if distribution == "categorical" and isinstance(space, spaces.MultiDiscrete):
-        return _MultiCategorical(space)
-    if distribution == "normal" and isinstance(space, spaces.Box) and space.dtype.kind == "f":
-        return _Normal(space)
-    needs = "a Box of floats" if distribution == "normal" else "Discrete or MultiDiscrete"
+    if distribution in MASKABLE:
+        needs = "Discrete, MultiDiscrete or MultiBinary"
+        if isinstance(space, spaces.MultiBinary):
+            space = spaces.MultiDiscrete(np.full(space.shape, 2), np.int8)
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            choices: Sampler = (
+                _Categorical(int(space.n), int(space.start), space.dtype)
+                if isinstance(space, spaces.Discrete)
+                else _MultiCategorical(space)
+            )
+            return Deterministic(choices) if distribution == "greedy" else choices
+    else:
+        squashed = distribution == "squashed_normal"
+        needs = "a bounded Box of floats" if squashed else "a Box of floats"
+        if isinstance(space, spaces.Box) and space.dtype.kind == "f" and (space.is_bounded() or not squashed):
+            return (_Squashed if squashed else _Normal if distribution == "normal" else _Clipped)(space)
     raise ValueError(f"a {distribution} distribution needs {needs} as the action space, not {space}.")
 
 
@@ -76,29 +88,27 @@ def _check_finite(array: Array, what: str) -> None:
 class Deterministic:
     """Takes a distribution's mode in place of a sample."""
 
-    draws = False
-
     def __init__(self, inner: Sampler) -> None:
+        self.extras: Shapes = {}
         self.check, self.mode, self.anything = inner.check, inner.mode, inner.anything
 
-    def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, None]:
-        return self.mode(parameters), None
+    def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, Extras]:
+        return self.mode(parameters), {}
 
 
 class _Given:
     """The output is the action."""
 
-    draws = False
-
     def __init__(self, space: spaces.Space[Any]) -> None:
+        self.extras: Shapes = {}
         self._space = space
 
     def check(self, outputs: list[Any], count: int) -> Any:
         given = outputs[0] if type(outputs[0]) is np.ndarray else with_arrays(outputs[0])
         return _fitted(self._space, batches.checked(self._space, given, count), "actions")
 
-    def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, None]:
-        return parameters, None
+    def sample(self, parameters: Any, memories: Sequence[Memory]) -> tuple[Any, Extras]:
+        return parameters, {}
 
     def mode(self, parameters: Any) -> Any:
         return parameters
@@ -133,7 +143,7 @@ def _fitted(space: Any, batch: Any, path: str) -> Any:
     return actions
 
 
-class _Noise:
+class Draws:
     """Draws a row from each env's generator, into an array that the next draw overwrites."""
 
     def __init__(self, method: Callable[..., Any], shape: tuple[int, ...]) -> None:
@@ -151,11 +161,10 @@ class _Noise:
 
 
 class _Categorical:
-    draws = True
-
     def __init__(self, size: int, start: int, dtype: Any) -> None:
+        self.extras: Shapes = {"log_prob": ()}
         self.size, self._start, self._dtype = size, start, dtype
-        self._noise = _Noise(np.random.Generator.standard_exponential, (size,))
+        self._noise = Draws(np.random.Generator.standard_exponential, (size,))
 
     def check(self, outputs: list[Any], count: int) -> tuple[Array, Array]:
         logits = shaped(outputs[0], (count, self.size), "logits").astype(np.float64)
@@ -165,13 +174,13 @@ class _Categorical:
         _check_finite(log_totals, "logits")
         return logits, log_totals
 
-    def sample(self, parameters: tuple[Array, Array], memories: Sequence[Memory]) -> tuple[Array, Array]:
+    def sample(self, parameters: tuple[Array, Array], memories: Sequence[Memory]) -> tuple[Array, Extras]:
         logits, log_totals = parameters
         # The Gumbel-max trick: minus the log of an exponential variate is a Gumbel variate.
         chosen = (logits - np.log(self._noise.draw(memories))).argmax(1)
         log_probs = logits.take(np.arange(0, logits.size, self.size) + chosen) - log_totals
         actions = chosen + self._start if self._start else chosen
-        return actions.astype(self._dtype, copy=False), log_probs.astype(np.float32)
+        return actions.astype(self._dtype, copy=False), {"log_prob": log_probs.astype(np.float32)}
 
     def mode(self, parameters: tuple[Array, Array]) -> Any:
         return (parameters[0].argmax(1) + self._start).astype(self._dtype)
@@ -183,9 +192,8 @@ class _Categorical:
 class _MultiCategorical:
     """The logits of a MultiDiscrete's choices lie side by side."""
 
-    draws = True
-
     def __init__(self, space: spaces.MultiDiscrete) -> None:
+        self.extras: Shapes = {"log_prob": ()}
         sizes, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
         self._choices = [_Categorical(*pair, space.dtype) for pair in zip(sizes, starts, strict=True)]
         self._ends, self._shape = list(itertools.accumulate(sizes)), space.shape
@@ -197,12 +205,13 @@ class _MultiCategorical:
             for choice, end in zip(self._choices, self._ends, strict=True)
         ]
 
-    def sample(self, parameters: list[Any], memories: Sequence[Memory]) -> tuple[Array, Array]:
+    def sample(self, parameters: list[Any], memories: Sequence[Memory]) -> tuple[Array, Extras]:
         samples = [
             choice.sample(own, memories) for choice, own in zip(self._choices, parameters, strict=True)
         ]
-        actions, log_probs = zip(*samples, strict=True)
-        return np.array(actions).T.copy().reshape(-1, *self._shape), functools.reduce(np.add, log_probs)
+        actions, extras = zip(*samples, strict=True)
+        log_probs = functools.reduce(np.add, [one["log_prob"] for one in extras])
+        return np.array(actions).T.copy().reshape(-1, *self._shape), {"log_prob": log_probs}
 
     def mode(self, parameters: list[Any]) -> Array:
         modes = [choice.mode(own) for choice, own in zip(self._choices, parameters, strict=True)]
@@ -215,11 +224,10 @@ class _MultiCategorical:
 class _Normal:
     """Independent in each dimension. Samples are not clipped, so that `log_prob` is theirs."""
 
-    draws = True
-
     def __init__(self, space: spaces.Box) -> None:
-        self._shape, self._dtype = space.shape, space.dtype
-        self._noise = _Noise(np.random.Generator.standard_normal, space.shape)
+        self.extras: Shapes = {"log_prob": ()}
+        self._shape, self._dtype, self._low, self._high = space.shape, space.dtype, space.low, space.high
+        self._noise = Draws(np.random.Generator.standard_normal, space.shape)
         self._axes = tuple(range(1, 1 + len(space.shape)))
         self._last_log_std: Any = None
 
@@ -234,17 +242,20 @@ class _Normal:
 
     def sample(
         self, parameters: tuple[Array, Array, Array], memories: Sequence[Memory]
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Extras]:
         mean, std, log_peaks = parameters
         noise = self._noise.draw(memories)
         log_probs = log_peaks - 0.5 * np.add.reduce(noise * noise, self._axes)
-        return (std * noise + mean.astype(np.float64)).astype(self._dtype), log_probs.astype(np.float32)
+        return self._finish(std * noise + mean.astype(np.float64), log_probs)
 
     def mode(self, parameters: tuple[Array, Array, Array]) -> Array:
-        return parameters[0].astype(self._dtype)
+        return self._finish(parameters[0].astype(np.float64), parameters[2])[0]
 
     def anything(self) -> list[Any]:
         return [np.zeros((1, *self._shape)), np.zeros(())]
+
+    def _finish(self, samples: Array, log_probs: Array) -> tuple[Array, Extras]:
+        return samples.astype(self._dtype), {"log_prob": log_probs.astype(np.float32)}
 
     def _spread_of(self, given: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """The standard deviations, and each row's log-density at its mean."""
@@ -255,3 +266,31 @@ class _Normal:
         if np.count_nonzero(log_std < _LOG_STD_BOUND) != log_std.size:
             raise ValueError(f"there is NaN in log_std, or a number above {_LOG_STD_BOUND:g}.")
         return np.exp(log_std), np.add.reduce(-0.5 * math.log(2 * math.pi) - log_std, self._axes)
+
+
+class _Clipped(_Normal):
+    """The env gets the sample within its bounds. `log_prob` is that of the sample itself."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self.extras["unclipped"] = space.shape
+
+    def _finish(self, samples: Array, log_probs: Array) -> tuple[Array, Extras]:
+        unclipped, extras = super()._finish(samples, log_probs)
+        return np.minimum(np.maximum(unclipped, self._low), self._high), extras | {"unclipped": unclipped}
+
+
+class _Squashed(_Normal):
+    """The sample goes through tanh, and is stretched to the bounds. `log_prob` is that of the action."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self._half = (space.high.astype(np.float64) - space.low) / 2
+        self._log_stretch = np.log(self._half[self._half > 0]).sum()
+
+    def _finish(self, samples: Array, log_probs: Array) -> tuple[Array, Extras]:
+        # log(1 - tanh(x)^2), in a form that stays finite where tanh has rounded to 1.
+        log_slopes = 2 * (math.log(2) - np.logaddexp(samples, -samples))
+        log_probs = log_probs - np.add.reduce(log_slopes, self._axes) - self._log_stretch
+        actions = np.minimum(self._low + (np.tanh(samples) + 1) * self._half, self._high)
+        return super()._finish(actions, log_probs)

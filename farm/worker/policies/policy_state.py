@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import importlib
 import random
@@ -29,16 +30,18 @@ class _Saved(msgspec.Struct):
     position: _Word
     increment: _Word
     state: list[Any]
+    noise: Any = 0.0
 
 
 class Memory:
-    """One env's generator and recurrent state."""
+    """One env's generator, recurrent state and latest added noise."""
 
-    __slots__ = ("generator", "recurrent_state")
+    __slots__ = ("generator", "noise", "recurrent_state")
 
     def __init__(self) -> None:
         self.generator = np.random.Generator(np.random.PCG64())
         self.recurrent_state: list[Array] = []  # empty at the start of an episode
+        self.noise: Array | float = 0.0
 
     def seed(self, seed: int | None) -> None:
         """With None the draws go on, as an env's do at a reset without a seed."""
@@ -54,8 +57,11 @@ class Memory:
     def remember(self, state: list[Array]) -> None:
         self.recurrent_state = state
 
+    def remember_noise(self, noise: Array) -> None:
+        self.noise = noise
+
     def end_episode(self) -> None:
-        self.recurrent_state = []
+        self.recurrent_state, self.noise = [], 0.0
 
     def save(self) -> dict[str, Any]:
         # Every draw takes whole 64-bit words, so the generator has no half word in hand.
@@ -64,11 +70,13 @@ class Memory:
             "position": bits["state"].to_bytes(16, "little"),
             "increment": bits["inc"].to_bytes(16, "little"),
             "state": [np.array(array) for array in self.recurrent_state],
+            "noise": self.noise,
         }
 
     def load(self, data: Any) -> None:
         saved = parse(data, _Saved)
-        if not all(type(array) is np.ndarray and array.dtype.kind in "biuf" for array in saved.state):
+        arrays = saved.state if type(saved.noise) is float else [*saved.state, saved.noise]
+        if not all(type(array) is np.ndarray and array.dtype.kind in "biuf" for array in arrays):
             raise ProtocolError("A policy's saved state must be arrays of numbers.")
         position, increment = (int.from_bytes(word, "little") for word in (saved.position, saved.increment))
         if increment % 2 == 0:  # such a generator can get stuck on one value
@@ -76,6 +84,7 @@ class Memory:
         bits = self.generator.bit_generator
         bits.state = {**bits.state, "state": {"state": position, "inc": increment}}
         self.recurrent_state = [array.copy() for array in saved.state]
+        self.noise = copy.copy(saved.noise)
 
 
 class Noise:

@@ -12,7 +12,7 @@ from farm.worker import permissions
 from farm.worker.config import Config
 from farm.worker.policies import models
 from farm.worker.policies.actor import Actor, PolicyError, Runner
-from farm.worker.policies.distributions import Deterministic, sampler
+from farm.worker.policies.exploration import sampler_for
 from farm.worker.policies.functions import FunctionRunner
 from farm.worker.policies.policy_state import globals_kept
 from farm_client.protocol import batches, values
@@ -47,6 +47,8 @@ class PolicyStore:
     def actor(self, recipe: PolicyRecipe, observation_space: Space[Any], action_space: Space[Any]) -> Actor:
         """The spaces are those of one env."""
         spaces = observation_space, action_space
+        if recipe.epsilon is not None or recipe.noise:  # a schedule would fill the cache
+            return self._load(recipe, *spaces)
         if recipe not in self._actors or self._actors[recipe][1] != spaces:
             self._actors[recipe] = self._load(recipe, *spaces), spaces
         return self._actors[recipe][0]
@@ -56,13 +58,11 @@ class PolicyStore:
         if missing := [key for key in recipe.digests if key not in self._parts]:
             raise ProtocolError(f"The policy {name!r} needs the part {missing[0][:12]}, which was not sent.")
         try:
-            chosen = sampler(recipe.distribution, actions)
-            if recipe.deterministic:
-                chosen = Deterministic(chosen)
+            chosen = sampler_for(recipe, actions)
             if recipe.kind == "function":
                 runner = self._function(recipe, actions)
-                return Actor(name, runner, chosen, runner.noise, runner.check)
-            return Actor(name, self._model(recipe, observations, actions), chosen)
+                return Actor(name, runner, chosen, runner.noise, runner.check, mask=recipe.mask)
+            return Actor(name, self._model(recipe, observations, actions), chosen, mask=recipe.mask)
         except FarmError:
             raise
         except Exception as error:

@@ -181,12 +181,13 @@ class _JointActor:
         for row, actor in enumerate(actors):
             self._rows.setdefault(actor, []).append(row)
         self._alone = actors[0] if len(self._rows) == 1 else None
+        self._masked = any(actor.mask is not None for actor in self._rows)
 
     def act(self, observations: Any) -> tuple[Any, Extras]:
         """If a policy fails, no memory has changed."""
         if self._alone:
             try:
-                return self._alone.act(observations, self._memories)
+                return self._alone.act(observations, self._memories, self._infos(self._envs))
             except PolicyError as error:
                 shares = self._skip_final_observations(
                     error, self._alone, self._rows[self._alone], observations
@@ -230,7 +231,11 @@ class _JointActor:
 
     def _propose(self, actor: Actor, rows: list[int], observations: Any) -> Share:
         own = batches.take(self._group.observation_space, observations, np.array(rows))
-        return actor, rows, actor.propose(own, self._memories_of(rows))
+        infos = self._infos([self._envs[row] for row in rows])
+        return actor, rows, actor.propose(own, self._memories_of(rows), infos)
+
+    def _infos(self, envs: list[Member]) -> Sequence[Any]:
+        return [env.last and env.last[4] for env in envs] if self._masked else ()
 
     def _memories_of(self, rows: list[int]) -> list[Memory]:
         return [self._memories[row] for row in rows]
@@ -238,7 +243,7 @@ class _JointActor:
 
 def _check_alike(each: list[tuple[Actor, dict[str, Any]]]) -> None:
     """With the log-probabilities that are still to come."""
-    shapes = [shapes_of(extras) | ({"log_prob": ()} if actor.draws else {}) for actor, extras in each]
+    shapes = [shapes_of(extras) | actor.added_extras for actor, extras in each]
     for (actor, _), own in zip(each, shapes, strict=True):
         if own != shapes[0]:
             raise PolicyError(unlike_extras(each[0][0].name, actor.name))
