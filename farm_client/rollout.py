@@ -88,6 +88,14 @@ class Rollout:
         except MALFORMED as error:
             raise malformed("The farm", error) from error
 
+    def _own_infos(self) -> list[list[dict[Any, Any]]]:
+        """For each step, a list with each env's own dict."""
+        own = np.full(self._shape, None, object)
+        for index, tables in self._tables:
+            whole = [(slice(None) if rows is None else rows, columns) for rows, columns in tables]
+            own[index] = infos.split(whole, len(index[0]))
+        return list(own.tolist())
+
     def _merge_infos(self) -> list[dict[Any, Any]]:
         by_step: list[list[Table]] = [[] for _ in range(len(self))]
         for (steps, envs), tables in self._tables:

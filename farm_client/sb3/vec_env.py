@@ -15,6 +15,14 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.monitor import Monitor, ResultsWriter
+from stable_baselines3.common.vec_env.base_vec_env import (
+    VecEnv,
+    VecEnvIndices,
+    VecEnvObs,
+    VecEnvStepReturn,
+    tile_images,
+)
 
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike, WithApi, WrapperLike
@@ -22,20 +30,10 @@ from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash
 from farm_client.farms.address import Addresses
 from farm_client.protocol import batches, names
 from farm_client.protocol.compression import Compress
+from farm_client.protocol.transitions import Steps
 from farm_client.snapshot import Copyable
-from farm_client.support import extras
 from farm_client.support.screen import Screen
 from farm_client.vector import RemoteVectorEnv, Selection, make_vec, packing
-
-with extras.needed("sb3"):
-    from stable_baselines3.common.monitor import Monitor, ResultsWriter
-    from stable_baselines3.common.vec_env.base_vec_env import (
-        VecEnv,
-        VecEnvIndices,
-        VecEnvObs,
-        VecEnvStepReturn,
-        tile_images,
-    )
 
 _MONITOR_KWARGS = ("info_keywords", "allow_early_resets", "override_existing")
 # The methods of `Monitor` that list its episodes, and the key of each one's values in `info["episode"]`.
@@ -59,6 +57,9 @@ class RemoteVecEnv(Copyable, VecEnv):
         self._writers: list[ResultsWriter] = []
         self._log: tuple[str, int, Sequence[str]] | None = None
         self._in_step = False
+        self._player: object = None  # the playback whose rollouts have moved the envs last
+        self._recorded: tuple[Any, Steps] | None = None  # actions that the farm has taken, and their result
+        self._was_read = False
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {key: value for key, value in envs.metadata.items() if key != "autoreset_mode"}
         self._nested_actions = isinstance(self.action_space, spaces.Dict | spaces.Tuple)
@@ -66,6 +67,7 @@ class RemoteVecEnv(Copyable, VecEnv):
 
     def reset(self) -> VecEnvObs:
         """Resets all envs, with any seeds and options set since the last reset. Returns the observations."""
+        self._hand_to(None)
         seeds = [None if seed is None else int(seed) for seed in self._seeds]
         options = [own or None for own in self._options]
         observations, self.reset_infos = self._envs.reset(seed=seeds, options=options, list_infos=True)
@@ -89,16 +91,21 @@ class RemoteVecEnv(Copyable, VecEnv):
 
     def step_async(self, actions: Any) -> None:
         """Starts a step of every env. `step_wait` returns the result."""
+        if self._recorded and actions is self._recorded[0]:
+            return
+        self._hand_to(None)
         if self._nested_actions:  # a VecEnv takes one action for each env, and not columns
             actions = batches.stack(self.action_space, actions)
         self._envs.step_async(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
         """Returns `(observations, rewards, dones, infos)`. Envs that are done have been reset."""
+        recorded, self._recorded = self._recorded, None
         try:
-            observations, rewards, terminated, truncated, each = self._envs.step_wait(list_infos=True)
+            steps = recorded[1] if recorded else self._envs.step_wait(list_infos=True)
         except NoAsyncCallError as error:
             raise RuntimeError(str(error)) from None
+        observations, rewards, terminated, truncated, each = steps
         dones = terminated | truncated
         for index, done in enumerate(dones.tolist()):
             if done:
@@ -129,7 +136,7 @@ class RemoteVecEnv(Copyable, VecEnv):
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """Returns a copy of each env's attribute. For a method, that is a function that calls it."""
-        return self._select(indices).get_attr(attr_name)
+        return self._noted(self._select(indices).get_attr(attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Sets the attribute on the wrapper or env that has it. `DummyVecEnv` sets it on the outermost."""
@@ -141,7 +148,7 @@ class RemoteVecEnv(Copyable, VecEnv):
     ) -> list[Any]:
         """Calls a method of each env on the farm, and returns a list of the results."""
         chosen = self._select(indices)
-        results = chosen.call(method_name, *method_args, **method_kwargs)
+        results = self._noted(chosen.call(method_name, *method_args, **method_kwargs))
         if method_name in _HISTORIES or method_name == "get_total_steps":
             each = zip(chosen.indices, chosen.call("get_episode_lengths"), results, strict=True)
             return [self._whole_history(method_name, index, len(own), result) for index, own, result in each]
@@ -151,7 +158,7 @@ class RemoteVecEnv(Copyable, VecEnv):
         self, function: Callable[..., Any], /, *args: Any, each: Any = None, indices: VecEnvIndices = None
     ) -> list[Any]:
         """Runs `function(env, *args)` on the farm for each env. `each` adds one argument for each env."""
-        return self._select(indices).apply(function, *args, each=each)
+        return self._noted(self._select(indices).apply(function, *args, each=each))
 
     def restart(self, indices: VecEnvIndices = None) -> None:
         """Closes the envs, and builds new ones in new processes. Call `reset` next."""
@@ -164,7 +171,7 @@ class RemoteVecEnv(Copyable, VecEnv):
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         """Returns for each env whether it has a wrapper of that class, compared by module and name."""
         wanted = {names.of_class(wrapper_class), *([names.MONITOR] if wrapper_class is Monitor else [])}
-        return [bool(wanted & classes) for classes in self.get_attr(names.WRAPPER_CLASSES, indices)]
+        return [bool(wanted & classes) for classes in self._select(indices).get_attr(names.WRAPPER_CLASSES)]
 
     def __enter__(self) -> RemoteVecEnv:
         return self
@@ -190,6 +197,7 @@ class RemoteVecEnv(Copyable, VecEnv):
         }
 
     def _rewind(self, state: dict[str, Any]) -> None:
+        self._hand_to(None)
         self._seeds, self._options, self.reset_infos = state["pending"]
         self._episodes = state.get("episodes", self._episodes)
 
@@ -204,6 +212,24 @@ class RemoteVecEnv(Copyable, VecEnv):
         if log := state.get("log"):
             folder, first, keywords = log
             self._log_episodes(folder, first, keywords, override=False)
+
+    def _hand_to(self, player: object) -> bool:
+        """Says who moves the envs next. Returns whether another has moved them since that one's last turn."""
+        moved, self._player, self._recorded = self._player is not player, player, None
+        return moved
+
+    def _expect(self, actions: Any, steps: Steps) -> None:
+        """A step with these very actions returns `steps`, which the farm has taken already."""
+        self._recorded = actions, steps
+
+    def _noted(self, results: list[Any]) -> list[Any]:
+        self._was_read |= any(result is not None for result in results)
+        return results
+
+    def _take_was_read(self) -> bool:
+        """Whether anything was read from the envs since the last call."""
+        was_read, self._was_read = self._was_read, False
+        return was_read
 
     def _log_episodes(self, folder: str, first: int, keywords: Sequence[str], override: bool) -> None:
         self._log = folder, first, keywords

@@ -18,6 +18,7 @@ SHARED = {
     "many_cores_envs",
     "policy_contestants",
     "report",
+    "sb3_learning",
     "unwatched",
 }
 PRINTED_ONLY = {"release"}  # it compares two versions, and the manual describes one

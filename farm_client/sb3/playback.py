@@ -1,0 +1,176 @@
+"""Has the farm take steps ahead of an SB3 algorithm, which then finds them as the results of `env.step`.
+
+So the algorithm's wrappers, callbacks, buffers and logger see one step after another, as they always do.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from farm_client.policy import Policy
+from farm_client.protocol.errors import EnvError, FarmError
+from farm_client.protocol.transitions import Steps
+from farm_client.rollout import Rollout
+from farm_client.sb3.actors import NotOnFarm, unwrap
+from farm_client.vector.rollouts import PendingRollout, _bytes_of
+
+_MOST_BYTES = 1 << 27  # of the observations in one rollout
+_GROWTH = 3
+_READ = (
+    "a callback reads from the envs, which would be ahead of the step that it sees. Have the env put those "
+    "values in its info, and read them from self.locals['infos']."
+)
+
+
+class Step(NamedTuple):
+    actions: Any
+    results: Steps
+    notes: Any  # the algorithm's
+
+
+class Playback:
+    """The steps that the farm has taken, or is taking, for one model in one `VecEnv`.
+
+    Attributes:
+        ahead: How many of those the model has not had yet.
+        stopped: Whether the farm takes no more.
+    """
+
+    def __init__(self, env: Any, name: str) -> None:
+        self.env, self.ahead, self.stopped = env, 0, False
+        self._name, self._taken, self._has_warned = name, 0, False
+        self._pending: deque[PendingRollout] = deque()
+        self._ready: deque[Step] = deque()
+        self._is_first = True  # of a call of `learn`
+
+    def begin(self, check: Callable[[], object]) -> None:
+        """For each call of `learn`. `check` raises `NotOnFarm` at what can be told without an export."""
+        self.stopped, self._is_first = False, True
+        try:
+            self._base, self.layers = unwrap(self.env)
+            check()
+        except NotOnFarm as reason:
+            self._stop(str(reason))
+
+    @property
+    def is_over(self) -> bool:
+        return self.stopped and not self.ahead
+
+    def forget_reads(self) -> None:
+        self._base._take_was_read()
+
+    def check_reads(self) -> None:
+        if self._base._take_was_read() and not self.stopped:
+            self._stop(_READ)
+
+    def next(
+        self,
+        reach: int,
+        slack: int,
+        plan: Callable[[int], tuple[Policy, int]],
+        annotate: Callable[[Rollout], Iterator[Any]] | None = None,
+    ) -> Step | None:
+        """The next step, which `env.step(step.actions)` then returns. None if the model must choose.
+
+        The farm may be `reach` steps ahead, and gets more to do once it is only `slack` ahead. `plan` is
+        given the most steps for that rollout, and returns its policy and length.
+        """
+        if self._base._hand_to(self):  # these steps no longer follow from the last that the model saw
+            self._drop()
+        try:
+            self._top_up(reach, slack, plan)
+            if self._pending and not self._ready:
+                rollout = self._result(self._pending[0])
+                notes = annotate(rollout) if annotate else [None] * len(rollout)
+                self._ready = deque(map(Step, rollout.actions, _results(rollout), notes))
+                self._pending.popleft()
+        except Exception as error:
+            self._drop()
+            if not isinstance(error, NotOnFarm):
+                raise
+            self._stop(str(error))
+        if not self._ready:
+            self.ahead = 0
+            return None
+        step, self.ahead, self._taken = self._ready.popleft(), self.ahead - 1, self._taken + 1
+        self._base._expect(step.actions, step.results)
+        return step
+
+    def _top_up(self, reach: int, slack: int, plan: Callable[[int], tuple[Policy, int]]) -> None:
+        # A lone first step shows whether the farm can run the policy, and whether a callback reads the envs.
+        # The next rollouts grow with what a normaliser has seen, since its first statistics are poor.
+        reach = 1 if self._is_first else min(reach, _GROWTH * self._taken + 1)
+        self._is_first = False
+        if self.stopped or self.ahead > min(slack, reach // 2):
+            return
+        envs = self._base._inner()
+        fitting = max(_MOST_BYTES // _bytes_of(envs.observation_space), 1)
+        try:
+            policy, steps = plan(min(reach - self.ahead, fitting))
+            pending = envs.rollout_async(policy, steps)
+        except (NotOnFarm, ValueError) as error:  # the network has changed, and no longer exports
+            if isinstance(error, FarmError):
+                raise
+            self._stop(str(error))
+        else:
+            self._pending.append(pending)
+            self.ahead += steps
+
+    def _result(self, pending: PendingRollout) -> Rollout:
+        try:
+            return pending.result()
+        except FarmError as error:
+            if cannot_load(error):
+                raise NotOnFarm(str(error).partition("\n")[0]) from error
+            raise
+        except ValueError as error:  # the graph differs from the network. The steps are real all the same
+            self._stop(str(error))
+            return pending._rollout
+
+    def _drop(self) -> None:
+        self._pending, self._ready, self.ahead = deque(), deque(), 0
+
+    def _stop(self, reason: str) -> None:
+        self.stopped = True
+        if not self._has_warned:
+            self._has_warned = True
+            warn_slow(self._name, reason)
+
+
+def cannot_load(error: FarmError) -> bool:
+    """As when the farm lacks the `onnx` extra."""
+    return isinstance(error, EnvError) and "cannot be loaded on the farm" in str(error)
+
+
+def warn_slow(name: str, reason: str) -> None:
+    warnings.warn(
+        f"{name} chooses each action here and not on the farm, which is slower: {reason}", stacklevel=2
+    )
+
+
+def each_array(function: Callable[..., Any], *batches: Any) -> Any:
+    """For observations, which in SB3 are an array or a dict of arrays."""
+    if isinstance(batches[0], dict):
+        return {key: function(*(batch[key] for batch in batches)) for key in batches[0]}
+    return function(*batches)
+
+
+def _results(rollout: Rollout) -> Iterator[Steps]:
+    following = each_array(
+        lambda seen, last: np.concatenate([seen[1:], last[None]]),
+        rollout.observations,
+        rollout.next_observations,
+    )
+    columns = rollout.rewards, rollout.terminated, rollout.truncated, rollout._own_infos()
+    return zip(rows_of(following), *columns, strict=True)
+
+
+def rows_of(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, dict):
+        return (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+    return (row for row in batch)

@@ -1,0 +1,369 @@
+"""The oracle is plain Stable-Baselines3 on a `DummyVecEnv`, made to take the actions that the farm chose."""
+
+import copy
+import importlib
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+import farm_client
+import learner_sims  # noqa: F401
+from harness import assert_same, clean_environment
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*render_mode"),
+    pytest.mark.filterwarnings("error:.*not on the farm"),
+]
+COUNT = 3
+SMALL = {
+    "PPO": {"n_steps": 24, "batch_size": 72, "n_epochs": 2},
+    "A2C": {"n_steps": 6},
+    "SAC": {"learning_starts": 20, "batch_size": 8, "buffer_size": 600, "actor_lag": 8},
+    "TD3": {"learning_starts": 20, "batch_size": 8, "buffer_size": 600, "train_freq": 5},
+    "DQN": {"learning_starts": 20, "batch_size": 8, "buffer_size": 600, "target_update_interval": 30},
+}
+POLICIES = {"image": "CnnPolicy", "dict": "MultiInputPolicy"}
+
+
+@pytest.fixture(scope="module")
+def sb3():
+    """Loaded only now: collecting the plain suite must not cost an import of torch."""
+    library = pytest.importorskip("stable_baselines3")
+    for name in ("env_util", "evaluation", "vec_env", "callbacks", "noise"):
+        importlib.import_module(f"stable_baselines3.common.{name}")
+    return library
+
+
+@pytest.fixture(scope="module")
+def box(serve_module):
+    """It runs no client's code."""
+    return serve_module("--import", "learner_sims", "--import", "trainer_sims", "--reuse", "--workers", 6)
+
+
+@pytest.fixture
+def remote(sb3, box):
+    made = []
+
+    def make(env="Course-v0", count=COUNT, address=box.address, **kwargs):
+        made.append(farm_client.sb3.make_vec_env(env, count, address, envs_per_worker=2, **kwargs))
+        return made[-1]
+
+    yield make
+    for envs in made:
+        envs.close()
+
+
+def local(sb3, count=COUNT, **kwargs):
+    return sb3.common.env_util.make_vec_env("Course-v0", count, env_kwargs=kwargs)
+
+
+def build(library, name, envs, policy="MlpPolicy", **kwargs):
+    settings = SMALL[name] | {"seed": 0, "device": "cpu", "policy_kwargs": {"net_arch": [8]}} | kwargs
+    if library is not farm_client.sb3:
+        settings.pop("actor_lag", None)
+    return getattr(library, name)(policy, envs, **settings)
+
+
+def watcher(sb3, at_step=lambda callback: True):
+    """Keeps what a callback finds in `locals` at each step, and the buffer after each rollout."""
+
+    class Watcher(sb3.common.callbacks.BaseCallback):
+        def __init__(self):
+            super().__init__()
+            self.steps, self.buffers = [], []
+
+        def _on_step(self):
+            names = ("actions", "clipped_actions", "buffer_actions", "values", "log_probs", "n_steps")
+            names += ("new_obs", "obs_tensor", "rewards", "dones", "infos")
+            step = copy.deepcopy({name: self.locals[name] for name in names if name in self.locals})
+            if "clipped_actions" in step:  # SB3 gives a MultiBinary floats
+                step["clipped_actions"] = step["clipped_actions"].astype(self.model.action_space.dtype)
+            for info in step["infos"]:
+                info.get("episode", {}).pop("t", None)
+            self.steps.append(step | {"timesteps": self.num_timesteps})
+            return at_step(self) is not False
+
+        def _on_rollout_end(self):
+            if buffer := getattr(self.model, "rollout_buffer", None):
+                self.buffers.append(copy.deepcopy(arrays_of(buffer)))
+
+    return Watcher()
+
+
+def arrays_of(buffer):
+    return {name: value for name, value in vars(buffer).items() if type(value) in (np.ndarray, dict)}
+
+
+def force_actions(model, steps):
+    import torch
+
+    recorded = iter(steps)
+
+    def forward(observations):
+        actions = torch.as_tensor(next(recorded)["actions"])
+        values, log_probs, _ = model.policy.evaluate_actions(observations, actions)
+        return actions, values, log_probs
+
+    def sample(*_):
+        actions = next(recorded)["actions"]
+        return actions, model.policy.scale_action(actions) if actions.dtype.kind == "f" else actions
+
+    if hasattr(model, "rollout_buffer"):
+        model.policy.forward = forward
+    else:
+        model._sample_action = sample
+
+
+def assert_near(actual, expected, path="value"):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), path
+        for key in expected:
+            assert_near(actual[key], expected[key], f"{path}[{key!r}]")
+    elif isinstance(expected, list):
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_near(*pair, f"{path}[{index}]")
+    else:
+        assert type(actual) is type(expected), path
+        np.testing.assert_allclose(actual, expected, 1e-4, 1e-4, err_msg=path, strict=True)
+
+
+def frozen_normaliser(sb3, envs, **kwargs):
+    envs = sb3.common.vec_env.VecNormalize(envs, training=False, clip_obs=3, **kwargs)
+    moments = envs.obs_rms["joints"] if kwargs else envs.obs_rms
+    moments.mean, moments.var = moments.mean + 20, moments.var * 50
+    return envs
+
+
+@pytest.mark.parametrize(
+    ("name", "observations", "actions", "wrapper"),
+    [
+        ("PPO", "vector", "box", "frozen"),
+        ("PPO", "dict", "multi", "frozen"),
+        ("A2C", "image", "discrete", None),
+        ("A2C", "counts", "binary", None),
+        ("SAC", "vector", "box", "moving"),
+        ("TD3", "dict", "box", None),
+        ("DQN", "vector", "discrete", None),
+    ],
+)
+def test_callbacks_buffers_logs_and_weights_are_sb3s_for_the_same_actions(
+    sb3, remote, name, observations, actions, wrapper
+):
+    def reward_more(callback):
+        callback.locals["rewards"][0] += 1
+
+    def run(library, envs, steps=None):
+        if wrapper == "frozen":
+            envs = frozen_normaliser(
+                sb3, envs, **{"norm_obs_keys": ["joints"]} if observations == "dict" else {}
+            )
+        elif wrapper:
+            envs = sb3.common.vec_env.VecNormalize(envs)
+        model = build(library, name, envs, POLICIES.get(observations, "MlpPolicy"))
+        callback = watcher(sb3, reward_more)
+        if steps:
+            force_actions(model, steps)
+        model.learn(60, callback).learn(60, callback, reset_num_timesteps=False)
+        episodes = [(one["r"], one["l"]) for one in model.ep_info_buffer]
+        assert len(episodes) > 10 and envs.get_attr("steps") == [model.num_timesteps // COUNT] * COUNT
+        return {
+            "steps": callback.steps,
+            "buffers": callback.buffers or arrays_of(model.replay_buffer),
+            "episodes": np.array(episodes),
+            "successes": list(model.ep_success_buffer),
+            "weights": dict(model.policy.state_dict()),
+        }
+
+    kinds = {"observations": observations, "actions": actions}
+    ours = run(farm_client.sb3, remote(**kinds))
+    assert_near(ours, run(sb3, local(sb3, **kinds), ours["steps"]))
+
+
+@pytest.mark.parametrize("actions", ["box", "multi", "binary"])
+def test_the_farm_samples_from_ppos_policy_under_moving_statistics(sb3, remote, actions):
+    """The farm's own log-probabilities show that it saw what the buffer holds. So the first ratio is 1."""
+    import torch
+
+    envs = remote(actions=actions)
+    start, rollouts = envs._inner().rollout_async, []
+    envs._inner().rollout_async = lambda *args: rollouts.append(start(*args)) or rollouts[-1]
+    model = build(farm_client.sb3, "PPO", sb3.common.vec_env.VecNormalize(envs), learning_rate=0.05)
+    train, ratios, callback = model.train, [], watcher(sb3)
+
+    def checked_train():
+        (batch,) = model.rollout_buffer.get()
+        with torch.no_grad():
+            ratios.append(
+                model.policy.evaluate_actions(batch.observations, batch.actions)[1] - batch.old_log_prob
+            )
+        train()
+
+    model.train = checked_train
+    model.learn(3 * 24 * COUNT, callback)
+    assert torch.cat(ratios).abs().max() < 1e-5
+    assert [len(one.result()) for one in rollouts] == [1, 4, 16, 3, 24, 24]
+    farms = np.concatenate([one.result().extras["log_prob"] for one in rollouts])
+    assert_near(farms, np.concatenate([buffer["log_probs"] for buffer in callback.buffers]))
+    twin = sb3.common.vec_env.VecNormalize(local(sb3, actions=actions))
+    twin.seed(0)
+    twin.reset()
+    for step in callback.steps:
+        assert_near(step["rewards"], twin.step(step["clipped_actions"])[1])
+    assert_same(vars(model.env.obs_rms), vars(twin.obs_rms))
+
+
+@pytest.mark.parametrize("lag", [0, 10])
+def test_an_off_policy_actor_lags_no_more_than_it_is_told(sb3, remote, lag):
+    """Each update writes its number into the actor, and the actions show it."""
+    import torch
+
+    model = build(farm_client.sb3, "TD3", remote(), train_freq=2, learning_starts=0, actor_lag=lag)
+    layer, callback = model.actor.mu[-2], watcher(sb3)
+
+    def train(**_):
+        with torch.no_grad():
+            layer.weight.zero_()
+            layer.bias.fill_(np.arctanh(model.num_timesteps / COUNT / 100))
+
+    model.train = train
+    train()
+    model.learn(60 * COUNT, callback)
+    versions = np.array([round(step["buffer_actions"][0, 0] * 100) for step in callback.steps])
+    late = np.arange(60) - versions  # SB3's own weights are up to one step old, at this train_freq
+    assert late.min() == 0 and lag <= late.max() <= lag + 1
+    with pytest.raises(ValueError, match="actor_lag must be"):
+        build(farm_client.sb3, "TD3", model.env, actor_lag=-1)
+
+
+def test_the_warm_up_and_the_noise_are_spread_as_sb3s(sb3, remote):
+    noises = sb3.common.noise
+    model = build(farm_client.sb3, "TD3", remote(), learning_starts=900, gradient_steps=0)
+    for noise in (
+        noises.NormalActionNoise(np.array([0.1, 0]), np.array([0.05, 0.2])),
+        noises.OrnsteinUhlenbeckActionNoise(np.array([0.5, 0]), np.array([0.3, 0.1]), theta=2, dt=0.1),
+    ):
+        plain = build(sb3, "TD3", local(sb3), learning_starts=900, gradient_steps=0)
+        spreads = []
+        for one in (model, plain):
+            one.action_noise, callback = noise, watcher(sb3)
+            one.actor.mu[-2].weight.data.zero_()
+            one.learn(2400, callback)
+            actions = np.array([step["buffer_actions"] for step in callback.steps])
+            spreads.append([(part.mean((0, 1)), part.std((0, 1))) for part in np.split(actions, [300])])
+        np.testing.assert_allclose(spreads[0][0], spreads[1][0], atol=0.08)
+        np.testing.assert_allclose(spreads[0][1], spreads[1][1], atol=0.03)
+
+
+def test_dqn_explores_by_its_schedule(sb3, remote):
+    settings = {"learning_starts": 0, "gradient_steps": 0, "exploration_fraction": 0.5}
+    model = build(farm_client.sb3, "DQN", remote(actions="discrete"), exploration_final_eps=0, **settings)
+    model.q_net.q_net[-1].bias.data[2] = 1000
+    model.learn(2400, callback := watcher(sb3))
+    others = np.array([step["actions"] != 2 for step in callback.steps]).reshape(4, -1).mean(1)
+    np.testing.assert_allclose(others, [0.75 * 0.75, 0.75 * 0.25, 0, 0], atol=0.06)
+
+
+def test_a_run_that_a_callback_stops_goes_on_later_and_loads_without_envfarm(sb3, remote, tmp_path):
+    def interfere(callback):
+        if callback.n_calls == 8:
+            callback.training_env.set_attr("bonus", 1000)
+            callback.model.save(tmp_path / "early")
+        return callback.n_calls != 10
+
+    envs = sb3.common.vec_env.VecNormalize(remote(), norm_reward=False)
+    model, callback = build(farm_client.sb3, "SAC", envs), watcher(sb3, interfere)
+    assert model.learn(1000, callback).num_timesteps == 10 * COUNT
+    model.learn(30 * COUNT, callback, reset_num_timesteps=False)
+    assert [step["infos"][0]["steps"] for step in callback.steps] == list(range(1, 41))
+    assert callback.steps[7]["rewards"].max() < 10 and callback.steps[7 + 9]["rewards"].min() > 1000
+    model.save(tmp_path / "model")
+    envs.save(tmp_path / "statistics")
+    model.save_replay_buffer(tmp_path / "buffer")
+    script = """
+import pickle, sys
+sys.modules["farm_client"] = sys.modules["farm"] = None
+from stable_baselines3 import SAC
+SAC.load("early")
+model, statistics = SAC.load("model"), pickle.load(open("statistics", "rb"))
+model.load_replay_buffer("buffer")
+print(model.predict(statistics.normalize_obs(statistics.old_obs), deterministic=True)[0].tolist())
+"""
+    command = [sys.executable, "-W", "error::UserWarning", "-c", script]
+    output = subprocess.check_output(command, cwd=tmp_path, env=clean_environment(), text=True)
+    assert_near(np.float32(eval(output)), model.predict(model._last_obs, deterministic=True)[0])
+    loaded = farm_client.sb3.SAC.load(tmp_path / "model", envs, device="cpu")
+    assert loaded.learn(30, reset_num_timesteps=False).num_timesteps == 50 * COUNT and loaded.actor_lag == 8
+
+
+def test_a_crash_changes_nothing_that_is_learnt(sb3, remote, serve):
+    box = serve("--import", "learner_sims", "--workers", 3)
+
+    def weights(crash_at):
+        with remote(address=box.address, on_crash="replay") as envs:
+            model = build(farm_client.sb3, "SAC", envs)
+            model.learn(120, watcher(sb3, lambda one: one.n_calls != crash_at or box.kill_worker()))
+        return model.policy.parameters_to_vector()
+
+    assert_same(weights(crash_at=17), weights(crash_at=None))
+
+
+def learn_with_one_warning(model, words, callback=None):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.learn(100, callback).learn(50, callback)
+    (message,) = [str(one.message) for one in caught if "not on the farm" in str(one.message)]
+    assert words in message
+    return model.policy.parameters_to_vector()
+
+
+@pytest.mark.parametrize("cause", ["gSDE", "VecFrameStack", "DummyVecEnv", "`forward`", "Quiet", "random"])
+def test_what_cannot_run_on_the_farm_learns_as_in_sb3_with_one_warning(sb3, remote, cause):
+    import torch
+
+    class Own(sb3.ppo.MlpPolicy):
+        def forward(self, observations, deterministic=False):
+            return super().forward(observations, deterministic=True)
+
+    class Quiet(sb3.common.noise.ActionNoise):
+        def __call__(self):
+            return np.zeros(2, np.float32)
+
+    class Shaky(sb3.common.torch_layers.FlattenExtractor):
+        def forward(self, observations):
+            return observations + torch.randn_like(observations)
+
+    name, settings = {
+        "gSDE": ("PPO", {"use_sde": True}),
+        "`forward`": ("A2C", {"policy": Own}),
+        "Quiet": ("TD3", {"action_noise": Quiet()}),
+        "random": ("PPO", {"policy_kwargs": {"features_extractor_class": Shaky}}),
+    }.get(cause, ("SAC", {}))
+
+    def make(library, envs):
+        stacked = sb3.common.vec_env.VecFrameStack(envs, 2) if cause == "VecFrameStack" else envs
+        return build(library, name, stacked, **copy.deepcopy(settings))
+
+    ours = learn_with_one_warning(
+        make(farm_client.sb3, local(sb3) if cause == "DummyVecEnv" else remote()), cause
+    )
+    assert_same(ours, make(sb3, local(sb3)).learn(100).learn(50).policy.parameters_to_vector())
+
+
+def test_a_farm_without_onnx_runtime_is_stepped(sb3, remote, serve, tmp_path):
+    (tmp_path / "onnx.py").write_text("raise ModuleNotFoundError(\"No module named 'onnx'\")")
+    path = clean_environment()["PYTHONPATH"]
+    box = serve("--import", "learner_sims", "--workers", 2, environment={"PYTHONPATH": f"{tmp_path}:{path}"})
+    ours = learn_with_one_warning(build(farm_client.sb3, "PPO", remote(address=box.address)), "pip install")
+    assert_same(ours, build(sb3, "PPO", local(sb3)).learn(100).learn(50).policy.parameters_to_vector())
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_a_callback_that_reads_the_envs_at_each_step_finds_them_at_that_step(sb3, remote, name):
+    read = []
+    callback = watcher(sb3, lambda one: read.append(one.training_env.get_attr("steps")[0]))
+    learn_with_one_warning(build(farm_client.sb3, name, remote()), "self.locals['infos']", callback)
+    assert read == list(range(1, len(callback.steps) + 1))
