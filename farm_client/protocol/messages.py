@@ -85,6 +85,10 @@ def fields(record: Struct) -> dict[str, Any]:
     }
 
 
+_SAME_CALL = 17  # characters that the ids of one SNAPSHOT call share: "s", the lease's 8 and the key's 8
+_WORKERS_IN_A_MOVE = 4  # more is rare, and a client that repeats its key must not pass its quota freely
+
+
 def snapshot_id(lease: str, worker: str, key: str) -> str:
     """Of the one that SNAPSHOT takes. So a holder can close it even if the reply never comes."""
     shared, own = (hashlib.sha256(text.encode()).hexdigest() for text in (key, f"{worker} {key}"))
@@ -93,7 +97,7 @@ def snapshot_id(lease: str, worker: str, key: str) -> str:
 
 def count_snapshots(ids: Iterable[str]) -> int:
     """For a quota. A lease in mid-move has a few workers, whose snapshots for one key count as one."""
-    return sum(-(-count // 4) for count in Counter(one[:17] for one in ids).values())
+    return sum(-(-count // _WORKERS_IN_A_MOVE) for count in Counter(one[:_SAME_CALL] for one in ids).values())
 
 
 class Hello(Struct, frozen=True):
