@@ -20,7 +20,7 @@ from farm_client.protocol.rollouts import (
     shapes_of,
     unlike_extras,
 )
-from farm_client.protocol.transitions import Batch
+from farm_client.protocol.transitions import Batch, columns_of
 
 Index = tuple[Array, Array]  # the steps and the envs of some rows
 
@@ -64,7 +64,7 @@ class Rollout:
         for share, results in shares.items():
             for result in results:
                 if type(result) is not dict:
-                    _fill(self._space, self.next_observations, share.ids_in(result), result[0])
+                    _fill(self._space, self.next_observations, share.ids_in(result), columns_of(result)[0])
                     continue
                 played = parse(result, Played)
                 for choices in played.choices:

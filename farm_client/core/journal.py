@@ -17,8 +17,9 @@ from msgspec import Struct, msgpack
 from farm_client.protocol import batches
 from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import BATCHES, JOURNAL_ENTRY_BYTES, RESETS, STEPS, Notes
+from farm_client.protocol.replies import stored_request
 from farm_client.protocol.transitions import columns_of
-from farm_client.protocol.values import Message, copy_of
+from farm_client.protocol.values import copy_of
 
 
 class BaseKind(enum.IntEnum):
@@ -67,7 +68,7 @@ class Journal:
             for index, (first, checkpoint) in history.checkpoints.items():
                 journal.bases[index] = [Base(first, BaseKind.CHECKPOINT, checkpoint)]
             for number, op, tree, blob, seconds in history.requests:
-                journal.record(Frame(op, number, Message(tree, blob)), seconds)
+                journal.record(Frame(op, number, stored_request(op, tree, blob)), seconds)
             journal.digests = history.digests
         return journal
 

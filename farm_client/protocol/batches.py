@@ -22,6 +22,34 @@ def form(space: Space[Any]) -> tuple[Any, Any] | None:
     return (space.dtype, space.shape or ()) if isinstance(space, _ARRAYS) else None
 
 
+def forms(space: Space[Any]) -> Any:
+    """The `form` of each leaf, in a dict for a Dict and a list for a Tuple. None unless all have one."""
+    if isinstance(space, spaces.Dict):
+        by_key = {key: forms(member) for key, member in space.items()}
+        return None if any(one is None for one in by_key.values()) else by_key
+    if isinstance(space, spaces.Tuple):
+        members = [*map(forms, space)]
+        return None if any(one is None for one in members) else members
+    return form(space)
+
+
+def array_tree(forms: Any, batch: Any, count: int | None = None) -> Any:
+    """`batch` in the containers that `stack` gives, or None unless it has an array for each of the `forms`.
+
+    With `count`, each array must have so many rows of its form's shape.
+    """
+    if type(forms) is tuple:
+        fits = type(batch) is np.ndarray and (count is None or batch.shape == (count, *forms[1]))
+        return batch if fits else None
+    if type(forms) is dict and isinstance(batch, dict):
+        tree: Any = {key: array_tree(member, batch.get(key), count) for key, member in forms.items()}
+        return None if type(None) in map(type, tree.values()) else tree
+    if type(forms) is list and type(batch) in (tuple, list) and len(batch) == len(forms):
+        tree = tuple([array_tree(*pair, count) for pair in zip(forms, batch, strict=True)])
+        return None if type(None) in map(type, tree) else tree
+    return None
+
+
 def stack(space: Space[Any], items: Sequence[Any], *, cast: bool = True) -> Any:
     """Without `cast`, arrays keep their own dtype, and not the space's."""
     if isinstance(space, _ARRAYS):

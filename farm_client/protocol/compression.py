@@ -77,7 +77,7 @@ class Decompressor:
         self._history: Words = np.zeros(0, np.uint64)
         self._last: weakref.ref[Any] | None = None  # the last blob, for as long as anything refers to it
 
-    def decompress(self, packed: memoryview, size: int) -> memoryview:
+    def decompress(self, packed: Buffer, size: int) -> memoryview:
         """The blob of `size` bytes, as a view of the history. If the last is still in use, that is copied."""
         if self._last and self._last() is not None:
             self._history = self._history.copy()

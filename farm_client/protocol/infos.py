@@ -20,7 +20,12 @@ class Plain(np.ndarray[Any, Any]):
     """A column of Python's own numbers, which stands for their list."""
 
 
+class Boxed(np.ndarray[Any, Any]):
+    """A column of numpy's bools, which stands for their list: Gymnasium keeps those as objects."""
+
+
 _ARRAYS = frozenset({np.ndarray, Plain})
+_BOOL = np.dtype(np.bool_)
 
 
 def tabulate(infos: Sequence[dict[Any, Any]]) -> list[Table]:
@@ -76,7 +81,11 @@ def _values(column: Any) -> list[Any]:
     if isinstance(column, dict):
         rows = zip(*map(_values, column.values()), strict=True)
         return [dict(zip(column, row, strict=True)) for row in rows]
-    return column.tolist() if type(column) is Plain else list(column.copy())  # a reply's are read-only
+    if type(column) is Plain:
+        return column.tolist()  # type: ignore[no-any-return]
+    if type(column) is np.ndarray and column.ndim > 1:  # a view of a row would keep all rows, or their frame
+        return [*map(np.ndarray.copy, column)]
+    return list(column.copy())  # a range, which could be vast, has no such method
 
 
 def split(tables: list[Table], count: int) -> list[dict[Any, Any]]:
@@ -88,14 +97,22 @@ def split(tables: list[Table], count: int) -> list[dict[Any, Any]]:
     return infos
 
 
-def merge(tables: list[Table], count: int) -> dict[Any, Any]:
-    """A vector env's info: for each key an array, and under `_key` the mask of the envs that gave it."""
+def merge(tables: list[Table], count: int, fresh: bool = False) -> dict[Any, Any]:
+    """A vector env's info: for each key an array, and under `_key` the mask of the envs that gave it.
+
+    If the columns are `fresh`, nothing else has their memory, and they need no copy.
+    """
     info: dict[Any, Any] = {}
-    whole = len(tables) == 1 and type(tables[0][0]) is slice and tables[0][0] == slice(0, count)
-    if whole and all(type(own) in _ARRAYS and len(own) == count for own in tables[0][1].values()):
-        for key, column in tables[0][1].items():  # the usual case: all envs gave the same numbers
-            info[key] = np.array(column)
-            info[f"_{key}"] = np.ndarray(count, np.bool_, bytearray(b"\1" * count))
+    if len(tables) == 1 and type(rows := tables[0][0]) is slice and rows == slice(0, count):
+        everyone = bytearray(b"\1" * count)  # the usual case: all envs gave the same keys
+        for key, column in tables[0][1].items():
+            if type(column) in _ARRAYS and len(column) == count:
+                info[key] = np.asarray(column) if fresh else np.array(column)
+            elif type(column) is dict:
+                info[key] = merge([(rows, column)], count, fresh)
+            else:
+                info[key] = _merge_column(key, [(rows, column)], count)
+            info[f"_{key}"] = np.ndarray(count, _BOOL, everyone.copy())
         return info
     pieces: dict[Any, list[tuple[Any, Any]]] = {}
     for rows, columns in tables:

@@ -1,27 +1,31 @@
-"""A reply's results and notes, with a flat form for the commonest reply: one step made of numbers.
-
-Walking a value costs more than a cheap env's step. A flat step's tree only describes its layout, so it
-is the same at every step and both ends cache it; one `struct` call then moves all the numbers.
-"""
+"""Actions and replies, in the flat form wherever they have one."""
 
 import functools
+import itertools
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from farm_client.protocol import columns
+from farm_client.protocol import flat
 from farm_client.protocol.errors import ProtocolError
-from farm_client.protocol.messages import Notes, fields, parse
-from farm_client.protocol.values import Message, decode, encode
+from farm_client.protocol.flat import MARK, Buffer, Layout
+from farm_client.protocol.kinds import ARRAY
+from farm_client.protocol.messages import Notes, Op, fields, parse
+from farm_client.protocol.values import Message, Outgoing, decode, encode, lend
 
 Reply = tuple[list[Any], Notes | None]
 
-STEP_MARK = 0xC1  # no MessagePack starts with this byte
-STEP_NUMBERS: dict[str, tuple[type, str]] = {
-    "?": (bool, "?"), "i": (int, "q"), "d": (float, "d"),
-    "B": (np.bool_, "?"), "I": (np.int64, "q"), "D": (np.float64, "d"), "F": (np.float32, "f"),
-}  # fmt: skip
+_new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
+_MESSAGES = itertools.repeat(Message)
+
+
+class Flat(NamedTuple):
+    """A batch that is still in the bytes of its frame."""
+
+    layout: Layout
+    indices: None  # it has a row for every env of its worker
+    blob: Buffer
 
 
 def encode_action(action: Any, name: str = "action") -> Message:
@@ -29,25 +33,15 @@ def encode_action(action: Any, name: str = "action") -> Message:
     kind = type(action)
     if kind is int or kind is np.int64:
         return _encode_int(action)
-    return (kind is np.ndarray and columns.encode_array(action)) or encode(action, name)
+    if pieces := flat.encode(action):
+        return _new(Message, (pieces[0], b"".join(pieces[1])))  # type: ignore[no-any-return]
+    return encode(action, name)
 
 
 def decode_action(message: Message) -> Any:
     tree, blob = message
-    if blob:
-        return columns.decode_array(message) if tree[:2] == columns.MARK else decode(message)
-    action = _decode_int(tree) if len(tree) < 8 else None
+    action = _decode_int(tree) if not blob and len(tree) < 8 else None
     return decode(message) if action is None else action
-
-
-def encode_actions(actions: Any, indices: Any = None) -> Message:
-    """For the envs at `indices` in their worker, or for all."""
-    flat = indices is None and type(actions) is np.ndarray and columns.encode_array(actions)
-    return flat or encode((actions, indices), "actions")
-
-
-def decode_actions(message: Message) -> Any:
-    return (columns.decode_array(message), None) if message[0][:2] == columns.MARK else decode(message)
 
 
 _encode_int = functools.lru_cache(1024, typed=True)(encode)
@@ -59,49 +53,86 @@ def _decode_int(tree: bytes) -> int | np.int64 | None:
     return value if isinstance(value, int | np.int64) else None  # only what is immutable may be shared
 
 
-def encode_reply(results: list[Any], notes: Notes | None = None) -> Message:
+def encode_actions(actions: Any, indices: Any = None) -> Message:
+    """For the envs at `indices` in their worker, or for all."""
+    return encode_action((actions, indices), "actions")
+
+
+def encode_shares(actions: Any, sizes: tuple[int, ...]) -> list[Message] | None:
+    """`encode_actions` for each worker's rows, all at once. `actions` is an `array_tree` for all envs."""
+    tokens: list[flat.Token] = []
+    arrays: list[Any] = []
+    if not (flat.take_apart([(actions, None)], tokens, arrays, []) and (plan := _shares(sizes, *tokens))):
+        return None
+    trees, cuts = plan
+    columns = []
+    for array, (by_column, spans) in zip(arrays, cuts, strict=True):
+        columns.append(map(array.tobytes("F" if by_column else "C").__getitem__, spans))
+    blobs = columns[0] if len(columns) == 1 else map(b"".join, zip(*columns, strict=True))
+    return [*map(_new, _MESSAGES, zip(trees, blobs, strict=True))]
+
+
+@functools.lru_cache(16)
+def _shares(sizes: tuple[int, ...], *tokens: flat.Token) -> tuple[list[bytes], list[Any]] | None:
+    """Each worker's tree. For each array, whether it was transposed, and each worker's span of its bytes."""
+    whole = flat.write_layout(*tokens)
+    if not whole or not whole[1].arrays:
+        return None
+    trees, edges = {}, [*itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+    for size in set(sizes):
+        own = [(*t[:2], (size, *t[2][1:]), "C") if type(t) is tuple and t[0] == ARRAY else t for t in tokens]
+        trees[size] = (flat.write_layout(*own) or whole)[0]  # no longer than the whole's, so never refused
+    cuts = []
+    for _, shape, dtype, _, order in whole[1].arrays:
+        row = dtype.itemsize * int(np.prod(shape[1:]))
+        cuts.append((order == "F", [slice(row * start, row * stop) for start, stop in edges]))
+    return [trees[size] for size in sizes], cuts
+
+
+def stored_request(op: int, tree: bytes, blob: bytes) -> Message:
+    """From a history that a user has stored. The first releases wrote an array of actions in another way."""
+    if not tree.startswith(b"\xc1\xc1"):
+        return Message(tree, blob)
+    _, ((dtype, shape, _),) = decode(Message(tree[2:], b""))
+    actions = np.ndarray(shape, dtype, blob)
+    return encode_action(actions) if op == Op.STEP else encode_actions(actions)
+
+
+def encode_reply(results: list[Any], notes: Notes | None = None) -> Outgoing:
+    """A batch, or the observations or actions in one, may be given as the `Pieces` of its flat form."""
     said = notes and {name: value for name, value in fields(notes).items() if value}
-    return encode((results, said), borrow=True)
+    return lend((results, said))
 
 
 def decode_reply(message: Message) -> Reply:
+    """What was flat in a batch or a rollout stays in the frame, until it is copied into the result."""
     tree, blob = message
-    if tree[:2] == columns.MARK:
-        return columns.decode_batch(message)
-    if not tree or tree[0] != STEP_MARK:
-        reply = decode(message)
+    if tree[:2] != MARK:
+        reply = decode(message, _in_place)
         if type(reply) is not tuple or len(reply) != 2 or type(reply[0]) is not list:
             raise ProtocolError("A reply is malformed.")
         return reply if reply[1] is None else (reply[0], parse(reply[1], Notes))
-    dtype, shape, size, keys, kinds, packer, tracked = _read_layout(tree[: columns.LAYOUT_BYTES + 1])
-    if len(blob) != size + packer.size:
-        raise ProtocolError("A flat step's length differs from its layout.")
-    numbers = packer.unpack_from(blob, size)
-    if kinds:
-        numbers = tuple([kind(number) for kind, number in zip(kinds, numbers, strict=True)])
-    info = dict(zip(keys, numbers[3:], strict=False)) if keys else {}
-    notes = Notes(digests=[numbers[-1]]) if tracked else None
-    return [(np.ndarray(shape, dtype, blob).copy(), numbers[0], numbers[1], numbers[2], info)], notes
+    layout, is_batch = _read_result(tree)
+    notes = None
+    if spare := len(blob) - layout.size:
+        if spare < 0 or spare % 4:
+            raise ProtocolError("A flat reply's length differs from its layout.")
+        notes = Notes(digests=[*struct.unpack_from(f"<{spare // 4}I", blob, layout.size)])
+    return [_new(Flat, (layout, None, blob)) if is_batch else layout.read(blob)], notes
 
 
-def packer_for(codes: str) -> struct.Struct:
-    return struct.Struct("<" + "".join(STEP_NUMBERS[code][1] for code in codes))
+def _in_place(tree: bytes, blob: Buffer) -> Any:
+    layout, is_batch = _read_result(tree)
+    return Flat(layout, None, blob) if is_batch else layout.read(blob, False)
 
 
-@functools.lru_cache(64)
-def _read_layout(tree: bytes) -> tuple[np.dtype[Any], Any, int, Any, tuple[type, ...], struct.Struct, bool]:
-    layout = decode(Message(tree[1:], b""))
-    name, shape, keys, codes = parse(layout, tuple[str, tuple[int, ...], tuple[str, ...], str])
-    tracked = codes[len(keys) + 3 :] == "i"  # the env's digest comes last
-    try:
-        if len(name) > 4 or name[1:2] not in "biuf" or len(codes) != len(keys) + 3 + tracked or 0 in shape:
-            raise ValueError
-        dtype = np.dtype(name)
-        size = np.broadcast_to(np.zeros((), dtype), shape).nbytes  # checks the shape, and allocates nothing
-        if dtype.kind not in "biuf":
-            raise ValueError
-        kinds = tuple(STEP_NUMBERS[code][0] for code in codes)
-    except (ValueError, TypeError, KeyError, OverflowError, SyntaxError):
-        raise ProtocolError("A flat step's layout is malformed.") from None
-    # `struct` gives Python's own numbers as they are.
-    return dtype, shape, size, keys, kinds if any(map(str.isupper, codes)) else (), packer_for(codes), tracked
+@functools.lru_cache(256)
+def _read_result(tree: bytes) -> tuple[Layout, bool]:
+    """Also whether it is a batch."""
+    layout = flat.read_layout(tree)
+    match layout.outline():
+        case tuple((_, None, int(), int(), list(tables))) if not layout.numbers:
+            return layout, all(
+                type(one) is tuple and [*map(type, one)] == [type(None), dict] for one in tables
+            )
+    return layout, False

@@ -11,8 +11,9 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from farm_client.protocol import batches, infos
-from farm_client.protocol.columns import Flat, Layout
+from farm_client.protocol.flat import Layout
 from farm_client.protocol.infos import Array, Table
+from farm_client.protocol.replies import Flat
 
 # Observations; the envs' indices in their worker, or None for all of them; rewards; a row of flags for
 # terminated and one for truncated; and the infos.
@@ -20,7 +21,6 @@ Columns = tuple[Any, Array | None, Array, Array, list[Table]]
 Batch = Columns | Flat
 Steps = tuple[Any, Array, Array, Array, Any]  # as a vector env returns them
 
-_REWARDS, _FLAGS = 1, 2  # among a layout's columns
 _MOST_RUNS = 64
 _call: Any = type.__call__  # builds an instance of the class that is its first argument
 _ZEROS, _NONES = itertools.repeat(0), itertools.repeat(None)
@@ -29,12 +29,7 @@ _concatenated, _first, _last = bytearray().join, itemgetter(0), itemgetter(-1)
 
 def columns_of(batch: Batch) -> Columns:
     """A flat batch's arrays are views of its frame."""
-    if not isinstance(batch, Flat):
-        return batch
-    layout, _, blob = batch
-    arrays = [kind(shape, dtype, blob, at, None, order) for kind, shape, dtype, at, order in layout.columns]
-    tables = [(None, dict(zip(layout.keys, arrays[3:], strict=True)))] if layout.keys else []
-    return arrays[0], None, arrays[1], arrays[2], tables
+    return batch.layout.read(batch.blob, False) if isinstance(batch, Flat) else batch
 
 
 def select(space: Space[Any], batch: Batch, picked: batches.Index) -> Columns:
@@ -46,19 +41,21 @@ def select(space: Space[Any], batch: Batch, picked: batches.Index) -> Columns:
 class Joiner:
     def __init__(self, observation_space: Space[Any]) -> None:
         self._space = observation_space
-        self._flat = batches.form(observation_space) is not None
+        self._is_array = batches.form(observation_space) is not None
+        self._flat = batches.forms(observation_space) is not None
         self._reward_shape: tuple[int, ...] = ()
 
     def join(self, pieces: Sequence[Batch], count: int, order: Any = None, list_infos: bool = False) -> Steps:
         """The pieces' `count` rows, in turn or in `order`. The result shares no memory with them."""
         alike = self._flat and {*map(type, pieces)} == {Flat}
-        if alike and (plan := _plan(count, *map(_first, pieces))):
-            keys, spans, groups, kinds, shapes, dtypes, orders = plan
+        if plan := alike and _plan(count, *map(_first, pieces)):
+            build, spans, groups, kinds, shapes, dtypes, orders = plan
             runs = [*map(getitem, itertools.cycle(map(_last, pieces)), spans)]
             joined = map(_concatenated, map(runs.__getitem__, groups))
             arrays = map(_call, kinds, shapes, dtypes, joined, _ZEROS, _NONES, orders)
-            observations, rewards, flags, *rest = arrays
-            tables: list[Table] = [(slice(0, count), dict(zip(keys, rest, strict=True)))] if rest else []
+            observations, _, rewards, flags, tables = build([None, *arrays])
+            if tables:
+                tables = [(slice(0, count), columns) for _, columns in tables]
         else:
             observations, rewards, flags, tables = self._concatenate(pieces, count)
         if order is not None:
@@ -66,14 +63,25 @@ class Joiner:
             observations, _, rewards, flags, tables = select(self._space, unordered, order)
         if rewards.shape[1:] != self._reward_shape:
             (rewards,) = self._widened([rewards])
-        info = infos.split(tables, count) if list_infos else infos.merge(tables, count) if tables else {}
-        return observations, rewards, flags[0], flags[1], info
+        if list_infos:
+            return observations, rewards, flags[0], flags[1], infos.split(tables, count)
+        return (
+            observations,
+            rewards,
+            flags[0],
+            flags[1],
+            infos.merge(tables, count, bool(plan)) if tables else {},
+        )
 
     def _concatenate(self, pieces: Sequence[Batch], count: int) -> tuple[Any, Array, Array, list[Table]]:
         each_seen, _, each_rewards, each_flags, each_tables = zip(*map(columns_of, pieces), strict=True)
         observations = batches.join(self._space, each_seen)
         rewards, flags = np.concatenate(self._widened(each_rewards)), np.concatenate(each_flags, 1)
-        if (self._flat and len(observations) != count) or len(rewards) != count or flags.shape != (2, count):
+        if (
+            (self._is_array and len(observations) != count)
+            or len(rewards) != count
+            or flags.shape != (2, count)
+        ):
             raise ValueError(f"its columns do not have a row for each of {count} envs")
         edges = itertools.pairwise(itertools.accumulate(map(len, each_rewards), initial=0))
         return observations, rewards, flags, [
@@ -95,13 +103,16 @@ def _plan(count: int, *layouts: Layout) -> tuple[Any, ...] | None:
     Between two steps the simulators push numpy out of the caches, so each call to it is dear. With this,
     an array takes one call, however many workers there are.
     """
-    keys, spans, arrays = layouts[0].keys, list[slice](), []
-    sizes = [layout.columns[_REWARDS][1][:1] for layout in layouts]  # the first axis of their shape
-    if any(layout.keys != keys for layout in layouts) or sum(map(sum, sizes)) != count:
+    first, spans, arrays = layouts[0], list[slice](), []
+    if any(layout.containers != first.containers for layout in layouts):
         return None
-    for number, each in enumerate(zip(*(layout.columns for layout in layouts), strict=True)):
+    _, _, rewards, flags, _ = first.outline()
+    sizes = [layout.arrays[rewards][1][:1] for layout in layouts]  # the first axis of their shape
+    if not all(sizes) or sum(map(sum, sizes)) != count:
+        return None
+    for number, each in enumerate(zip(*(layout.arrays for layout in layouts), strict=True)):
         kind, shape, dtype, _, order = each[0]
-        before, after = ((2,), ()) if number == _FLAGS else ((), shape[1:])  # the axes around the envs'
+        before, after = ((2,), ()) if number == flags else ((), shape[1:])  # the axes around the envs'
         wanted = [(kind, (*before, *size, *after), dtype, order) for size in sizes]
         # The flags, and an array in Fortran order, hold a run of values for each of their other indices.
         runs = math.prod(after if order == "F" else before)
@@ -111,4 +122,4 @@ def _plan(count: int, *layouts: Layout) -> tuple[Any, ...] | None:
         group = slice(len(spans), len(spans) + runs * len(layouts))
         spans += [slice(at + run * n, at + (run + 1) * n) for run in range(runs) for at, n in lengths]
         arrays.append((group, kind, (*before, count, *after), dtype, order))
-    return keys, spans, *zip(*arrays, strict=True)
+    return first.build, spans, *zip(*arrays, strict=True)

@@ -2,7 +2,7 @@
 
 A value becomes a *tree* (MessagePack) and a *blob* (the bytes of its large arrays, in order). None, bools,
 floats, bytes, most ints and strs, and dicts with str keys stand for themselves. Everything else is a
-list whose first item is a tag.
+list whose first item is a tag. A value, or a part of one, may also be in the form of flat.py.
 """
 
 import contextlib
@@ -16,13 +16,16 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from farm_client.protocol import limits, spaces
+from farm_client.protocol import flat, limits, spaces
 from farm_client.protocol.dtypes import describe_dtype, read_dtype
 from farm_client.protocol.errors import FarmError, LimitExceeded, ProtocolError, Untravelable
+from farm_client.protocol.flat import MARK, Pieces
+from farm_client.protocol.flat import Buffer as Buffer
 from farm_client.protocol.kinds import (
     ARRAY,
     ASSEMBLE,
     BIG_INT,
+    FLAT,
     FLOAT64,
     INT64,
     LIST,
@@ -36,9 +39,6 @@ from farm_client.protocol.kinds import (
 from farm_client.protocol.kinds import Opaque as Opaque
 from farm_client.protocol.limits import NESTING
 from farm_client.protocol.records import as_dict
-
-Buffer = bytes | bytearray | memoryview
-
 
 _ITSELF = frozenset({type(None), bool, float, bytes})
 _LEAVES = _ITSELF | {int, str}
@@ -54,35 +54,62 @@ class Message(NamedTuple):
     blob: Buffer
 
 
-def encode(value: Any, name: str = "value", *, borrow: bool = False) -> Message:
+Outgoing = Message | Pieces
+
+
+def encode(value: Any, name: str = "value") -> Message:
     """A copy of `value`. `name` starts the path in the error for what cannot travel.
 
     If `name` is "action" or "actions", array-likes travel as arrays and records as dicts. Elsewhere that
     would silently turn a table, a model's weights or a config object into something else.
-    With `borrow`, a lone large array is not copied, so it must stay as it is while the message lives.
     """
+    tree, blob = _encode(value, name)
+    return Message(tree, b"".join(blob))
+
+
+def lend(value: Any) -> Outgoing:
+    """As `encode`, but neither a lone large array nor the `Pieces` of a flat part are copied.
+
+    So they must stay as they are while the message lives.
+    """
+    tree, blob = _encode(value, "value")
+    if len(blob) < 2:
+        return Message(tree, blob[0] if blob else b"")
+    return Pieces(tree, [bytes(piece) if type(piece) is memoryview else piece for piece in blob])
+
+
+def _encode(value: Any, name: str) -> tuple[bytes, list[Any]]:
     blob: list[Any] = []
     try:
         tree = _write_tree(_pack(value, blob, 0))
     except Untravelable:
         if name in ("action", "actions") and travels(value := with_arrays(value, as_input=True)):
-            return encode(value, name)
+            return _encode(value, name)
         path, culprit = _find_untravelable(value, name)
         raise Untravelable(
             f"{path} has the type {type(culprit).__name__}, which cannot travel. "
             "Convert it to numbers, strings, numpy arrays or containers of those."
         ) from None
-    if not blob and len(tree) <= limits.MESSAGE_BYTES:
-        return Message(tree, b"")
-    limits.check_message(len(tree) + sum(map(len, blob)))
-    return Message(tree, blob[0] if borrow and len(blob) == 1 else b"".join(blob))
+    if blob or len(tree) > limits.MESSAGE_BYTES:
+        limits.check_message(len(tree) + sum(map(len, blob)))
+    return tree, blob
 
 
-def decode(message: Message) -> Any:
-    """A value that shares no memory with the message."""
+def _copy_flat(tree: bytes, blob: Buffer) -> Any:
+    layout = flat.read_layout(tree)
+    if len(blob) != layout.size:
+        raise ProtocolError("A flat value's length differs from its layout.")
+    return layout.read(blob)
+
+
+def decode(message: Message, read_flat: Callable[[bytes, Buffer], Any] = _copy_flat) -> Any:
+    """A value that shares no memory with the message, unless `read_flat` leaves its flat parts there."""
+    tree, blob = message
+    if tree[:2] == MARK:
+        return _copy_flat(tree, blob)
     try:
-        _skim_tree(message.tree)  # proves that claimed lengths are real, before any list is allocated
-        return _Reader(message.blob).unpack(_read_tree(message.tree), 0)
+        _skim_tree(tree)  # proves that claimed lengths are real, before any list is allocated
+        return _Reader(blob, read_flat).unpack(_read_tree(tree), 0)
     except FarmError:
         raise
     except RecursionError:
@@ -105,16 +132,18 @@ def loads(data: bytes) -> Any:
 def copy_of(value: Any, depth: int = 0) -> Any:
     """A copy that an env cannot write into later. Records become dicts; what cannot travel stays as it is."""
     kind = type(value)
-    if kind in _LEAVES or isinstance(value, np.number):
+    if kind in _LEAVES or isinstance(value, np.number) or kind is np.bool_:
         return value
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     if kind is dict and depth < 8:
         return {key: copy_of(item, depth + 1) for key, item in value.items()}
+    if kind in (list, tuple) and depth < 8:
+        return kind([copy_of(item, depth + 1) for item in value])
+    if kind is OrderedDict and depth < 8:
+        return OrderedDict(copy_of(dict(value), depth))
     if travels(value):
         return decode(encode(value))
-    if kind in (list, tuple) and depth < 8:
-        return kind(copy_of(item, depth + 1) for item in value)
     fields = as_dict(value)
     return value if fields is value else copy_of(fields, depth + 1)
 
@@ -199,6 +228,9 @@ def _pack(value: Any, blob: list[Any], depth: int) -> Any:
         return value if value.isprintable() else [RAW_STR, value.encode("utf-8", "surrogatepass")]
     if isinstance(value, np.number | np.bool_):
         return [SCALAR, value.dtype.str, value.tobytes()]
+    if kind is Pieces:
+        blob += value.pieces
+        return msgspec.Raw(value.tree)
     for base, convert in _SUBCLASSES:
         if isinstance(value, base) and not isinstance(value, np.generic | np.ma.MaskedArray):
             return _pack(convert(value), blob, depth)
@@ -237,10 +269,10 @@ def _pack_array(array: np.ndarray[Any, Any], blob: list[Any], depth: int) -> lis
 
 
 class _Reader:
-    __slots__ = ("blob", "implied", "offset")
+    __slots__ = ("blob", "implied", "offset", "read_flat")
 
-    def __init__(self, blob: Buffer) -> None:
-        self.blob = blob
+    def __init__(self, blob: Buffer, read_flat: Callable[[bytes, Buffer], Any]) -> None:
+        self.blob, self.read_flat = blob, read_flat
         self.offset = self.implied = 0
 
     def unpack(self, node: Any, depth: int) -> Any:
@@ -253,6 +285,8 @@ class _Reader:
                 return np.float64(float.__float__(node[1]))
             if tag == INT64:
                 return np.int64(int.__int__(node[1]))
+            if tag == FLAT:
+                return self.flat_part(_write_tree(node))
         elif kind is not dict:
             if kind not in _LEAVES:
                 raise ValueError("MessagePack extensions are not part of the protocol")
@@ -272,6 +306,12 @@ class _Reader:
         if tag == SPACE:
             self.imply(spaces.implied_items(*items))
         return ASSEMBLE[tag](*items)
+
+    def flat_part(self, tree: bytes) -> Any:
+        start, self.offset = self.offset, self.offset + flat.read_layout(tree).size
+        if self.offset > len(self.blob):
+            raise ValueError("too few bytes")
+        return self.read_flat(tree, self.blob[start : self.offset])
 
     def imply(self, count: int) -> None:
         self.implied += count

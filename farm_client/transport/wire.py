@@ -14,7 +14,6 @@ from farm_client.transport.polling import READ, WRITE, Waiter, new_poller
 
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _MOST_BUFFERS = 256  # in one sendmsg
-_READ_BYTES = 1 << 18
 _open_wires: weakref.WeakSet[Wire] = weakref.WeakSet()
 
 
@@ -82,13 +81,19 @@ class Wire:
         if reader.held and (frame := reader.feed(b"")):
             return frame
         try:
-            while data := self.socket.recv(_READ_BYTES):
-                self.bytes_moved += len(data)
-                if frame := reader.feed(data):
+            while True:
+                if reader.room is None:
+                    count = len(data := self.socket.recv(reader.wanted))
+                    frame = reader.feed(data)
+                else:
+                    frame = reader.filled(count := self.socket.recv_into(reader.room))
+                if not count:
+                    raise ConnectionResetError("the peer closed the connection")
+                self.bytes_moved += count
+                if frame is not None:
                     return frame
         except _NOT_NOW:
             return None
-        raise ConnectionResetError("the peer closed the connection")
 
     def close(self) -> None:
         self.socket.close()

@@ -28,6 +28,8 @@ from farm_client.protocol import batches
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
 from farm_client.protocol.infos import Array
+from farm_client.protocol.messages import Op
+from farm_client.protocol.replies import encode_actions, encode_shares
 from farm_client.protocol.transitions import Joiner, Steps
 from farm_client.rollout import Rollout
 from farm_client.snapshot import Copyable, generators_of, set_generators
@@ -41,6 +43,7 @@ from farm_client.vector.shard import Shard
 
 Seed = int | Sequence[int | None] | None
 ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
+_STEPS = itertools.repeat(Op.STEP_BATCH)
 
 
 class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
@@ -78,7 +81,8 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         self._driver, self._shards = driver, shards
         # The other workers run a call that one cannot, so it must catch up.
         self._persistent = len(shards) > 1
-        self._actions_shape = batches.form(self.single_action_space) and self.action_space.shape
+        self._action_forms = batches.forms(self.single_action_space)
+        self._sizes = tuple(len(shard.ids) for shard in shards)
         self._ids = np.arange(self.num_envs)
         self._spec: EnvSpec | None = None
         self._stepping: list[Call] = []  # of the lockstep step whose result has not been returned
@@ -378,12 +382,12 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
             self._check_none_pending("the next step")
         if self._first_ready.out and not self.closed:
             raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
-        space, calls = self.single_action_space, []
-        if not (usual := type(actions) is np.ndarray and actions.shape == self._actions_shape):
+        arrays = batches.array_tree(self._action_forms, actions, self.num_envs)
+        if arrays is None or not (messages := encode_shares(arrays, self._sizes)):
+            space = self.single_action_space
             actions = batches.checked(space, actions, self.num_envs)
-        for shard in self._shards:
-            own = actions[shard.span] if usual else batches.take(space, actions, shard.span)
-            calls.append(shard.step(own, None, self._persistent))
+            messages = [encode_actions(batches.take(space, actions, shard.span)) for shard in self._shards]
+        calls = [*map(Call, self._driver.leases, _STEPS, messages, itertools.repeat(self._persistent))]
         self._stepping = calls
         self._driver.submit(calls)
         return calls

@@ -9,8 +9,8 @@ import serpent
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from farm.worker.serving.flat_replies import encode_batch, encode_step, encode_steps
-from farm_client.protocol import pyro
+from farm.worker.serving.flat_replies import BatchWriter, with_digests
+from farm_client.protocol import flat, pyro
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.frames import FrameWriter
 from farm_client.protocol.messages import (
@@ -34,6 +34,7 @@ _SNAPSHOT = "r" + "0" * 48
 _DIGEST = "0" * 64
 _GENERATORS = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
 
+NESTED = spaces.Dict(a=spaces.Box(0, 1, (3,)), b=spaces.Tuple([spaces.Discrete(2)]))
 SPACES = [
     _BOX,
     spaces.Box(0, 255, (), np.uint8),
@@ -87,6 +88,7 @@ def replies() -> list[Message]:
     steps = [
         (np.zeros(4, np.float32), 1.0, False, False, {}),
         (np.zeros((2, 2), np.uint8), np.float32(1), np.True_, False, {"lives": 3, "x": np.float64(1)}),
+        (OrderedDict(a=(np.ones(2), 1), b={0: [np.ones((2, 3)).T]}), 0, False, True, {"c": {"d": None}}),
     ]
     failures = [
         Failure("NotAllowed", "no"),
@@ -101,18 +103,23 @@ def replies() -> list[Message]:
         snapshots={_SNAPSHOT: [0]},
         episodes={0: b"c"},
     )
-    batch = np.ones((2, 3), np.float32), None, np.ones(2), np.ones((2, 2), bool), [(None, {"a": np.ones(2)})]
-    flat = [encode_batch(batch), encode_batch((batch[0].copy("F"), *batch[1:]), [1, 2])]
-    return [
-        *filter(None, map(encode_step, steps)),
-        *filter(None, (encode_step(step, 1 << 31) for step in steps)),  # with a digest
+    seen = {"a": np.ones((2, 3), np.float32, "F"), "b": (np.ones(2, int),)}
+    batch = seen, None, np.ones(2), np.ones((2, 2), bool), [(None, {"a": np.ones(2)})]
+    writer, info = BatchWriter(NESTED, 2), {"lives": 3, "won": np.True_, "more": {"at": np.ones(2)}}
+    each = [({"a": np.ones(3), "b": (1,)}, 1.0, False, True, info)] * 2
+    messages = [
+        *map(flat.encode, steps),
+        *(with_digests(flat.encode(step), [1 << 31]) for step in steps),
         encode_reply(steps),
         encode_reply([(_SNAPSHOT, [0, 1])]),
         encode_reply([], notes),
-        *(Message(tree, b"".join(pieces)) for tree, pieces in flat),
-        encode_steps([(1, 1.0, False, True, {"lives": 3})], np.dtype(np.int64), ()),
+        writer.from_batch(batch),
+        with_digests(writer.from_steps(each), [1, 2]),
+        encode_reply([writer.from_steps(each)], notes),
+        encode_reply([writer.from_batch((*batch[:4], [(None, {"text": ["a", "b"]})]))]),
         encode_action(np.ones(2)),
     ]
+    return [Message(tree, b"".join(blob) if type(blob) is list else blob) for tree, blob in messages]
 
 
 def rollouts() -> list[list[object]]:

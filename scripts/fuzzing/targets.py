@@ -1,6 +1,7 @@
 """What is fuzzed. A target returns if its input was read or refused with a typed error, and else raises."""
 
 import contextlib
+import io
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from farm_client.protocol import errors, limits, pyro, values
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.frames import FrameReader
 from farm_client.protocol.messages import Build, Description, Grant, Hello, Offer, Recipe, parse
-from farm_client.protocol.replies import decode_action, decode_reply
+from farm_client.protocol.replies import Flat, decode_action, decode_reply
 from farm_client.protocol.spaces import custom_spaces
+from farm_client.protocol.transitions import Joiner
 from farm_client.vector.rollouts import PendingRollout
 from farm_client.vector.shard import Shard
 from fuzzing import seeds, trees
@@ -46,13 +48,16 @@ def frame(data: bytes) -> None:
 
 
 def _frames(data: bytes, piece: int) -> list[tuple[int, int, bytes, bytes]]:
-    reader, found = FrameReader(), []
+    reader, source, found = FrameReader(), io.BytesIO(data), []
     with typed_errors():
-        for at in range(0, len(data), piece or 1):
-            part = data[at : at + piece]
-            while got := reader.feed(part):
+        while source.tell() < len(data):
+            if reader.room:
+                got = reader.filled(source.readinto(reader.room[:piece]))
+            else:
+                got = reader.feed(source.read(piece))
+            while got:
                 found.append((got.op, got.number, got.message.tree, bytes(got.message.blob)))
-                part = b""
+                got = reader.held and reader.feed(b"")
     return found
 
 
@@ -77,7 +82,10 @@ def space(data: bytes) -> None:
 
 def reply(data: bytes) -> None:
     with typed_errors():
-        _, notes = decode_reply(trees.split(data))
+        results, notes = decode_reply(trees.split(data))
+        for list_infos in (False, True) if {*map(type, results)} == {Flat} else ():
+            with contextlib.suppress(*errors.MALFORMED):  # which a vector reports as the farm's fault
+                Joiner(seeds.NESTED).join(results * 2, 4, None, list_infos)
         for failure in notes.failures if notes else ():
             error = failure.to_error("Env")
             assert isinstance(error, FarmError) and str(error).replace("\n", "").isprintable()

@@ -42,11 +42,10 @@ def split(data: bytes) -> values.Message:
 
 def mutate(data: bytes, draw: random.Random) -> bytes | None:
     tree, blob = split(data)
-    flat = tree[:1] if tree[:1] == b"\xc1" else b""
     try:
-        root = [msgspec.msgpack.decode(msgspec.msgpack.decode(tree[len(flat) :], type=msgspec.Raw))]
+        root = [msgspec.msgpack.decode(msgspec.msgpack.decode(tree, type=msgspec.Raw))]
         parent, key = draw.choice(list(_places(root)))
-        other = draw.choice(draw.choice([_EDGES, donors(), range(kinds.SPEC + 2), [_HUGE_RANGE]]))
+        other = draw.choice(draw.choice([_EDGES, donors(), range(kinds.FLAT + 2), [_HUGE_RANGE]]))
         match draw.randrange(5):
             case 0 if parent is not root:
                 del parent[key]
@@ -58,7 +57,7 @@ def mutate(data: bytes, draw: random.Random) -> bytes | None:
                 )
             case _:
                 parent[key] = other
-        return join(flat + msgspec.msgpack.encode(root[0]), blob)
+        return join(msgspec.msgpack.encode(root[0]), blob)
     except (msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError):
         return None  # not a tree any more
 
@@ -73,4 +72,5 @@ def _places(node: Any) -> Iterator[tuple[Any, Any]]:
 @functools.cache
 def donors() -> list[Any]:
     whole = [msgspec.msgpack.decode(values.encode(value).tree) for value in (*seeds.VALUES, *seeds.SPACES)]
+    whole += [msgspec.msgpack.decode(reply.tree) for reply in seeds.replies()]
     return [parent[key] for parent, key in _places(whole)]

@@ -50,7 +50,7 @@ def test_the_actions_may_be_flat(holder):
     local, generator = start(holder, *[{"actions": "box", "length": 9}] * 2), np.random.default_rng(0)
     for order in "CCCFFFC":
         actions = generator.random((2, 2, 3), np.float32)
-        (batch,) = holder.exchange(Op.STEP_BATCH, *flat_request(actions, order))
+        (batch,) = holder.exchange(Op.STEP_BATCH, *flat_request(actions, order, batch=True))
         assert_same(rows(batch), {place: env.step(actions[place]) for place, env in enumerate(local)})
 
 

@@ -17,7 +17,7 @@ def test_a_client_can_replay_its_calls_from_checkpoints(take_lease, flat):
     first.build(recipe(), recipe(), track=True)
     checkpoints, journal, digests = first.notes["checkpoints"], [], []
     actions = np.array([1, 2])
-    step = (Op.STEP_BATCH, *(flat_request(actions) if flat else encode((actions, None))))
+    step = (Op.STEP_BATCH, *(flat_request(actions, batch=True) if flat else encode((actions, None))))
     reset = (Op.RESET_BATCH, *encode(([0, 1], None, None)))
     for request in [reset, (Op.SET, *encode(("drift", [0.5, 0.5], False))), step, step]:
         first.exchange(*request)

@@ -3,16 +3,14 @@
 import io
 import math
 import struct
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 
-FLAT = b"\xc1"
-_NUMBERS = {
-    "?": (bool, "?"), "i": (int, "q"), "d": (float, "d"),
-    "B": (np.bool_, "?"), "I": (np.int64, "q"), "D": (np.float64, "d"), "F": (np.float32, "f"),
-}  # fmt: skip
+FLAT = b"\x92\x17"
+_PYTHONS = {"bool": "|b1", "int": "<i8", "float": "<f8"}
 
 
 @dataclass
@@ -46,17 +44,17 @@ def as_bytes(value):
     return struct.pack("<I", len(tree)) + tree + blob
 
 
-def flat_request(array, order="C"):
-    layout = ((), ((array.dtype.str, array.shape, order),))
-    return FLAT * 2 + encode(layout)[0], array.tobytes(order)
+def flat_request(array, order="C", *, batch=False):
+    """An action, or with `batch` the actions of all envs."""
+    leaf = [2, array.dtype.str, array.shape, order]
+    return msgspec.msgpack.encode([23, [0, leaf, None] if batch else leaf]), array.tobytes(order)
 
 
 def decode_reply(tree, blob):
-    """The results and the notes, whichever of the three forms they came in."""
-    if tree.startswith(FLAT * 2):
-        return _flat_batch(*decode(tree[2:]), io.BytesIO(blob))
+    """The results and the notes, whichever of the two forms they came in."""
     if tree.startswith(FLAT):
-        return _flat_step(*decode(tree[1:]), io.BytesIO(blob))
+        result, rest = _unpack(msgspec.msgpack.decode(tree), blob := io.BytesIO(blob)), blob.read()
+        return [result], {"digests": np.frombuffer(rest, "<u4").tolist()} if rest else {}
     results, notes = decode(tree, blob)
     return results, notes or {}
 
@@ -99,6 +97,8 @@ def _unpack(node, blob):
     if tag == 2:
         dtype, shape, inline = items
         return _read_array(blob if inline is None else io.BytesIO(inline), _dtype(dtype), shape)
+    if tag == 23:
+        return _with_numbers(_with_arrays(*items, blob), blob)
     items = [_unpack(item, blob) for item in items]
     match tag, items:
         case 0, _:
@@ -134,22 +134,28 @@ def _read_array(blob, dtype, shape, order="C"):
     return np.frombuffer(data, dtype).reshape(shape, order=order).copy()
 
 
-def _flat_step(dtype, shape, keys, codes, blob):
-    observation = _read_array(blob, dtype, shape)
-    kinds, letters = zip(*(_NUMBERS[code] for code in codes), strict=True)
-    numbers = struct.unpack("<" + "".join(letters), blob.read())
-    reward, terminated, truncated, *info = (kind(one) for kind, one in zip(kinds, numbers, strict=True))
-    notes = {"digests": [info.pop()]} if len(info) > len(keys) else {}
-    return [(observation, reward, terminated, truncated, dict(zip(keys, info, strict=True)))], notes
+def _with_arrays(node, blob):
+    """A layout, in which each array has been read."""
+    match node:
+        case [2, dtype, shape, code]:
+            array = _read_array(blob, dtype, shape, "F" if code == "F" else "C")
+            return Tree(array.tolist() if code == "P" else list(array) if code == "B" else array)
+        case [tag, *items]:
+            return [tag, *(_with_arrays(item, blob) for item in items)]
+    return node
 
 
-def _flat_batch(keys, forms, blob):
-    arrays = []
-    for dtype, shape, code in forms:
-        array = _read_array(blob, dtype, shape, "F" if code == "F" else "C")
-        arrays.append(array.tolist() if code == "P" else array)
-    assert not blob.read(), "a flat batch has bytes to spare"
-    observations, rewards, flags, *columns = arrays
-    notes = {"digests": columns.pop().tolist()} if len(columns) > len(keys) else {}
-    tables = [(None, dict(zip(keys, columns, strict=True)))] if keys else []
-    return [(observations, None, rewards, flags, tables)], notes
+def _with_numbers(node, blob):
+    match node:
+        case Tree():
+            return node.node
+        case str():
+            number = _read_array(blob, _PYTHONS.get(node, node), ())[()]
+            return number.item() if node in _PYTHONS else number
+        case [0 | 1 as tag, *items]:
+            return (tuple, list)[tag](_with_numbers(item, blob) for item in items)
+        case [6 | 7 as tag, *items]:
+            pairs = zip(items[::2], items[1::2], strict=True)
+            return (dict if tag == 6 else OrderedDict)((key, _with_numbers(one, blob)) for key, one in pairs)
+    assert node is None
+    return None

@@ -24,12 +24,11 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 STEP_PATH = {
-    "core/journal.py", "core/lease.py", "core/stream.py", "protocol/columns.py", "protocol/frames.py",
+    "core/journal.py", "core/lease.py", "core/stream.py", "protocol/flat.py", "protocol/frames.py",
     "protocol/replies.py", "transport/driver.py", "transport/polling.py", "transport/wire.py",
 }  # fmt: skip
 VECTOR_PATH = STEP_PATH | {
     "vector/__init__.py",
-    "vector/shard.py",
     "protocol/transitions.py",
     "protocol/infos.py",
 }
@@ -103,7 +102,7 @@ def test_one_env_runs_each_step_once_at_most_and_then_replays_exactly(reusing_bo
             assert_same(pending.result(), local.step(0))
             return file
 
-        assert each_line(attempt) >= STEP_PATH - {"protocol/columns.py"} | {"env.py", "protocol/values.py"}
+        assert each_line(attempt) >= STEP_PATH | {"env.py", "protocol/values.py"}
         kill_workers([pid])
         assert_same(env.step(1), local.step(1))
 

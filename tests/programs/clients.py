@@ -18,6 +18,7 @@ ENVS = {
     "remembering": ("Wander-v0", {"remembers": True}),
     "wide": ("Wander-v0", {"width": 2000}),
     "helped": ("Helped-v0", {}),
+    "nested": ("NestedWander-v0", {}),
     "cartpole": ("CartPole-v1", {}),
 }
 
@@ -31,7 +32,10 @@ class Client:
         return env.reset(seed=seed)
 
     def actions(self, random):
-        return random.integers(2, size=self.setting.envs)
+        return self.as_actions(random.integers(2, size=self.setting.envs))
+
+    def as_actions(self, pushes):
+        return simulators.nested_actions(pushes) if self.setting.env == "nested" else pushes
 
     def step(self, env, actions):
         return env.step(actions)
@@ -60,7 +64,7 @@ class Single(Client):
         return [twin]
 
     def actions(self, random):
-        return int(random.integers(2))
+        return self.as_actions(int(random.integers(2)))
 
     def needs_reset(self, step):
         return step[2] or step[3]

@@ -56,16 +56,17 @@ def first_ready(pair, count, batch):
     actions, taken = pair.random.integers(2, size=(count, size)), np.zeros(size, int)
 
     def send(ids):
+        own = pair.client.as_actions(actions[taken[ids], ids])
         try:
-            pair.attempt(envs.send, actions[taken[ids], ids], ids)
+            pair.attempt(envs.send, own, ids)
         except Interrupted:
             try:
-                envs.send(actions[taken[ids], ids], ids)
+                envs.send(own, ids)
             except ValueError as error:
                 assert "under way" in str(error)
 
     with pair.stepping():
-        expected = [pair.twin.step(row) for row in actions]
+        expected = [pair.twin.step(pair.client.as_actions(row)) for row in actions]
         send(np.arange(size))
         while out := np.count_nonzero(taken < count):
             step = pair.insist(envs.recv, min(batch, out))
@@ -81,7 +82,7 @@ def _row(step, index):
         keys = sorted(key for key in info if f"_{key}" in info and info[f"_{key}"][index])
         return {key: own(info[key]) if isinstance(info[key], dict) else info[key][index] for key in keys}
 
-    return *(column[index] for column in step[:4]), own(step[4])
+    return *simulators.row_of(step[:4], index), own(step[4])
 
 
 @operation(
@@ -96,6 +97,8 @@ def _row(step, index):
     onnx=(False, False, True),
 )
 def rollouts(pair, count, length, in_flight, learns, recurrent, sampled, onnx):
+    if pair.setting.env == "nested":  # a distribution and the graph are for one array
+        sampled = onnx = False
     policy = (twins.OnnxPolicy if onnx else twins.Policy)(sampled, recurrent)
     pending, transitions = deque(), length * pair.setting.envs
     with pair.stepping():
@@ -124,13 +127,16 @@ def collect(pair, segments, on_farm):
             segment = pair.insist(collector.get)
             index, rows = segment.env_id, []
             for _ in range(len(segment)):
-                (action,) = act(seen[index][None])
+                action = simulators.row_of(act(simulators.stacked([seen[index]])), 0)
                 following, reward, *flags, _ = envs[index].step(action)
                 rows.append((seen[index], action, np.float64(reward)))
                 seen[index] = envs[index].reset()[0] if any(flags) else following
-            actual = [*zip(segment.observations, segment.actions, segment.rewards, strict=True)]
+            actual = segment.observations, segment.actions, segment.rewards
             end = [segment.next_observation, segment.terminated, segment.truncated]
-            pair.compare((actual, end), (rows, [following, *flags]), len(segment), restarts=True)
+            last = simulators.row_of(simulators.stacked([following]), 0)
+            pair.compare(
+                (actual, end), (simulators.stacked(rows), [last, *flags]), len(segment), restarts=True
+            )
     pair.reset(pair.setting.seed)
 
 

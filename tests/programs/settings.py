@@ -8,7 +8,7 @@ from programs.language import Word
 CHOICES = {
     "client": ("single",) * 3 + ("asyncio",) * 3 + ("vector",) * 12 + ("sb3", "pettingzoo", "tools"),
     # A `Walk` that remembers shows its earlier episodes, and a wide one's observations are compressed.
-    "env": ("walk",) * 2 + ("remembering",) * 3 + ("wide", "cartpole", "cartpole", "helped"),
+    "env": ("walk",) * 2 + ("remembering",) * 3 + ("wide", "cartpole", "cartpole", "helped", "nested"),
     "farm": ("plain",) * 5 + ("recycling",) * 8 + ("tls", "fleet", "fleet"),
     "workers": (1, 1, 2),
     "envs_per_worker": (1, 2, 3, 8, 8),
@@ -62,6 +62,7 @@ class Setting:
             and (self.autoreset == "NextStep" or self.client == "vector")
             and (self.env == "walk" or self.client != "pettingzoo")
             and (self.env in ("walk", "remembering") or self.client != "tools")
+            and (self.env != "nested" or self.client != "sb3")  # which takes no Dict of actions
             and (self.farm == "plain" or self.client != "sb3")  # so that few lanes import torch
             and (self.movable or self.farm in ("plain", "tls"))
             and (not self.journal or (self.on_crash == "replay" and not self.movable))

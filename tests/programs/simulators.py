@@ -79,6 +79,50 @@ class Tools:
         return self.unwrapped.push(distance)
 
 
+class NestedWalk(Walk):
+    """Its observations, actions and infos are trees."""
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        more = spaces.Tuple([spaces.Discrete(24), spaces.Box(0, 255, (20_000,), np.uint8)])
+        self.observation_space = spaces.Dict(more=more, walk=spaces.Box(-np.inf, np.inf, (3,), np.float32))
+        self.action_space = spaces.Dict(push=spaces.Discrete(2), tilt=spaces.Tuple([spaces.Box(0, 1, (2,))]))
+
+    def step(self, action):
+        self.push(float(action["tilt"][0][1]))
+        *step, info = super().step(action["push"])
+        return *step, info | {"parts": {"ahead": self.state[0] > 0, "state": self.state}}
+
+    def observe(self):
+        picture = np.zeros(20_000, np.uint8)
+        picture[self.left * 797] = self.left
+        return {"more": (self.left, picture), "walk": np.array([*self.state, self.memory], np.float32)}
+
+
+def nested_actions(pushes):
+    """For one env or for many."""
+    return {"push": pushes, "tilt": (np.multiply.outer(pushes, [0.5, 0.25]).astype(np.float32),)}
+
+
+def on_leaves(function, *trees):
+    if isinstance(first := trees[0], dict):
+        return {key: on_leaves(function, *(tree[key] for tree in trees)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(on_leaves(function, *members) for members in zip(*trees, strict=True))
+    return function(*trees)
+
+
+def stacked(trees):
+    return on_leaves(lambda *leaves: np.array(leaves), *trees)
+
+
+def row_of(tree, index):
+    return on_leaves(lambda leaf: leaf[index], tree)
+
+
+gymnasium.register("NestedWander-v0", NestedWalk)
+
+
 def make_game():
     from pettingzoo import ParallelEnv
 
@@ -122,10 +166,13 @@ LOGITS = np.array([0.0, 0.4])
 
 def play(weights, sampled, observations, state=None):
     """The policy. Its logits are constant, so that the twin can look up its draws. `value` has the rest."""
+    nested = isinstance(observations, dict)
+    observations = observations["walk"] if nested else observations
     value = observations[:, 0] * weights[0] + observations[:, 1] * weights[1]
     value = value if state is None else value + 0.5 * state
     first = np.tile(LOGITS, (len(value), 1)) if sampled else (value > 0).astype(np.int64)
-    return (first, value) if state is None else (first, value, value)
+    outputs = (nested_actions(first), {"value": value}) if nested else (first, value)
+    return outputs if state is None else (*outputs, value)
 
 
 class Endless(Walk):

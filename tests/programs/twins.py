@@ -1,5 +1,6 @@
 """Gymnasium's own envs, with the methods that remote ones add. All can be copied by `deepcopy`."""
 
+import copy
 from functools import partial
 
 import gymnasium
@@ -97,13 +98,13 @@ class LocalVector(SyncVectorEnv):
     def rollout(self, policy, steps):
         rows, extras = [], []
         for _ in range(steps):
-            seen = self._observations.copy()
+            seen = copy.deepcopy(self._observations)
             actions, extra = self._choose(policy, seen)
             rows.append((seen, actions, *self.step(actions)[1:]))
             extras.append(extra)
         *arrays, infos = zip(*rows, strict=True)
-        rollout = dict(zip(ROLLOUT, [*map(np.array, arrays), list(infos)], strict=True))
-        rollout["next_observations"] = self._observations.copy()
+        rollout = dict(zip(ROLLOUT, [*map(simulators.stacked, arrays), list(infos)], strict=True))
+        rollout["next_observations"] = copy.deepcopy(self._observations)
         rollout["extras"] = {name: np.array([one[name] for one in extras]) for name in extras[0]}
         return rollout
 
@@ -113,7 +114,7 @@ class LocalVector(SyncVectorEnv):
         for env, own in zip(self.envs, *next_state, strict=True) if policy.recurrent else ():
             env.policy_state = own
         if not policy.sampled:
-            return actions, {"value": value}
+            return actions, value if isinstance(value, dict) else {"value": value}
         actions, log_prob = map(np.array, zip(*(env.draw() for env in self.envs), strict=True))
         return actions, {"value": value, "log_prob": log_prob}
 

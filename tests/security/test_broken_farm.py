@@ -14,7 +14,7 @@ import farm_client
 from farm_client import EnvError, FarmError, FarmUnavailable, LimitExceeded, ProtocolError
 from farm_client.farms.address import parse
 from farm_client.farms.connection import Connection
-from farm_client.protocol import columns, frames, kinds, limits, pyro
+from farm_client.protocol import flat, frames, kinds, limits, pyro
 from farm_client.protocol.errors import Failure
 from farm_client.protocol.messages import Notes, Op
 from farm_client.protocol.replies import encode_reply
@@ -39,6 +39,10 @@ def header(compressed, sent, size):
 
 def replying(message):
     return lambda number: framed(message, number)
+
+
+def flat_reply(layout, blob=b""):
+    return replying(tree([kinds.FLAT, layout], blob))
 
 
 def test_the_broken_farm_can_also_behave():
@@ -87,6 +91,17 @@ REPLIES = {
     ),
     "array without its bytes": (replying(array_claiming(1 << 30)), LimitExceeded),
     "array of pointers": (replying(tree([kinds.ARRAY, "|O8", [1], b"A" * 8])), ProtocolError),
+    "flat array without its bytes": (flat_reply([kinds.ARRAY, "|u1", [1 << 29], "C"]), ProtocolError),
+    "huge flat array": (flat_reply([kinds.ARRAY, "|u1", [1 << 40, 1 << 40], "C"]), LimitExceeded),
+    "flat array of nothing": (flat_reply([kinds.ARRAY, "|u1", [1 << 40, 0], "C"]), ProtocolError),
+    "flat array of pointers": (flat_reply([kinds.ARRAY, "|O8", [1], "C"], b"A" * 8), ProtocolError),
+    "long layout": (flat_reply([kinds.LIST, *[None] * 5000]), ProtocolError),
+    "deep layout": (replying(Message(flat.MARK + b"\x92\x01" * 2000 + b"\xc0", b"")), ProtocolError),
+    "long list in a layout": (replying(Message(flat.MARK + b"\xdd\x10\0\0\0", b"")), ProtocolError),
+    "flat part without its bytes": (
+        replying(tree([kinds.TUPLE, [kinds.LIST, [kinds.FLAT, "float"]], None], b"x")),
+        ProtocolError,
+    ),
     "deep": (replying(Message(b"\x92\x01" * 100_000 + b"\x00", b"")), LimitExceeded),
     "long list": (replying(Message(b"\xdd\x10\x00\x00\x00", b"")), ProtocolError),
     "pickle": (replying(Message(pickle.dumps(print), b"")), ProtocolError),
@@ -111,14 +126,12 @@ def test_a_bad_reply_on_a_stream_gives_a_typed_error_and_takes_no_memory(case):
 
 @pytest.mark.parametrize(
     ("rows", "info", "digests"),
-    [(5, {}, None), (1, {"a": np.ones(3)}, None), (1, {}, np.ones(13, np.uint8))],
+    [(5, {}, b""), (1, {"a": np.ones(3)}, b""), (1, {}, bytes(13))],
     ids=["observations", "info", "digests"],
 )
 def test_a_batch_whose_columns_do_not_fit_gives_a_typed_error(rows, info, digests):
-    arrays = [np.ones(rows), np.ones(1), np.ones((2, 1), bool), *info.values()]
-    arrays += [] if digests is None else [digests]
-    layout = encode(((*info,), [(array.dtype.str, array.shape, "C") for array in arrays]))
-    reply = Message(columns.MARK + layout.tree, b"".join(array.tobytes() for array in arrays))
+    layout, pieces = flat.encode((np.ones(rows), None, np.ones(1), np.ones((2, 1), bool), [(None, info)]))
+    reply = Message(layout, b"".join(pieces) + digests)
     with (
         BrokenFarm(replying(reply)) as farm,
         farm_client.make_vec("A-v0", 1, farm.address) as envs,
@@ -131,8 +144,8 @@ def test_a_frame_that_never_comes_whole_takes_no_memory():
     reader = frames.FrameReader()
     with little_memory():
         assert reader.feed(header(0, limits.MESSAGE_BYTES, limits.MESSAGE_BYTES)(1)) is None
-        while len(reader.held) < 1 << 20:
-            assert reader.feed(bytes(1 << 16)) is None
+        assert reader.filled(len(reader.room) - 1) is None
+        assert len(reader.room) == 1
 
 
 @pytest.mark.parametrize(

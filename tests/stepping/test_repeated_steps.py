@@ -15,9 +15,9 @@ from gymnasium import spaces
 import farm
 import farm_client
 from farm.worker.envs import known_envs
-from farm.worker.serving.flat_replies import encode_steps
+from farm.worker.serving.flat_replies import BatchWriter
 from farm_client import EnvCrashed, EnvTimeout, FarmError, LeaseLost
-from farm_client.protocol import columns, replies
+from farm_client.protocol import flat, values
 from farm_client.transport import polling, wire
 from harness import Relay, assert_same, interrupt_at_random, play_alike, sync, wait_until
 from sims import Film, Walk, fresh
@@ -50,7 +50,7 @@ def test_alike_replies_are_exact_and_not_parsed(make_vec, monkeypatch, step, sim
     envs = make_vec(fresh(sim, **ENDLESS), 4, envs_per_worker=2, on_crash=on_crash)
     local = sync(partial(sim, **ENDLESS), 4)
     play_alike(envs, local, 20)
-    parsed = [calls_of(monkeypatch, module, "decode") for module in (columns, replies)]
+    parsed = [calls_of(monkeypatch, values, "_Reader"), calls_of(monkeypatch, flat, "Layout")]
     for _ in range(50):
         actions = local.action_space.sample()
         assert_same(step(envs, actions), local.step(actions))
@@ -64,7 +64,7 @@ def test_alike_actions_are_not_parsed_by_the_worker(monkeypatch):
     ):
         twin = sync("CartPole-v1", 4)
         play_alike(envs, twin, 2)
-        parsed = [calls_of(monkeypatch, module, "decode") for module in (columns, replies)]
+        parsed = [calls_of(monkeypatch, values, "_Reader"), calls_of(monkeypatch, flat, "Layout")]
         for _ in range(50):
             actions = twin.action_space.sample()
             assert_same(envs.step(actions), twin.step(actions))
@@ -157,8 +157,7 @@ def test_steps_pass_by_gymnasiums_checks_only_once_those_have_run(monkeypatch):
 def test_the_steps_of_real_envs_are_packed_directly(name):
     with gymnasium.make(name) as env:
         env.reset(seed=0)
-        space = env.observation_space
-        assert encode_steps([env.step(env.action_space.sample())], space.dtype, space.shape)
+        assert BatchWriter(env.observation_space, 1).from_steps([env.step(env.action_space.sample())])
 
 
 @pytest.mark.parametrize("first_ready", [False, True])

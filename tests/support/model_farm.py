@@ -17,7 +17,7 @@ from farm_client.core import effects
 from farm_client.protocol.errors import Failure, FarmError, FarmUnavailable, SnapshotLost
 from farm_client.protocol.frames import Frame
 from farm_client.protocol.messages import Crash, Description, Grant, Notes, Op, Recipe, fields
-from farm_client.protocol.replies import decode_actions, encode_reply
+from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import Message, decode, dumps, encode
 
 RECIPE = dumps(fields(Recipe("Sum")))
@@ -68,7 +68,7 @@ class Worker:
                 and len(self.envs) == self.size
             ):
                 self._snapshot_for_replay()
-            return self._step(decode_actions(message)[0].tolist(), list(self.envs))
+            return self._step(decode(message)[0].tolist(), list(self.envs))
         match op, *decode(message):
             case Op.BUILD, build:
                 self.size, self.track = len(build["recipes"]), build["track"]
@@ -93,7 +93,7 @@ class Worker:
                 self.envs = {index: self.envs[index] for index in starts}
                 for number, _, tree, blob in requests:
                     reached = [index for index, start in starts.items() if start <= number]
-                    self._step(decode_actions(Message(tree, blob))[0].tolist(), reached, replaying=True)
+                    self._step(decode(Message(tree, blob))[0].tolist(), reached, replaying=True)
                 self.notes = Notes()
             case Op.LOSE, lost, _, _:
                 for index, (_, seen) in lost.items():

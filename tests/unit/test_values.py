@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import io
 import threading
 
 import gymnasium
@@ -12,16 +13,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from farm.worker.serving.flat_replies import encode_batch, encode_step, encode_steps
-from farm_client import CustomSpace
-from farm_client.protocol import infos
-from farm_client.protocol.frames import FrameReader, FrameWriter, Pieces
+from farm.worker.serving.flat_replies import BatchWriter, with_digests
+from farm_client import CustomSpace, LimitExceeded
+from farm_client.protocol import batches, flat, infos
+from farm_client.protocol.flat import Pieces
+from farm_client.protocol.frames import FrameReader, FrameWriter
+from farm_client.protocol.messages import Notes
 from farm_client.protocol.replies import (
     decode_action,
-    decode_actions,
     decode_reply,
     encode_action,
     encode_actions,
+    encode_reply,
+    encode_shares,
 )
 from farm_client.protocol.transitions import Joiner, columns_of
 from farm_client.protocol.values import Message, decode, dumps, encode, loads
@@ -156,18 +160,29 @@ def test_a_custom_space_that_has_lost_its_env_goes_by_its_examples():
 numbers = st.booleans() | st.integers() | st.floats() | scalars
 
 
-@given(arrays.arrays(dtypes, shapes), numbers, numbers, st.dictionaries(keys, numbers, max_size=3))
-def test_a_flat_step_is_as_exact_as_any_value(observation, reward, flag, info):
-    step = observation, reward, flag, False, info
-    if message := encode_step(step):
-        assert_same(decode_reply(message), ([step], None))
-    assert_same(decode_action(encode_action(reward)), reward)
+flat_arrays = arrays.arrays(
+    st.sampled_from(["?", "u1", ">i2", "f2", "f4", "f8", "c8"]), arrays.array_shapes(min_dims=0, max_side=3)
+)
+usual_numbers = [
+    st.booleans(),
+    st.integers(-(2**63), 2**63 - 1),
+    st.floats(),
+    *(arrays.from_dtype(np.dtype(name)) for name in ("?", "i1", "u2", "i4", "i8", "u8", "f8")),
+    st.floats(allow_nan=False, width=32).map(np.float32),
+]
 
 
-def test_real_steps_take_the_flat_form():
-    info = {"a": np.float64(1), "b": np.float32(2), "lives": 3}
-    step = np.ones((2, 3), np.float32), np.float64(0.5), np.False_, True, info
-    assert_same(decode_reply(encode_step(step)), ([step], None))
+def trees_of(leaves, keys):
+    return st.recursive(
+        leaves,
+        lambda inner: (
+            st.lists(inner, max_size=3)
+            | st.lists(inner, max_size=3).map(tuple)
+            | st.dictionaries(keys, inner, max_size=3)
+            | st.dictionaries(keys, inner, max_size=3).map(collections.OrderedDict)
+        ),
+        max_leaves=6,
+    )
 
 
 def joined(message):
@@ -175,58 +190,93 @@ def joined(message):
     return Message(tree, b"".join(blob) if type(blob) is list else blob)
 
 
-@given(
-    arrays.arrays(dtypes, shapes),
-    st.dictionaries(keys, arrays.arrays(dtypes, 2), max_size=2),
-    st.sampled_from([[], [0, 2**32 - 1]]),
-    st.sampled_from("CF"),
+def arrays_in(value):
+    if isinstance(value, dict | list | tuple):
+        return [
+            one for item in (value.values() if isinstance(value, dict) else value) for one in arrays_in(item)
+        ]
+    return [value] if isinstance(value, np.ndarray) else []
+
+
+@given(trees_of(st.one_of(flat_arrays, flat_arrays.map(np.transpose), *usual_numbers), st.text("aé") | small))
+def test_any_tree_of_arrays_and_numbers_is_flat_and_exact(tree):
+    step = tree, np.float64(0.5), np.False_, True, {"tree": tree, "none": None}
+    (received,), notes = decode_reply(joined(with_digests(flat.encode(step), [2**32 - 1])))
+    assert_same((received, notes.digests), (step, [2**32 - 1]))
+    for array in arrays_in(received):
+        assert array.flags.owndata and array.flags.writeable and array.flags.aligned
+    assert encode_action(tree).tree.startswith(flat.MARK) or type(tree) in (int, np.int64)
+
+
+@given(trees_of(numbers | arrays.arrays(dtypes, shapes) | st.text(max_size=1), keys))
+def test_an_action_is_exact_whichever_form_it_takes(action):
+    assert_same(decode_action(encode_action(action)), action)
+
+
+def test_equal_keys_of_another_type_do_not_share_a_layout():
+    for key in (1, True, 1.0, np.int64(1), "a", np.str_("a")):
+        (received,) = decode_action(encode_action({key: 0.5}))
+        assert_same(received, key)
+
+
+def test_an_action_that_contains_itself_is_refused():
+    action = []
+    action += action, action
+    with pytest.raises(LimitExceeded, match="nesting"):
+        encode_action(action)
+
+
+NESTED = spaces.Dict(
+    [("z", spaces.Box(0, 1, (2, 3))), ("a", spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (5000,))]))]
 )
-def test_a_flat_batch_is_as_exact_as_any_value(array, info, digests, order):
-    batch = array.copy(order), None, np.ones(2), np.ones((2, 2), bool), [(None, info)] if info else []
-    if message := encode_batch(batch, digests):
-        (flat,), notes = decode_reply(joined(message))
-        assert_same(([columns_of(flat)], notes.digests if notes else []), ([batch], digests))
-    else:
-        assert not (array.dtype.kind in "biuf" and array.size and not info)
-    assert_same(decode_actions(encode_actions(array)), (array, None))
-    assert_same(decode_action(encode_action(array)), array)
 
 
-usual_numbers = [
-    st.booleans(),
-    st.integers(-(2**63), 2**63 - 1),
-    st.floats(allow_nan=False),
-    st.floats(allow_nan=False).map(np.float64),
-    st.floats(allow_nan=False, width=32).map(np.float32),
-    st.just(np.int64(-3)),
-]
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("space", [NESTED, NESTED["z"]], ids=["nested", "box"])
+def test_the_workers_shares_of_actions_are_their_rows(space, order):
+    actions = batches.stack(space, [space.sample() for _ in range(5)])
+    actions = actions | {"z": actions["z"].copy(order)} if space is NESTED else actions.copy(order)
+    shares = encode_shares(batches.array_tree(batches.forms(space), actions, 5), (2, 2, 1))
+    for share, span in zip(shares, [slice(2), slice(2, 4), slice(4, 5)], strict=True):
+        own = batches.take(space, actions, span)
+        assert_same([decode(share), decode(encode_actions(own))], [(own, None)] * 2)
 
 
-@given(st.data(), st.sampled_from([(), (2, 3), (5000,)]), st.integers(1, 3))
-def test_steps_that_are_packed_directly_are_exact_or_refused(data, shape, count):
-    kinds = data.draw(st.dictionaries(st.sampled_from("abc"), st.sampled_from(usual_numbers)))
-    odd = data.draw(st.booleans())
+def test_a_list_of_rows_is_not_taken_for_a_tree_of_columns():
+    assert batches.array_tree(batches.forms(spaces.Box(0, 1, (2,))), [np.zeros(2), np.ones(2)], 2) is None
+
+
+@given(
+    st.data(),
+    st.sampled_from([NESTED, NESTED["z"], *NESTED["a"]]),
+    st.lists(st.integers(1, 3), min_size=1, max_size=2),
+    st.sampled_from([None, Notes(warnings=["mind"])]),
+)
+def test_steps_that_are_packed_directly_join_as_stacked_ones_do(data, space, sizes, notes):
+    columns = st.sampled_from([*usual_numbers, arrays.arrays("i2", 2), st.fixed_dictionaries({"x": small})])
+    kinds, odd = data.draw(st.dictionaries(st.sampled_from("abc"), columns)), data.draw(st.booleans())
     an_info = st.dictionaries(keys, numbers, max_size=2) if odd else st.fixed_dictionaries(kinds)
-    given_infos = [data.draw(an_info) for _ in range(count)]
-    if not odd:
-        given_infos = [{key: info[key] for key in kinds} for info in given_infos]
-    steps = [
-        (np.full(shape, row / 3, np.float32), row / 7, row == 1, np.bool_(row == 2), info)
-        for row, info in enumerate(given_infos)
-    ]
-    assert encode_steps(steps, np.dtype(np.int64), shape) is None  # that cast would change the values
-    if message := encode_steps(steps, np.dtype(np.float32), shape):
-        (flat,), _ = decode_reply(joined(message))
-        observations, _, rewards, flags, tables = columns_of(flat)
-        assert_same(
-            [observations, rewards, *flags], [np.array(one) for one in [*zip(*steps, strict=True)][:4]]
-        )
-        whole = [(slice(0, count), columns) for _, columns in tables]
-        assert_same(infos.split(whole, count), given_infos)
-        slow = [(np.arange(count), columns) for _, columns in infos.tabulate(given_infos)]
-        assert_same(infos.merge(whole, count), infos.merge(slow, count))
-    else:
-        assert odd
+    direct, stacked, every_info = [], [], []
+    for size in sizes:
+        own = [data.draw(an_info) for _ in range(size)]
+        every_info += (own := own if odd else [{key: info[key] for key in kinds} for info in own])
+        steps = [(space.sample(), row / 7, row == 1, np.bool_(row == 2), own[row]) for row in range(size)]
+        seen, rewards, *flags, _ = zip(*steps, strict=True)
+        batch = batches.stack(space, seen), None, np.array(rewards), np.array(flags), infos.tabulate(own)
+        writer = BatchWriter(space, size)
+        result = writer.from_steps(steps)
+        assert result or odd
+        reply = result if result and not notes else encode_reply([result or writer.from_batch(batch)], notes)
+        direct += decode_reply(joined(reply))[0]
+        stacked.append(batch)
+    join, count = Joiner(space).join, sum(sizes)
+    assert_same(result := join(direct, count), join(stacked, count))
+    assert_same(listed := join(direct, count, None, True)[4], every_info)
+    assert all(array.flags.writeable and array.flags.aligned for array in arrays_in([result, listed]))
+
+
+def test_an_observation_that_a_cast_would_change_is_not_packed_directly():
+    assert BatchWriter(spaces.Discrete(2), 1).from_steps([(0.5, 0.0, False, False, {})]) is None
 
 
 @given(
@@ -245,7 +295,7 @@ def test_flat_batches_join_as_their_arrays_do(sizes, shape, order, list_infos, r
             "b": generator.random((size, 2)),
         }
         batch = observations, None, generator.random(size), generator.random((2, size)) < 0.5, [(None, info)]
-        pieces += decode_reply(joined(encode_batch(batch)))[0]
+        pieces += decode_reply(joined(BatchWriter(spaces.Box(0, 1, shape), size).from_batch(batch)))[0]
     join = Joiner(spaces.Box(0, 1, shape)).join
     steps = join(pieces, sum(sizes), None, list_infos)
     assert_same(steps, join([*map(columns_of, pieces)], sum(sizes), None, list_infos))
@@ -255,7 +305,9 @@ def test_flat_batches_join_as_their_arrays_do(sizes, shape, order, list_infos, r
 
 @pytest.mark.parametrize("number", [2**63, 10**400, np.uint32(0x7F800001).view(np.float32)])
 def test_a_number_that_packing_would_alter_goes_the_long_way(number):
-    assert encode_steps([(0, 0.0, False, False, {"x": number})], np.dtype(np.int64), ()) is None
+    step = 0, 0.0, False, False, {"x": number}
+    assert BatchWriter(spaces.Discrete(2), 1).from_steps([step]) is None
+    assert flat.encode(step) is None
 
 
 @pytest.mark.parametrize("compress", [False, True])
@@ -267,6 +319,26 @@ def test_a_blob_that_is_kept_survives_later_frames(compress):
     assert [set(view) for view in kept] == [{0}, {1}, {2}]
 
 
+def frames_in(data, chunk):
+    """As a wire reads them, from a socket that gives `chunk` bytes at most."""
+    reader, source, found = FrameReader(), io.BytesIO(data), []
+    while source.tell() < len(data):
+        if reader.room:
+            frame = reader.filled(source.readinto(reader.room[:chunk]))
+        else:
+            frame = reader.feed(source.read(min(chunk, reader.wanted)))
+        while frame:
+            found.append((frame.op, frame.number, *map(bytes, frame.message)))
+            frame = reader.held and reader.feed(b"")
+    return found
+
+
+def test_a_frame_that_is_longer_than_its_first_buffer_comes_whole():
+    blob = np.arange(3 << 20, dtype=np.uint32).tobytes()
+    data = b"".join(FrameWriter().write(2, 1, Message(b"tree", blob)))
+    assert frames_in(data * 2, 1 << 20) == [(2, 1, b"tree", blob)] * 2
+
+
 @settings(max_examples=30)
 @given(
     st.randoms(use_true_random=True),
@@ -274,7 +346,7 @@ def test_a_blob_that_is_kept_survives_later_frames(compress):
     st.sampled_from([7, 5000, 1 << 20]),
 )
 def test_frames_survive_any_chunking_and_compression(random, mode, chunk):
-    writer, reader = FrameWriter(mode), FrameReader()
+    writer = FrameWriter(mode)
     picture = bytearray(70_000 if chunk > 7 else 4200)
     sent = []
     for number in range(8):
@@ -286,12 +358,7 @@ def test_frames_survive_any_chunking_and_compression(random, mode, chunk):
         cut = random.choice([0, 3, 4096])
         message = Pieces(tree, [blob[:cut], blob[cut:]]) if cut else Message(tree, blob)
         written.append(writer.write(op, number, message))
-    data, received = b"".join(written), []
-    for at in range(0, len(data), chunk):
-        part = data[at : at + chunk]
-        while frame := reader.feed(part):
-            received.append((frame.op, frame.number, *map(bytes, frame.message)))
-            part = b""
+    received = frames_in(b"".join(written), chunk)
     assert received == sent
 
 

@@ -1,4 +1,4 @@
-"""Writes a reply in one of the protocol's flat forms, or returns None if it does not fit one."""
+"""Writes a batch in the flat form, or returns None if it has none."""
 
 from __future__ import annotations
 
@@ -6,145 +6,140 @@ import functools
 import math
 import operator
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, repeat
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
-from farm_client.protocol import batches
-from farm_client.protocol.columns import LAYOUT_BYTES, write_layout
-from farm_client.protocol.frames import Outgoing, Pieces
-from farm_client.protocol.infos import Array
-from farm_client.protocol.replies import STEP_MARK, STEP_NUMBERS, packer_for
-from farm_client.protocol.values import Message, encode
+from farm_client.protocol import batches, flat
+from farm_client.protocol.flat import LETTERS, SMALL_BYTES, Pieces, Token, bytes_of
+from farm_client.protocol.kinds import ARRAY, DICT, LIST, TUPLE
 
-# For each type of number in an info: its dtype, its letter in `struct`, and its column's code.
-_NUMBERS = {
-    bool: ("|b1", "?", "P"), int: ("<i8", "q", "P"), float: ("<f8", "d", "P"),
-    np.int64: ("<i8", "q", "C"), np.float64: ("<f8", "d", "C"), np.float32: ("<f4", "f", "C"),
-}  # fmt: skip
-_SMALL_BYTES = 1 << 14  # up to here, copying an array is the quickest way to get at its bytes
-_BYTES = repeat(np.dtype(np.uint8))
-_values_of = operator.methodcaller("values")
+_CODES = {bool: "P", int: "P", float: "P", np.bool_: "B"}  # for a column of these in the infos
+_MISFITS = (struct.error, OverflowError, AttributeError, LookupError, TypeError, ValueError, RecursionError)
 _form_of = operator.attrgetter("__class__", "dtype", "shape")
-_FLAT_BYTES = 1 << 24
-_CODES = {kind: code for code, (kind, _) in STEP_NUMBERS.items()}
+_values_of = operator.methodcaller("values")
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
 
 
-def encode_step(step: tuple[Any, ...], *digest: int) -> Message | None:
-    """None unless the observation is an array of numbers, and the rest are numbers too."""
-    observation, reward, terminated, truncated, info = step
-    if type(observation) is not np.ndarray or type(info) is not dict:
-        return None
-    numbers = (reward, terminated, truncated, *info.values(), *digest)
-    layout = _step_layout(observation.dtype, observation.shape, (*info,), *map(type, numbers))
-    if layout is None:
-        return None
-    tree, packer, narrow = layout
-    if narrow and any(number != number for number in numbers):  # widening a float32 may alter a NaN
-        return None
-    try:
-        return Message(tree, observation.tobytes() + packer.pack(*numbers))
-    except struct.error:  # a big int
-        return None
+class BatchWriter:
+    """For the `count` envs of a group. Large arrays are not copied, so they must stay as they are."""
 
+    def __init__(self, space: Space[Any], count: int) -> None:
+        self._forms, self._count = batches.forms(space), count
+        self._leaves: list[tuple[list[Any], Any, tuple[int, ...], bool]] = []
+        self._tokens: list[Token] = [(TUPLE, 5)]  # of all but the infos
+        if self._forms is not None:
+            self._add(self._forms, [])
+        self._tokens += None, _column(np.dtype("<f8"), count), _column(np.dtype(bool), 2, count)
+        self._pack_outcomes = struct.Struct(f"<{count}d{2 * count}?").pack
+        self._numbers = {
+            kind: (_column(np.dtype(kind), count, code=_CODES.get(kind, "C")), _packer(count, letter))
+            for kind, letter in LETTERS.items()
+        }
+        self._numbers[int] = _column(np.dtype("<i8"), count, code="P"), _packer(count, "q")
+        self._tree = functools.lru_cache(64)(functools.partial(_tree, self._tokens))
 
-@functools.lru_cache(64)
-def _step_layout(
-    dtype: np.dtype[Any], shape: tuple[int, ...], keys: tuple[Any, ...], *kinds: Any
-) -> tuple[bytes, struct.Struct, bool] | None:
-    if dtype.kind not in "biuf" or not 0 < dtype.itemsize * np.prod(shape) <= _FLAT_BYTES:
-        return None
-    if not all(kind in _CODES for kind in kinds) or not all(type(key) is str for key in keys):
-        return None
-    codes = "".join(_CODES[kind] for kind in kinds)
-    tree = bytes([STEP_MARK]) + encode((dtype.str, shape, keys, codes)).tree
-    return (tree, packer_for(codes), "F" in codes) if len(tree) <= LAYOUT_BYTES else None
+    def _add(self, form: Any, path: list[Any]) -> None:
+        if type(form) is tuple:
+            dtype, shape = form
+            self._tokens.append(_column(dtype, self._count, *shape))
+            self._leaves.append((path, dtype, shape, dtype.itemsize * math.prod(shape) > SMALL_BYTES))
+            return
+        is_dict = type(form) is dict
+        self._tokens.append((DICT, *form, *map(type, form)) if is_dict else (TUPLE, len(form)))
+        for key, member in form.items() if is_dict else enumerate(form):
+            self._add(member, [*path, operator.itemgetter(key)])
 
-
-def encode_steps(steps: list[Any], dtype: Any, shape: Any, digests: Sequence[Any] = ()) -> Outgoing | None:
-    """A batch straight from its envs' steps, if the observations take this form and the rest are numbers."""
-    observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
-    try:
-        keys: tuple[Any, ...] = ()
-        values: tuple[Any, ...] = ()
-        if any(infos):
-            keys, values = (*chain(*infos),), (*chain(*zip(*map(_values_of, infos), strict=True)),)
-        layout = _steps_layout(len(steps), dtype, shape, bool(digests), keys, *map(type, values))
-        if layout is None or any(map(math.isnan, values)):  # widening a float32 may alter a NaN
+    def from_steps(self, steps: list[Any]) -> Pieces | None:
+        """Straight from each env's step: between two steps a call of numpy is dear, and `struct` is not."""
+        if self._forms is None:
             return None
-        tree, pack, large = layout
-        numbers = pack(*rewards, *terminated, *truncated, *values, *digests)
-        if large:
-            fit = set(map(_form_of, observations)) == {(np.ndarray, dtype, shape)}
-            return Pieces(tree, [*_bytes_of(observations), numbers]) if fit else None
-        stacked = batches.stack_arrays(observations, dtype, shape)
-    except (struct.error, OverflowError, AttributeError, TypeError, ValueError):
+        observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
+        pieces: list[Any] = []
+        tokens: list[Token] = []
+        try:
+            if any(infos) and not self._add_columns(infos, tokens, pieces):
+                return None
+            if not (tree := self._tree(*tokens)):
+                return None
+            front: list[Any] = []
+            for path, dtype, shape, large in self._leaves:
+                items: Sequence[Any] = observations
+                for pick in path:
+                    items = [*map(pick, items)]
+                if large and {*map(_form_of, items)} == {(np.ndarray, dtype, shape)}:
+                    front += map(bytes_of, items)
+                else:
+                    front.append(bytes_of(batches.stack_arrays(items, dtype, shape)))
+            outcomes = self._pack_outcomes(*rewards, *terminated, *truncated)
+        except _MISFITS:
+            return None
+        return _new(Pieces, (tree, [*front, outcomes, *pieces]))  # type: ignore[no-any-return]
+
+    def _add_columns(self, infos: Sequence[Any], tokens: list[Token], pieces: list[Any]) -> bool:
+        """False unless the infos are all alike, and hold only numbers, arrays and such dicts."""
+        keys = [*infos[0]]
+        if not keys or "final_obs" in keys or [*chain(*infos)] != keys * len(infos):
+            return False
+        tokens.append((DICT, *keys, *map(type, keys)))
+        for values in zip(*map(_values_of, infos), strict=True):
+            kind, *others = {*map(type, values)}
+            if others:
+                return False
+            if number := self._numbers.get(kind):
+                if kind is np.float32 and any(map(math.isnan, values)):  # widening it may alter a NaN
+                    return False
+                tokens.append(number[0])
+                pieces.append(number[1](*values))
+            elif kind is np.ndarray:
+                (_, dtype, shape), *unlike = {*map(_form_of, values)}
+                if unlike or not shape or dtype.kind not in "biufc":
+                    return False
+                tokens.append(_column(dtype, len(values), *shape))
+                pieces += map(bytes_of, values)
+            elif kind is not dict or not self._add_columns(values, tokens, pieces):
+                return False
+        return True
+
+    def from_batch(self, batch: tuple[Any, ...]) -> Any:
+        """Its `Pieces` if it is all arrays. Else the batch, with those of its observations if they are."""
+        given, indices, rewards, _, tables = batch
+        if (observations := batches.array_tree(self._forms, given)) is None:
+            return batch
+        arrays = indices is None and type(rewards) is np.ndarray
+        whole = arrays and all(rows is None and _are_arrays(columns) for rows, columns in tables)
+        pieces = whole and flat.encode((observations, *batch[1:]))
+        return pieces or (flat.encode(observations) or given, *batch[1:])
+
+
+def with_digests(message: Pieces, digests: Sequence[Any]) -> Pieces | None:
+    """A flat result as a whole reply, whose only notes are these."""
+    try:
+        message[1].append(_packer(len(digests), "I")(*digests))
+    except struct.error:  # an env is elsewhere
         return None
-    message: Message = _new(Message, (tree, stacked.tobytes() + numbers))
     return message
 
 
-def encode_batch(batch: tuple[Any, ...], digests: Sequence[Any] = ()) -> Pieces | None:
-    """As `encode_columns`, if the batch has a row for every env, and each has the same info keys."""
-    observations, indices, rewards, flags, tables = batch
-    rows, info = tables[0] if tables else (None, {})
-    if indices is not None or rows is not None or len(tables) > 1:
-        return None
-    arrays = [observations, rewards, *flags, *info.values()]
-    return encode_columns([*arrays, np.array(digests, np.uint32)] if digests else arrays, (*info,))
+@functools.lru_cache(64)
+def _packer(count: int, letter: str) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}{letter}").pack
 
 
-def encode_columns(arrays: list[Any], keys: tuple[Any, ...] = ()) -> Pieces | None:
-    """Observations, rewards, both flags and a column for each key.
-
-    The arrays are not copied, so they must stay as they are while the message lives.
-    """
-    try:
-        by_column = arrays[0].flags.fnc  # as some simulators have them; it is slow to undo
-        tree = _columns_layout(keys, by_column, *map(_form_of, arrays))
-    except (AttributeError, TypeError):  # no arrays
-        return None
-    if by_column:
-        arrays[0] = arrays[0].T
-    return _new(Pieces, (tree, [*_bytes_of(arrays)])) if tree else None
+def _column(dtype: Any, *shape: int, code: str = "C") -> Token:
+    return ARRAY, dtype, shape, code
 
 
-def _bytes_of(arrays: Iterable[Array]) -> Iterable[Any]:
-    return map(np.frombuffer, map(np.ascontiguousarray, arrays), _BYTES)
+def _tree(front: list[Token], *infos: Token) -> bytes | None:
+    tables = [(LIST, 1), (TUPLE, 2), None, *infos] if infos else [(LIST, 0)]
+    written = flat.write_layout(*front, *tables)
+    return written[0] if written else None
 
 
-@functools.lru_cache(16)
-def _columns_layout(keys: tuple[Any, ...], by_column: bool, *arrays: tuple[type, Any, Any]) -> bytes | None:
-    observations, rewards, terminated, truncated, *rest = [(dtype, shape, "C") for _, dtype, shape in arrays]
-    if {kind for kind, _, _ in arrays} != {np.ndarray} or terminated != truncated:
-        return None
-    observations = (*observations[:2], "F" if by_column else "C")
-    return write_layout(keys, observations, rewards, (terminated[0], (2, *terminated[1]), "C"), *rest)
-
-
-@functools.lru_cache(16)
-def _steps_layout(
-    count: int, dtype: Any, shape: Any, digests: bool, keys: tuple[Any, ...], *kinds: type
-) -> tuple[bytes, Callable[..., bytes], bool] | None:
-    """The tree, what packs the numbers, and whether an observation is large.
-
-    `keys` go env by env, and `kinds` key by key.
-    """
-    keys, every, columns = keys[: len(keys) // count], keys, kinds[::count]
-    alike = keys * count == every and kinds == tuple(kind for kind in columns for _ in range(count))
-    if not alike or not _NUMBERS.keys() >= set(columns) or "final_obs" in keys:
-        return None
-    numbers = [_NUMBERS[kind] for kind in columns] + [("<u4", "I", "C")] * digests
-    tree = write_layout(
-        keys,
-        (dtype, (count, *shape), "C"),
-        (np.dtype("<f8"), (count,), "C"),
-        (np.dtype(np.bool_), (2, count), "C"),
-        *((np.dtype(name), (count,), code) for name, _, code in numbers),
-    )
-    letters = f"<{count}d{2 * count}?" + "".join(f"{count}{letter}" for _, letter, _ in numbers)
-    large = dtype.itemsize * math.prod(shape) > _SMALL_BYTES
-    return (tree, struct.Struct(letters).pack, large) if tree else None
+def _are_arrays(columns: Any) -> bool:
+    if type(columns) is dict:
+        return bool(columns) and all(map(_are_arrays, columns.values()))
+    return type(columns) is np.ndarray

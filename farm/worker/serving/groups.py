@@ -24,9 +24,10 @@ from farm.worker.envs.kinds.native import NativeSimulator
 from farm.worker.envs.lease_state import LeaseState
 from farm.worker.envs.member import Absent, Member, Phase, digests_of, step_each
 from farm.worker.envs.space_watch import SpaceWatch
-from farm.worker.serving.flat_replies import encode_batch, encode_columns, encode_step, encode_steps
-from farm_client.protocol import batches, infos
+from farm.worker.serving.flat_replies import BatchWriter, with_digests
+from farm_client.protocol import batches, flat, infos
 from farm_client.protocol.errors import LimitExceeded, ProtocolError, Untravelable
+from farm_client.protocol.flat import Pieces
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.records import with_dicts
 from farm_client.protocol.replies import encode_reply
@@ -52,12 +53,15 @@ class EnvGroup(abc.ABC):
         self.simulator = first = simulators[0]
         # As in SyncVectorEnv, batches go by the spaces that the first env had at the start.
         self.observation_space, self.action_space = first.env.observation_space, first.env.action_space
-        self.form = batches.form(self.observation_space)
         single = len(simulators) == 1 and not first.resets_itself and lease.autoreset == "Disabled"
         for simulator in () if single else simulators:
             simulator.check_playable()
         self._watch = SpaceWatch(first.env) if single else None
         self.status.envs = len(simulators) * first.size
+
+    @functools.cached_property
+    def writer(self) -> BatchWriter:
+        return BatchWriter(self.observation_space, len(self.envs))
 
     @abc.abstractmethod
     def reset(self, seeds: list[Any], options: Any, mask: Any) -> Rows:
@@ -95,10 +99,10 @@ class EnvGroup(abc.ABC):
         return observation, reward, terminated, truncated, info
 
     def reply_with_step(self, step: Step) -> Outgoing:
-        if self.lease.notes:
-            return self.reply_with_steps([step])
-        flat = encode_step(step, self.envs[0].digest) if self.lease.track else encode_step(step)
-        return flat or self.reply_with_steps([step])
+        reply = flat.encode(step) if self.lease.notes is None and type(step[4]) is dict else None
+        if reply and self.lease.track:
+            reply = with_digests(reply, (self.envs[0].digest,))
+        return reply or self.reply_with_steps([step])
 
     def reply_with_resets(self, resets: list[Step]) -> Outgoing:
         return self.reply_with_steps([(one[0], one[4]) for one in resets])
@@ -178,18 +182,24 @@ class EnvGroup(abc.ABC):
 
     def travelling_step(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
         """For a reset, a step or a batch. Only its info may have stand-ins: the rest travels, or raises."""
+        if type(result) is Pieces:
+            return result
         shown = with_arrays(result[:-1])
         encode(shown[0], "observation")
         encode(shown[1:], "reward or flag")
         return (*shown, self.lease.travelling(result[-1]))
 
-    def _reply_with_batch(self, batch: list[Any]) -> Outgoing:
+    def _reply_with_batch(self, batch: Any) -> Outgoing:
+        """For one that the `writer` has given."""
+        if type(batch) is Pieces and self.lease.notes is None:
+            reply = with_digests(batch, digests_of(self.envs)) if self.lease.track else batch
+            if reply:
+                return reply
+        return self.reply_with_steps([batch])
+
+    def _reply_with_stacked(self, batch: list[Any]) -> Outgoing:
         """`batch` has one, or none if there are no rows."""
-        if batch and self.lease.notes is None:
-            flat = encode_batch(batch[0], digests_of(self.envs) if self.lease.track else ())
-            if flat:
-                return flat
-        return self.reply_with_steps(batch)
+        return self._reply_with_batch(self.writer.from_batch(*batch)) if batch else self.reply_with_steps([])
 
     def _count_steps(self, count: int) -> None:
         if self.lease.replaying:
@@ -240,13 +250,10 @@ class PackedGroup(EnvGroup):
         return steps, indices if stepped is envs else np.array([env.index for env in stepped], np.int64)
 
     def reply_with_rows(self, rows: Rows) -> Outgoing:
-        lease = self.lease
         steps, indices = rows
-        if indices is None and lease.notes is None and not lease.reward_shape and (form := self.form):
-            dtype, shape = form
-            if flat := encode_steps(steps, dtype, shape, digests_of(self.envs) if lease.track else ()):
-                return flat
-        return self._reply_with_batch(self.stack(rows))
+        if indices is None and not self.lease.reward_shape and (batch := self.writer.from_steps(steps)):
+            return self._reply_with_batch(batch)
+        return self._reply_with_stacked(self.stack(rows))
 
     def skip_reply(self, rows: Rows) -> None:
         if not self.lease.reward_shape:  # a filler may come next
@@ -328,11 +335,7 @@ class NativeGroup(EnvGroup):
         return [step], None
 
     def reply_with_rows(self, rows: Rows) -> Outgoing:
-        if steps := rows[0]:
-            *columns, info = steps[0]
-            if not (info or self.lease.track or self.lease.notes) and (flat := encode_columns(columns)):
-                return flat
-        return self._reply_with_batch([*map(self.simulator.as_batch, steps)])
+        return self._reply_with_stacked([*map(self.simulator.as_batch, rows[0])])
 
     def skip_reply(self, rows: Rows) -> None:
         """Its fillers go by the reward space that it declares."""

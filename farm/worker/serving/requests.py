@@ -32,7 +32,7 @@ from farm_client.protocol.messages import (
     fields,
 )
 from farm_client.protocol.policies import Digest
-from farm_client.protocol.replies import decode_action, decode_actions, encode_reply
+from farm_client.protocol.replies import decode_action, encode_reply
 from farm_client.protocol.rollouts import RolloutRequest
 from farm_client.protocol.text import printable
 from farm_client.protocol.values import Message, decode, dumps, loads
@@ -286,7 +286,7 @@ ON_GROUP: dict[int, Request] = {
     Op.STEP: Request(decode_action, EnvGroup.step_one, EnvGroup.reply_with_step),
     Op.STEP_MANY: Request(_reader(list), _step_many, EnvGroup.reply_with_steps),
     Op.RESET_BATCH: _request(_reset_batch, _rows),
-    Op.STEP_BATCH: Request(decode_actions, _step_batch, _rows),
+    Op.STEP_BATCH: Request(decode, _step_batch, _rows),
     Op.PLAY: _request(rollouts.play, EnvGroup.reply_with_values),
     Op.CALL: _request(attributes.call, EnvGroup.reply_with_values),
     Op.APPLY: _request(attributes.apply, EnvGroup.reply_with_values),

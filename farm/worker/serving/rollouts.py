@@ -16,7 +16,7 @@ from farm.worker.envs.member import Member, Phase, step_each
 from farm.worker.policies import Actor, Memory, PolicyError, PolicyStore
 from farm.worker.policies.actor import Proposal
 from farm.worker.serving.groups import EnvGroup, PackedGroup
-from farm_client.protocol import batches
+from farm_client.protocol import batches, flat
 from farm_client.protocol.errors import ProtocolError
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.messages import Op, fields, parse
@@ -42,6 +42,8 @@ class Rollouts:
     def __init__(self, group: PackedGroup) -> None:
         self._group = group
         self._store = PolicyStore(group.lease.config, owns_globals=group.lease.owns_globals)
+        spaces = {"observations": group.observation_space, "actions": group.action_space}
+        self._array_trees = [name for name, space in spaces.items() if batches.forms(space) is not None]
         self._used: deque[set[str]] = deque(maxlen=KEPT_REQUESTS)
 
     def _take_parts(self, request: RolloutRequest) -> bool:
@@ -88,7 +90,10 @@ class Rollouts:
         unfinished |= dict.fromkeys((env.index for env in left()), (0, None))
         unfinished |= {index: (totals[index], checkpoint) for index, (_, checkpoint) in unfinished.items()}
         rows = group.rows_of([(env.index, env.last) for env in group.present() if env.last])
-        return group.reply([fields(played), *group.stack(rows)], self._travelling)
+        result = fields(played)
+        for block, name in itertools.product(result["choices"], self._array_trees):
+            block[name] = flat.encode(block[name]) or block[name]
+        return group.reply([result, *map(group.writer.from_batch, group.stack(rows))], self._travelling)
 
     def _checked(self, request: RolloutRequest, indices: Mapping[int, int] | None) -> list[Member]:
         group = self._group
@@ -129,6 +134,7 @@ class Rollouts:
         group, lease = self._group, self._group.lease
         space, action_space, progress = group.observation_space, group.batched_action_space, lease.progress
         reuses_buffers = not all(env.carryover.exact for env in envs)
+        stacking_copies = "observations" in self._array_trees
         choices: list[Choice] = []
         outcomes: list[Step] = []
         going, done = envs, steps.start
@@ -138,7 +144,7 @@ class Rollouts:
                 progress.next_step()
                 lease.count_played(done)
                 observations = batches.stack(space, [step[0] for step in latest])
-                if group.form is None:
+                if not stacking_copies:
                     observations = copy_of(observations)
                 actions, extras = actor.act(observations)
                 choices.append((observations, actions, extras))

@@ -259,7 +259,7 @@ class Server:
             with contextlib.suppress(OSError):
                 self._wire.flush()
 
-    def _say(self, op: int, number: int, message: Message) -> None:
+    def _say(self, op: int, number: int, message: Outgoing) -> None:
         if self._wire:
             with contextlib.suppress(OSError):
                 self._wire.send(op, number, message)
