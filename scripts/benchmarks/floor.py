@@ -27,7 +27,12 @@ def _serve(work: Work, port: int, request_bytes: int, reply_bytes: int) -> None:
 
 @contextlib.contextmanager
 def bare_sockets(
-    work: Work, workers: int, envs_each: int, request_bytes: int = 1, reply_bytes: int = 1
+    work: Work,
+    workers: int,
+    envs_each: int,
+    request_bytes: int = 1,
+    reply_bytes: int = 1,
+    measure: Callable[[Callable[[], object]], Runner] | None = None,
 ) -> Iterator[Runner]:
     """In lockstep. With the default sizes no action and no observation travels."""
     with socket.create_server(("127.0.0.1", 0)) as server, contextlib.ExitStack() as stack:
@@ -49,4 +54,4 @@ def bare_sockets(
             for sock in socks:
                 sock.recv_into(reply, 0, socket.MSG_WAITALL)
 
-        yield timed(step, workers * envs_each)
+        yield measure(step) if measure else timed(step, workers * envs_each)

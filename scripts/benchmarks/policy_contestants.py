@@ -120,7 +120,7 @@ def stepping(make: Make, act: Act) -> Iterator[Runner]:
 def rollouts(make: Make, agent: Agent) -> Iterator[Runner]:
     with make() as envs:
         envs.reset(seed=0)
-        yield timed(lambda: envs.rollout(agent.updated(), STEPS), ENVS * STEPS)
+        yield timed(lambda: envs.rollout(agent.updated(), STEPS), envs.num_envs * STEPS)
 
 
 @contextlib.contextmanager
@@ -136,7 +136,7 @@ def two_in_flight(make: Make, agent: Agent) -> Iterator[Runner]:
 
         def from_a_running_start(seconds: float) -> float:
             take_one()  # so the clock starts as it stops: when a rollout arrives, with the next under way
-            rate = timed(take_one, ENVS * STEPS)(seconds)
+            rate = timed(take_one, envs.num_envs * STEPS)(seconds)
             pending.popleft().result()
             return rate
 

@@ -16,7 +16,7 @@ from benchmarks.harness import Bench, Contestant, Runner
 
 ROOT = Path(__file__).parents[2]
 COMMIT = "d46ac58"
-AT_LEAST = 0.9
+AT_LEAST, TARGETS = 0.9, {"HalfCheetah x16, lockstep": 1.0}
 
 
 def one(name: str, address: str) -> Contestant:
@@ -80,7 +80,7 @@ def run(bench: Bench) -> None:
         for work in WORK:
             trees = {"this checkout": ROOT, f"release {COMMIT}": Path(folder)}
             rates = bench.race({name: running_in(tree, work) for name, tree in trees.items()})
-            bench.ratio(work, rates, *rates, AT_LEAST)
+            bench.ratio(work, rates, *rates, TARGETS.get(work, AT_LEAST))
 
 
 if __name__ == "__main__":
