@@ -9,6 +9,7 @@ import dataclasses
 import os
 import secrets
 import select
+import shlex
 import shutil
 import subprocess
 import sys
@@ -70,8 +71,8 @@ def local(
     """Starts a private farm on a free loopback port, and returns a `LocalFarm`.
 
     The farm allows code, and stops when this process exits or dies. `workers` and `settings` are the flags of
-    `farm serve`, such as `reuse=True`, `recycle_resets=50`, `imports=["my_envs"]` or
-    `envs=["Mine=my_envs:make"]`.
+    `farm serve`, such as `reuse=True`, `recycle_resets=50`, `imports=["my_envs"]`,
+    `envs=["Mine=my_envs:make"]` or `runtimes={"old": "/venvs/old/bin/python"}`.
 
     With `isolation="thread"` the envs run in threads of this process. Breakpoints then work, but calls have
     no deadline and an env's crash ends this process. See docs/guide/embedded.md.
@@ -117,7 +118,10 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
                 raise ValueError(f"{name} must be True or False, not {value!r}.")
             flags += [flag] * value
         elif option.multiple and isinstance(value, Mapping):
-            flags += [f"{flag}={key}={target}" for key, target in value.items()]
+            for key, target in value.items():
+                words = [target] if isinstance(target, os.PathLike) else target  # a runtime's command
+                is_text = not isinstance(words, list | tuple)
+                flags.append(f"{flag}={key}={target if is_text else shlex.join(map(str, words))}")
         elif option.multiple and isinstance(value, Iterable) and not isinstance(value, str):
             flags += [f"{flag}={one}" for one in value]
         else:

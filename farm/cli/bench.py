@@ -42,6 +42,7 @@ class _Result:
 @click.argument("env")
 @click.argument("address", required=False)
 @trial_farm.import_option
+@trial_farm.runtime_option
 @click.option(
     "--envs", default=16, type=click.IntRange(min=2), metavar="N", show_default=True, help="Envs in a vector."
 )
@@ -53,7 +54,14 @@ class _Result:
     show_default=True,
     help="The time to measure each row.",
 )
-def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, seconds: float) -> None:
+def bench(
+    env: str,
+    address: str | None,
+    imports: tuple[str, ...],
+    runtimes: tuple[str, ...],
+    envs: int,
+    seconds: float,
+) -> None:
     """Measure an env here and on a farm, and name the best settings.
 
     It tries steps in lockstep and first-ready, the env's own vector implementation, and rollouts.
@@ -66,7 +74,7 @@ def bench(env: str, address: str | None, imports: tuple[str, ...], envs: int, se
     Example:
       farm bench ALE/Pong-v5 farm://TOKEN@box:20099 --envs 32
     """
-    with trial_farm.farm_and_twin(env, address, imports) as (address, make_local):
+    with trial_farm.farm_and_twin(env, address, imports, runtimes) as (address, make_local):
         one = _measure(functools.partial(farm_client.make, env, address), seconds)
         click.echo(_ROW.format("", "steps/s", "p50 ms", "p90 ms", "p99 ms", "bytes/step"))
         if make_local:

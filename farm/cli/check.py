@@ -47,6 +47,7 @@ def _json_object(context: click.Context, option: click.Parameter, text: str) -> 
 @click.argument("env")
 @click.argument("address", required=False)
 @trial_farm.import_option
+@trial_farm.runtime_option
 @click.option(
     "--env", "listed", metavar="NAME=module:callable", help="What ENV stands for, as in `farm serve`."
 )
@@ -73,6 +74,7 @@ def check(
     env: str,
     address: str | None,
     imports: tuple[str, ...],
+    runtimes: tuple[str, ...],
     listed: str | None,
     kwargs: dict[str, Any],
     episodes: int,
@@ -98,11 +100,17 @@ def check(
     env = env.partition("=")[0]
     target = None if address else envs.get(env)  # as a listed env, it would have to build with no arguments
     with (
-        trial_farm.farm_and_twin(env, address, imports, envs, kwargs) as (address, make_local),
+        trial_farm.farm_and_twin(env, address, imports, runtimes, envs, kwargs) as (address, make_local),
         farm_client.make(
-            pkgutil.resolve_name(target) if target else env, address, on_crash="replay", env_kwargs=kwargs
+            pkgutil.resolve_name(target) if target and "@" not in target else target or env,
+            address,
+            on_crash="replay",
+            env_kwargs=kwargs,
         ) as remote,
     ):
+        if make_local is None and "@" in (envs.get(env) or env):
+            click.echo(f"With no --runtime here, {env} is compared with a second env on the farm.")
+            make_local = functools.partial(farm_client.make, env, address, env_kwargs=kwargs)
         if make_local is None:
             raise click.ClickException(
                 f"{env} is not installed here, so there is nothing to compare it with. "

@@ -8,11 +8,12 @@ import importlib
 import math
 import os
 import re
+import shlex
 import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -22,7 +23,7 @@ import click
 from farm.cli.control import describe_stuck
 from farm.daemon import events
 from farm.daemon.settings import CannotServe, Settings, usable_cores
-from farm.worker.config import Config
+from farm.worker.config import Config, Runtime
 from farm_client.farms.address import DEFAULT_PORT, default_state_dir
 from farm_client.protocol.text import printable
 
@@ -66,6 +67,10 @@ def http_address(text: Any) -> tuple[str, int]:
     if not match or int(match[3]) > 65535:
         raise click.BadParameter(f"{text!r} is not a port, or HOST:PORT such as 0.0.0.0:8080.")
     return match[1] or match[2] or "127.0.0.1", int(match[3])
+
+
+class _Line(click.types.StringParamType):
+    envvar_list_splitter = "\n"  # a command has spaces
 
 
 def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], Any]:
@@ -118,6 +123,14 @@ def _flag(name: str, *declarations: str, **attributes: Any) -> Callable[[Any], A
     multiple=True,
     metavar="ID|NAME=module:callable",
     help="Serve only the envs given with this flag. Repeatable.",
+)
+@_flag(
+    "--runtime",
+    "runtimes",
+    multiple=True,
+    type=_Line(),
+    metavar="NAME=COMMAND",
+    help="Another Python, in which envs run whose id, --env or --import ends in @NAME. Repeatable.",
 )
 @_flag("--allow-code", is_flag=True, help="Let clients run their own Python code on this machine.")
 @_flag("--reuse", is_flag=True, help="Reuse a closed env's object for a later `make`.")
@@ -268,7 +281,11 @@ def _print_url(daemon: Daemon, *, bare: bool) -> None:
 
 
 def _settings(
-    envs: tuple[str, ...], imports: tuple[str, ...], path: tuple[str, ...], **flags: Any
+    envs: tuple[str, ...],
+    imports: tuple[str, ...],
+    path: tuple[str, ...],
+    runtimes: tuple[str, ...],
+    **flags: Any,
 ) -> Settings:
     flags["start_concurrency"] = flags["start_concurrency"] or max(16, 4 * usable_cores())
     flags["workers"] = flags["workers"] or 4 * (flags["cores"] or usable_cores())
@@ -276,13 +293,19 @@ def _settings(
     if flags["max_snapshots"] is None:
         flags["max_snapshots"] = max(256, 2 * flags["workers"])
     flags["preload"] = tuple(_split(flags["preload"]))
+    if any("@" in module for module in flags["preload"]):
+        raise CannotServe("--preload is for the farm's own Python. For a runtime use --import MODULE@NAME.")
     for_workers = {name: flags.pop(name) for name in Config.__struct_fields__ if name in flags}
     config = Config(
-        imports=(*for_workers["preload"], *_split(imports)),
+        imports=(*for_workers["preload"], *(module for module in _split(imports) if "@" not in module)),
+        runtimes=listed_runtimes(runtimes, _split(imports)),
         envs=dict(map(listed_env, _split(envs))),
         path=path or (os.getcwd(),),
         **for_workers,
     )
+    for name, target in config.envs.items():
+        if "@" in (target or name) and not config.runtime_of(name) and not name.startswith("gem:"):
+            raise CannotServe(f"--env {name} needs --runtime {(target or name).rpartition('@')[2]}=COMMAND.")
     given = {name: value for name, value in flags.items() if value is not None}
     return Settings(config, token=os.environ.get("FARM_TOKEN", "").strip() or None, **given)
 
@@ -294,9 +317,35 @@ def _split(values: tuple[str, ...]) -> list[str]:
 def listed_env(text: str) -> tuple[str, str | None]:
     name, named, target = text.partition("=")
     fit = name and name.isprintable() and not name.startswith("<")
-    if not fit or (named and not re.fullmatch(r"[\w.]+:[\w.]+", target)):
+    if not fit or (named and not re.fullmatch(r"[\w.]+:[\w.]+(@[\w.-]+)?", target)):
         raise CannotServe(f"--env {text!r} must be an env's id, or read NAME=module:callable.")
     return name, target or None
+
+
+def listed_runtimes(runtimes: Iterable[str], imports: Iterable[str]) -> dict[str, Runtime]:
+    commands: dict[str, tuple[str, ...]] = {}
+    for text in filter(None, map(str.strip, runtimes)):
+        name, _, command = text.partition("=")
+        try:
+            words = [os.path.expanduser(word) for word in shlex.split(command)]
+        except ValueError as error:
+            raise CannotServe(f"--runtime {name}: its command cannot be split. {error}.") from None
+        if not (words and re.fullmatch(r"[\w.-]+", name)):
+            raise CannotServe(f"--runtime {text!r} must read NAME=COMMAND, as in old=/venvs/old/bin/python.")
+        if name in commands:
+            raise CannotServe(f"--runtime {name} is given twice. Give each runtime a name of its own.")
+        if re.match(r"\w+=", words[0]):
+            words.insert(0, "env")
+        # A worker may have another working folder.
+        commands[name] = os.path.abspath(words[0]) if os.sep in words[0] else words[0], *words[1:]
+    modules = [one.rpartition("@")[::2] for one in imports if "@" in one]
+    for module, name in modules:
+        if name not in commands:
+            raise CannotServe(f"--import {module}@{name} needs --runtime {name}=COMMAND.")
+    return {
+        name: Runtime(command, tuple(module for module, home in modules if home == name))
+        for name, command in commands.items()
+    }
 
 
 def _raise_descriptor_limit(workers: int) -> None:

@@ -18,7 +18,7 @@ Fields = dict[str, Any]  # of a farm, a worker, a token or a crash, as in the JS
 Row = dict[str, Text]  # by column
 
 _NUMBERS = ("STEPS/S", "STEP", "MEMORY", "AGE", "RESTARTS", "WORKERS", "QUOTA", "SNAPSHOTS", "WAITING")
-_MAY_SHRINK = ("ENV", "HOLDER", "TOKEN", "CAUSE", "NAME")  # an id is of no use cut short
+_MAY_SHRINK = ("ENV", "HOLDER", "TOKEN", "CAUSE", "NAME", "PACKAGES")  # an id is of no use cut short
 _MAY_GO = ("AGE", "RESTARTS", "STEP", "MEMORY")  # in this order, on a narrow terminal
 _NARROWEST = 6
 _COLOURS = {"held": "green", "idle": "dim"}
@@ -55,6 +55,8 @@ def _farm(farm: Fields, view: View) -> Iterator[RenderableType]:
     summary = _text(f"  {_load(farm)}, up {duration(farm['uptime'])}")
     head = Text.assemble(title, summary, (", draining" * farm["draining"], "yellow"))
     yield Group(head, _text(", ".join(_forking(farm)), "dim"))
+    if farm["runtimes"]:
+        yield _Table([_runtime(*one) for one in farm["runtimes"].items()])
     if named := any(token["name"] for token in farm["tokens"]):
         yield _Table([_token(token) for token in farm["tokens"]])
     yield from _workers(farm["workers"], view, named)
@@ -147,10 +149,13 @@ def _worker(worker: Fields, named: bool) -> Row:
     state = _state(worker)
     if state == "busy":
         state += f" {duration(worker['busy'])}"
+    env, runtime = worker["env"], worker["runtime"]
+    if runtime and not env.endswith(f"@{runtime}"):
+        env += f"@{runtime}"
     return {
         "WORKER": _text(worker["name"]),
         "LEASE": _text(worker["lease"]),
-        "ENV": _text(f"{worker['env']} x{worker['envs']}" if worker["envs"] > 1 else worker["env"]),
+        "ENV": _text(f"{env} x{worker['envs']}" if worker["envs"] > 1 else env),
         "HOLDER": _text(worker["holder"]),
         **({"TOKEN": _text(worker["token"])} if named else {}),
         "STATE": _text(state, _COLOURS.get(state, "yellow")),
@@ -160,6 +165,11 @@ def _worker(worker: Fields, named: bool) -> Row:
         "AGE": _text(duration(worker["age"])),
         "RESTARTS": _text(str(worker["restarts"])),
     }
+
+
+def _runtime(name: str, facts: Fields) -> Row:
+    packages = ", ".join(f"{package} {version}" for package, version in facts["packages"].items())
+    return {"RUNTIME": _text(name), "PYTHON": _text(facts["python"]), "PACKAGES": _text(packages)}
 
 
 def _token(token: Fields) -> Row:

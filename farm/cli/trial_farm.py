@@ -13,8 +13,11 @@ import click
 import gymnasium
 
 import farm
+from farm.cli import serve
+from farm.daemon.settings import CannotServe
 from farm.worker.config import Config
 from farm.worker.envs import building
+from farm.worker.process.helpers import Fatal
 from farm_client import FarmError, UnknownEnv
 from farm_client.protocol.messages import Recipe
 from farm_client.protocol.text import printable
@@ -24,6 +27,13 @@ MakeLocal = Callable[[], gymnasium.Env[Any, Any]]
 import_option = click.option(
     "--import", "imports", multiple=True, metavar="MODULE", help="A module that registers ENV. Repeatable."
 )
+runtime_option = click.option(
+    "--runtime",
+    "runtimes",
+    multiple=True,
+    metavar="NAME=COMMAND",
+    help="The Python here for an ENV that ends in @NAME, as in `farm serve`.",
+)
 
 
 @contextlib.contextmanager
@@ -31,6 +41,7 @@ def farm_and_twin(
     env: str,
     address: str | None,
     imports: tuple[str, ...],
+    runtimes: tuple[str, ...],
     envs: dict[str, str | None] | None = None,
     kwargs: dict[str, Any] | None = None,
 ) -> Iterator[tuple[str, MakeLocal | None]]:
@@ -39,20 +50,27 @@ def farm_and_twin(
     `envs` is as the farm's `--env` flags.
     """
     sys.path.append(os.getcwd())
-    config, recipe = Config(allow_code=True, envs=envs or {}), Recipe(env, kwargs=kwargs or {})
+    try:  # a runtime that only the farm has is not needed here
+        here = serve.listed_runtimes(runtimes, imports if runtimes or not address else ())
+    except CannotServe as error:
+        raise click.UsageError(printable(str(error))) from None
+    config = Config(allow_code=True, envs=envs or {}, runtimes=here)
+    recipe, is_elsewhere = Recipe(env, kwargs=kwargs or {}), "@" in (config.envs.get(env) or env) and not here
     make_local: MakeLocal | None = None
     try:
         for module in imports:
-            importlib.import_module(module)
+            if "@" not in module:
+                importlib.import_module(module)
         with contextlib.suppress(UnknownEnv, gymnasium.error.DependencyNotInstalled):
-            building.build(config, recipe).close()
-            make_local = lambda: building.build(config, recipe)  # noqa: E731
-    except Exception as error:
+            if not is_elsewhere:
+                building.build(config, recipe).close()
+                make_local = lambda: building.build(config, recipe)  # noqa: E731
+    except (Exception, Fatal) as error:
         raise click.ClickException(printable(f"{env} cannot be built here: {error!r}")) from None
     try:
         with contextlib.ExitStack() as stack:
             if address is None:
-                address = stack.enter_context(farm.local(imports=imports)).address
+                address = stack.enter_context(farm.local(imports=imports, runtimes=runtimes)).address
             yield address, make_local
     except (FarmError, ValueError) as error:
         raise click.ClickException(str(error)) from None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from farm.daemon import events
-from farm.daemon.processes.process import Launcher
+from farm.daemon.processes.process import Launcher, worker_environment
 from farm.daemon.processes.supervisor import Supervisor
 from farm.daemon.rpc import certificate, listener
 from farm.daemon.rpc.callers import Farms
@@ -16,6 +17,7 @@ from farm.daemon.settings import CannotServe, Settings
 from farm.daemon.state_dir import StateDir
 from farm.daemon.web.server import Server
 from farm.daemon.web.site import Site
+from farm.worker import runtimes
 from farm_client.farms.address import Address, is_loopback
 from farm_client.protocol.errors import EnvCrashed, FarmError, FarmFull
 
@@ -93,6 +95,7 @@ class Daemon:
         uses up the licence or the memory that the check lacked.
         """
         config = self.settings.worker
+        self._try_runtimes()
         for env in config.envs or ["CartPole-v1"] * bool(config.imports):
             try:
                 self.farms.stock.try_out(env)
@@ -118,6 +121,19 @@ class Daemon:
             events.warning("stopped", workers="stuck", names=",".join(self.stuck))
         else:
             events.event("stopped", workers="kept" if self._keep_workers else "stopped")
+
+    def _try_runtimes(self) -> None:
+        config, environment = self.settings.worker, worker_environment(self.settings) | {"FARM_SLOT": "0"}
+        with ThreadPoolExecutor(self.settings.cores) as pool:
+            arguments = config, environment, self.stop_requested
+            probes = {name: pool.submit(runtimes.probe, *arguments, name) for name in config.runtimes}
+        for name, probe in probes.items():
+            try:
+                self.supervisor.runtimes[name] = probe.result()
+            except FarmError as error:
+                if not self.adopted:
+                    raise CannotServe(f"--runtime {name} cannot start: {error}") from None
+                events.warning("check failed", reason=f"--runtime {name} cannot start: {error}")
 
     def _stop_supervisor(self) -> None:
         self.stuck = self.supervisor.stop(keep_workers=self._keep_workers)

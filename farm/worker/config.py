@@ -24,6 +24,11 @@ FARM_VARIABLES = (
 )
 
 
+class Runtime(Struct, frozen=True):
+    command: tuple[str, ...]  # it starts another Python
+    imports: tuple[str, ...] = ()
+
+
 class Config(Struct, frozen=True):
     imports: tuple[str, ...] = ()
     envs: dict[str, str | None] = {}  # those served, each perhaps with its "module:callable"
@@ -41,6 +46,12 @@ class Config(Struct, frozen=True):
     max_snapshots: int = 256
     orphan_timeout: float = 60.0
     worker_memory: int | None = None
+    runtimes: dict[str, Runtime] = {}
+
+    def runtime_of(self, env: str) -> str | None:
+        """The name after the "@" of its id, or of the callable that it stands for, if that is a runtime's."""
+        _, at, name = (self.envs.get(env) or env).rpartition("@")
+        return name if at and name in self.runtimes else None
 
     def served(self, env: str | None) -> str:
         """The id that a request for `env` stands for."""
@@ -49,6 +60,15 @@ class Config(Struct, frozen=True):
                 return next(iter(self.envs))
             choice = f" It serves {', '.join(self.envs)}." if self.envs else ""
             raise UnknownEnv(f"Name the env: it may be left out only where a farm serves just one.{choice}")
+        name, at, runtime = env.rpartition("@")
+        if at and env not in self.envs:
+            if name in self.envs and self.runtime_of(name) == runtime:
+                return name
+            if runtime not in self.runtimes and not env.startswith("gem:"):  # only GEM's ids may have an "@"
+                raise UnknownEnv(
+                    f"This farm has no runtime {runtime!r}.{close_matches(runtime, self.runtimes)} "
+                    "Its operator can add one with --runtime NAME=COMMAND."
+                )
         if self.envs and env not in self.envs:
             raise UnknownEnv(
                 f"{env!r} is not served here.{close_matches(env, self.envs)} "

@@ -90,6 +90,7 @@ class Supervisor:
         self.crashes: deque[Crash] = deque(maxlen=KEPT_FOLDERS)
         # Of events, and of what workers that are gone had done. By owner, and the farm's own has them all.
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.runtimes: dict[str, object] = {}  # the Python and packages of each, from the start-up check
         self.start_failure: str | None = None  # if the last try at starting a worker failed, how
         self.lock = threading.RLock()
         trials = Trials(settings, state, self.starter, self.lock, self.pool)

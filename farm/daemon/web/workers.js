@@ -7,6 +7,7 @@ const chosen = new Map(); // by field, the group that the table is narrowed to
 let rowLimit = PAGE;
 
 const stateOf = (worker) => (worker.state === "held" && worker.busy > BUSY_SECONDS ? "busy" : worker.state);
+const envOf = ({ env, runtime }) => (runtime && !env.endsWith(`@${runtime}`) ? `${env}@${runtime}` : env);
 const groupOf = (worker, field) => (field === "state" ? stateOf(worker) : worker[field] ?? "–");
 
 // Long calls first, and then old leases, which somebody may have forgotten.
@@ -83,7 +84,7 @@ function showWorker(row, worker, old) {
   fill(row, {
     ".name": worker.name,
     ".lease": worker.lease,
-    ".env": worker.envs > 1 ? `${worker.env} ×${worker.envs}` : worker.env,
+    ".env": worker.envs > 1 ? `${envOf(worker)} ×${worker.envs}` : envOf(worker),
     ".holder": worker.holder,
     ".token": worker.token || null,
     ".state": state === "busy" ? `busy ${duration(worker.busy)}` : state,

@@ -7,12 +7,12 @@ from typing import cast
 
 import gymnasium
 
-from farm.worker import permissions
+from farm.worker import permissions, runtimes
 from farm.worker.config import Config
 from farm.worker.envs import known_envs, registry
-from farm.worker.envs.kinds import gymnasium_envs, native, pettingzoo_games
+from farm.worker.envs.kinds import guests, gymnasium_envs, native, pettingzoo_games
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source
-from farm_client.protocol.errors import ProtocolError
+from farm_client.protocol.errors import NotAllowed, ProtocolError
 from farm_client.protocol.messages import Recipe
 
 _KINDS: dict[str, Kind] = {
@@ -33,6 +33,8 @@ def build_simulator(config: Config, recipe: Recipe) -> Simulator:
     kind, source = _kind(recipe), find(config, recipe)
     kwargs = dict(recipe.kwargs)
     if recipe.code_kwargs is not None:
+        if isinstance(source, guests.Factory):
+            raise NotAllowed(runtimes.refusal("An argument that is not plain data", source.runtime))
         kwargs |= permissions.unpickle(
             config, recipe.code_kwargs, recipe.python, "kwargs that are not plain data, or changed globals"
         )
@@ -48,6 +50,8 @@ def find(config: Config, recipe: Recipe) -> Source:
         permissions.check_factory(config)
         return cast(Source, permissions.unpickle(config, recipe.factory, recipe.python, "a factory"))
     name = config.served(recipe.env)
+    if runtime := config.runtime_of(name):
+        return guests.find(config, name, runtime, recipe.api)
     if target := config.envs.get(name):
         return cast(Source, pkgutil.resolve_name(target))
     return _kind(recipe).find(config, name)

@@ -31,6 +31,8 @@ def take(env: Env, attributes: Iterable[str], *, with_globals: bool) -> dict[str
         state["generator"] = generator, getattr(core, "_np_random_seed", None)
     if type(core).__module__.startswith("ale_py."):
         state["ale"] = core.clone_state(include_rng=True).serialize()
+    if guest := vars(core).get("_farm_link"):  # the generators in its runtime
+        state["guest"] = guest.ask("save"), core._np_random
     if counts := videos.counts(env):
         state["films"] = counts
     if with_globals:
@@ -47,6 +49,9 @@ def restore(env: Env, state: dict[str, Any]) -> None:
         except AttributeError:
             if "." not in name:  # else its owner is made by each reset, and the value would go with it
                 raise
+    if "guest" in state:
+        saved, vars(core)["_np_random"] = state["guest"]
+        vars(core)["_farm_link"].ask("load", *saved)
     if "generator" in state:
         generator, seed = state["generator"]
         own: Any = getattr(core.np_random, "bit_generator", None)

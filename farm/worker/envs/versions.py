@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -23,8 +23,8 @@ _IGNORED = sys.stdlib_module_names | {
 }  # fmt: skip
 
 
-def of(simulators: Iterable[Simulator]) -> dict[str, str]:
-    made = (simulator.as_made() for simulator in simulators)
+def of(simulators: Sequence[Simulator]) -> dict[str, str]:
+    made = (simulator.as_made() for simulator in simulators if simulator.own_versions() is None)
     cores = {type(core): core for core in (getattr(one, "unwrapped", one) for one in made)}
     checksums = user_modules.versions()
     versions, sources = {}, {}
@@ -35,6 +35,9 @@ def of(simulators: Iterable[Simulator]) -> dict[str, str]:
                 versions[package] = version
             if name in checksums:  # one file may hold other envs on another box
                 sources[f"{name} (for {kind.__name__})"] = f"with the checksum {checksums[name]:x}"
+    for simulator in simulators:
+        own = simulator.own_versions() or {}
+        versions |= {name: version for name, version in own.items() if _counts(name.partition(" ")[0])}
     return versions | sources
 
 

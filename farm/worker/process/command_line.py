@@ -11,6 +11,7 @@ from farm.worker.process import proc
 
 KEEPER, WORKER = "farm.worker.process.keeper", "farm.worker.main"
 TEMPLATE, SNAPSHOT = "farm.worker.template", "farm.worker.snapshot"
+GUEST = b"farm-guest"  # the name that farm/worker/guest/process.py takes
 PADDING = " " * 48  # a last argument, since a line cannot grow
 
 _NAMES = {KEEPER: b"farm-keeper", SNAPSHOT: b"farm-snapshot"}

@@ -200,6 +200,11 @@ class Keeper:
         """Asks for the stack, then kills, unless the call has ended meanwhile."""
         os.kill(self._pid, files.STACK_SIGNAL)
         select.select([], [], [], _STACK_SECONDS)
+        if guests := [pid for pid in proc.descendants(self._pid) if proc.name(pid) == command_line.GUEST]:
+            for pid in guests:  # last, so that their stacks end the log
+                with contextlib.suppress(OSError):
+                    os.kill(pid, files.STACK_SIGNAL)
+            select.select([], [], [], _STACK_SECONDS)
         if deadline in (None, self._status.deadline):
             self._kill("timeout")
             if self._status.deadline > monotonic():  # the daemon would name it as the cause

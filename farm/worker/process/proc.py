@@ -56,6 +56,10 @@ def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
+def descendants(pid: int) -> list[int]:
+    return [one for child in children(pid) for one in (child, *descendants(child))]
+
+
 def children(pid: int) -> list[int]:
     """Without `LISTS_CHILDREN` this reads about every process of the box."""
     if not LISTS_CHILDREN:

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from farm import locks
-from farm.worker import permissions
+from farm.worker import permissions, runtimes
 from farm.worker.config import Assignment, Config
 from farm.worker.envs import building, event_loop, known_envs, user_modules, versions, videos
 from farm.worker.envs.kinds.interface import Env, Simulator
@@ -141,6 +141,7 @@ class BuiltEnvs:
             if not hold_upload(uploads / code):
                 return False
             self._isolation.use_code(config, uploads / code)
+            runtimes.upload.set(uploads / code)
         self._is_set_up, self._code = True, code
         self._tainted = self._tainted or bool(code)
         return True

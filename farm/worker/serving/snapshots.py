@@ -208,6 +208,8 @@ class Snapshots:
     ) -> str:
         config = self._config
         self._isolation.check_can_fork()
+        for env in group.envs:
+            env.simulator.check_can_fork()
         left = group.lease.progress.renew(max(group.lease.progress.allowed, _FORK_SECONDS))
         folder, self.status_then = (
             self._root / snapshot_files.name_of(snapshot_id),

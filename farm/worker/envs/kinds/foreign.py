@@ -19,6 +19,7 @@ class Foreign(gymnasium.Env[Any, Any]):
     def __init__(self, outer: Any) -> None:
         self._outer = outer
         self._core = getattr(outer, "unwrapped", outer)
+        self._farm_link = getattr(self._core, "__dict__", {}).get("_farm_link")  # to a guest, if it is in one
         metadata = getattr(outer, "metadata", None)
         self.metadata = dict(metadata) if isinstance(metadata, Mapping) else {}
         self.render_mode = getattr(outer, "render_mode", None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 
@@ -12,8 +12,8 @@ from farm.worker import permissions
 from farm.worker.config import Config
 from farm.worker.envs import known_envs, registry
 from farm.worker.envs.event_loop import awaited
-from farm.worker.envs.kinds import agent_envs, old_gym, openenv, pettingzoo_games, tools
-from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator, parameters
+from farm.worker.envs.kinds import agent_envs, guests, old_gym, openenv, pettingzoo_games, tools
+from farm.worker.envs.kinds.foreign import Foreign, parameters
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.monitor import Monitor
 from farm_client.protocol import names
@@ -50,6 +50,9 @@ def _make(source: Source, kwargs: dict[str, Any]) -> Env:
     """The env without the holder's wrappers."""
     if isinstance(source, str):
         return wrapped(gymnasium.make(source, **kwargs), [agent_envs.ordinary])
+    if isinstance(source, guests.Factory):
+        made = source(**kwargs)
+        return pettingzoo_games.Unplayable(made) if pettingzoo_games.is_game(made) else cast(Env, made)
     limit = kwargs.pop("max_episode_steps", None)
     # The old API takes the mode in `render`, and not in the constructor.
     mode, taken = kwargs.get("render_mode"), bool(parameters(source) & {"render_mode", "**"})
@@ -64,7 +67,7 @@ def _simulator(env: Env, wrappers: list[Wrapper]) -> Simulator:
     env = wrapped(env, wrappers)
     if isinstance(env.unwrapped, tools.Tools):
         return tools.ToolSimulator(env)
-    return ForeignSimulator(env) if isinstance(env.unwrapped, Foreign) else Simulator(env)
+    return guests.simulator(env) if isinstance(env.unwrapped, Foreign) else Simulator(env)
 
 
 def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper]) -> Simulator:

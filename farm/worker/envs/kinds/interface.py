@@ -45,6 +45,13 @@ class Simulator:
     def tool(self, name: str) -> Any:
         """The method of that name, if calls of it take the place of steps. Otherwise None."""
 
+    def check_can_fork(self) -> None:
+        """Raises `CannotSnapshot` if the env is not in this process, whatever its author vouches for."""
+
+    def own_versions(self) -> dict[str, str] | None:
+        """Those of its packages, if they are not in this process."""
+        return None
+
     def reward_shape(self) -> tuple[int, ...]:
         """As `reward_space` declares it, which is MO-Gymnasium's convention. () for plain numbers."""
         env = self.env

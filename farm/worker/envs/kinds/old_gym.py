@@ -142,7 +142,7 @@ def convert_space(space: Any) -> spaces.Space[Any]:
             case "Discrete":
                 return spaces.Discrete(space.n, start=getattr(space, "start", 0))
             case "MultiDiscrete":
-                return spaces.MultiDiscrete(space.nvec, space.dtype)
+                return spaces.MultiDiscrete(space.nvec, space.dtype, start=getattr(space, "start", None))
             case "MultiBinary":
                 return spaces.MultiBinary(space.n)
             case "Tuple":

@@ -17,7 +17,8 @@ from gymnasium import spaces
 
 from farm.worker import permissions
 from farm.worker.config import Config, close_matches
-from farm.worker.envs.kinds.foreign import Foreign, ForeignSimulator
+from farm.worker.envs.kinds import guests
+from farm.worker.envs.kinds.foreign import Foreign
 from farm.worker.envs.kinds.interface import Kind, Simulator, Source, Wrapper, wrapped
 from farm.worker.envs.space_watch import AgentSpaceWatch
 from farm_client.protocol.errors import MISSING_MODULE, NotAllowed, UnknownEnv
@@ -98,7 +99,7 @@ def _wrapper(config: Config, recipe: WrapperRecipe, python: str | None) -> Wrapp
 def _build(source: Source, kwargs: dict[str, Any], wrappers: list[Wrapper], api: str) -> Simulator:
     convert = functools.partial(_convert, api=api)  # twice, since a wrapper may change the API
     game = cast(Callable[..., Any], source)(**kwargs)
-    return ForeignSimulator(wrapped(game, [convert, *wrappers, convert, _as_env]))
+    return guests.simulator(wrapped(game, [convert, *wrappers, convert, _as_env]))
 
 
 def _as_env(game: Any) -> Game:
