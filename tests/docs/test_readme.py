@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 
 import farm_client
+import venvs
 from harness import ROOT, assert_same, play_alike, sync, wait_until
 
 SECTION = (ROOT / "README.md").read_text().partition("\n## What a farm adds\n")[2].partition("\n## ")[0]
 FRAGMENTS = re.findall(r"^```py\n(.*?)^```", SECTION, re.DOTALL | re.MULTILINE)
 # Each test finds its fragment by one of these.
 REPLAY, POLICY, SNAPSHOT, OWN_CODE, AGENTS = WORDS = "on_crash", "Policy", "snapshot", "py_modules", "aio"
+WORDS += (RUNTIME := "@safety",)
 
 MINE = """
 import gymnasium
@@ -101,3 +103,14 @@ def test_an_agents_episode_forks_on_an_event_loop(serve):
     local = gem.make("game:Sudoku-v0-easy")
     assert prompt == local.reset(seed=0)[0]
     assert outcomes == [local.step("no move")[:4]] * 8
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)  # it may have to install the simulator
+def test_a_simulator_runs_in_its_own_python(serve):
+    (command,) = re.findall(r"^farm serve (--runtime .*)", SECTION, re.MULTILINE)
+    box = serve(*command.replace("/venvs/safety/bin/python", venvs.SAFETY.python()).split(), "--workers", 16)
+    with contextlib.closing(run(RUNTIME, url=box.address)["envs"]) as envs:
+        envs.reset(seed=0)
+        observations, *_, infos = envs.step(envs.action_space.sample())
+        assert observations.shape == (16, 60) and infos["cost"].shape == (16,)
