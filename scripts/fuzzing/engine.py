@@ -9,7 +9,12 @@ import atheris
 import psutil
 
 with atheris.instrument_imports(
-    include=["farm_client.protocol", "farm_client.farms.address", "farm.daemon.rpc.gate"]
+    include=[
+        "farm_client.protocol",
+        "farm_client.farms.address",
+        "farm.daemon.rpc.gate",
+        "farm.worker.guest.wire",
+    ]
 ):
     from farm_client.protocol import limits
     from fuzzing import trees

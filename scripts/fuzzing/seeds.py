@@ -9,6 +9,7 @@ import serpent
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
+from farm.worker.guest import simulator, wire
 from farm.worker.serving.flat_replies import BatchWriter, with_digests
 from farm_client.protocol import flat, pyro
 from farm_client.protocol.errors import Failure
@@ -145,6 +146,16 @@ def streams() -> list[bytes]:
         b"".join(writer.write(Op.REPLY, 1, message) for message in chosen)
         for writer, chosen in [(FrameWriter(), messages[:1] * 2), (compressing, messages)]
     ]
+
+
+def guest_messages() -> list[bytes]:
+    """Whole ones after a banner, and their insides alone, which stay readable when their length changes."""
+    messages = [wire.dumps(one, simulator.convert) for one in (*VALUES, *SPACES)]
+    insides = []
+    for lengths, _, rest in (one[len(wire.MARK) : -len(wire.MARK)].partition(b"\n") for one in messages):
+        split = int(lengths.split()[0])
+        insides.append(rest[:split] + b"\n" + rest[split:])
+    return [b"A banner\n" + messages[0], *insides]
 
 
 def pyro_messages() -> list[bytes]:

@@ -11,6 +11,8 @@ from types import SimpleNamespace
 from gymnasium.spaces import Box, Discrete, Space
 
 from farm.daemon.rpc import gate
+from farm.worker.envs.kinds import guests
+from farm.worker.guest import wire
 from farm.worker.serving import requests
 from farm_client.farms import address
 from farm_client.protocol import errors, limits, pyro, values
@@ -100,6 +102,18 @@ def rollout(data: bytes) -> None:
         assert result.observations.shape == (3, 2, 4) and len(result.infos) == 3
 
 
+def guest(data: bytes) -> None:
+    """As a worker reads its guest: a whole message, and then the same bytes as a tree with a blob."""
+    tree, _, blob = data.partition(b"\n")
+    for message in (data, b"%b%d %d\n%b%b%b" % (wire.MARK, len(tree), len(blob), tree, blob, wire.MARK)):
+        try:
+            wire.read(io.BytesIO(message), len, guests.revive)
+        except EOFError:
+            pass
+        except wire.Malformed as error:
+            assert not isinstance(error.__cause__, MemoryError)
+
+
 def envelope(data: bytes) -> None:
     """As the daemon reads a Pyro5 message, and as a client does."""
     with typed_errors():
@@ -147,6 +161,7 @@ TARGETS = {
     "reply": Target(reply, lambda: [trees.join(*one) for one in seeds.replies()], is_tree=True),
     "rollout": Target(rollout, lambda: [values.dumps(one) for one in seeds.rollouts()], is_tree=True),
     "space": Target(space, lambda: [values.dumps(one) for one in seeds.SPACES], is_tree=True),
+    "guest": Target(guest, seeds.guest_messages),
     "envelope": Target(envelope, seeds.pyro_messages),
     "address": Target(addresses, lambda: [one.encode() for one in seeds.ADDRESSES]),
 }
