@@ -10,7 +10,7 @@ from types import ModuleType
 from farm_client import registration
 from farm_client.collector import Collector, collect
 from farm_client.env import RemoteEnv, attach, make
-from farm_client.evaluation import Evaluation, evaluate
+from farm_client.evaluation import Episode, Evaluation, Task, evaluate
 from farm_client.policy import Policy
 from farm_client.protocol.errors import (
     AuthError,
@@ -44,6 +44,7 @@ __all__ = [
     "EnvCrashed",
     "EnvError",
     "EnvTimeout",
+    "Episode",
     "Evaluation",
     "FarmError",
     "FarmFull",
@@ -61,6 +62,7 @@ __all__ = [
     "Segment",
     "Snapshot",
     "SnapshotLost",
+    "Task",
     "UnknownEnv",
     "attach",
     "collect",

@@ -55,12 +55,17 @@ class Op:
     PLAY = 29  # only in a journal: the steps of a ROLLOUT
     KEEP_SNAPSHOTS = 30
     DROP = 31
+    EVALUATE = 40
+    BEGIN = 41
+    ADVANCE = 42
+    SETTLE = 43
 
 
-STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH, Op.ROLLOUT, Op.CONTINUE})
-RESETS = frozenset({Op.RESET, Op.RESET_BATCH})
-BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH, Op.ROLLOUT})
-CHANGES = STEPS | RESETS | {Op.CALL, Op.SET, Op.APPLY, Op.PLAY}  # the requests that change an env
+STEPS = frozenset({Op.STEP, Op.STEP_MANY, Op.STEP_BATCH, Op.ROLLOUT, Op.CONTINUE, Op.ADVANCE})
+RESETS = frozenset({Op.RESET, Op.RESET_BATCH, Op.BEGIN})
+BATCHES = frozenset({Op.RESET_BATCH, Op.STEP_BATCH, Op.ROLLOUT, Op.BEGIN, Op.ADVANCE})
+# The requests that change an env.
+CHANGES = STEPS | RESETS | {Op.CALL, Op.SET, Op.APPLY, Op.PLAY, Op.EVALUATE, Op.SETTLE}
 JOURNALLED = CHANGES - {Op.ROLLOUT, Op.CONTINUE}  # the reply to those two may carry an entry for them
 JOURNAL_BYTES = 256 << 20
 JOURNAL_ENTRY_BYTES = 350  # what a client's journal spends on an entry beside its payload
@@ -143,6 +148,7 @@ class Recipe(Struct, frozen=True):
     wrappers: list[WrapperRecipe] = []
     python: str | None = None  # the minor version that made the pickles
     api: str = "gymnasium"  # or "native", whose kwargs hold `num_envs`, `seed` and `first`
+    seed: Annotated[int, msgspec.Meta(ge=0)] | None = None  # for the global generators, before it is built
 
 
 class Build(Struct, frozen=True):

@@ -9,6 +9,7 @@ REQUIREMENTS = {
     "pettingzoo": ["pettingzoo>=1.25"],
     "tianshou": ["tianshou>=2.0"],
     "ray": ["ray>=2.30"],
+    "video": ["imageio-ffmpeg>=0.5"],
     "onnx": ["onnxruntime>=1.18.1", "onnx>=1.17", "onnxscript>=0.6.2"],
 }
 

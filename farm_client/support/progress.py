@@ -14,19 +14,19 @@ def starting(total: int, *, show: bool) -> contextlib.AbstractContextManager[Cal
 
 
 @contextlib.contextmanager
-def bar(label: str, total: int, *, show: bool) -> Iterator[Callable[[int], None] | None]:
+def bar(label: str, total: int, *, show: bool) -> Iterator[Callable[..., None] | None]:
     if not show or sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
     show_at = time.monotonic() + _PATIENCE_SECONDS
 
-    def draw(done: int) -> None:
+    def draw(done: int, note: str = "") -> None:
         if time.monotonic() > show_at:
             bar = "#" * (_WIDTH * done // total)
-            print(f"\r{label} [{bar:<{_WIDTH}}] {done}/{total}", end="", file=sys.stderr, flush=True)
+            print(f"\r{label} [{bar:<{_WIDTH}}] {done}/{total}{note} ", end="", file=sys.stderr, flush=True)
 
     try:
         yield draw
     finally:
         if time.monotonic() > show_at:
-            print("\r" + " " * (_WIDTH + len(label) + 24) + "\r", end="", file=sys.stderr, flush=True)
+            print("\r" + " " * (_WIDTH + len(label) + 40) + "\r", end="", file=sys.stderr, flush=True)

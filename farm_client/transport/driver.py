@@ -132,6 +132,10 @@ class Driver:
         self._after_close(self.leases)
         self._all_closed = True
 
+    def never_spin(self) -> None:
+        """For one of many threads that each wait for a driver."""
+        self._wait = polling.sleep_on
+
     def issue_warnings(self) -> None:
         """Those that a procedure has left, without waiting for the next call."""
         with self._lock:

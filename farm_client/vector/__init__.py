@@ -328,13 +328,13 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         return [packed[one] for one in each], counts
 
     def _start_rollout(
-        self, policies: list[Packed], steps: list[int], *, until_end: bool = False, background: bool = False
+        self, policies: list[Packed], steps: list[int], *, background: bool = False
     ) -> PendingRollout:
         if self._shards[0].native:
             raise ValueError("A policy on the farm steps each env by itself. Leave native off.")
         if self._first_ready.out and not self.closed:
             raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
-        calls = self._rollouts.start(policies, steps, until_end)
+        calls = self._rollouts.start(policies, steps)
         if background:
             self._driver.finish_in_background(list(calls.values()))
         check = functools.partial(check_rollout, policies)

@@ -85,7 +85,7 @@ class Rollouts:
         self._driver, self._shards = driver, shards
         self._sent: dict[Shard, tuple[str, deque[set[str]]]] = {}  # a worker, and its latest rollouts' parts
 
-    def start(self, policies: Sequence[Packed], steps: Sequence[int], until_end: bool) -> dict[Shard, Call]:
+    def start(self, policies: Sequence[Packed], steps: Sequence[int]) -> dict[Shard, Call]:
         """`policies` and `steps` have an item for each env."""
         built = self._shards[0].lease.as_built
         row_bytes = _bytes_of(built.observation_space) + _bytes_of(built.action_space) + 16
@@ -95,14 +95,14 @@ class Rollouts:
             "The size of one worker's share of this rollout in bytes", size, limits.MESSAGE_BYTES, remedy
         )
         calls = {
-            shard: self._call(shard, policies[shard.span], list(steps[shard.span]), until_end)
+            shard: self.call(shard, policies[shard.span], list(steps[shard.span]), False)
             for shard in self._shards
             if any(steps[shard.span])
         }
         self._driver.submit(list(calls.values()))
         return calls
 
-    def _call(self, shard: Shard, policies: Sequence[Packed], steps: list[int], until_end: bool) -> Call:
+    def call(self, shard: Shard, policies: Sequence[Packed], steps: list[int], until_end: bool) -> Call:
         numbers = {recipe: number for number, recipe in enumerate(dict.fromkeys(one for one, _ in policies))}
         assignment = [numbers[recipe] for recipe, _ in policies]
         parts = {digest: part for _, own in policies for digest, part in own.items()}

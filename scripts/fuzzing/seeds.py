@@ -174,3 +174,15 @@ def pyro_messages() -> list[bytes]:
         pyro.pack(pyro.RESULT, b'{"args": ["FarmFull: wait"]}', flags=pyro.EXCEPTION),
         pyro.pack(pyro.RESULT, b'{"lease": "a", "env": "b", "worker": "c", "call_timeout": 1}'),
     ]
+
+
+_EPISODE = {"id": 0, "task": "a", "seed": 4, "reward": 1.5, "length": 7, "success": True, "end": "terminated"}
+_OTHERS = (
+    {"reward": "nan", "end": "failed", "error": "why"},
+    {"seed": 5, "info": {"a": [1]}, "video": "a.mp4"},
+)
+_HEADER = {"format": "envfarm evaluation", "version": 1, "settings": {"seeds": [4]}}
+LOGS = [
+    "".join(f"{json.dumps(line)}\n" for line in (_HEADER, own, *(own | other for other in _OTHERS))).encode()
+    for own in (_EPISODE, _EPISODE | {"reward": [1.0, 2.0], "versions": {"mujoco": "3.3"}})
+]

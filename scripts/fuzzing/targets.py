@@ -14,6 +14,7 @@ from farm.daemon.rpc import gate
 from farm.worker.envs.kinds import guests
 from farm.worker.guest import wire
 from farm.worker.serving import requests
+from farm_client.evaluation import log, results
 from farm_client.farms import address
 from farm_client.protocol import errors, limits, pyro, values
 from farm_client.protocol.errors import FarmError
@@ -139,6 +140,14 @@ def addresses(data: bytes) -> None:
         address.read_file(Path(file.name))
 
 
+def evaluation_log(data: bytes) -> None:
+    """What it reads must also make a table."""
+    with _plain_value_errors():
+        _, episodes, size = log.read(io.BytesIO(data))
+        assert data[:size].count(b"\n") == data.count(b"\n") and data[:size][-1:] in (b"", b"\n")
+        assert all(map(str.isprintable, str(results.of(episodes)).split("\n"))) or not episodes
+
+
 @contextlib.contextmanager
 def _plain_value_errors() -> Iterator[None]:
     try:
@@ -163,5 +172,6 @@ TARGETS = {
     "space": Target(space, lambda: [values.dumps(one) for one in seeds.SPACES], is_tree=True),
     "guest": Target(guest, seeds.guest_messages),
     "envelope": Target(envelope, seeds.pyro_messages),
+    "log": Target(evaluation_log, lambda: seeds.LOGS),
     "address": Target(addresses, lambda: [one.encode() for one in seeds.ADDRESSES]),
 }

@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -65,3 +66,9 @@ def test_the_planner_lands_an_env_that_deepcopy_breaks(run):
     assert "local env is broken" in output and "farm's env is the same" in output
     best_at_random = int(re.search(r"(-?\d+) at best", output)[1])
     assert int(re.search(r"The planner: (-?\d+)", output)[1]) > max(200, best_at_random + 200)
+
+
+def test_the_evaluation_example_ends_with_a_table_and_a_film(run):
+    output = run("evaluate_tasks.py", "--seeds", 1)
+    assert re.search(r"\ntilted pole +1 ", output)
+    assert Path(output.splitlines()[-1].partition(": ")[2]).stat().st_size > 1000

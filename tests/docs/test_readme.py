@@ -18,6 +18,8 @@ FRAGMENTS = re.findall(r"^```py\n(.*?)^```", SECTION, re.DOTALL | re.MULTILINE)
 # Each test finds its fragment by one of these.
 REPLAY, POLICY, SNAPSHOT, OWN_CODE, AGENTS = WORDS = "on_crash", "Policy", "snapshot", "py_modules", "aio"
 WORDS += (RUNTIME := "@safety",)
+TABLE = "evaluate"
+WORDS += (TABLE,)
 
 MINE = """
 import gymnasium
@@ -114,3 +116,11 @@ def test_a_simulator_runs_in_its_own_python(serve):
         envs.reset(seed=0)
         observations, *_, infos = envs.step(envs.action_space.sample())
         assert observations.shape == (16, 60) and infos["cost"].shape == (16,)
+
+
+@pytest.mark.slow
+def test_an_evaluation_ends_with_a_table(address, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run(TABLE, agent=lambda seen: np.zeros(len(seen), int), seeds=[0], url=address)
+    assert re.search(r"\ncar +1 .* -150", capsys.readouterr().out)
+    assert len([*tmp_path.glob("films/*.mp4")]) == 2 and (tmp_path / "episodes.jsonl").exists()

@@ -6,6 +6,7 @@ import math
 import pickle
 import time
 from collections import deque
+from functools import partial
 
 import numpy as np
 
@@ -138,6 +139,53 @@ def collect(pair, segments, on_farm):
                 (actual, end), (simulators.stacked(rows), [last, *flags]), len(segment), restarts=True
             )
     pair.reset(pair.setting.seed)
+
+
+@operation(4, when=vector, seeds=(1, 5, 12), way=("farm", "trainer", "chunks"))
+def evaluate(pair, seeds, way):
+    """The vector goes on from where it was, unless it got no snapshot."""
+    envs, allowances, landed = (
+        copy.deepcopy(pair.twin.envs),
+        pair.faults.allowances,
+        pair.faults.keyboard.landed,
+    )
+    _evaluate(pair, pair.remote, [envs[seed % len(envs)] for seed in range(seeds)], way)
+    if pair.setting.quota or allowances or pair.faults.keyboard.landed > landed or pair.faults.deaths:
+        pair.reset(pair.setting.seed)
+
+
+@operation(3, when=unadapted, seeds=(1, 3), way=("farm", "trainer", "chunks"), num_envs=(1, 2))
+def evaluate_tasks(pair, seeds, way, num_envs):
+    trainer, client = pair.trainer, pair.client
+    if trainer.has_room(1):
+        task = farm_client.Task(client.id, **client.kwargs, call_timeout=trainer.options()["call_timeout"])
+        envs = [client.local_env() for _ in range(seeds)]
+        _evaluate(pair, task, envs, way, address=trainer.address, num_envs=num_envs)
+
+
+def _evaluate(pair, played, envs, way, **more):
+    """`envs` has the twin that plays each seed."""
+    policy, chunk, expected = twins.Policy(), 3 if way == "chunks" else None, []
+
+    def act(observations):
+        actions = policy.function(observations)[0]
+        return actions[:, None].repeat(chunk, 1) if chunk else actions
+
+    for seed, env in enumerate(envs):
+        (seen, _), total, length, ended = env.reset(seed=seed), 0.0, 0, False
+        while not ended:
+            if length % (chunk or 1) == 0:
+                (action,) = policy.function(seen[None])[0]
+            seen, reward, *flags, _ = env.step(action)
+            total, length, ended = total + reward, length + 1, any(flags)
+        expected.append((total, length))
+    since = len(pair.faults.deaths)
+    call = partial(
+        farm_client.evaluate, played, policy if way == "farm" else act, range(len(envs)), chunk=chunk
+    )
+    for episode, own in zip(pair.insist(partial(call, **more)).episodes, expected, strict=True):
+        if episode.end != "failed" or len(pair.faults.deaths) - since < 2:
+            pair.compare((episode.reward, episode.length), own, own[1], restarts=not more)
 
 
 @operation(5, when=lambda setting: unadapted(setting) and setting.env != "cartpole")

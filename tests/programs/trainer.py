@@ -32,7 +32,7 @@ class Trainer:
         """Returns what it has counted."""
         descriptors = _descriptors()
         self._watchdog.expect("make")
-        self.add(self.client.make(self.address, **self._options())).reset(self.setting.seed)
+        self.add(self.client.make(self.address, **self.options())).reset(self.setting.seed)
         for line in self.program.lines:
             log.info("> %s", line)
             self._watchdog.expect(line)
@@ -61,7 +61,7 @@ class Trainer:
         most = self.setting.most_workers
         return not most or self.sites[0].room(most) >= envs * self.setting.workers
 
-    def _options(self):
+    def options(self):
         frozen = any(line.name == "freeze" for line in self.program.lines)
         options = {"on_crash": self.setting.on_crash, "call_timeout": 3 if frozen else 60}
         if self.setting.journal:

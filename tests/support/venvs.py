@@ -4,6 +4,7 @@ Each is made once, and kept under ~/.cache/envfarm by its requirements. `python 
 """
 
 import hashlib
+import importlib.metadata
 import os
 import shlex
 import shutil
@@ -67,6 +68,9 @@ ROBOSUITE = Venv(
     ("robosuite==1.4.1",),
     ("MUJOCO_GL=osmesa", "PYOPENGL_PLATFORM=osmesa"),
 )
+# The farm runs in this one, from the checkout.
+_FARMS = [one for one in importlib.metadata.requires("envfarm") if "extra ==" not in one]
+METAWORLD = Venv("3.11", ("metaworld==3.1.2", "packaging", *_FARMS), "metaworld.policies")
 
 
 def find_python(version):
@@ -86,5 +90,5 @@ def _run(*command):
 
 
 if __name__ == "__main__":
-    for venv in (GYM, GAMES, SAFETY, ROBOSUITE):
+    for venv in (GYM, GAMES, SAFETY, ROBOSUITE, METAWORLD):
         print(venv.command(), flush=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import pkgutil
 from typing import cast
 
@@ -9,7 +10,7 @@ import gymnasium
 
 from farm.worker import permissions, runtimes
 from farm.worker.config import Config
-from farm.worker.envs import known_envs, registry
+from farm.worker.envs import episodes, known_envs, registry
 from farm.worker.envs.kinds import guests, gymnasium_envs, native, pettingzoo_games
 from farm.worker.envs.kinds.interface import Env, Kind, Simulator, Source
 from farm_client.protocol.errors import NotAllowed, ProtocolError
@@ -39,6 +40,10 @@ def build_simulator(config: Config, recipe: Recipe) -> Simulator:
             config, recipe.code_kwargs, recipe.python, "kwargs that are not plain data, or changed globals"
         )
     wrappers = [kind.wrapper(config, one, recipe.python) for one in recipe.wrappers]
+    if isinstance(source, guests.Factory):
+        source = dataclasses.replace(source, seed=recipe.seed)
+    if recipe.seed is not None and config.own_process:
+        episodes.seed_globals(recipe.seed)
     simulator = kind.build(source, kwargs, wrappers)
     if recipe.factory is not None:  # a listed env is built before anyone has said how it will be played
         simulator.check_playable()

@@ -126,6 +126,14 @@ class LeaseState:
         finally:
             self.replaying, self.notes = False, before
 
+    @contextlib.contextmanager
+    def without_autoreset(self, wanted: bool = True) -> Iterator[None]:
+        mode, self.autoreset = self.autoreset, "Disabled" if wanted else self.autoreset
+        try:
+            yield
+        finally:
+            self.autoreset = mode
+
     def travelling(self, info: Any) -> Any:
         """`info` with a stand-in, and a warning, for each part that cannot travel."""
         return with_stand_ins(info, "info", self._warn_of_stand_in)

@@ -96,6 +96,10 @@ class Member:
             raise Absent
         return self._reset(seed, options, outcome)
 
+    def reset_here(self) -> Step:
+        """Even if the worker is due to be replaced, since its wrappers are in the middle of an episode."""
+        return self._reset(None, None, _NO_OUTCOME)
+
     def get(self, name: str) -> Any:
         value = checkpoint.get_attribute(self.env, name)
         if not (callable(value) or name in self.carryover.assigned or name.split(".")[-1] in _AS_BUILT):

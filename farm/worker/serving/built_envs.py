@@ -66,6 +66,7 @@ class BuiltEnvs:
         self._installed = _installed(sys.path)
         self._unpickled = permissions.unpickled  # as the last build left it
         self._is_copy = self._is_set_up = False
+        self._is_seeded = False  # its envs are an evaluation's, which must be new for each lease
         self._code: str | None = None
         self._owner = token_files.OWN.id
 
@@ -251,7 +252,8 @@ class BuiltEnvs:
         is_copy = self._is_copy or self.snapshots.watch.role is not Role.ORIGINAL
         due = is_copy or (changed and self._isolation.owns_globals) or self._recycle_rule.is_due(0)
         due = due or bool(self._dropped)
-        if not (due or failed) and (self._config.reuse or not used):
+        reuse = self._config.reuse and not self._is_seeded
+        if not (due or failed) and (reuse or not used):
             self.snapshots.envs.follow(None)
             return True, []
         failures = self.close(timeout)
@@ -317,6 +319,7 @@ class BuiltEnvs:
                 status.index = index
                 status_block.set_deadline(status, timeout)
                 recipe = parse(loads(data), Recipe)
+                self._is_seeded = recipe.seed is not None
                 tainted, self._tainted = self._tainted, True
                 try:
                     simulator = building.build_simulator(config, recipe)

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from farm.worker.envs.kinds.interface import Step
-from farm.worker.serving import attributes, rollouts
+from farm.worker.serving import attributes, episodes, rollouts
 from farm.worker.serving.built_envs import BuiltEnvs
 from farm.worker.serving.groups import EnvGroup, Rows
 from farm_client.protocol.errors import Failure, ProtocolError
@@ -288,6 +288,10 @@ ON_GROUP: dict[int, Request] = {
     Op.RESET_BATCH: _request(_reset_batch, _rows),
     Op.STEP_BATCH: Request(decode, _step_batch, _rows),
     Op.PLAY: _request(rollouts.play, EnvGroup.reply_with_values),
+    Op.EVALUATE: _request(episodes.evaluate, EnvGroup.reply_with_values),
+    Op.BEGIN: _request(episodes.begin, _rows),
+    Op.ADVANCE: _request(episodes.advance, episodes.reply_with_played),
+    Op.SETTLE: _request(episodes.settle, EnvGroup.reply_with_values),
     Op.CALL: _request(attributes.call, EnvGroup.reply_with_values),
     Op.APPLY: _request(attributes.apply, EnvGroup.reply_with_values),
     Op.GET: _request(attributes.get, EnvGroup.reply_with_values),

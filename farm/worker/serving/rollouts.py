@@ -10,6 +10,8 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from farm.worker.envs.kinds.interface import Step
 from farm.worker.envs.member import Member, Phase, step_each
@@ -34,6 +36,12 @@ from farm_client.protocol.values import copy_of, dumps, loads
 Extras = dict[str, Any] | None
 Choice = tuple[Any, Any, Extras]  # for one step: observations, actions and extras
 Share = tuple[Actor, list[int], Proposal]  # for those rows
+
+
+class _Record(Struct, array_like=True):
+    blocks: list[tuple[list[int], int, Any]]  # envs, their number of steps, and the actions
+    memories: dict[int, Any]
+    until_end: bool = False
 
 
 class Rollouts:
@@ -82,8 +90,11 @@ class Rollouts:
             return {env: count for env, count in steps.items() if count > 0 and env.present and not stopped}
 
         try:
-            if self._take_parts(request) and (counts := left()):
-                self._take_steps(request, played, {env: min(one, most_steps) for env, one in counts.items()})
+            if (has_parts := self._take_parts(request)) and (counts := left()):
+                with lease.without_autoreset(request.until_end):
+                    self._take_steps(request, played, {env: min(n, most_steps) for env, n in counts.items()})
+            elif has_parts and not any(request.steps):  # so that the copies of a snapshot have it ready
+                self._store.actor(request.policies[0], group.observation_space, group.action_space)
         except Exception as error:  # the resets have run all the same
             group.fail(error)
         unfinished, totals = lease.note().unfinished, taken()
@@ -93,7 +104,8 @@ class Rollouts:
         result = fields(played)
         for block, name in itertools.product(result["choices"], self._array_trees):
             block[name] = flat.encode(block[name]) or block[name]
-        return group.reply([result, *map(group.writer.from_batch, group.stack(rows))], self._travelling)
+        results = [result, *map(group.writer.from_batch, group.stack(rows))]
+        return group.reply(results, lambda one: travelling(group, one))
 
     def _checked(self, request: RolloutRequest, indices: Mapping[int, int] | None) -> list[Member]:
         group = self._group
@@ -125,7 +137,7 @@ class Rollouts:
                 one.end_rollout()
         finally:
             lease.count_played(None)
-            self._record(played, list(steps))
+            self._record(played, list(steps), request.until_end)
 
     def _play(
         self, played: Played, envs: list[Member], actor: _JointActor, steps: range, until_end: bool
@@ -162,18 +174,12 @@ class Rollouts:
                 played.outcomes.append(_tabulated(group, own, part))
         return done, [env for env in going if not (until_end and _has_ended(env))]
 
-    def _travelling(self, result: Any) -> Any:
-        if type(result) is not dict:
-            return self._group.travelling_step(result)
-        outcomes = [one | {"infos": self._group.lease.travelling(one["infos"])} for one in result["outcomes"]]
-        return result | {"outcomes": outcomes}
-
-    def _record(self, played: Played, envs: list[Member]) -> None:
+    def _record(self, played: Played, envs: list[Member], until_end: bool) -> None:
         lease = self._group.lease
         if lease.track and played.choices:
             actions = [(one.indices, one.steps, one.actions) for one in played.choices]
             memories = {env.index: env.policy_memory().save() for env in envs}
-            lease.offer_entry(Op.PLAY, dumps((actions, memories)))
+            lease.offer_entry(Op.PLAY, dumps((actions, memories, until_end)))
 
 
 class _JointActor:
@@ -268,6 +274,13 @@ def _joined_extras(each: Sequence[Extras], counts: Sequence[int]) -> Extras:
     }  # fmt: skip
 
 
+def travelling(group: EnvGroup, result: Any) -> Any:
+    if type(result) is not dict:
+        return group.travelling_step(result)
+    outcomes = [one | {"infos": group.lease.travelling(one["infos"])} for one in result["outcomes"]]
+    return result | {"outcomes": outcomes}
+
+
 def _has_ended(env: Member) -> bool:
     return bool(env.last and any(env.last[2:4]))
 
@@ -297,7 +310,7 @@ def play(group: EnvGroup, records: list[bytes]) -> list[Any]:
     if not isinstance(group, PackedGroup):
         raise ProtocolError("A native vector env plays no rollout.")
     for record in records:
-        blocks, memories = parse(loads(record), tuple[list[tuple[list[int], int, Any]], dict[int, Any]])
+        blocks, memories, until_end = astuple(parse(loads(record), _Record))
         present = group.present(memories)
         first_steps, done = {env: env.take_steps_played() for env in present}, 0
         for indices, steps, actions in blocks:
@@ -306,7 +319,8 @@ def play(group: EnvGroup, records: list[bytes]) -> list[Any]:
                 group.lease.progress.renew()
                 pairs = zip(envs, itertools.islice(each, len(envs)), strict=True)
                 taking = {env: action for env, action in pairs if done >= first_steps.get(env, done + 1)}
-                stepped, _ = step_each(list(taking), taking.values(), group.lease)
+                with group.lease.without_autoreset(until_end):
+                    stepped, _ = step_each(list(taking), taking.values(), group.lease)
                 group.skip_reply((stepped, None))
                 done += 1
         for env in present:

@@ -43,6 +43,7 @@ class Factory:
     name: str
     listed: bool  # with --env
     entries: tuple[str, ...]  # of a game's module, if NAME may be one
+    seed: int | None = None  # for the guest's global generators
 
     def __call__(self, **kwargs: Any) -> Any:
         """A Gymnasium env, or a PettingZoo game."""
@@ -51,6 +52,8 @@ class Factory:
             link.start()
             module, name = self._find(link)
             limit = kwargs.pop("max_episode_steps", None) if module else None
+            if self.seed is not None:
+                link.ask("seed_globals", self.seed)
             link.facts = link.ask("make", module, name, kwargs)
             if api := {"AECEnv", "ParallelEnv"}.intersection(link.facts["classes"]):
                 return _game_class(api.pop())(link)
@@ -320,6 +323,9 @@ class _GuestSimulator(ForeignSimulator):
 
     def as_made(self) -> Any:
         raise NotAllowed(runtimes.refusal("A function to apply", self._link.runtime))
+
+    def seed_elsewhere(self, seed: int) -> None:
+        self._link.ask("seed_globals", seed)
 
     def check_can_fork(self) -> None:
         raise CannotSnapshot(f"it runs in the runtime {self._link.runtime}, where it cannot be forked")

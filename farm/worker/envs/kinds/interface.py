@@ -52,6 +52,9 @@ class Simulator:
         """Those of its packages, if they are not in this process."""
         return None
 
+    def seed_elsewhere(self, seed: int) -> None:
+        """Seeds the global generators of its process, if that is not this one."""
+
     def reward_shape(self) -> tuple[int, ...]:
         """As `reward_space` declares it, which is MO-Gymnasium's convention. () for plain numbers."""
         env = self.env
