@@ -111,6 +111,15 @@ class Site:
         """Those that clients have asked for."""
         return [path.name for path in (self.state / "snapshots").glob("s*")]
 
+    def temporary(self):
+        """What is in the farm's TMPDIR, beyond the empty store and the empty folders of idle workers."""
+        store = (self.state / "tmp").resolve()
+        idle = {
+            link.resolve() for link in self.state.glob("workers/*/tmp") if not (link.parent / "exit").exists()
+        }
+        found = {*self.scratch.glob("*"), *store.glob("*"), *store.glob("*/*"), *store.glob("t/*/*")}
+        return found - {store, store / "t", store / "trash"} - idle
+
     def leftovers(self, unheard):
         """What should not be there once everything has been closed.
 
@@ -119,7 +128,7 @@ class Site:
         status, records = self.box.status(), {*self.state.glob("leases/*")}
         self._kept_records |= records if unheard else set()
         left = [f"{status[what]} {what}" for what in ("leases", "waiting", "snapshots") if status[what]]
-        files = [*records - self._kept_records, *self.state.glob("snapshots/[rs]*"), *self.scratch.iterdir()]
+        files = [*records - self._kept_records, *self.state.glob("snapshots/[rs]*"), *self.temporary()]
         left += [str(path) for path in files]
         if left:
             return left

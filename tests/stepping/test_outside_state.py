@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sqlite3
+import time
 import warnings
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def make(address, tmp_path, request):
     with contextlib.ExitStack() as stack:
 
         def make(kind, **kwargs):
-            if kind == "AtServer":
+            if kind in ("AtServer", "StaysConnected"):
                 kwargs["place"] = request.getfixturevalue("shop").port
             elif kind in ("InFolderOfSlot", "InShell", "InWorkspace"):
                 kwargs.setdefault("place", str(tmp_path))
@@ -51,14 +52,14 @@ def rewards(env, *actions):
     return [env.step(action)[1] for action in actions]
 
 
-def test_an_env_with_a_temporary_folder_is_refused_with_its_path_and_the_remedy(make):
-    env = make("InTemporaryFolder")
-    with pytest.raises(CannotSnapshot, match=r"temporary folder /.*farm_forkable.*on_crash='replay'"):
+def test_an_env_with_a_tempfile_folder_elsewhere_is_refused_with_its_path_and_the_remedy(make, tmp_path):
+    env = make("InTemporaryFolder", parent=str(tmp_path))
+    with pytest.raises(CannotSnapshot, match=rf"folder {tmp_path}/.*farm_forkable.*on_crash='replay'"):
         env.fork(2)
     assert rewards(env, 1) == [1]
 
 
-@pytest.mark.parametrize("kind", cases("InTemporaryFolder", "InFolderOfSlot", "AtOwnServer"))
+@pytest.mark.parametrize("kind", cases("InFolderOfSlot", "AtOwnServer"))
 def test_an_env_whose_outside_state_is_its_own_is_copied_by_its_history(make, kind):
     env = make(kind, on_crash="replay")
     assert rewards(env, 1) == [1]
@@ -114,7 +115,7 @@ def test_the_farms_own_folder_is_fixed_though_its_name_has_the_slots_number(serv
 
 @slow
 @pytest.mark.parametrize("how", ["cwd", "named", "held"])
-def test_an_env_whose_programs_run_in_its_temporary_folder_is_copied_by_its_history(make, how):
+def test_an_env_whose_programs_run_in_its_temporary_folder_is_copied(make, how):
     env = make("InShell", how=how, place=None, on_crash="replay")
     rewards(env, 1)
     with env.fork()[0] as twin:
@@ -174,7 +175,7 @@ def test_a_refusal_names_no_remedy_that_is_in_use(make, shared_box):
     wait_until(lambda: rewards(env, *[0] * 10) and has_automatic_snapshot())  # so there is no history to copy
     with env.fork()[0] as twin, pytest.raises(CannotSnapshot, match="in memory") as refusal:
         twin.step(1)
-    assert not re.search("on_crash|tempfile", refusal.value.args[0])
+    assert not re.search("on_crash", refusal.value.args[0])
 
 
 @slow
@@ -240,7 +241,7 @@ def test_a_copy_by_history_cannot_reach_a_server_that_its_original_had_not_used_
 
 
 @slow
-@pytest.mark.parametrize("kind", ["InTemporaryFolder", "InFile", "Appends", "InDatabase", "InMap"])
+@pytest.mark.parametrize("kind", ["InFile", "Appends", "InDatabase", "InMap"])
 def test_a_replay_takes_no_snapshot_of_such_an_env_and_is_exact_if_it_clears_its_state(
     make, shared_box, kind
 ):
@@ -253,13 +254,74 @@ def test_a_replay_takes_no_snapshot_of_such_an_env_and_is_exact_if_it_clears_its
         assert env.step(1)[1:4] == (61, False, False)
 
 
-@slow
-def test_a_replay_says_that_it_has_asked_a_server_again(make, shared_box):
-    env = make("AtServer", on_crash="replay")
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("InShell", {"how": "cwd"}),
+        *(
+            pytest.param(*one, marks=slow)
+            for one in [
+                ("InShell", {"how": "named"}),
+                ("InShell", {"how": "held"}),
+                ("AtServer", {}),
+                ("StaysConnected", {}),
+                ("InHeldFile", {}),
+            ]
+        ),
+    ],
+)
+def test_a_replay_repeats_no_step_that_acts_unseen_at_a_fixed_place(
+    make, shared_box, tmp_path, kind, arguments
+):
+    (tmp_path / "total").write_text("0")
+    env = make(kind, on_crash="replay", lazy=True, blind=True, **arguments)
     rewards(env, 1, 2)
     shared_box.kill_worker(env)
-    with pytest.warns(UserWarning, match=r"connects to 127.0.0.1.*replay has done so again"):
-        assert rewards(env, 4) == [7]
+    with pytest.warns(UserWarning, match=r"could not be replayed.*a second time.*farm_replayable"):
+        assert env.step(4)[3]
+    env.reset()
+    assert env.call("add", 1) == 4
+
+
+@slow
+@pytest.mark.parametrize(("kind", "arguments"), [("AtServer", {}), ("InShell", {"how": "cwd"})])
+def test_an_env_that_says_that_a_repeat_is_harmless_is_replayed(make, shared_box, kind, arguments):
+    env = make(kind, on_crash="replay", word="farm_replayable", **arguments)
+    rewards(env, 1, 2)
+    shared_box.kill_worker(env)
+    assert rewards(env, 4) == [7]
+
+
+@pytest.mark.parametrize("on_crash", cases("raise", "replay"))
+def test_an_env_whose_native_code_writes_to_a_file_that_it_names_is_refused(make, tmp_path, on_crash):
+    env, built = make("InNativeFile", on_crash=on_crash), time.time()
+    wait_until(
+        lambda: rewards(env, 1) and (tmp_path / "total").stat().st_mtime > built
+    )  # that time is coarse
+    total = rewards(env, 1)[0]
+    with pytest.raises(CannotSnapshot, match="/total through native code"):
+        env.fork()
+    assert rewards(env, 1) == [total + 1]
+
+
+@slow
+def test_a_program_in_the_temporary_folder_that_writes_elsewhere_is_outside_state(make, tmp_path):
+    env, beyond = make("InShell", how="cwd", place=None), tmp_path / "beyond"
+    with env.fork()[0] as twin, pytest.raises(CannotSnapshot, match="is a fork"):
+        twin.call("run", f"echo 1 >> {beyond}")
+    assert not beyond.exists()
+    env.call("run", f"sleep 0.02; cp total {beyond}")  # a file's time is coarse
+    with pytest.raises(CannotSnapshot, match="/beyond through native code or a program"):
+        env.fork()
+
+
+@pytest.mark.parametrize("how", cases("exists", "size"))
+def test_no_env_learns_from_stat_what_another_of_its_forks_has_written(make, how):
+    env = make("InMarks", how=how)
+    with env.fork()[0] as twin:
+        assert rewards(twin, 2) == [2]
+    with pytest.raises(CannotSnapshot, match=r"looks at /.*forked from the same state has changed it"):
+        env.step(1)
 
 
 @slow
@@ -293,7 +355,13 @@ def test_automatic_snapshots_are_given_up_when_the_env_first_edits_outside_state
         *("appends_to_a_log", "holds_a_log", "saves_its_progress", "reads_data", "reads_a_database"),
         *("uses_scratch_files", "imports_a_module", "finds_a_library", "draws_with_matplotlib"),
         *("shows_progress", "uses_pandas", "has_had_a_foreign_thread", "has_a_timer"),
-        *("attaches_a_database", "logs_beside_its_levels", "logs_to_new_files"),
+        *(
+            "asks_for_its_log",
+            "holds_a_native_log",
+            "attaches_a_database",
+            "logs_beside_its_levels",
+            "logs_to_new_files",
+        ),
     ),
 )
 def test_an_env_that_keeps_nothing_outside_is_forked_and_restored(address, tmp_path, what):
@@ -354,3 +422,44 @@ def test_each_line_of_a_buffered_log_reaches_it_once(address, tmp_path):
         env.step_many([0] * 5)
     expected = sorted([*range(1, 111), *range(11, 16)])
     wait_until(lambda: sorted(map(int, Path(tmp_path, "held.log").read_text().split())) == expected, 5)
+
+
+def logged(folder):
+    """The numbers in all logs there, those of earlier workers first."""
+    paths = sorted(folder.glob("*.log*"), key=lambda path: path.suffix == ".log")
+    return [int(word) for path in paths for word in path.read_text().split() if word != "step"]
+
+
+@pytest.mark.parametrize("how", cases("reopened", "flushed", "buffered", "logging"))
+@pytest.mark.parametrize("journal", cases({}, {"journal_bytes": 40_000}))
+def test_a_replay_repeats_no_line_of_a_log_and_loses_none(address, shared_box, tmp_path, how, journal):
+    arguments = {"how": how, "place": str(tmp_path), "on_crash": "replay", **journal}
+    with farm_client.make("forking_sims:Logs-v0", address, **arguments) as env:
+        env.reset(seed=0)
+        for _ in range(2):
+            rewards(env, *[0] * 70)
+            shared_box.kill_worker(env, wait=True)
+        rewards(env, 0)
+    assert logged(tmp_path) == [*range(1, 142)]
+
+
+@slow
+def test_a_copy_by_history_repeats_no_line_of_a_log(address, tmp_path):
+    arguments = {"how": "reopened", "place": str(tmp_path), "on_crash": "replay"}
+    with farm_client.make("forking_sims:Logs-v0", address, **arguments) as env:
+        env.reset(seed=0), env.apply(lambda env: os.pipe()), rewards(env, 0, 0, 0)
+        with env.fork()[0] as twin:
+            twin.step(0)
+    assert logged(tmp_path) == [1, 2, 3, 4]
+
+
+@slow
+@pytest.mark.parametrize("how", ["flushed", "headed"])
+def test_a_new_workers_constructor_erases_no_line_of_a_log(address, shared_box, tmp_path, how):
+    arguments = {"how": how, "place": str(tmp_path), "on_crash": "truncate"}
+    with farm_client.make("forking_sims:Logs-v0", address, **arguments) as env:
+        env.reset(seed=0), rewards(env, 0, 0, 0)
+        shared_box.kill_worker(env, wait=True)
+        env.reset(), rewards(env, 0, 0)
+    assert logged(tmp_path) == [1, 2, 3, 1, 2]
+    assert (tmp_path / "sim.log").read_text().count("step") == 1

@@ -6,6 +6,7 @@
 import contextlib
 import ctypes
 import importlib
+import logging
 import mmap
 import os
 import random
@@ -71,7 +72,7 @@ OUTSIDE = {
     "an open pipe": os.pipe,
     "an open device": os.openpty,
     "shared memory": lambda: mmap.mmap(-1, 4096),
-    "both reading and writing": tempfile.TemporaryFile,
+    "both reading and writing": lambda: tempfile.TemporaryFile(dir="."),  # noqa: SIM115
 }
 
 
@@ -163,8 +164,8 @@ class Appends(Counter):
 
 
 class InTemporaryFolder(InFile):
-    def __init__(self, **kwargs):
-        self.folder = tempfile.TemporaryDirectory()
+    def __init__(self, parent=None, **kwargs):
+        self.folder = tempfile.TemporaryDirectory(dir=parent)
         super().__init__(f"{self.folder.name}/total", **kwargs)
 
     def close(self):
@@ -175,6 +176,46 @@ class InFolderOfSlot(InFile):
     def __init__(self, place, **kwargs):
         (folder := Path(place, f"slot{os.environ['FARM_SLOT']}")).mkdir(exist_ok=True)
         super().__init__(folder / "total", **kwargs)
+
+
+class InHeldFile(Counter):
+    def __init__(self, place, **kwargs):
+        super().__init__(place, **kwargs)
+        self.fd = os.open(place, os.O_RDWR)
+
+    def add(self, amount):
+        os.pwrite(self.fd, b"%d" % (total := int(os.pread(self.fd, 9, 0)) + amount), 0)
+        return total
+
+
+class InNativeFile(Counter):
+    def clear(self):
+        self.write(0)
+
+    def write(self, total):
+        libc = ctypes.CDLL(None)
+        fd = libc.creat(self.place.encode(), 0o600)
+        os.write(fd, b"%d" % total), os.close(fd)
+        return total
+
+    def add(self, amount):
+        return self.write(int(Path(self.place).read_text()) + amount)
+
+
+class InMarks(Counter):
+    """It never reads a file, but asks which ones exist, or for the size of one."""
+
+    def __init__(self, how, place, **kwargs):
+        super().__init__(place, lazy=True, **kwargs)
+        self.how = how
+
+    def add(self, amount):
+        if self.how == "size":
+            with open(self.place, "a") as file:
+                file.write("." * amount)
+            return os.path.getsize(self.place)
+        Path(f"{self.place}{amount}").touch()
+        return sum(one for one in range(10) if Path(f"{self.place}{one}").exists())
 
 
 class InDatabase(Counter):
@@ -213,14 +254,26 @@ class AtServer(Counter):
             return int(server.recv(100))
 
 
+class StaysConnected(Counter):
+    def __init__(self, place, **kwargs):
+        super().__init__(place, **kwargs)
+        self.server = socket.create_connection(("127.0.0.1", place))
+
+    def add(self, amount):
+        self.server.sendall(bytes([amount]))
+        return int(self.server.recv(100))
+
+
 class AtOwnServer(AtServer):
     def __init__(self, **kwargs):
         self.server = Shop()
         super().__init__(self.server.port, **kwargs)
 
 
-class Shop(socketserver.TCPServer):
+class Shop(socketserver.ThreadingTCPServer):
     """It adds the byte that it is sent to its total, which 0 clears."""
+
+    daemon_threads = True
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), None)
@@ -228,9 +281,9 @@ class Shop(socketserver.TCPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def finish_request(self, request, client_address):
-        (amount,) = request.recv(1)
-        self.total = amount and self.total + amount
-        request.sendall(b"%d" % self.total)
+        while amount := request.recv(1):
+            self.total = amount[0] and self.total + amount[0]
+            request.sendall(b"%d" % self.total)
 
 
 class RunsProgram(Counter):
@@ -356,6 +409,17 @@ class Harmless(Walk):
     def holds_a_log(self):
         self.log.write(f"{self.time}\n")
 
+    def holds_a_native_log(self):
+        if self.time == 1:
+            self.log_path = str(self.place / "native.log")
+            self.fd = ctypes.CDLL(None).creat(self.log_path.encode(), 0o600)
+        os.write(self.fd, b"step\n")
+
+    def asks_for_its_log(self):
+        is_new = not os.path.exists(self.place / "log.csv")
+        with open(self.place / "log.csv", "a") as log:
+            log.write("time\n" * is_new + f"{self.time}\n")
+
     def appends_to_a_log(self):
         (self.place / "logs").mkdir(exist_ok=True)
         with open(self.place / "logs" / "log", "a") as log:
@@ -426,6 +490,38 @@ class Harmless(Walk):
         if self.time == 1:
             signal.setitimer(signal.ITIMER_REAL, 1000)
         return signal.getitimer(signal.ITIMER_REAL)[0] > 900
+
+
+class Logs(Counter):
+    """It logs the number of each step, in lines so long that a buffer fills in mid-episode."""
+
+    def __init__(self, how, place):
+        super().__init__(Path(place, "sim.log"), lazy=True)
+        self.how, self.steps, self.file = how, 0, None
+        if how == "logging":
+            self.logger = logging.Logger("sim")
+            self.logger.addHandler(logging.FileHandler(self.place))
+        elif how == "headed":
+            self.place.write_text("step\n")
+        elif how != "reopened":
+            self.file = self.place.open("w")
+            self.file.write("step\n")
+
+    def step(self, action):
+        self.steps += 1
+        line = f"{self.steps:>300}"
+        if self.how == "logging":
+            self.logger.info(line)
+        elif self.file:
+            print(line, file=self.file, flush=self.how == "flushed")
+        else:
+            with self.place.open("a") as file:
+                print(line, file=file)
+        return super().step(action)
+
+    def close(self):
+        if self.file:
+            self.file.close()
 
 
 class SavesFrames(Walk):

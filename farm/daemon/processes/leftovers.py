@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+import threading
 from collections import deque
 from pathlib import Path
 
 from farm.daemon.state_dir import StateDir
-from farm.worker.process import files, snapshot_files
+from farm.worker.process import files, folder_store, snapshot_files
 
 KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
 _KEPT_ENDS = 2000  # files that say why a snapshot has ended
@@ -20,8 +21,28 @@ class Leftovers:
     def __init__(self, state: StateDir) -> None:
         self._state = state
         self._folders: dict[bool, deque[Path]] = {False: deque(), True: deque()}  # by whether it crashed
+        self._remover: threading.Thread | None = None
+        folder_store.prepare(state)
+
+    def sweep(self) -> None:
+        self.trim_ends()
+        self.make_room()
+        folder_store.prepare(self._state)
+        self._empty_trash()
+
+    def _empty_trash(self) -> None:
+        if not (self._remover and self._remover.is_alive()) and folder_store.trash(self._state):
+            # In a thread, since a large folder would hold up every call to the daemon.
+            self._remover = threading.Thread(
+                target=folder_store.empty_trash, args=(self._state,), daemon=True
+            )
+            with contextlib.suppress(RuntimeError):  # the box allows no more threads just now
+                self._remover.start()
 
     def keep(self, folder: Path, crashed: bool) -> None:
+        """A dead worker's logs. Its temporary folder goes."""
+        folder_store.discard(folder)
+        self._empty_trash()
         folders = self._folders[crashed]
         folders.append(folder)
         if len(folders) > KEPT_FOLDERS:

@@ -15,10 +15,10 @@ from farm.daemon.pool import Pool
 from farm.daemon.pool.records import Snapshot, reaches
 from farm.daemon.state_dir import StateDir, write_private
 from farm.worker.config import SnapshotLimit
-from farm.worker.process import control_socket, snapshot_files, token_files
+from farm.worker.process import control_socket, folder_store, snapshot_files, token_files
 from farm.worker.process.snapshot_files import FOR_REPLAY
 from farm_client.protocol import VERSION
-from farm_client.protocol.errors import LimitExceeded, SnapshotLost
+from farm_client.protocol.errors import CannotSnapshot, LimitExceeded, SnapshotLost
 
 _LISTEN_SECONDS = 3.0  # that a worker may take from making a snapshot's folder to listening there
 _DIED = "its process was killed, or its box was restarted"
@@ -66,6 +66,15 @@ class SnapshotFolders:
             return one
         _check_descriptors()
         raise SnapshotLost(f"The snapshot is gone: {self.why_gone(name)}. Take another.")
+
+    def check_room(self, names: Collection[str], each: int) -> None:
+        """For `each` copies of each, before any worker is given up for one. It needs no lock."""
+        records = (snapshot_files.read(self._state.snapshots / name) for name in names)
+        try:
+            folder_store.check_room(self._state, each * sum(one.room for one in records if one))
+        except OSError as error:
+            why = folder_store.not_copied(self._state, error)
+            raise CannotSnapshot(f"The env is unharmed, but {why}") from None
 
     def alive(self, name: str) -> Snapshot | None:
         known = self._snapshots.get(name)

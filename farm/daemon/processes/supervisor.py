@@ -49,7 +49,7 @@ from farm.daemon.processes.token_sync import Sharing
 from farm.daemon.settings import Settings
 from farm.daemon.state_dir import StateDir
 from farm.worker.config import Assignment
-from farm.worker.process import files, snapshot_files, status_block, token_files
+from farm.worker.process import files, folder_store, snapshot_files, status_block, token_files
 from farm.worker.process.control_socket import Command
 from farm_client.protocol import VERSION
 from farm_client.protocol.messages import Crash
@@ -223,8 +223,8 @@ class Supervisor:
                 self.snapshots.review(check=self.pool.snapshots)
                 self.snapshots.publish_limits()
                 self.sharing.sweep(now)
-                self._leftovers.trim_ends()
-                self._leftovers.make_room()
+                if not self._stopping:
+                    self._leftovers.sweep()
             self.state.catch_up()
         if now >= self._look_at_connections:
             self._find_hang_ups(now)
@@ -333,6 +333,7 @@ class Supervisor:
         if status.outdated == status_block.OUTDATED_WITH_TEMPLATE:
             self.starter.renew(if_started_before=dead.assignment.started)
         if wanted and not snapshot and (status.outdated or (never_forked and attempts < FORK_ATTEMPTS)):
+            folder_store.discard(dead.folder)
             shutil.rmtree(dead.folder, ignore_errors=True)
             self.enforcer.forget(name)
             self._attempts[name] = attempts * never_forked

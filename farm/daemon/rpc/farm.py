@@ -320,12 +320,15 @@ class Farm:
             # `fork` holds such a snapshot for a moment. Counted, it would keep a token from its last worker.
             uncounted=frozenset(snapshot_files.name_of(one.id) for one in records if one.expires is None),
         )
+        self._supervisor.snapshots.check_room(request.snapshots, count // (len(records) or 1))
         return lambda pool: pool.request(request, clock.now())
 
     def _replacement(
         self, id: str, worker: str, reason: str = "crash", snapshot: str | None = None
     ) -> Callable[[Pool], Request | None]:
         name = None if snapshot is None else snapshot_files.name_of(self.view.snapshot(snapshot, id).id)
+        if name and reason == "restore":
+            self._supervisor.snapshots.check_room([name], 1)
         # A worker that is only due can go on, so it is not given up while no successor could start.
         problem = None if as_text(reason) in URGENT else self._supervisor.why_no_successor()
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from farm.worker.process import forkable, places
+from farm.worker.process import forkable, helpers, places
+from farm.worker.process.judge import Judge
 from farm.worker.process.outside_state import Watch
 from farm_client.protocol.errors import CannotSnapshot
 
@@ -19,13 +21,21 @@ _thread = threading.local()
 
 
 def install(watch: Watch) -> None:
-    settled, databases = watch.settled, _Databases(watch)
-    remove, replace, choose, make = map(_on_path, (watch.remove, watch.replace, watch.choose, watch.make))
-    look, touch, change_access = map(_on_path, (watch.list_folder, watch.touch, watch.change_access))
+    judge, files, programs = watch.judge, watch.files, watch.programs
+    settled, databases = judge.settled, _Databases(watch)
+    on_path = functools.partial(_on_path, judge)
+    remove, replace, choose, make = map(on_path, (files.remove, files.replace, files.choose, files.make))
+    look, touch, change_access = map(on_path, (files.list_folder, files.touch, files.change_access))
 
     def open_file(name: object, mode: str | None, flags: int) -> None:
-        if watch.open(_path(name), flags) and type(name) is str:
+        if files.open(_outside(judge, name, follow=True), flags) and type(name) is str:
             settled.add((name, mode, flags))
+
+    def start(words: Sequence[Any], folder: object = None) -> None:
+        helpers.OF_PROCESS.expect()
+        if judge.envs.replaying and places.is_in_reset():  # it may last, and be given a log for its output
+            files.logs.unmute()
+        programs.start(words, _path(folder))
 
     def rename(old: object, new: object, old_at: int, new_at: int) -> None:
         remove(old, old_at)  # first, since a fork is most likely refused this
@@ -45,10 +55,10 @@ def install(watch: Watch) -> None:
         "os.chmod": chmod,
         "os.chown": lambda path, *rest: change_access(path, rest[-1]),
         "os.utime": lambda path, *rest: touch(path, rest[-1]),
-        "subprocess.Popen": lambda _, words, folder, __: watch.start(words, _path(folder)),
-        "os.system": lambda command: watch.start([command]),
-        "os.posix_spawn": lambda _, words, __: watch.start(words),
-        "os.forkpty": lambda: watch.start([]),
+        "subprocess.Popen": lambda _, words, folder, __: start(words, folder),
+        "os.system": lambda command: start(["sh", "-c", command]),
+        "os.posix_spawn": lambda _, words, __: start(words),
+        "os.forkpty": lambda: start([]),
         "sqlite3.connect": databases.open,
         "sqlite3.connect/handle": databases.follow,
         **dict.fromkeys(("os.setxattr", "os.removexattr"), lambda path, *_: change_access(path)),
@@ -56,7 +66,7 @@ def install(watch: Watch) -> None:
         **dict.fromkeys(("os.link", "os.symlink"), lambda _, new, *at: replace(new, at[-1])),
         **dict.fromkeys(("os.listdir", "os.scandir"), lambda path: look("." if path is None else path)),
         **dict.fromkeys(("tempfile.mkdtemp", "tempfile.mkstemp"), choose),
-        **dict.fromkeys(("socket.connect", "socket.sendto"), lambda _, address: watch.connect(address)),
+        **dict.fromkeys(("socket.connect", "socket.sendto"), lambda _, address: programs.connect(address)),
     }
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
@@ -64,6 +74,30 @@ def install(watch: Watch) -> None:
             _run(handlers[event], *args)
 
     sys.addaudithook(hook)
+
+
+@functools.cache
+def follow_probes(watch: Watch) -> None:
+    """`os.stat` raises no audit event, so it is wrapped. That matters only once there are forks."""
+
+    def probe(name: object) -> None:
+        path = _outside(watch.judge, name)
+        if path and watch.files.is_changed_by_fork(path) and (sized := places.asks_for_size()) is not None:
+            watch.files.probe(path, sized=sized)
+
+    def wrap(plain: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(plain, assigned=("__name__", "__qualname__", "__doc__"))
+        def stat(path: Any, *, dir_fd: int | None = None, **options: Any) -> Any:
+            if dir_fd is None:
+                _run(probe, path)
+            return plain(path, dir_fd=dir_fd, **options)
+
+        stat.__module__ = "os"  # for pickle
+        for supporters in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            supporters.update([stat] * (plain in supporters))
+        return stat
+
+    vars(os).update(stat=wrap(os.stat), lstat=wrap(os.lstat))
 
 
 def _run(handler: Callable[..., object], *args: Any) -> None:
@@ -75,12 +109,21 @@ def _run(handler: Callable[..., object], *args: Any) -> None:
             del _thread.is_busy
 
 
-def _on_path(handler: Callable[[str], None]) -> Callable[..., None]:
+def _on_path(judge: Judge, handler: Callable[[str], None]) -> Callable[..., None]:
     def handle(name: object, at: int | None = None) -> None:
-        if at in (None, -1) and (path := _path(name)) and not places.is_housekeeping(path):
+        if at in (None, -1) and (path := _outside(judge, name)) and not places.is_housekeeping(path):
             handler(path)
 
     return handle
+
+
+def _outside(judge: Judge, name: object, *, follow: bool = False) -> str | None:
+    """None also for what lies in the temporary folder. A link may lead out of that."""
+    if (path := _path(name)) and judge.is_inside(path):
+        folder, last = (path, "") if follow else os.path.split(path)
+        path = _path(os.path.join(os.path.realpath(folder), last))
+        return None if path and judge.is_inside(path) else path
+    return path
 
 
 def _path(name: object) -> str | None:
@@ -88,8 +131,7 @@ def _path(name: object) -> str | None:
     if not isinstance(name, str | bytes | os.PathLike):
         return None
     path = os.path.abspath(os.fsdecode(name))
-    is_system = path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
-    return None if is_system or "/__pycache__" in path else path
+    return None if places.is_system(path) or "/__pycache__" in path else path
 
 
 class _Databases:
@@ -103,10 +145,10 @@ class _Databases:
         text = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
         if text.startswith("file:"):
             text = "" if "mode=memory" in text else urllib.parse.unquote(urllib.parse.urlparse(text).path)
-        path = None if text in ("", ":memory:") else _path(text)
+        path = None if text in ("", ":memory:") else _outside(self._watch.judge, text, follow=True)
         self._opening = None if places.is_housekeeping(path or "") else [path] if path else []
         for one in self._opening or ():
-            self._watch.open_database(one)
+            self._watch.files.open_database(one)
 
     def follow(self, connection: Any) -> None:
         if (main := self._opening) is None:
@@ -121,13 +163,14 @@ class _Databases:
             if before is not None:
                 new, before = {path for _, path in forkable.editable_files() - before}, None
                 for path in filter(os.path.exists, new):  # SQLite unlinks a temporary one
-                    attached.add(path)
-                    watch.open_database(path)
+                    if not watch.judge.is_inside(path):
+                        attached.add(path)
+                        watch.files.open_database(path)
             if action == _SQLITE_ATTACH:
                 before = forkable.editable_files()
             elif action in _SQLITE_EDITS and database != "temp":
                 for path in main if database == "main" else attached:
-                    watch.edit_database(path, action == _SQLITE_DELETE, table == "sqlite_master")
+                    watch.files.edit_database(path, action == _SQLITE_DELETE, table == "sqlite_master")
 
         def authorize(action: int, table: str, column: str, database: str, trigger: str) -> int:
             try:

@@ -13,12 +13,13 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from farm.worker.process import command_line, proc
 from farm.worker.process.state_paths import StatePaths
 
+DELETED = " (deleted)"  # ends the path of a file that has been removed
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 # These hold nothing while they sleep: pygame's timer, and the one that gives back pyarrow's freed memory.
 _IDLE_THREADS = (b"SDLTimer", b"jemalloc_bg_thd")
@@ -38,14 +39,20 @@ class Descriptors(NamedTuple):
     outputs: list[int]  # of the log
     offsets: dict[int, int]  # of files and folders that are being read
     logs: list[str]  # the paths of files that are being written, which the copies share
+    inside: list[int]  # those that lead into the env's temporary folder
 
     def reopen(self) -> None:
         """A forked child shares each file's offset with its parent, until it has opened the file anew."""
         for fd, offset in self.offsets.items():
             own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
             os.lseek(own, offset, os.SEEK_SET)
-            os.dup2(own, fd, os.get_inheritable(fd))
-            os.close(own)
+            put(own, fd)
+
+
+def put(new: int, fd: int) -> None:
+    """Moves the descriptor `new` to the place of `fd`."""
+    os.dup2(new, fd, os.get_inheritable(fd))
+    os.close(new)
 
 
 def fork() -> int:
@@ -68,17 +75,25 @@ def note_output() -> None:
     _output = os.fstat(2)[1:3]
 
 
-def inspect(own_descriptors: Collection[int], state: StatePaths, *, trusted: bool = False) -> Descriptors:
+def inspect(
+    own_descriptors: Collection[int],
+    state: StatePaths,
+    *,
+    trusted: bool = False,
+    is_copied: Callable[[str], bool] = lambda path: False,
+) -> Descriptors:
     """Unless `trusted`, raises `Unforkable` for outside state beyond `own_descriptors` and status blocks."""
     ours = os.path.realpath(state.workers) + os.sep
     if not trusted:
         _check_children()
         _check_detached()
         _quiet_tqdm()
-        _check_mappings(ours)
-    found = Descriptors([], {}, [])
+        _check_mappings(ours, is_copied)
+    found = Descriptors([], {}, [], [])
     for fd, path in _descriptors(own_descriptors):
-        if not path.startswith(ours):
+        if is_copied(path) and not stat.S_ISFIFO(os.fstat(fd).st_mode):
+            found.inside.append(fd)
+        elif not path.startswith(ours):
             with contextlib.suppress(*[Unforkable] * trusted):
                 _sort_descriptor(fd, path, found)
     if not trusted:
@@ -96,10 +111,19 @@ def editable_files() -> set[tuple[int, str]]:
     return {(fd, path) for fd, path in files if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR}
 
 
+def logs() -> list[tuple[int, str]]:
+    """The descriptor and path of each file that is open only for writing."""
+    found = []
+    for fd, path in _descriptors(()):
+        with contextlib.suppress(OSError):  # another thread has closed it
+            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_WRONLY and stat.S_ISREG(os.fstat(fd).st_mode):
+                found.append((fd, path))
+    return found
+
+
 def flush_files() -> None:
     """What stayed in a buffer would be written once by each copy, or by none."""
-    writing = (fd for fd, _ in _descriptors(()) if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_WRONLY)
-    if any(stat.S_ISREG(os.fstat(fd).st_mode) for fd in writing):  # finding the objects takes milliseconds
+    if logs():  # finding the objects takes milliseconds
         for file in 2 * open_files():  # twice, since one may write to another
             with contextlib.suppress(Exception):
                 if file.writable():
@@ -116,10 +140,11 @@ def open_files() -> list[io.IOBase]:
 
 def _descriptors(own: Collection[int]) -> Iterator[tuple[int, str]]:
     for fd in sorted(set(map(int, os.listdir("/proc/self/fd"))) - set(own)):
-        # All but the listing's own.
-        if os.path.lexists(link := f"/proc/self/fd/{fd}") and not _hears_of_devices(
-            path := os.readlink(link)
-        ):
+        try:
+            path = os.readlink(f"/proc/self/fd/{fd}")
+        except FileNotFoundError:  # the listing's own
+            continue
+        if not _hears_of_devices(path):
             yield fd, path
 
 
@@ -161,12 +186,12 @@ def _check_detached() -> None:
                     raise Unforkable(f"a process in the background ({words[0]})")
 
 
-def _check_mappings(ours: str) -> None:
+def _check_mappings(ours: str, is_copied: Callable[[str], bool]) -> None:
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
             if b"w-s " in line or b"wxs " in line:
                 path = os.fsdecode(b"".join(line.split(None, 5)[5:]).strip())
-                if not path.startswith(ours):
+                if not (path.startswith(ours) or (is_copied(path) and not path.endswith(DELETED))):
                     raise Unforkable(f"shared memory that it can write to ({path})")
 
 

@@ -1,16 +1,12 @@
-"""Tells an env's files and servers from libraries', and those that each new env has anew from fixed ones."""
+"""Tells an env's acts from libraries', and paths that each new env has anew from fixed ones."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
-
-from farm.worker.process import proc
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # What these do is no state of an env's: imports, questions about the box, caches, locks and films.
@@ -19,10 +15,10 @@ _HOUSEKEEPERS = (
     "matplotlib.font_manager.", "torch._inductor.", "torch._dynamo.", "pygame.sysfont.", "moviepy.",
     "imageio_ffmpeg.", "gymnasium.wrappers.rendering.", "gymnasium.wrappers.vector.rendering.",
 )  # fmt: skip
-_WATCHERS = (__name__, f"{__package__}.outside_state", f"{__package__}.audit")
-_PATH = re.compile(r"""(?<![\w./])/[^\s'"`;|&<>():,]+""")
+_WATCHERS = {f"{__package__}.{name}" for name in ("places", "audit", "outside_files", "programs", "logs")}
+_PROBES = {"stat": True, "lstat": True, "getsize": True, "getmtime": True, "exists": False, "lexists": False}
+_PROBES |= {"isfile": False, "is_file": False}
 _RANDOM = re.compile(r"[0-9a-f]{12}")
-_LOCAL = ("localhost", "127.", "::1", "0.0.0.0")
 
 
 def is_housekeeping(path: str = "") -> bool:
@@ -34,7 +30,7 @@ def is_housekeeping(path: str = "") -> bool:
             return True
         if module.startswith("farm."):
             return not in_library
-        if "-packages" + os.sep in file:
+        if _is_installed(frame):
             in_library = True
             if "/.cache/" in path or path.startswith((os.environ.get("XDG_CACHE_HOME") or "\0") + os.sep):
                 return True
@@ -45,6 +41,18 @@ def is_housekeeping(path: str = "") -> bool:
 
 def is_in_reset() -> bool:
     return any(frame.f_code.co_name == "reset" for frame in _callers())
+
+
+def asks_for_size() -> bool | None:
+    """In `os.stat`: whether the env wants more than whether a file exists. None if a library has asked."""
+    sized = True
+    for frame in _callers():
+        if not str(frame.f_globals.get("__file__")).startswith(_STANDARD_LIBRARY) or _is_installed(frame):
+            return None if is_housekeeping() else sized
+        if frame.f_code.co_name not in _PROBES:
+            break
+        sized = _PROBES[frame.f_code.co_name]
+    return None
 
 
 def is_unique(name: str, given: bytes) -> bool:
@@ -67,47 +75,12 @@ def working_folder() -> str:
     return os.readlink("/proc/self/cwd")  # os.getcwd raises once it has been removed
 
 
-def paths_in(command: str) -> list[str]:
-    return [os.path.normpath(path) for path in _PATH.findall(command)]
+def is_system(path: str) -> bool:
+    return path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
 
 
-def running_tools() -> Iterator[tuple[list[str], str | None]]:
-    """The arguments of each child that takes commands or has a folder other than ours, and that folder.
-
-    Any other is taken for a simulator that keeps its state in memory.
-    """
-    for pid in proc.children(os.getpid()):
-        with contextlib.suppress(OSError):
-            folder, source = (os.readlink(f"/proc/{pid}/{name}") for name in ("cwd", "fd/0"))
-            if folder != working_folder():
-                yield proc.arguments(pid), folder
-            elif source.startswith(("pipe:", "/dev/pts/")) and source != os.readlink("/proc/self/fd/0"):
-                yield proc.arguments(pid), None
-
-
-def name_of_server(address: Any) -> str:
-    if isinstance(address, tuple):
-        return ":".join(map(str, address[:2]))
-    return os.fsdecode(address) if isinstance(address, bytes) else str(address)
-
-
-def is_foreign_server(name: str) -> bool:
-    """False if this worker has started it, or if nothing on this box listens there."""
-    import psutil  # most workers never need it
-
-    host, _, port = name.rpartition(":")
-    if host and not host.startswith(_LOCAL):
-        return True
-    family = {one.pid for one in psutil.Process(os.getppid()).children(recursive=True)}
-    return any(
-        one.pid not in family
-        for one in psutil.net_connections("inet" if host else "unix")
-        if not one.raddr and (str(one.laddr and one.laddr[1]) == port if host else _is_at(one.laddr, name))
-    )
-
-
-def _is_at(listed: object, name: str) -> bool:
-    return os.path.basename(str(listed)) == os.path.basename(name.replace("\0", "@"))
+def _is_installed(frame: FrameType) -> bool:
+    return "-packages" + os.sep in str(frame.f_globals.get("__file__"))
 
 
 def _has_number(name: str, number: object, given: bytes) -> bool:

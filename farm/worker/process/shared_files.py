@@ -33,6 +33,15 @@ class Stamps:
         self.put(path, stamp := os.urandom(8))
         return stamp
 
+    def note_first(self, path: str, exists: bool) -> None:
+        """Before a write."""
+        if self.first(path) is None:
+            self.put(f"{path}\0", exists.to_bytes(8, "little"))
+
+    def first(self, path: str) -> bool | None:
+        """Whether the file existed before any of them replaced or removed it."""
+        return None if (entry := self.get(f"{path}\0")) is None else any(entry)
+
     def _slot(self, path: str) -> tuple[bytes, int]:
         key = hashlib.blake2b(os.fsencode(path), digest_size=8).digest()
         return key, 16 * (int.from_bytes(key, "little") % _STAMP_SLOTS)

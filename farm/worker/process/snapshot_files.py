@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 
 from farm.worker.config import SnapshotLimit
-from farm.worker.process import token_files
+from farm.worker.process import control_socket, folder_store, token_files
 from farm.worker.process.state_paths import StatePaths
 from farm_client.protocol import VERSION, limits
 from farm_client.protocol.messages import count_snapshots
@@ -38,6 +38,7 @@ class Record(msgspec.Struct, frozen=True):
     taken: float
     expires: float | None  # None: it lasts as long as its lease
     protocol: int = 1  # which did not write it down
+    room: int = 0  # the bytes that a copy needs for its temporary folder
 
 
 def new_id(kind: str, lease: str) -> str:
@@ -74,10 +75,10 @@ def check_room(state: StatePaths, owner: str) -> None:
         limits.check(limit.what, limit.besides + count, limit.most, limit.remedy)
 
 
-def announce(folder: Path, snapshot_id: str, taken: float, expires: float | None) -> int:
+def announce(folder: Path, snapshot_id: str, taken: float, expires: float | None, room: int) -> int:
     """For the snapshot's own process, which must keep the returned descriptor open."""
     fd = os.open(folder / f"{_RECORD}.tmp", os.O_WRONLY | os.O_CREAT, 0o600)
-    os.write(fd, msgspec.json.encode(Record(snapshot_id, os.getpid(), fd, taken, expires, VERSION)))
+    os.write(fd, msgspec.json.encode(Record(snapshot_id, os.getpid(), fd, taken, expires, VERSION, room)))
     os.replace(folder / f"{_RECORD}.tmp", folder / _RECORD)
     return fd
 
@@ -92,6 +93,8 @@ def read(folder: Path) -> Record | None:
 def is_alive(folder: Path, record: Record) -> bool:
     try:
         return os.path.samefile(f"/proc/{record.pid}/fd/{record.fd}", folder / _RECORD)
+    except PermissionError:  # we are a copy, in a user namespace that it is not in
+        return control_socket.is_served(str(folder))
     except OSError:
         return False
 
@@ -103,6 +106,7 @@ def end(folder: Path, why: str | None) -> None:
     if why and folder.name.startswith(FOR_USER):
         with contextlib.suppress(OSError):
             (folder.parent / ENDED / folder.name).write_text(why)
+    folder_store.discard(folder)
     shutil.rmtree(folder, ignore_errors=True)
     if record and alive:
         with contextlib.suppress(ProcessLookupError):
@@ -110,8 +114,10 @@ def end(folder: Path, why: str | None) -> None:
 
 
 def end_all(root: Path) -> None:
+    """Once the workers have ended, so no temporary folder is in use any more either."""
     for name in names(root):
         end(root / name, "its farm was stopped")
+    folder_store.remove_all(StatePaths(root.parent))
 
 
 def why_ended(folder: Path) -> str | None:

@@ -8,13 +8,23 @@ import os
 import random
 import signal
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
-from farm.worker.process import command_line, control_socket, files, fork_server, forkable, snapshot_files
+from farm.worker.process import (
+    command_line,
+    control_socket,
+    files,
+    fork_server,
+    forkable,
+    snapshot_files,
+    status_block,
+)
 from farm.worker.process.fork_server import Birth
 from farm.worker.process.forkable import Descriptors
 from farm.worker.process.state_paths import StatePaths
+from farm.worker.process.temporary_folder import TemporaryFolder
 
 _READY = b"."
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
@@ -33,12 +43,15 @@ def freeze(
     keep: float | None,
     orphan_timeout: float,
     descriptors: Descriptors,
+    temporary: TemporaryFolder,
+    save: Callable[[], int],
 ) -> None:
-    """Returns once the snapshot exists, or raises OSError."""
+    """Returns once the snapshot exists, or raises OSError. `save` copies `temporary`, and gives its size."""
     generator, on_stop = random.getstate(), signal.getsignal(signal.SIGTERM)  # each fork changes both
     timers = {which: signal.getitimer(which) for which in _TIMERS}  # and clears these
     ours, theirs = socket.socketpair()
     with ours, theirs, control_socket.listen(str(folder), control_socket.FORK_SERVER_BACKLOG) as listener:
+        room = save()  # only now, since the daemon ends a snapshot that nobody listens for
         if pid := forkable.fork():
             theirs.close()
             answer = ours.recv(1024)
@@ -52,8 +65,9 @@ def freeze(
             if forkable.fork_bare():  # so that the snapshot is not a child that the env could see
                 os._exit(0)
             _detach(folder, descriptors)
+            temporary.let_go()
             life = _Life(folder, keep, orphan_timeout)
-            record = snapshot_files.announce(folder, snapshot_id, monotonic(), life.expires)
+            record = snapshot_files.announce(folder, snapshot_id, monotonic(), life.expires, room)
             theirs.sendall(_READY)
             ours.close()
             theirs.close()
@@ -65,11 +79,25 @@ def freeze(
         except BaseException:
             os._exit(1)
     os.close(record)
+    _take_up(temporary, birth.folder)
     random.setstate(generator)
     signal.signal(signal.SIGTERM, on_stop or signal.SIG_DFL)
     for which, (seconds, interval) in timers.items():
         signal.setitimer(which, seconds, interval)
     raise Copied(birth)
+
+
+def _take_up(temporary: TemporaryFolder, worker: str) -> None:
+    """A copy without its own folder must not even close its env, which would remove the original's files."""
+    status_block.open_block(worker).pid = os.getpid()  # so the daemon knows that the snapshot has answered
+    try:
+        temporary.take_up(worker)
+    except BaseException as error:
+        try:
+            os.write(2, f"The env cannot be copied: {error}\n".encode(errors="replace"))
+            Path(worker, files.CAUSE).write_text(f"could not be started, since {error}", errors="replace")
+        finally:
+            os._exit(1)
 
 
 def _detach(folder: Path, descriptors: Descriptors) -> None:

@@ -20,7 +20,7 @@ from farm.worker.envs.kinds.interface import Env, Simulator
 from farm.worker.envs.lease_state import LeaseState
 from farm.worker.envs.stand_ins import with_stand_ins
 from farm.worker.process import helpers, start_turns, status_block, token_files
-from farm.worker.process.outside_state import Role
+from farm.worker.process.judge import Role
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
 from farm.worker.process.state_paths import StatePaths
@@ -149,6 +149,7 @@ class BuiltEnvs:
 
     def prepare(self, env: str | None) -> bool:
         """Builds a listed env ahead of need. Returns whether the env may share a process."""
+        self.snapshots.open_folder()
         user_modules.before_importing()
         self._tainted = self._tainted or self._imports_for_holder(env)
         source = building.find(self._config, Recipe(env))
@@ -166,11 +167,11 @@ class BuiltEnvs:
             raise ProtocolError("A build needs at least one recipe.")
         recipes = {data: self._with_id(data) for data in set(build.recipes)}
         if build.copy:
-            self.snapshots.watch.become_rebuilt()
+            self.snapshots.watch.judge.become_rebuilt()
         wanted = [recipes[data] for data in build.recipes]
         if wanted != self._recipes or (build.anew and self._were_used):
             self._close_kept()
-            self._build(wanted, build.timeout)
+            self._build(wanted, build.timeout, takes_over=build.vacant and not build.copy)
         self._were_used = True
         for simulator in self._simulators if build.vacant else ():
             videos.count_on(simulator.env)
@@ -255,6 +256,8 @@ class BuiltEnvs:
         reuse = self._config.reuse and not self._is_seeded
         if not (due or failed) and (reuse or not used):
             self.snapshots.envs.follow(None)
+            if not (self._recipes or self._tainted):
+                self.snapshots.close_folder()
             return True, []
         failures = self.close(timeout)
         self._isolation.reseed()
@@ -304,10 +307,11 @@ class BuiltEnvs:
         recipe = parse(loads(data), Recipe)
         return data if recipe.factory else dumps(fields(replace(recipe, env=self._config.served(recipe.env))))
 
-    def _build(self, recipes: list[bytes], timeout: float) -> None:
+    def _build(self, recipes: list[bytes], timeout: float, *, takes_over: bool = False) -> None:
         config, status = self._config, self._status
         status.phase, self._recipes = status_block.BUILDING, recipes
-        self.snapshots.watch.before_building(b"".join(set(recipes)))
+        self.snapshots.open_folder()
+        self.snapshots.watch.before_building(b"".join(set(recipes)), takes_over=takes_over)
         changed_globals.undo()
         locks.follow_envs(lambda: status.index)
         user_modules.before_importing()

@@ -25,7 +25,8 @@ import numpy as np
 
 from farm.worker.envs.kinds.interface import NoPicture
 from farm.worker.envs.member import Member
-from farm.worker.process.outside_state import Role, Watch
+from farm.worker.process.judge import Role
+from farm.worker.process.outside_state import Watch
 
 TAKEN = b"."
 PNG = b"\x89PNG\r\n\x1a\n"

@@ -177,11 +177,13 @@ def _replay(
     envs = group.pick(starts)
     for env in set(group.present()).difference(envs):  # a copy may hold envs that have moved on since
         env.vacate()
-    with group.lease.replay():
+    with built.snapshots.replay(group):
         for number, op, tree, blob in calls:
             for env in envs:
                 env.join_replay(starts[env.index] <= number)
             group.lease.progress.renew()
+            if not built.snapshots.may_repeat(group, op):
+                continue
             try:
                 read, run, _ = ON_GROUP[op]
                 result = run(group, read(Message(tree, blob)))
@@ -191,7 +193,6 @@ def _replay(
                 group.fail(error)
     for env in envs:
         env.join_replay(True)
-    built.snapshots.after_replay(group)
     return []
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
 from time import monotonic
 
 from farm.worker.config import Config
 from farm.worker.envs import event_loop, known_envs, videos
 from farm.worker.process import (
+    audit,
     files,
+    folder_store,
     forkable,
     outside_state,
     snapshot_files,
@@ -19,9 +21,10 @@ from farm.worker.process import (
     status_block,
     token_files,
 )
-from farm.worker.process.outside_state import FORKABLE, REPLAYABLE, Role
+from farm.worker.process.judge import FORKABLE, REPEATS, REPLAYABLE, Role
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
 from farm.worker.process.state_paths import StatePaths
+from farm.worker.process.temporary_folder import TemporaryFolder
 from farm.worker.serving.groups import EnvGroup
 from farm.worker.serving.isolation import Isolation
 from farm_client.protocol import messages
@@ -31,6 +34,7 @@ from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES
 # A replay starts from a new snapshot once the calls since the last have taken this long, or this much room.
 _REPLAY_SECONDS, _REPLAY_BYTES = 5.0, 4 << 20
 _MOST_OVERHEAD = 0.02  # but a large process, whose fork is slow, is not forked so often that this is passed
+_CHEAP_SECONDS = 0.01  # a temporary folder that is copied in this time delays no snapshot
 _FORK_SECONDS = 10.0  # the least deadline for a snapshot: a call_timeout may be chosen for quick steps alone
 
 
@@ -61,6 +65,17 @@ class _Envs:
             said or known_envs.is_known(env) for said, env in zip(words, envs, strict=True)
         )
 
+    @property
+    def are_known(self) -> bool:
+        return all(known_envs.is_known(one.env) for one in (self.group.envs if self.group else ()))
+
+    def named(self) -> Iterator[str]:
+        """What may be a path among their attributes."""
+        for env in (one.env for one in (self.group.envs if self.group else ())):
+            for layer in () if known_envs.is_known(env) else (*known_envs.wrappers(env), env.unwrapped):
+                values = [*getattr(layer, "__dict__", {}).values()]
+                yield from (str(one) for one in values if isinstance(one, str | PurePath))
+
     def refuse(self, error: CannotSnapshot) -> None:
         if self.group:
             index = max(self.group.status.index, 0)
@@ -77,7 +92,8 @@ class Snapshots:
     ) -> None:
         self._state = StatePaths.above(folder)
         self.envs = _Envs(self._outdate)
-        self.watch = outside_state.Watch(self.envs)
+        self._folder = TemporaryFolder(folder)
+        self.watch = outside_state.Watch(self.envs, self._folder)
         self._isolation = isolation
         isolation.watch(self.watch)
         self._bases_file = Path(folder, files.BASES)
@@ -92,9 +108,19 @@ class Snapshots:
     def reconfigure(self, config: Config) -> None:
         self._config = config
 
+    def open_folder(self) -> None:
+        """Before an env's code is loaded. In a thread, TMPDIR is the trainer's."""
+        if self._config.own_process:
+            self._folder.open(self._lease[:8])
+
+    def close_folder(self) -> bool:
+        """False if it is not empty, and so stays."""
+        self._lease = ""
+        return self._folder.close()
+
     def are_possible(self) -> bool:
         """For the next lease, with no env here."""
-        return self._isolation.is_clean(self._inspect)
+        return self._isolation.is_clean(self._inspect) and self.close_folder()
 
     def take(self, group: EnvGroup, keep: float | None, key: str) -> str:
         """Returns its id."""
@@ -104,15 +130,17 @@ class Snapshots:
 
         if self._prefers_history():
             raise CannotSnapshot("it has a file or folder of its own, which a fork would share")
+        if self._config.own_process and not self.envs.are_known:
+            audit.follow_probes(self.watch)
         try:
             return self._take(group, messages.snapshot_id(self._lease, self._worker, key), keep, check_room)
         except CannotSnapshot as error:
-            if not (act := self.watch.fixed_place(connected=self._is_connected())):
+            if not (act := self._fixed_place()):
                 raise
             word = FORKABLE if act.startswith("writes") else REPLAYABLE
             raise CannotCopy(
                 f"{error}. Nor can a copy be rebuilt from its history, since it {act} and a copy would too. "
-                f"The env is unharmed. {self.watch.remedy(word)}"
+                f"The env is unharmed. {self.watch.judge.remedy(word)}"
             ) from None
 
     def _prefers_history(self) -> bool:
@@ -121,22 +149,29 @@ class Snapshots:
         But once an env's history starts at a snapshot, the holder has none to copy.
         """
         has_history = self.envs.is_recorded and not self._for_replay and self.watch.role is not Role.FORK
-        return (
-            has_history
-            and self.watch.has_own_place()
-            and not self.watch.fixed_place(connected=self._is_connected())
-        )
+        return has_history and self.watch.has_own_place() and not self._fixed_place()
 
-    def after_replay(self, group: EnvGroup) -> None:
-        """Its warnings, which come only now since a replay drops its envs' own."""
-        if self.watch.role is Role.ORIGINAL and (act := self.watch.repeated(connected=self._is_connected())):
-            group.lease.warn(
-                f"{act}, and its replay has done so again. The results were checked, but what is kept there "
-                f"may now be there twice, unless a reset clears it. "
-                f"If one does, set {REPLAYABLE} = True on the env."
-            )
+    def _fixed_place(self) -> str | None:
+        return self.watch.fixed_place(self.envs.named(), connected=self._is_connected())
+
+    @contextlib.contextmanager
+    def replay(self, group: EnvGroup) -> Iterator[None]:
+        """Around each part of one. Its warnings come at the end, since a replay drops its envs' own."""
+        is_watched = self._config.own_process and not self.envs.are_known
+        with group.lease.replay(), self.watch.files.logs.muted() if is_watched else contextlib.nullcontext():
+            yield
         while self.envs.refusals:
             group.lease.warn(f"could not be replayed: {self.envs.refusals.pop(0)}")
+
+    def may_repeat(self, group: EnvGroup, op: int) -> bool:
+        """Before each call of a replay. If not, the replay has failed."""
+        if op in messages.RESETS or not (act := self.watch.held_open(self._is_connected)):
+            return True
+        for env in group.present():
+            env.fail_replay()
+        refusal = f"it {act}, but {REPEATS}. {self.watch.judge.remedy(REPLAYABLE)}"
+        self.envs.refusals = self.envs.refusals or [refusal]
+        return False
 
     def take_for_replay(self, group: EnvGroup, unconfirmed: int = 0) -> None:
         """The last one that the holder knows stays too, since later replies may never arrive.
@@ -150,6 +185,8 @@ class Snapshots:
         while len(taken) > 1 + unconfirmed:
             if snapshot_files.lease_of(old := taken.pop(0)) == self._lease[:8]:  # and not our original's
                 snapshot_files.end(self._root / snapshot_files.name_of(old), None)
+        if not files.is_read(str(self._state.bell)):  # there is no daemon to do it
+            folder_store.empty_trash(self._state)
         taken.append(snapshot_files.new_id(FOR_REPLAY, self._lease))  # first, so that a copy has it too
         try:
             self._take(group, taken[-1], None, lambda: None)
@@ -157,6 +194,10 @@ class Snapshots:
             taken.pop()
             raise
         group.lease.offer_snapshot(taken[-1], [env.index for env in group.present()])
+
+    def seconds_to_copy(self) -> float:
+        """That the temporary folder is likely to take."""
+        return self._folder.measure().seconds
 
     def keep_for_replay(self, ids: list[str]) -> None:
         """Ends the lease's other automatic snapshots, whichever of its workers took them."""
@@ -169,15 +210,17 @@ class Snapshots:
         return self._state.snapshots
 
     def _descriptors(self) -> set[int]:
-        return self._own_descriptors() | event_loop.descriptors() | self.watch.descriptors()
+        return self._own_descriptors() | event_loop.descriptors() | self.watch.files.descriptors()
 
     def _is_connected(self) -> bool:
         return self._isolation.has_socket(self._descriptors())
 
     def _inspect(self) -> forkable.Descriptors:
         trusted = self.envs.vouch(FORKABLE)
-        descriptors = forkable.inspect(self._descriptors(), self._state, trusted=trusted)
-        if not trusted and (act := self.watch.state()):
+        descriptors = forkable.inspect(
+            self._descriptors(), self._state, trusted=trusted, is_copied=self._folder.holds
+        )
+        if not trusted and (act := self.watch.state(self.envs.named())):
             raise CannotSnapshot(
                 f"it {act}, which a fork would share (if that is harmless, set {FORKABLE} = True on the env)"
             )
@@ -210,13 +253,19 @@ class Snapshots:
         self._isolation.check_can_fork()
         for env in group.envs:
             env.simulator.check_can_fork()
-        left = group.lease.progress.renew(max(group.lease.progress.allowed, _FORK_SECONDS))
+        left = group.lease.progress.renew(seconds := max(group.lease.progress.allowed, _FORK_SECONDS))
         folder, self.status_then = (
             self._root / snapshot_files.name_of(snapshot_id),
             status_block.Status.from_buffer_copy(group.status),
         )
+
+        def save_folder() -> int:
+            size = self._folder.save(folder, lambda: group.lease.progress.renew(seconds))
+            return size * (1 + group.lease.track)  # under replay each copy takes a snapshot at once
+
         try:
             descriptors = self._inspect()
+            self._folder.inspect(descriptors.inside, may_know_path=not self.envs.are_known)
             folder.mkdir(0o700)
             token_files.write_owner(folder, self._token.id)
             check_room()
@@ -224,11 +273,15 @@ class Snapshots:
                 videos.keep_others(env.env, lambda: self.envs.replaying)
             forkable.flush_files()
             self.watch.before_fork()
-            snapshot_process.freeze(folder, snapshot_id, keep, config.orphan_timeout, descriptors)
+            snapshot_process.freeze(
+                folder, snapshot_id, keep, config.orphan_timeout, descriptors, self._folder, save_folder
+            )
         except snapshot_process.Copied as copied:
             # A replay's copy takes the place of a dead worker, and so has no original to share with.
             if snapshot_id.startswith(FOR_USER):
                 self.watch.become(Role.FORK, descriptors.logs)
+            else:
+                self.watch.files.after_crash(descriptors.logs)
             self._bases_file = Path(copied.birth.folder, files.BASES)
             if config.worker_memory and snapshot_id.startswith(FOR_REPLAY):
                 self._list_bases()
@@ -257,7 +310,7 @@ class ReplaySchedule:
         self._snapshots, self._group = snapshots, group
         self._most_bytes = journal_bytes / 4
         self._seconds, self._bytes = 0.0, 0
-        self._not_before = -math.inf
+        self._not_before, self._last = -math.inf, monotonic()
         group.lease.take_checkpointed()  # those from the envs' construction shorten no replay
 
     def count(self, seconds: float, size: int, timeout: float, now: float) -> None:
@@ -270,10 +323,14 @@ class ReplaySchedule:
 
     def run(self, unconfirmed: int) -> None:
         """Between two calls. Envs that have all had a checkpoint since the last time need no snapshot."""
-        self.due, self._seconds, self._bytes = False, 0.0, 0
-        group = self._group
+        self.due, group, start = False, self._group, monotonic()
+        if self._bytes <= self._most_bytes:  # or the holder is about to run out of room
+            cost = self._snapshots.seconds_to_copy()
+            if cost > _CHEAP_SECONDS and start < self._last + cost / _MOST_OVERHEAD:
+                self._not_before = self._last + cost / _MOST_OVERHEAD
+                return
+        self._seconds, self._bytes, self._last = 0.0, 0, start
         if len(group.lease.take_checkpointed()) < len(group.envs) == len(group.present()):
-            start = monotonic()
             with contextlib.suppress(CannotSnapshot):  # the holder keeps the base that it has
                 self._snapshots.take_for_replay(group, unconfirmed)
             self._not_before = start + (monotonic() - start) / _MOST_OVERHEAD

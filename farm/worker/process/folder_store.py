@@ -1,0 +1,115 @@
+"""Where a farm keeps its envs' temporary folders, and how each goes with the worker or snapshot that has it.
+
+    STATE/tmp               links to the store, which lies in the daemon's TMPDIR
+    STORE/t/LEASE           the TMPDIR of a worker that has built its envs
+    STORE/NAME/LEASE        a snapshot's or a copy's own. A copy sees STORE/NAME in the place of STORE/t
+    STORE/trash             what is being removed, which may take long
+
+The *owner* of each, which is the folder of a worker or a snapshot in the state directory, has a link to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+from farm.worker.process.state_paths import StatePaths
+
+IN_USE, _TRASH = "t", "trash"
+_LINK = "tmp"
+
+
+def prepare(state: StatePaths) -> None:
+    """For the daemon, time and again, since the box may clean its TMPDIR. A failure shows at a `make`."""
+    link = state.path / _LINK
+    with contextlib.suppress(OSError):
+        if not (link.is_dir() and link.stat().st_uid == os.geteuid()):
+            link.unlink(missing_ok=True)
+            link.symlink_to(_new_store(state))
+        for name in (IN_USE, _TRASH):
+            (link / name).mkdir(0o700, exist_ok=True)
+
+
+def _new_store(state: StatePaths) -> str:
+    """The state directory is often on a slow disk, and its path too long for an env's sockets."""
+    with contextlib.suppress(OSError):
+        if not state.path.parent.samefile(tempfile.gettempdir()):
+            return tempfile.mkdtemp(prefix="envfarm-tmp-")
+    return tempfile.mkdtemp(prefix="", dir=state.path)
+
+
+def path_of(state: StatePaths) -> str:
+    return os.path.realpath(state.path / _LINK)
+
+
+def add(owner: Path, name: str) -> str:
+    """Makes a folder in the store. Raises FileExistsError if another has that name."""
+    os.mkdir(path := os.path.join(path_of(StatePaths.above(owner)), name), 0o700)
+    try:
+        (owner / _LINK).symlink_to(f"../../{_LINK}/{name}")  # so short that it needs no room on a full disk
+    except OSError:
+        os.rmdir(path)
+        raise
+    return path
+
+
+def discard(owner: Path) -> None:
+    """Frees its name at once, and its room at the next `empty_trash`."""
+    with contextlib.suppress(OSError):
+        path = owner / (owner / _LINK).readlink()
+        (owner / _LINK).unlink()
+        try:
+            path.rmdir()
+        except OSError:
+            path.rename(StatePaths.above(owner).path / _LINK / _TRASH / secrets.token_hex(8))
+
+
+def trash(state: StatePaths) -> list[Path]:
+    try:
+        return [*(state.path / _LINK / _TRASH).iterdir()]
+    except OSError:
+        return []
+
+
+def empty_trash(state: StatePaths) -> None:
+    for path in trash(state):
+        _remove(path)
+
+
+def remove_all(state: StatePaths) -> None:
+    """When the farm has stopped, with all its workers and snapshots."""
+    with contextlib.suppress(OSError):
+        link = state.path / _LINK
+        if link.stat().st_uid == os.geteuid():
+            _remove(link.readlink())
+        link.unlink()
+
+
+def check_room(state: StatePaths, size: int) -> None:
+    """Before a copy is begun, since one that fills the disk would harm every env on the box."""
+    if size and size > shutil.disk_usage(state.path / _LINK).free:
+        empty_trash(state)
+        if size > (free := shutil.disk_usage(state.path / _LINK).free):
+            sizes = f"{size / 1e6:,.1f} MB are needed, and {free / 1e6:,.1f} are free"
+            raise OSError(f"No space left on device: {sizes}")
+
+
+def not_copied(state: StatePaths, reason: object) -> str:
+    return (
+        f"its temporary folder could not be copied ({reason}). If {path_of(state)} is full, close some "
+        "snapshots or envs, or start the farm with a TMPDIR that has more room"
+    )
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError, RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+        for parent, folders, _ in os.walk(path):  # what is left lies in read-only folders
+            for folder in (Path(parent, name) for name in folders):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+        shutil.rmtree(path, ignore_errors=True)
