@@ -37,14 +37,13 @@ class Playback:
     """The steps that the farm has taken, or is taking, for one model in one `VecEnv`.
 
     Attributes:
-        ahead: How many of those the model has not had yet.
         stopped: Whether the farm takes no more.
     """
 
     def __init__(self, env: Any, name: str) -> None:
-        self.env, self.ahead, self.stopped = env, 0, False
+        self.env, self.stopped = env, False
         self._name, self._taken, self._has_warned = name, 0, False
-        self._pending: deque[PendingRollout] = deque()
+        self._pending: list[tuple[PendingRollout, int]] = []  # with their lengths
         self._ready: deque[Step] = deque()
         self._is_first = True  # of a call of `learn`
 
@@ -56,6 +55,11 @@ class Playback:
             check()
         except NotOnFarm as reason:
             self._stop(str(reason))
+
+    @property
+    def ahead(self) -> int:
+        """How many steps the model has not had yet."""
+        return len(self._ready) + sum(steps for _, steps in self._pending)
 
     @property
     def is_over(self) -> bool:
@@ -85,19 +89,18 @@ class Playback:
         try:
             self._top_up(reach, slack, plan)
             if self._pending and not self._ready:
-                rollout = self._result(self._pending[0])
+                rollout = self._result(self._pending[0][0])
                 notes = annotate(rollout) if annotate else [None] * len(rollout)
-                self._ready = deque(map(Step, rollout.actions, _results(rollout), notes))
-                self._pending.popleft()
+                steps = deque(map(Step, rollout.actions, _results(rollout), notes))
+                self._ready, self._pending = steps, self._pending[1:]  # at once, for Ctrl-C
         except Exception as error:
             self._drop()
             if not isinstance(error, NotOnFarm):
                 raise
             self._stop(str(error))
         if not self._ready:
-            self.ahead = 0
             return None
-        step, self.ahead, self._taken = self._ready.popleft(), self.ahead - 1, self._taken + 1
+        step, self._taken = self._ready.popleft(), self._taken + 1
         self._base._expect(step.actions, step.results)
         return step
 
@@ -112,14 +115,11 @@ class Playback:
         fitting = max(_MOST_BYTES // _bytes_of(envs.observation_space), 1)
         try:
             policy, steps = plan(min(reach - self.ahead, fitting))
-            pending = envs.rollout_async(policy, steps)
+            self._pending.append((envs.rollout_async(policy, steps), steps))
         except (NotOnFarm, ValueError) as error:  # the network has changed, and no longer exports
             if isinstance(error, FarmError):
                 raise
             self._stop(str(error))
-        else:
-            self._pending.append(pending)
-            self.ahead += steps
 
     def _result(self, pending: PendingRollout) -> Rollout:
         try:
@@ -133,7 +133,7 @@ class Playback:
             return pending._rollout
 
     def _drop(self) -> None:
-        self._pending, self._ready, self.ahead = deque(), deque(), 0
+        self._pending, self._ready = [], deque()
 
     def _stop(self, reason: str) -> None:
         self.stopped = True
