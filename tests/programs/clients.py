@@ -20,6 +20,8 @@ ENVS = {
     "helped": ("Helped-v0", {}),
     "nested": ("NestedWander-v0", {}),
     "cartpole": ("CartPole-v1", {}),
+    "masked": ("Explored-v0", {}),
+    "steered": ("Explored-v0", {"steered": True}),
 }
 
 

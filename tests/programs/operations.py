@@ -13,6 +13,7 @@ import numpy as np
 import farm_client
 from programs import simulators, twins
 from programs.language import Vocabulary
+from programs.settings import EXPLORED
 from programs.sites import GRACE
 from programs.striking import Interrupted
 
@@ -22,6 +23,14 @@ MOST_ENVS = 3
 
 def vector(setting):
     return setting.client == "vector"
+
+
+def explored(setting):
+    return setting.env in EXPLORED
+
+
+def played(setting):
+    return vector(setting) and not explored(setting)
 
 
 def unadapted(setting):
@@ -88,7 +97,7 @@ def _row(step, index):
 
 @operation(
     24,
-    when=vector,
+    when=played,
     count=(1, 2, 4, 6, 8),
     length=(1, 4, 16, 40),
     in_flight=(1, 2, 2),
@@ -114,7 +123,15 @@ def rollouts(pair, count, length, in_flight, learns, recurrent, sampled, onnx):
                 pair.compare(twins.contents(pair.insist(rollout.result)), expected, transitions)
 
 
-@operation(3, when=vector, segments=(1, 12), on_farm=(False, True))
+@operation(24, when=explored, count=(1, 2, 6), length=(1, 4, 16, 40), way=(0, 1, 2))
+def explore(pair, count, length, way):
+    policy = twins.explorer(pair.setting.env, way)
+    with pair.stepping():
+        for _ in range(count):
+            pair.both(lambda env: twins.contents(env.rollout(policy, length)), length * pair.setting.envs)
+
+
+@operation(3, when=played, segments=(1, 12), on_farm=(False, True))
 def collect(pair, segments, on_farm):
     """The collector runs ahead of its reader, so afterwards the envs start afresh."""
     policy, envs = twins.Policy(), copy.deepcopy(pair.twin.envs)

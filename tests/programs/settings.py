@@ -19,6 +19,8 @@ CHOICES = {
     "quota": (None,) * 5 + (1, 2, 3),  # in multiples of the workers that one env has
     "seed": (0, 1, 2, 3),
 }
+EXPLORED = ("masked", "steered")  # their policies mask, squash and add noise
+CHOICES["env"] += EXPLORED
 FLAGS = {"plain": (), "recycling": ("--recycle-resets", 2), "tls": ("--tls",), "fleet": ()}
 
 
@@ -67,6 +69,7 @@ class Setting:
             and (self.movable or self.farm in ("plain", "tls"))
             and (not self.journal or (self.on_crash == "replay" and not self.movable))
             and (not self.quota or self.copyable)
+            and (self.env not in EXPLORED or self.client == "vector")
         )
 
 

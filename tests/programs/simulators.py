@@ -59,7 +59,29 @@ def _helper():
     return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
 
+class Explored(Walk):
+    """Its infos have an action mask. A steered one takes any number from 0 to 1."""
+
+    def __init__(self, steered=False, render_mode=None):
+        super().__init__()
+        if steered:
+            self.action_space = spaces.Box(0, 1, (), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        return observation, info | self.mask()
+
+    def step(self, action):
+        self.push(float(action))
+        *step, info = super().step(action)
+        return *step, info | self.mask()
+
+    def mask(self):
+        return {"action_mask": np.array([self.left % 4 != 0, self.left % 4 != 1])}
+
+
 gymnasium.register("Wander-v0", Walk)
+gymnasium.register("Explored-v0", Explored)
 gymnasium.register("Helped-v0", HelpedWalk)
 
 
@@ -173,6 +195,11 @@ def play(weights, sampled, observations, state=None):
     first = np.tile(LOGITS, (len(value), 1)) if sampled else (value > 0).astype(np.int64)
     outputs = (nested_actions(first), {"value": value}) if nested else (first, value)
     return outputs if state is None else (*outputs, value)
+
+
+def constant(steered, observations):
+    count = len(observations)
+    return (np.full(count, 0.3), np.array(-0.5)) if steered else (np.tile(LOGITS, (count, 1)),)
 
 
 class Endless(Walk):

@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 import farm_client
+from farm.worker.policies import Memory
+from farm.worker.policies.exploration import sampler_for
 from programs import simulators
 
 SEEDS, MOST_DRAWS = 20, 3000
@@ -65,15 +67,34 @@ class OnnxPolicy(Policy):
         return self.model.with_weights({"weights": self.weights}).pack()
 
 
+def explorer(env, way):
+    """One of three policies for that env. Its outputs are constant, and its draws are what is tested."""
+    distribution, vary = {
+        "masked": [
+            ("categorical", lambda policy: policy.with_mask()),
+            ("greedy", lambda policy: policy.with_mask().with_epsilon(0.4)),
+            ("categorical", lambda policy: policy.with_epsilon(0.2).with_mask()),
+        ],
+        "steered": [
+            ("squashed_normal", lambda policy: policy),
+            ("clipped_normal", lambda policy: policy),
+            ("squashed_normal", lambda policy: policy.with_epsilon(0.2).with_noise(0.1, theta=0.2)),
+        ],
+    }[env][way]
+    return vary(farm_client.Policy(partial(simulators.constant, env == "steered"), distribution))
+
+
 class LocalEnv(gymnasium.Wrapper):
     """It also keeps what a worker keeps for the env's policy."""
 
     def __init__(self, id, **kwargs):
         super().__init__(gymnasium.make(id, **kwargs))
-        self.unseeded_resets = 0
+        self.unseeded_resets, self.policy_memory = 0, Memory()
 
     def reset(self, *, seed=None, options=None):
         self.policy_state = 0.0
+        self.policy_memory.seed(seed)
+        self.policy_memory.end_episode()
         if seed is None:
             self.unseeded_resets += 1
         else:
@@ -97,9 +118,10 @@ class LocalVector(SyncVectorEnv):
 
     def rollout(self, policy, steps):
         rows, extras = [], []
+        recipe = None if isinstance(policy, Policy) else policy.pack()[0]
         for _ in range(steps):
             seen = copy.deepcopy(self._observations)
-            actions, extra = self._choose(policy, seen)
+            actions, extra = self._explore(recipe, seen) if recipe else self._choose(policy, seen)
             rows.append((seen, actions, *self.step(actions)[1:]))
             extras.append(extra)
         *arrays, infos = zip(*rows, strict=True)
@@ -107,6 +129,19 @@ class LocalVector(SyncVectorEnv):
         rollout["next_observations"] = copy.deepcopy(self._observations)
         rollout["extras"] = {name: np.array([one[name] for one in extras]) for name in extras[0]}
         return rollout
+
+    def _explore(self, recipe, seen):
+        """The worker's own sampler draws, from memories that no fault has touched."""
+        outputs, extras = [*simulators.constant(not recipe.mask, seen)], {}
+        if recipe.mask:
+            extras[recipe.mask] = np.array([env.unwrapped.mask()[recipe.mask] for env in self.envs])
+            outputs[0][~extras[recipe.mask]] = -np.inf
+        sampler, memories = (
+            sampler_for(recipe, self.single_action_space),
+            [e.policy_memory for e in self.envs],
+        )
+        actions, drawn = sampler.sample(sampler.check(outputs, len(seen)), memories)
+        return actions, extras | drawn
 
     def _choose(self, policy, seen):
         state = [np.array([env.policy_state for env in self.envs])] if policy.recurrent else []
