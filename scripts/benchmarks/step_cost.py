@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -97,6 +98,8 @@ def run(bench: Bench) -> None:
             bare = floor.bare_sockets(nothing, WORKERS, 1, *_step_bytes(make), measure=cpu_of)
             costs = bench.race({"farm": on_farm(make), floor.NAME: bare})
         bench.cost(f"Trainer's CPU for a message, {name}", costs, "farm", floor.NAME, "µs", target)
+        ceiling = 1e6 / statistics.median(costs["farm"])
+        bench.figure(f"One trainer's ceiling, computed from that cost, {name}", ceiling, "messages/s")
     race_rollouts(bench)
 
 
