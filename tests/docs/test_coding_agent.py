@@ -63,6 +63,19 @@ def test_a_command_is_confined_and_all_that_it_started_ends_at_its_time_limit(bo
         )
 
 
+def test_forks_and_snapshots_need_no_replay_to_have_their_own_files(box):
+    with farm_client.make("Repository", box.address) as env:
+        env.reset()
+        env.call("run", "date +%N > notes")
+        first = env.call("run", "cat notes")
+        with env.snapshot() as snapshot:
+            with env.fork(1)[0] as copy:
+                assert copy.call("run", "echo more >> notes; cat notes") == first + "more\n"
+            assert env.call("run", "cat notes; rm notes") == first
+            env.restore(snapshot)
+        assert env.call("run", "cat notes") == first
+
+
 def test_a_replay_applies_each_edit_once(box):
     with farm_client.make("Repository", box.address, on_crash="replay") as env:
         env.reset()
