@@ -17,9 +17,9 @@ from farm_client.building.recipes import EnvLike, WrapperLike
 from farm_client.core import starting
 from farm_client.core.calls import Call
 from farm_client.core.fleet import Fleet
-from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash, Options, exception_names
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, Folder, OnCrash, Options, exception_names
 from farm_client.env_base import ReadValues, SingleEnv, contents, plain_seed, plan_env
-from farm_client.farms import output
+from farm_client.farms import fetching, output
 from farm_client.farms.address import Addresses, without_tokens
 from farm_client.farms.listing import AddressListing
 from farm_client.protocol.compression import Compress
@@ -179,6 +179,10 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
         self._unreported = None
         self._driver.submit([call := Call.restart(self._lease, [0])])
         self._results(call)
+
+    def fetch(self) -> None:
+        """Brings the files that the env has written to `fetch_to` now. `close` does that too."""
+        fetching.fetch(self._driver.leases)
 
     def logs(self) -> str:
         """Returns what the env has printed, including on workers that have since been replaced."""
@@ -363,6 +367,7 @@ def make(
     journal_bytes: int = JOURNAL_BYTES,
     py_modules: PyModules = None,
     forward_output: bool = False,
+    fetch_to: Folder = None,
     env_kwargs: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> RemoteEnv:
@@ -379,13 +384,20 @@ def make(
     large arrays, such as images, are compressed; "auto" does if they shrink well.
 
     `py_modules` lists your own packages to send to the farm, and `forward_output` shows the env's prints
-    here. `kwargs` go to the env's constructor. If the env takes an argument that `make` also has, pass it in
+    here. With `fetch_to` the env runs in a folder of its own, and what it writes there comes to this one.
+    `kwargs` go to the env's constructor. If the env takes an argument that `make` also has, pass it in
     `env_kwargs`. See docs/guide/client.md.
     """
     options = Options(
-        call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output,
-        exception_names(crash_on),
-    )  # fmt: skip
+        call_timeout=call_timeout,
+        acquire_timeout=acquire_timeout,
+        on_crash=on_crash,
+        crash_on=exception_names(crash_on),
+        compress=compress,
+        journal_bytes=journal_bytes,
+        forward_output=forward_output,
+        fetch_to=fetch_to,
+    )
     plan = plan_env(env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)
     driver = opening.open_leases(plan.fleet, recipes.label(env), [plan.build], plan.options)
     return RemoteEnv(driver, plan.arguments, human=plan.human)

@@ -11,7 +11,7 @@ from gymnasium.spaces import Space
 
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike, WithApi
-from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, Folder, OnCrash
 from farm_client.env import RemoteEnv, make
 from farm_client.env_base import updated_space
 from farm_client.farms.address import Addresses
@@ -79,6 +79,7 @@ class _RemoteGame(Copyable):
         journal_bytes: int = JOURNAL_BYTES,
         py_modules: PyModules = None,
         forward_output: bool = False,
+        fetch_to: Folder = None,
         env_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> G:
@@ -92,7 +93,7 @@ class _RemoteGame(Copyable):
             WithApi(api, env.__name__ if isinstance(env, ModuleType) else env), address, token=token,
             wrappers=wrappers, call_timeout=call_timeout, acquire_timeout=acquire_timeout, on_crash=on_crash,
             crash_on=crash_on, compress=compress, journal_bytes=journal_bytes, py_modules=py_modules,
-            forward_output=forward_output, env_kwargs=(env_kwargs or {}) | kwargs,
+            forward_output=forward_output, fetch_to=fetch_to, env_kwargs=(env_kwargs or {}) | kwargs,
         )  # fmt: skip
         try:
             return cls(remote, on_crash)
@@ -131,6 +132,11 @@ class _RemoteGame(Copyable):
         """Closes the game, and builds a new one in a new process. Reset it next."""
         self._env.restart()
         self.agents, self._spaces, self._shared_spaces = [], {}, {}
+
+    @_UnlessTheGames
+    def fetch(self) -> None:
+        """Brings the files that the game has written to `fetch_to` now. `close` does that too."""
+        self._env.fetch()
 
     @_UnlessTheGames
     def logs(self) -> str:

@@ -126,6 +126,8 @@ class Snapshot:
             )
         if tuple(self._options.crash_on) != tuple(options.crash_on):
             raise ValueError("The snapshot is of an env with another crash_on. Use farm_client.resume.")
+        if bool(self._options.fetch_to) != bool(options.fetch_to):
+            raise ValueError("Only one of this env and the snapshot's has fetch_to. Use farm_client.resume.")
         if self._options.code != options.code:
             raise ValueError("The snapshot is of another version of py_modules. Use farm_client.resume.")
         for saved, lease in zip(parts, leases, strict=True):

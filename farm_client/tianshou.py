@@ -135,6 +135,10 @@ class RemoteVecEnv(BaseVectorEnv):
         self._never_reset[ids := self._checked(id)] = True
         self._envs.select(ids).restart()
 
+    def fetch(self) -> None:
+        """Brings the files that the envs have written to `fetch_to` now. `close` does that too."""
+        self._envs.fetch()
+
     def logs(self) -> str:
         """Returns what the envs have printed, with the env's index before each line."""
         return self._envs.logs()

@@ -16,7 +16,7 @@ from farm_client.core.calls import Call
 from farm_client.core.lease import Lease
 from farm_client.core.states import LIVE
 from farm_client.core.stream import Stream
-from farm_client.farms import output
+from farm_client.farms import fetching, output
 from farm_client.protocol import limits
 from farm_client.protocol.errors import Closed, FarmError
 from farm_client.protocol.messages import EnvWarning
@@ -39,6 +39,7 @@ class Driver:
         self._warned: set[EnvWarning] = set()
         if lease.options.forward_output:
             output.forward([lease])
+        fetching.follow([lease])
         self._review()
 
     async def complete(self, call: Call) -> None:
@@ -106,6 +107,8 @@ class Driver:
         await run(workers.close(self.lease))
         if self.lease.options.forward_output:
             await in_thread(output, lambda: output.finish([self.lease]))
+        if self.lease.options.fetch_to:
+            await in_thread(fetching, lambda: fetching.finish([self.lease]))
 
     def _hang_up(self) -> None:
         for stream in self.lease.streams:

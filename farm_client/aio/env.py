@@ -14,7 +14,7 @@ from farm_client import pickling
 from farm_client import snapshot as snapshots
 from farm_client.aio import opening
 from farm_client.aio.driver import Driver
-from farm_client.aio.procedures import check_loop_watches_sockets, detached, run
+from farm_client.aio.procedures import check_loop_watches_sockets, detached, in_thread, run
 from farm_client.aio.snapshot import Snapshot
 from farm_client.building import recipes
 from farm_client.building.opening import surrounded
@@ -24,9 +24,17 @@ from farm_client.core import copying
 from farm_client.core.calls import Call
 from farm_client.core.fleet import Fleet
 from farm_client.core.lease import Lease
-from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash, Options, exception_names, positive
+from farm_client.core.options import (
+    JOURNAL_BYTES,
+    CrashOn,
+    Folder,
+    OnCrash,
+    Options,
+    exception_names,
+    positive,
+)
 from farm_client.env_base import SingleEnv, plan_env
-from farm_client.farms import output
+from farm_client.farms import fetching, output
 from farm_client.farms.address import Addresses
 from farm_client.farms.listing import AddressListing
 from farm_client.protocol.compression import Compress
@@ -161,6 +169,11 @@ class RemoteEnv(SingleEnv):
         """Closes the remote env, and builds a new one in a new process. Reset it next."""
         await self._results(Call.restart(self._lease, [0]))
 
+    async def fetch(self) -> None:
+        """Brings the files that the env has written to `fetch_to` now. `close` does that too."""
+        self._driver.check_loop()
+        await in_thread(fetching, lambda: fetching.fetch([self._lease]))
+
     async def logs(self) -> str:
         """Returns what the env has printed, including on workers that have since been replaced."""
         self._driver.check_loop()
@@ -256,6 +269,7 @@ async def make(
     journal_bytes: int = JOURNAL_BYTES,
     py_modules: PyModules = None,
     forward_output: bool = False,
+    fetch_to: Folder = None,
     env_kwargs: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> RemoteEnv:
@@ -266,9 +280,15 @@ async def make(
     """
     check_loop_watches_sockets()
     options = Options(
-        call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output,
-        exception_names(crash_on),
-    )  # fmt: skip
+        call_timeout=call_timeout,
+        acquire_timeout=acquire_timeout,
+        on_crash=on_crash,
+        crash_on=exception_names(crash_on),
+        compress=compress,
+        journal_bytes=journal_bytes,
+        forward_output=forward_output,
+        fetch_to=fetch_to,
+    )
     if ((env_kwargs or {}) | kwargs).get("render_mode") == "human":
         raise ValueError(_NO_WINDOW)
     plan = functools.partial(plan_env, env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)

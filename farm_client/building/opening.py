@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from farm_client.core.fleet import Fleet, Need
 from farm_client.core.lease import Lease, differing
 from farm_client.core.options import Options
 from farm_client.farms import address as addressing
-from farm_client.farms import output
+from farm_client.farms import fetching, output
 from farm_client.farms.address import Addresses
 from farm_client.farms.listing import AddressListing
 from farm_client.protocol.messages import Build, Op, Recipe, Surroundings, parse
@@ -38,12 +39,29 @@ def reach(
     address: Addresses, token: str | None, options: Options, py_modules: PyModules
 ) -> tuple[Fleet, Options]:
     """Reads the user's files now, so that whatever is rebuilt later gets this very code."""
+    options = dataclasses.replace(options, fetch_to=_made(options.fetch_to))
     paths = modules.paths(py_modules)
     archive = modules.pack(paths) if paths else None
     fleet = Fleet(AddressListing(address, token), archive)
     return fleet, surrounded(
         fleet, dataclasses.replace(options, py_modules=paths, code=archive.digest if archive else None)
     )
+
+
+def _made(fetch_to: object) -> str | None:
+    """So that a folder which cannot be used shows now, and not at the end of the run."""
+    if fetch_to is None:
+        return None
+    if not (isinstance(fetch_to, str | os.PathLike) and os.fspath(fetch_to)):
+        raise ValueError(f"fetch_to must be the path of a folder, not {fetch_to!r}.")
+    try:
+        os.makedirs(path := os.path.abspath(os.path.expanduser(os.fsdecode(fetch_to))), exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise ValueError(
+            f"fetch_to cannot be {path} ({error.strerror}). Give a folder to write to."
+        ) from None
+    return path
 
 
 def surrounded(fleet: Fleet, options: Options) -> Options:
@@ -76,7 +94,7 @@ def open_leases(
         with progress.starting(len(builds), show=bool(sizes)) as report:
             run(starting.start(fleet, needs, acquire, options.acquire_timeout, report))
     except BaseException:
-        Driver(leases).close()  # which issues their warnings
+        Driver(leases, fetching.finish).close()  # for their warnings, and for files that may tell why
         raise
     return driver_for(leases)
 
@@ -90,7 +108,7 @@ def _name(recipe: bytes, first: str | None) -> str | None:
 
 def driver_for(leases: Sequence[Lease]) -> Driver:
     """Once their envs have been built."""
-    first, driver = leases[0], Driver(leases, after_close=output.finish)
+    first, driver = leases[0], Driver(leases, after_close=_after_close)
     with closed_on_error(driver):  # a warning may be an error
         bind_spaces(driver)
         for lease in leases:
@@ -98,9 +116,15 @@ def driver_for(leases: Sequence[Lease]) -> Driver:
                 lease.warn_once(f"runs another version of {names} than env 0. Send it with py_modules.")
         if first.options.forward_output:
             output.forward(leases)
+        fetching.follow(leases)
         driver.keep_alive()
         driver.issue_warnings()
     return driver
+
+
+def _after_close(leases: Sequence[Lease]) -> None:
+    output.finish(leases)
+    fetching.finish(leases)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from farm_client.core import acquiring, workers
 from farm_client.core.effects import NOW, Procedure, Sleep
 from farm_client.core.fleet import LACKING
-from farm_client.core.journal import Base, Journal, Saved
+from farm_client.core.journal import Base, BaseKind, Journal, Saved
 from farm_client.core.lease import Lease
 from farm_client.core.states import Event, State
 from farm_client.core.stream import Crashed
@@ -119,7 +119,7 @@ class _Attempt:
         yield from workers.end_other_snapshots(lease)
 
     def _start_worker(
-        self, snapshot: str | None, bases: Collection[int], *, overlap: bool
+        self, snapshot: str | None, bases: dict[int, Base], *, overlap: bool
     ) -> Procedure[None]:
         lease, olds = self._lease, self._lease.streams
         if self._has_worker and not overlap:
@@ -141,7 +141,8 @@ class _Attempt:
             why = "is gone too" if isinstance(error, SnapshotLost) else "needs a worker that the farm lacks"
             log.warning("%s: the snapshot for its replay %s, so %s.", lease.where(), why, outcome)
             raise _TryAgain from None
-        lease.switch(*granted, overlap=overlap)
+        kinds = {base.kind for base in bases.values()}
+        lease.switch(*granted, overlap=overlap, repeats=bool(kinds) and BaseKind.EPISODE not in kinds)
         lease.fire(Event.REPLACED)
         for one in () if overlap else olds:
             yield from workers.disconnect(one)

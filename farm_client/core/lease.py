@@ -63,6 +63,9 @@ class Lease:
         self.streams = [Stream(farm, grant, options, build.recipes)]  # newest first; more while envs move
         self.calls: deque[Call] = deque()  # the oldest is in flight
         self.workers = deque([(farm, grant.worker, grant.lease[:8])], _REMEMBERED_WORKERS)  # for their logs
+        # Each worker until its files are being fetched, and whether it repeats what the one before it did.
+        self.unfetched = deque([(farm, grant, False)], None if options.fetch_to else 0)
+        self.is_copy = False
         self.modules: dict[str, int] = {}  # as in the description of its latest build
         self.built_on: Farm | None = None  # the farm of that build
         self.warnings: deque[str | EnvWarning] = deque()  # for the driver to issue
@@ -358,7 +361,7 @@ class Lease:
 
     def take_up(self, saved: Saved, journal: Journal) -> None:
         """Forgets its past for the snapshot's."""
-        self.build = parse(saved.build, Build)
+        self.build, self.is_copy = parse(saved.build, Build), self.is_copy or self.state is State.STARTING
         self.journal, self.used, self._unreported = journal, True, None
         self.last_seen = self.last_seen and LastSeen(saved.seen)
         self.attributes = {index: dict(values) for index, values in saved.attributes.items()}
@@ -388,12 +391,13 @@ class Lease:
         """The envs are on a new worker, and have not been replayed there."""
         self.description = self.as_built
 
-    def switch(self, farm: Farm, grant: Grant, *, overlap: bool = False) -> Stream:
+    def switch(self, farm: Farm, grant: Grant, *, overlap: bool = False, repeats: bool = False) -> Stream:
         """Turns to a new worker. With `overlap`, each env stays on its old one until its next reset."""
         stream, newest = Stream(farm, grant, self.options, self.build.recipes), self.streams[0]
         self._left_behind = dict.fromkeys(range(self.size), newest) | self._left_behind if overlap else {}
         self.workers.append((farm, grant.worker, grant.lease[:8]))
         self.streams = [stream, *self.streams] if overlap else [stream]
+        self.unfetched.append((farm, grant, repeats))
         return stream
 
     def wants_successor(self, call: Call, now: float) -> bool:

@@ -8,6 +8,7 @@ import numbers
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, Literal
 
 from farm_client.protocol.compression import Compress
@@ -17,6 +18,7 @@ from farm_client.protocol.values import dumps
 
 OnCrash = Literal["raise", "truncate", "replay"]
 CrashOn = type[Exception] | str | Iterable[type[Exception] | str] | None
+Folder = str | PurePath | None
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Options:
     journal_bytes: int = JOURNAL_BYTES
     forward_output: bool = False
     crash_on: tuple[str, ...] = ()  # as `exception_names` gives them
+    fetch_to: Folder = None  # an absolute path, once a farm has been reached
     py_modules: tuple[str, ...] = ()  # absolute paths
     code: str | None = None  # the digest of their archive
     surroundings: Surroundings | None = None
@@ -60,7 +63,7 @@ class Options:
         """Those of `make` that lead to these options."""
         names = ("call_timeout", "acquire_timeout", "on_crash", "compress", "journal_bytes", "forward_output")
         lists = {name: list(getattr(self, name)) for name in ("crash_on", "py_modules")}
-        return {name: getattr(self, name) for name in names} | lists
+        return {name: getattr(self, name) for name in (*names, "fetch_to")} | lists
 
     def with_own_paths(self, text: str) -> str:
         """Puts the user's paths in place of those of the upload, as in a traceback."""

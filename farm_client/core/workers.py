@@ -66,7 +66,9 @@ def build(lease: Lease, *, vacant: bool, anew: bool = False) -> Procedure[Descri
     wanted = replace(
         lease.build, vacant=vacant, timeout=stream.start_timeout, journal_bytes=lease.journal.limit
     )
-    wanted = replace(wanted, anew=anew, crash_on=list(lease.options.crash_on))
+    wanted = replace(
+        wanted, anew=anew, crash_on=list(lease.options.crash_on), fetch=bool(lease.options.fetch_to)
+    )
     results = yield from ask(lease, stream.start_timeout * lease.size, Op.BUILD, fields(wanted))
     description = parse(next(iter(results), None), Description)
     yield from _keep_versions(lease, description)

@@ -66,7 +66,7 @@ def run(
         for at in range(0, len(turns), batch_size):
             turns[0].chooser.choose(turns[at : at + batch_size])
 
-    envs._restart(())  # steps that nobody has collected are dropped, as by a reset
+    envs._drop_pending(())  # steps that nobody has collected are dropped, as by a reset
     playing.run(driver, [player.prepare(remember=True) for player in players], choose)
     has_opengl = any(facts.has_opengl for player in players for facts in player.facts.values())
     with (None if has_opengl else _snapshot(envs)) or contextlib.nullcontext() as snapshot:

@@ -21,6 +21,8 @@ UPLOAD_BYTES = 512 << 20  # the files of one py_modules
 UPLOAD_FILES = 50_000
 CACHED_UPLOADS = 100  # that a farm keeps for each token when nobody uses them
 CACHED_UPLOAD_BYTES = 4 << 30
+FETCH_BYTES = 4 << 30  # that one fetch takes from one worker
+FETCH_FILES = 50_000  # of one worker
 QUEUED_CALLS = 1 << 16  # uncollected calls on one lease
 
 

@@ -162,6 +162,7 @@ class Build(Struct, frozen=True):
     copy: bool = False  # they are rebuilt from another env's history, and must not write where that one does
     anew: bool = False  # no envs will do that --reuse has kept
     crash_on: list[str] = []  # the dotted names of exceptions that end the worker
+    fetch: bool = False  # each env runs in a folder of its own, whose files the holder fetches
 
 
 class Description(Struct, frozen=True):

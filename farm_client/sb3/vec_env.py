@@ -26,7 +26,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike, WithApi, WrapperLike
-from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, Folder, OnCrash
 from farm_client.farms.address import Addresses
 from farm_client.protocol import batches, names
 from farm_client.protocol.compression import Compress
@@ -163,6 +163,10 @@ class RemoteVecEnv(Copyable, VecEnv):
     def restart(self, indices: VecEnvIndices = None) -> None:
         """Closes the envs, and builds new ones in new processes. Call `reset` next."""
         self._select(indices).restart()
+
+    def fetch(self) -> None:
+        """Brings the files that the envs have written to `fetch_to` now. `close` does that too."""
+        self._envs.fetch()
 
     def logs(self) -> str:
         """Returns what the envs have printed, with the env's index before each line."""
@@ -301,6 +305,7 @@ def make_vec_env(
     journal_bytes: int = JOURNAL_BYTES,
     py_modules: PyModules = None,
     forward_output: bool = False,
+    fetch_to: Folder = None,
     **kwargs: Any,
 ) -> RemoteVecEnv:
     """Takes the place of Stable-Baselines3's `make_vec_env`, and returns a `RemoteVecEnv`.
@@ -340,6 +345,7 @@ def make_vec_env(
         journal_bytes=journal_bytes,
         py_modules=py_modules,
         forward_output=forward_output,
+        fetch_to=fetch_to,
         env_kwargs=kwargs if env_kwargs is None else [kwargs | (own or {}) for own in env_kwargs],
     )
     try:

@@ -20,8 +20,16 @@ from farm_client.building import opening, recipes
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike
 from farm_client.core.calls import Call
-from farm_client.core.options import JOURNAL_BYTES, CrashOn, OnCrash, Options, exception_names, positive
-from farm_client.farms import output
+from farm_client.core.options import (
+    JOURNAL_BYTES,
+    CrashOn,
+    Folder,
+    OnCrash,
+    Options,
+    exception_names,
+    positive,
+)
+from farm_client.farms import fetching, output
 from farm_client.farms.address import Addresses
 from farm_client.policy import Policy, check_rollout
 from farm_client.protocol import batches
@@ -173,7 +181,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         """Starts a reset of all envs, whose results `recv` returns. Uncollected steps are dropped."""
         if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("async_reset resets every env. Use reset for a reset_mask.")
-        self._restart(self._reset_calls(seed, options, None))
+        self._drop_pending(self._reset_calls(seed, options, None))
 
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Starts a step of the envs whose indices are in `env_id`, or of all. `recv` returns the results."""
@@ -229,8 +237,12 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
 
     def restart(self) -> None:
         """Closes the envs, and builds new ones in new processes. Reset them next."""
-        self._restart(())
+        self._drop_pending(())
         self._everyone.restart()
+
+    def fetch(self) -> None:
+        """Brings the files that the envs have written to `fetch_to` now. `close` does that too."""
+        fetching.fetch(self._driver.leases)
 
     def logs(self) -> str:
         """Returns what the envs have printed, with the env's index before each line."""
@@ -293,7 +305,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         }
 
     def _rewind(self, state: dict[str, Any]) -> None:
-        self._restart(())
+        self._drop_pending(())
 
     @classmethod
     def _copy_around(cls, inner: Driver, state: dict[str, Any]) -> RemoteVectorEnv:
@@ -343,7 +355,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def _rows(self, count: int | None) -> int:
         return self.batch_size if count is None else positive("count", count)
 
-    def _restart(self, resets: Sequence[Call]) -> None:
+    def _drop_pending(self, resets: Sequence[Call]) -> None:
         self._stepping, self._resetting, self._pending = [], [], ""
         self._first_ready.restart(resets)
 
@@ -364,7 +376,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
             options = dict(options)
             mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
         calls = self._reset_calls(seed, options, mask)
-        self._restart(()) if mask is None else self._first_ready.forget(mask)
+        self._drop_pending(()) if mask is None else self._first_ready.forget(mask)
         self._driver.submit(calls)
         return calls
 
@@ -469,6 +481,7 @@ def make_vec(
     journal_bytes: int = JOURNAL_BYTES,
     py_modules: PyModules = None,
     forward_output: bool = False,
+    fetch_to: Folder = None,
     env_kwargs: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
     **kwargs: Any,
 ) -> RemoteVectorEnv:
@@ -481,9 +494,15 @@ def make_vec(
     The other arguments are as for `make`. See docs/guide/vector.md.
     """
     options = Options(
-        call_timeout, acquire_timeout, on_crash, compress, journal_bytes, forward_output,
-        exception_names(crash_on),
-    )  # fmt: skip
+        call_timeout=call_timeout,
+        acquire_timeout=acquire_timeout,
+        on_crash=on_crash,
+        crash_on=exception_names(crash_on),
+        compress=compress,
+        journal_bytes=journal_bytes,
+        forward_output=forward_output,
+        fetch_to=fetch_to,
+    )
     mode = AutoresetMode(autoreset_mode)
     count = packing.count_envs("num_envs", num_envs, env, env_kwargs)
     batch_size = count if batch_size is None else positive("batch_size", batch_size)

@@ -8,6 +8,7 @@ from typing import Any
 
 from farm_client import pickling
 from farm_client.core.calls import Call
+from farm_client.farms import fetching
 from farm_client.protocol.errors import MALFORMED, malformed
 from farm_client.protocol.messages import Op
 from farm_client.protocol.values import encode
@@ -79,6 +80,10 @@ class Selection:
         leases = self._driver.leases
         calls = [Call.restart(leases[number], chosen) for number, (_, chosen) in self._shares.items()]
         self._complete(calls)
+
+    def fetch(self) -> None:
+        """Brings the files of these envs, and of any that share their workers, to `fetch_to` now."""
+        fetching.fetch([self._driver.leases[number] for number in self._shares])
 
     def _complete(self, calls: list[Call]) -> None:
         if calls:

@@ -19,6 +19,7 @@ ENVS = {
     "wide": ("Wander-v0", {"width": 2000}),
     "helped": ("Helped-v0", {}),
     "nested": ("NestedWander-v0", {}),
+    "logged": ("Logged-v0", {}),
     "cartpole": ("CartPole-v1", {}),
     "masked": ("Explored-v0", {}),
     "steered": ("Explored-v0", {"steered": True}),

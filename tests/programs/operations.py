@@ -227,6 +227,19 @@ def learn(pair, seconds):
     time.sleep(seconds)
 
 
+@operation(30, when=lambda setting: setting.env == "logged")
+def fetch(pair):
+    """Each env's last position must have come, whichever worker or copy wrote it down."""
+    try:
+        pair.insist(pair.remote.fetch)
+    except farm_client.FarmUnavailable:
+        if not pair.may_be_lost():
+            raise
+    for index, part in enumerate(() if pair.may_be_lost() else pair.client.parts(pair.twin)):
+        logs = (path for name in (index, f"{index}-*") for path in pair.trainer.fetched.glob(f"{name}/walk*"))
+        assert any(part.unwrapped.line in path.read_text() for path in logs), f"env {index} lacks a line"
+
+
 @operation(3)
 def restart(pair):
     """A seeded reset leaves the twin as good as new."""

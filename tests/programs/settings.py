@@ -8,7 +8,9 @@ from programs.language import Word
 CHOICES = {
     "client": ("single",) * 3 + ("asyncio",) * 3 + ("vector",) * 12 + ("sb3", "pettingzoo", "tools"),
     # A `Walk` that remembers shows its earlier episodes, and a wide one's observations are compressed.
-    "env": ("walk",) * 2 + ("remembering",) * 3 + ("wide", "cartpole", "cartpole", "helped", "nested"),
+    "env": ("walk",) * 2
+    + ("remembering",) * 3
+    + ("wide", "cartpole", "cartpole", "helped", "logged", "nested"),
     "farm": ("plain",) * 5 + ("recycling",) * 8 + ("tls", "fleet", "fleet"),
     "workers": (1, 1, 2),
     "envs_per_worker": (1, 2, 3, 8, 8),

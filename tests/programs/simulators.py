@@ -54,6 +54,17 @@ class HelpedWalk(Walk):
         return super().observe()
 
 
+class LoggedWalk(Walk):
+    """On a farm it writes down each position that it shows."""
+
+    def observe(self):
+        self.line = f"{self.state[0]!r}\n"
+        if "FARM_SLOT" in os.environ:
+            with open("walk.log", "a") as file:
+                file.write(self.line)
+        return super().observe()
+
+
 @functools.cache
 def _helper():
     return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
@@ -83,6 +94,7 @@ class Explored(Walk):
 gymnasium.register("Wander-v0", Walk)
 gymnasium.register("Explored-v0", Explored)
 gymnasium.register("Helped-v0", HelpedWalk)
+gymnasium.register("Logged-v0", LoggedWalk)
 
 
 class Tools:

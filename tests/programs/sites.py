@@ -118,7 +118,7 @@ class Site:
             link.resolve() for link in self.state.glob("workers/*/tmp") if not (link.parent / "exit").exists()
         }
         found = {*self.scratch.glob("*"), *store.glob("*"), *store.glob("*/*"), *store.glob("t/*/*")}
-        return found - {store, store / "t", store / "trash"} - idle
+        return found - {store, store / "t", store / "kept", store / "trash"} - idle
 
     def leftovers(self, unheard):
         """What should not be there once everything has been closed.
@@ -126,9 +126,10 @@ class Site:
         A farm keeps a lease's record for a holder who may come back, as it must if a release went `unheard`.
         """
         status, records = self.box.status(), {*self.state.glob("leases/*")}
-        self._kept_records |= records if unheard else set()
+        unfetched = {*(self.state / "tmp").resolve().glob("kept/*")}
+        self._kept_records |= records | unfetched if unheard else set()
         left = [f"{status[what]} {what}" for what in ("leases", "waiting", "snapshots") if status[what]]
-        files = [*records - self._kept_records, *self.state.glob("snapshots/[rs]*"), *self.temporary()]
+        files = [*(records | self.temporary()) - self._kept_records, *self.state.glob("snapshots/[rs]*")]
         left += [str(path) for path in files]
         if left:
             return left

@@ -3,8 +3,10 @@
 import gc
 import logging
 import os
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +29,7 @@ class Trainer:
         self.address = [site.address(self.setting.most_workers) for site in sites]
         self.faults, self.counts = Faults(sites, self.setting), Counter()
         self.pairs, self.snapshots = [], []
+        self.fetched = Path(tempfile.mkdtemp(dir=sites[0].box.folder))
 
     def run(self):
         """Returns what it has counted."""
@@ -66,6 +69,8 @@ class Trainer:
         options = {"on_crash": self.setting.on_crash, "call_timeout": 3 if frozen else 60}
         if self.setting.journal:
             options["journal_bytes"] = self.setting.journal * self.setting.workers
+        if self.setting.env == "logged":
+            options["fetch_to"] = self.fetched
         return options
 
     def _perform(self, line):

@@ -77,6 +77,10 @@ def test_every_method_answers_for_anothers_things_as_for_unknown_ones(box, team)
                 ("wait", {"holder": "", "requests": requests, "withdrawn": [], "timeout": 1}),
                 ("recycle", {"id": lease}),
                 ("leave", {"id": lease, "worker": worker}),
+                ("list_files", {"id": lease, "worker": worker}),
+                ("read_files", {"id": lease, "worker": worker, "parts": [["0/log", 0, 9]]}),
+                ("check_files", {"id": lease, "worker": worker, "parts": [["0/log", 0, 9]]}),
+                ("drop_files", {"id": lease, "worker": worker}),
                 ("check_snapshot", {"id": saved}),
                 ("close_snapshots", {"ids": [saved]}),
             ]

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import subprocess
+from pathlib import Path
 
 import gymnasium
 from gymnasium import spaces
@@ -112,5 +113,35 @@ def _count(pipe):
         pipe.send(pipe.recv() + 1)
 
 
-for _kind in (Counter, Engine, ForkedEngine):
+class Scribe(Counter):
+    """It logs each step through a buffer, and each reset by a path that it has worked out once."""
+
+    def __init__(self, length=1000, name=""):
+        super().__init__(length)
+        self.name, self.resets = name, os.path.abspath("resets.txt")
+        self.log = open("sim.log", "w")  # noqa: SIM115
+
+    def reset(self, *, seed=None, options=None):
+        with open(self.resets, "a") as file:
+            print("reset", file=file)
+        return super().reset(seed=seed)
+
+    def advance(self):
+        print(self.total + 1, file=self.log)
+        Path("last.txt").write_text(f"{self.name}{self.total + 1}")
+        return self.total + 1
+
+    def write(self, path, data, mode="wb"):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with open(path, mode) as file:
+            file.write(data)
+
+    def run(self, command):
+        return subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
+
+    def close(self):
+        Path("closed.txt").write_text(self.name)
+
+
+for _kind in (Counter, Engine, ForkedEngine, Scribe):
     gymnasium.register(f"Helped{_kind.__name__}-v0", _kind, disable_env_checker=True)

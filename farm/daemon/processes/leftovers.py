@@ -28,6 +28,7 @@ class Leftovers:
         self.trim_ends()
         self.make_room()
         folder_store.prepare(self._state)
+        folder_store.expire_files(self._state)
         self._empty_trash()
 
     def _empty_trash(self) -> None:

@@ -17,17 +17,19 @@ from farm.daemon.pool import Pool
 from farm.daemon.pool.records import URGENT, Request, State
 from farm.daemon.processes import process
 from farm.daemon.processes.supervisor import Supervisor
-from farm.daemon.rpc import output, status
+from farm.daemon.rpc import fetching, output, status
 from farm.daemon.rpc.exposing import any_token, as_seconds, as_text, own_token
 from farm.daemon.rpc.granting import MOST_AT_ONCE, Answers, Submission, Waiting
 from farm.daemon.rpc.plain_data import wants_bytes
 from farm.daemon.rpc.stock import Stock
 from farm.daemon.rpc.tickets import Tickets
 from farm.daemon.rpc.view import View
+from farm.daemon.state_dir import WORKER_NAME
 from farm.worker import permissions
-from farm.worker.process import files, snapshot_files
+from farm.worker.process import files, folder_store, snapshot_files
 from farm_client.protocol import limits
 from farm_client.protocol.errors import FarmError, FarmFull, ProtocolError, to_builtin
+from farm_client.protocol.files import FileParts, Listing
 from farm_client.protocol.messages import Crash, Grant, Offer, Output, parse
 from farm_client.protocol.text import printable
 
@@ -285,6 +287,34 @@ class Farm:
         return output.read(supervisor.state.workers, supervisor.processes, own, min(as_seconds(wait), 5))
 
     @any_token
+    def list_files(self, id: str, worker: str, wait: float = 0, if_ended: bool = False) -> Listing:
+        """Those for `fetch_to`. It waits up to `wait` seconds for the worker to end."""
+        supervisor = self._supervisor
+        with self._files(id, worker) as found:
+            live = supervisor.processes.get(worker) if found.state == "live" else None
+        if live and not supervisor.wait_for(lambda: live.closed, min(as_seconds(wait), 5)):
+            if if_ended:
+                return Listing("live", [])
+            fetching.flush(live)
+        with self._files(id, worker) as found:
+            return found.listing()
+
+    @any_token
+    def read_files(self, id: str, worker: str, parts: Any) -> list[str | None]:
+        with self._files(id, worker) as found:
+            return found.read(parse(parts, FileParts))
+
+    @any_token
+    def check_files(self, id: str, worker: str, parts: Any) -> list[int | None]:
+        with self._files(id, worker) as found:
+            return found.checksums(parse(parts, FileParts))
+
+    @any_token
+    def drop_files(self, id: str, worker: str) -> None:
+        with self._files(id, worker) as found:
+            found.drop()
+
+    @any_token
     def check_snapshot(self, id: str) -> None:
         """Raises if it is not here, with the reason."""
         self.view.snapshot(id)
@@ -295,6 +325,12 @@ class Farm:
             raise ProtocolError(f"ids must be a list, not a {type(ids).__name__}.")
         for one in ids:
             self.view.close_snapshot(one)
+
+    def _files(self, id: str, worker: str) -> fetching.WorkerFiles:
+        if not WORKER_NAME.fullmatch(as_text(worker)) or not as_text(id).isalnum():
+            raise ProtocolError("These are not a lease's id and a worker's name.")
+        name = folder_store.files_name(self.view.owner, id, worker)
+        return fetching.WorkerFiles(self._supervisor.state.workers / worker, name)
 
     def _new_leases(
         self, key: str, holder: str, env: str | None, count: int, snapshots: Any = (), urgent: bool = False

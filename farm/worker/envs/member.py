@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,6 +16,7 @@ from farm.worker.envs import checkpoint, event_loop, known_envs
 from farm.worker.envs.kinds.interface import Simulator, Step
 from farm.worker.envs.lease_state import LeaseState
 from farm.worker.policies.policy_state import Memory
+from farm.worker.process import working_folder
 from farm_client.protocol.messages import parse
 from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
 
@@ -65,6 +67,8 @@ class Member:
         self._has_checks = known_envs.is_known(env)  # steps still pass through Gymnasium's checking wrappers
         # The step of an env that is running, which a hot loop calls directly.
         self.play: Callable[[Any], Step] = self._play_tracked if lease.track else env.step
+        if working_folder.is_in_use():
+            self.play = functools.partial(self._play_in_folder, self.play)
         if not vacant:
             self._send_checkpoint()
 
@@ -101,6 +105,7 @@ class Member:
         return self._reset(None, None, _NO_OUTCOME)
 
     def get(self, name: str) -> Any:
+        working_folder.enter(self.index)
         value = checkpoint.get_attribute(self.env, name)
         if not (callable(value) or name in self.carryover.assigned or name.split(".")[-1] in _AS_BUILT):
             self._check_has_state()
@@ -124,10 +129,12 @@ class Member:
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         self._check_has_state()
+        working_folder.enter(self.index)
         self.carryover.mark_inexact("a function that you applied")
         return event_loop.awaited(function(self.simulator.as_made(), *args))
 
     def assign(self, name: str, value: Any, *, force: bool) -> bool:
+        working_folder.enter(self.index)
         if was_set := checkpoint.set_attribute(self.env, name, value, force=force):
             self.carryover.note_assignment(name)
         return was_set
@@ -283,6 +290,7 @@ class Member:
         # Its own deadline. Meanwhile the clock stops for the other envs' steps in the same request.
         left = lease.progress.renew()
         try:
+            working_folder.enter(self.index)
             observation, info = self.env.reset(seed=seed, options=options)
         finally:
             lease.progress.renew(left)
@@ -331,6 +339,10 @@ class Member:
             raise
         self.digest = checkpoint.after_tool(self.digest, (result,))
         return result
+
+    def _play_in_folder(self, play: Callable[[Any], Step], action: Any) -> Step:
+        working_folder.enter(self.index)
+        return play(action)
 
     def _play_tracked(self, action: Any) -> Step:
         step = self.env.step(action)

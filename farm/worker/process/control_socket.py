@@ -17,13 +17,13 @@ FORK_SERVER_BACKLOG = 4096  # it may be asked for all of a farm's workers at onc
 
 
 class Command(msgspec.Struct, frozen=True):
-    what: str  # "stream", which comes with a socket; "clear"; "picture"; or, to a fork server, "start"
+    what: str  # "stream", with a socket; "clear"; "picture"; "flush"; or, to a fork server, "start"
     lease: str
     reason: str = ""
     tls: TlsFiles | None = None
     token: Token = OWN  # that the lease of a stream belongs to
     index: int = 0  # of the env to draw
-    reply_fd: int | None = None  # where the picture goes, which `receive` fills in
+    reply_fd: int | None = None  # where the answer goes, which `receive` fills in
     # Of the worker to start. Its keeper's FIFO and its own control socket come along.
     folder: str = ""
     slot: int = 0
@@ -96,6 +96,6 @@ def receive_with_descriptors(listener: socket.socket) -> tuple[Command | None, l
 def receive(listener: socket.socket) -> tuple[Command | None, socket.socket | None]:
     """For a worker: the next command, with the stream that came with it."""
     command, fds = receive_with_descriptors(listener)
-    if command and fds and command.what == "picture":
+    if command and fds and command.what in ("picture", "flush"):
         return msgspec.structs.replace(command, reply_fd=fds[0]), None
     return command, socket.socket(fileno=fds[0]) if fds else None

@@ -3,6 +3,7 @@
     STATE/tmp               links to the store, which lies in the daemon's TMPDIR
     STORE/t/LEASE           the TMPDIR of a worker that has built its envs
     STORE/NAME/LEASE        a snapshot's or a copy's own. A copy sees STORE/NAME in the place of STORE/t
+    STORE/kept/NAME         the files for `fetch_to` of a worker that has ended, until its holder has them
     STORE/trash             what is being removed, which may take long
 
 The *owner* of each, which is the folder of a worker or a snapshot in the state directory, has a link to it.
@@ -11,16 +12,20 @@ The *owner* of each, which is the folder of a worker or a snapshot in the state 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import secrets
 import shutil
 import tempfile
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from farm.worker.process.state_paths import StatePaths
 
-IN_USE, _TRASH = "t", "trash"
-_LINK = "tmp"
+IN_USE, _KEPT, _TRASH = "t", "kept", "trash"
+_LINK, _FILES_LINK = "tmp", "files-"
+_KEPT_SECONDS = 600  # after the end of their lease
 
 
 def prepare(state: StatePaths) -> None:
@@ -30,7 +35,7 @@ def prepare(state: StatePaths) -> None:
         if not (link.is_dir() and link.stat().st_uid == os.geteuid()):
             link.unlink(missing_ok=True)
             link.symlink_to(_new_store(state))
-        for name in (IN_USE, _TRASH):
+        for name in (IN_USE, _KEPT, _TRASH):
             (link / name).mkdir(0o700, exist_ok=True)
 
 
@@ -59,13 +64,54 @@ def add(owner: Path, name: str) -> str:
 
 def discard(owner: Path) -> None:
     """Frees its name at once, and its room at the next `empty_trash`."""
+    for link in owner.glob(f"{_FILES_LINK}*"):
+        with contextlib.suppress(OSError):
+            os.utime(path := owner / link.readlink())
+            path.rename(kept_files(owner, link.name.removeprefix(_FILES_LINK)))
     with contextlib.suppress(OSError):
         path = owner / (owner / _LINK).readlink()
         (owner / _LINK).unlink()
-        try:
-            path.rmdir()
-        except OSError:
-            path.rename(StatePaths.above(owner).path / _LINK / _TRASH / secrets.token_hex(8))
+        throw_away(StatePaths.above(owner), path)
+
+
+def throw_away(state: StatePaths, path: Path) -> None:
+    try:
+        path.rmdir()
+    except OSError:
+        path.rename(state.path / _LINK / _TRASH / secrets.token_hex(8))
+
+
+def files_name(owner: str, lease: str, worker: str) -> str:
+    """It takes the token and the whole id to name them, since the files outlast the lease's record."""
+    return f"{lease[:8]}-{hashlib.sha256(ascii((owner, lease, worker)).encode()).hexdigest()[:32]}"
+
+
+def offer_files(worker: Path, name: str, places: Iterable[str]) -> None:
+    """Notes which of these folders in its own has the files for `fetch_to`."""
+    with contextlib.suppress(FileExistsError, StopIteration):
+        place = next(one for one in places if (worker / _LINK / one).is_dir())
+        (worker / f"{_FILES_LINK}{name}").symlink_to(f"{_LINK}/{place}")
+
+
+def live_files(worker: Path, name: str) -> Path | None:
+    try:
+        return worker / (worker / f"{_FILES_LINK}{name}").readlink()
+    except OSError:
+        return None
+
+
+def kept_files(worker: Path, name: str) -> Path:
+    return StatePaths.above(worker).path / _LINK / _KEPT / name
+
+
+def expire_files(state: StatePaths) -> None:
+    """Those that nobody has come for."""
+    with contextlib.suppress(OSError):
+        for path in (state.path / _LINK / _KEPT).iterdir():
+            if state.lease_file(path.name[:8]).exists():
+                os.utime(path, follow_symlinks=False)
+            elif time.time() > path.lstat().st_mtime + _KEPT_SECONDS:
+                throw_away(state, path)
 
 
 def trash(state: StatePaths) -> list[Path]:

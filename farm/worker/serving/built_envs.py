@@ -19,7 +19,7 @@ from farm.worker.envs import building, event_loop, known_envs, user_modules, ver
 from farm.worker.envs.kinds.interface import Env, Simulator
 from farm.worker.envs.lease_state import LeaseState
 from farm.worker.envs.stand_ins import with_stand_ins
-from farm.worker.process import helpers, start_turns, status_block, token_files
+from farm.worker.process import forkable, helpers, start_turns, status_block, token_files, working_folder
 from farm.worker.process.judge import Role
 from farm.worker.process.progress import Progress
 from farm.worker.process.recycling import RecycleRule
@@ -169,8 +169,10 @@ class BuiltEnvs:
         if build.copy:
             self.snapshots.watch.judge.become_rebuilt()
         wanted = [recipes[data] for data in build.recipes]
-        if wanted != self._recipes or (build.anew and self._were_used):
+        if wanted != self._recipes or (build.anew and self._were_used) or build.fetch:
             self._close_kept()
+            if build.fetch:
+                self.snapshots.open_working_folder()
             self._build(wanted, build.timeout, takes_over=build.vacant and not build.copy)
         self._were_used = True
         for simulator in self._simulators if build.vacant else ():
@@ -202,6 +204,7 @@ class BuiltEnvs:
             env.vacate()
             self._dropped.add(env.index)
             self._status.index = env.index
+            working_folder.enter(env.index)
             self._progress.renew()
             try:
                 env.env.close()
@@ -252,7 +255,7 @@ class BuiltEnvs:
             self._isolation.end_lease(self._config)
         is_copy = self._is_copy or self.snapshots.watch.role is not Role.ORIGINAL
         due = is_copy or (changed and self._isolation.owns_globals) or self._recycle_rule.is_due(0)
-        due = due or bool(self._dropped)
+        due = due or bool(self._dropped) or working_folder.is_in_use()
         reuse = self._config.reuse and not self._is_seeded
         if not (due or failed) and (reuse or not used):
             self.snapshots.envs.follow(None)
@@ -275,11 +278,14 @@ class BuiltEnvs:
             status_block.set_deadline(self._status, timeout)
             self._progress.renew()
             try:
+                working_folder.enter(index)
                 simulator.env.close()
             except Exception as error:
                 traceback.print_exc()
                 failures.append(Failure.of(error, index))
         event_loop.cancel_tasks()
+        if simulators and self._isolation.owns_globals:
+            forkable.flush_files()  # the garbage collector may close a file before its buffer
         helpers.OF_PROCESS.forget()
         self.snapshots.envs.follow(None)
         self.snapshots.watch.forget()
@@ -321,6 +327,7 @@ class BuiltEnvs:
         ):
             for index, data in enumerate(recipes):
                 status.index = index
+                working_folder.enter(index)
                 status_block.set_deadline(status, timeout)
                 recipe = parse(loads(data), Recipe)
                 self._is_seeded = recipe.seed is not None

@@ -14,7 +14,7 @@ import msgspec
 
 from farm.worker.config import Assignment
 from farm.worker.envs import user_modules
-from farm.worker.process import files, helpers, status_block
+from farm.worker.process import files, forkable, helpers, status_block
 from farm.worker.process.control_socket import Command
 from farm.worker.process.progress import Progress
 from farm.worker.process.snapshot_process import Copied
@@ -178,6 +178,9 @@ class Server:
                     self._say(Op.GOODBYE, 0, encode(reason))
                 self._end_lease(lease)
                 self._await_next_lease()
+            case Command("flush", reply_fd=int(fd)):
+                with socket.socket(fileno=fd):
+                    forkable.flush_files()
             case Command("picture", index=index, reply_fd=int(fd)):
                 envs = self._built.group.envs if self._built.group else []
                 picture.send(envs, index, socket.socket(fileno=fd), self._snapshots.watch)

@@ -20,6 +20,7 @@ from farm.worker.process import (
     snapshot_process,
     status_block,
     token_files,
+    working_folder,
 )
 from farm.worker.process.judge import FORKABLE, REPEATS, REPLAYABLE, Role
 from farm.worker.process.snapshot_files import FOR_REPLAY, FOR_USER
@@ -28,7 +29,7 @@ from farm.worker.process.temporary_folder import TemporaryFolder
 from farm.worker.serving.groups import EnvGroup
 from farm.worker.serving.isolation import Isolation
 from farm_client.protocol import messages
-from farm_client.protocol.errors import CannotCopy, CannotSnapshot
+from farm_client.protocol.errors import CannotCopy, CannotSnapshot, NotAllowed
 from farm_client.protocol.messages import JOURNAL_ENTRY_BYTES
 
 # A replay starts from a new snapshot once the calls since the last have taken this long, or this much room.
@@ -104,6 +105,7 @@ class Snapshots:
 
     def serve(self, lease: str, worker: str, token: token_files.Token) -> None:
         self._lease, self._worker, self._token = lease, worker, token
+        self._offer_files()
 
     def reconfigure(self, config: Config) -> None:
         self._config = config
@@ -117,6 +119,16 @@ class Snapshots:
         """False if it is not empty, and so stays."""
         self._lease = ""
         return self._folder.close()
+
+    def open_working_folder(self) -> None:
+        if not self._config.own_process:
+            raise NotAllowed("fetch_to needs a process to itself. Leave it out, or isolation='thread'.")
+        self.open_folder()
+        working_folder.begin(self._folder.path)
+        self._offer_files()
+
+    def _offer_files(self) -> None:
+        working_folder.offer(self._state.workers / self._worker, self._token.id, self._lease)
 
     def are_possible(self) -> bool:
         """For the next lease, with no env here."""
@@ -265,13 +277,13 @@ class Snapshots:
 
         try:
             descriptors = self._inspect()
+            forkable.flush_files()  # first, since it moves their offsets
             self._folder.inspect(descriptors.inside, may_know_path=not self.envs.are_known)
             folder.mkdir(0o700)
             token_files.write_owner(folder, self._token.id)
             check_room()
             for env in group.envs:
                 videos.keep_others(env.env, lambda: self.envs.replaying)
-            forkable.flush_files()
             self.watch.before_fork()
             snapshot_process.freeze(
                 folder, snapshot_id, keep, config.orphan_timeout, descriptors, self._folder, save_folder
