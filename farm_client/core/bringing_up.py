@@ -26,7 +26,7 @@ from farm_client.protocol.messages import SPACES, Description, Op, parse
 log = logging.getLogger("farm_client")
 
 MOST_CRASHES = 10  # for one call, whatever their causes
-_START_ATTEMPTS = 3
+START_ATTEMPTS = 3
 _CHUNK_SECONDS, _CHUNK_REQUESTS = 0.25, 512  # a replay goes in chunks, between which we look at the clock
 _FIRST_REPORT_SECONDS = 2.0
 _PAUSE_SECONDS = 0.2
@@ -74,7 +74,7 @@ def bring_up(
         elif failed_replays == 2 and lease.journal.bases:
             log.warning("%s: the replay has failed twice, so its episodes end.", lease.where())
             lease.journal.forget(range(lease.size))
-        if failures == _START_ATTEMPTS or crashes == MOST_CRASHES:
+        if failures == START_ATTEMPTS or crashes == MOST_CRASHES:
             raise EnvCrashed(f"The env failed to start {crashes} times in a row. Last: {failure}")
         yield Sleep(0.1 * 2**failures)
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 
 from farm_client.core import acquiring, workers
-from farm_client.core.bringing_up import MOST_CRASHES, bring_up
+from farm_client.core.bringing_up import MOST_CRASHES, START_ATTEMPTS, bring_up
 from farm_client.core.calls import Call
 from farm_client.core.effects import NOW, Procedure
 from farm_client.core.lease import Lease
@@ -113,7 +113,9 @@ def _restart_some(lease: Lease, call: Call) -> Procedure[None]:
         )
         if lease.streams[0] is not newest:
             yield from workers.let_go(lease, lease.streams[0])
-        lease.fail(call, failure)
+        call.note_crash(lease.size, blame=isinstance(error, Crashed) and error.died)
+        if isinstance(error, FarmError) or call.blamed >= START_ATTEMPTS or call.crashes >= MOST_CRASHES:
+            lease.fail(call, failure)  # or else it is tried again
     else:
         for old in lease.streams[1:]:
             request = lease.request(Op.DROP, chosen)

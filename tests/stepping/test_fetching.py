@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium.wrappers import RecordVideo
-from programs import simulators
 
 import farm
 import farm_client
@@ -278,7 +277,7 @@ def test_a_folder_that_cannot_be_used_is_refused_at_once(box, tmp_path):
 def test_a_pettingzoo_game_fetches_and_restarts(serve, out):
     pytest.importorskip("pettingzoo")
     address = serve("--allow-code").address
-    with farm_client.pettingzoo.parallel_env(simulators.make_game, address, fetch_to=out) as game:
+    with farm_client.pettingzoo.parallel_env("pettingzoo.classic.rps_v2", address, fetch_to=out) as game:
         first = game.reset(seed=0)
         game.apply(lambda _: Path("note").write_text("written"))
         game.restart()
