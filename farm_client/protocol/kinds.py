@@ -13,6 +13,7 @@ from gymnasium.spaces import GraphInstance, Space
 from farm_client.protocol import spaces
 from farm_client.protocol.dtypes import read_dtype
 from farm_client.protocol.errors import Untravelable
+from farm_client.protocol.records import Named
 from farm_client.protocol.text import printable
 
 T = TypeVar("T")
@@ -20,7 +21,8 @@ T = TypeVar("T")
 (
     TUPLE, LIST, ARRAY, FLOAT64, INT64, SCALAR, DICT, ORDERED_DICT, SET, FROZENSET, BIG_INT, RAW_STR,
     COMPLEX, BYTEARRAY, OBJECTS, NAMED_TUPLE, GRAPH, DEQUE, RANGE, GENERATOR, SPACE, OPAQUE, SPEC, FLAT,
-) = range(24)  # fmt: skip
+    NAMED,
+) = range(25)  # fmt: skip
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _SPEC_FIELDS = (
@@ -54,6 +56,8 @@ def take_apart(value: Any) -> tuple[int, Iterable[Any]]:
             return SCALAR, ("S", bytes(value))
         case np.generic():
             return SCALAR, ("0-d", np.asarray(value))
+        case Named():
+            return NAMED, (value.classes, dict(value))
         case dict():
             tag = ORDERED_DICT if isinstance(value, OrderedDict) else DICT
             return tag, [item for pair in value.items() for item in pair]
@@ -158,4 +162,5 @@ ASSEMBLE: dict[int, Callable[..., Any]] = {
     SPACE: spaces.assemble,
     OPAQUE: lambda type_name, text: Opaque(_a(str, type_name), _a(str, text)),
     SPEC: _spec,
+    NAMED: lambda classes, fields: Named(_a(tuple, classes), _a(dict, fields)),
 }

@@ -38,7 +38,7 @@ from farm_client.protocol.kinds import (
 )
 from farm_client.protocol.kinds import Opaque as Opaque
 from farm_client.protocol.limits import NESTING
-from farm_client.protocol.records import as_dict
+from farm_client.protocol.records import as_dict, like
 
 _ITSELF = frozenset({type(None), bool, float, bytes})
 _LEAVES = _ITSELF | {int, str}
@@ -166,8 +166,7 @@ def with_arrays(value: Any, depth: int = 0, *, as_input: bool = False) -> Any:
         return value
     convert = functools.partial(with_arrays, depth=depth + 1, as_input=as_input)
     if isinstance(value, dict):
-        items = {key: convert(item) for key, item in value.items()}
-        return OrderedDict(items) if isinstance(value, OrderedDict) else items
+        return like(value, {key: convert(item) for key, item in value.items()})
     if isinstance(value, list | tuple):
         members = [convert(item) for item in value]
         if isinstance(value, list):

@@ -275,9 +275,27 @@ def test_the_fields_of_a_subclass_arrive_or_raise(reusing_box):
         assert_same(env.reset()[0], expected)
         page, _ = Editor().reset()
         assert env.step(page)[0] == repr(page)
-        with pytest.raises(ValueError, match=r"Block has no field `url`"):
+        with pytest.raises(ValueError, match="no subclass Unknown of Block"):
             env.step(Page(blocks=[Unknown(url="c")]))
         assert env.step({"blocks": [{"stray": 1}]})[0] == repr(Page(blocks=[Block()]))
+
+
+class Dot(Mark):
+    pass
+
+
+class Untyped:
+    def reset(self, seed=None):
+        return "", {}
+
+    def step(self, action):
+        return repr([(type(one), one) for one in action]), 0.0, False, False, {}
+
+
+def test_an_env_that_names_no_action_class_gets_plain_dicts_for_subclasses(reusing_box):
+    with farm_client.make(Untyped, reusing_box.address) as env:
+        env.reset()
+        assert env.step([Dot(1), Circle(1, 2)])[0] == Untyped().step([{"x": 1}, {"x": 1, "radius": 2}])[0]
 
 
 class Rows:

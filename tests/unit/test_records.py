@@ -154,6 +154,28 @@ def test_what_an_annotation_allows_beside_records_is_passed_on(action, annotatio
     assert arriving(action, annotation) == action
 
 
+@pytest.mark.parametrize("library", ["dataclasses", "pydantic"])
+def test_a_subclass_arrives_as_itself_at_the_top_and_nested(library):
+    def record(name, base=None, **fields):
+        if library == "dataclasses":
+            return dataclasses.make_dataclass(name, fields.items(), bases=(base,) if base else ())
+        return pydantic.create_model(name, __base__=base, **{k: (v, ...) for k, v in fields.items()})
+
+    move = record("Move", x=int)
+    stop, jump = record("Stop", move), record("Jump", move, height=int)
+    plan = record("Plan", moves=list[move], named=dict[str, move | None], count=int)
+    moves = [move(x=1), stop(x=2), jump(x=3, height=4)]
+    assert [arriving(one, move) for one in moves] == moves
+    whole = plan(moves=moves, named={"a": moves[1], "b": None}, count=3)
+    assert arriving(whole, plan) == whole
+
+    theirs = record("Move", x=int)  # the client need not have the farm's classes
+    assert arriving(record("Stop", theirs)(x=2), move) == stop(x=2)
+    assert arriving(record("Mine", record("Base"), x=int)(x=1), move) == move(x=1)
+    with pytest.raises(ValueError, match="no subclass Fly of Move"):
+        arriving(record("Fly", theirs)(x=2), move)
+
+
 def test_an_operators_class_must_be_a_record():
     with pytest.raises(TypeError, match="farm_action_class must be a dataclass"):
         actions.given_classes(type("Env", (), {"farm_action_class": "Move"})())

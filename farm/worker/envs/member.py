@@ -13,11 +13,13 @@ import numpy as np
 
 from farm.worker import permissions
 from farm.worker.envs import checkpoint, event_loop, known_envs
+from farm.worker.envs.kinds.agent_envs import validates
 from farm.worker.envs.kinds.interface import Simulator, Step
 from farm.worker.envs.lease_state import LeaseState
 from farm.worker.policies.policy_state import Memory
 from farm.worker.process import working_folder
 from farm_client.protocol.messages import parse
+from farm_client.protocol.records import Named, without_names
 from farm_client.protocol.values import copy_of, dumps, loads, with_arrays
 
 
@@ -138,6 +140,10 @@ class Member:
         if was_set := checkpoint.set_attribute(self.env, name, value, force=force):
             self.carryover.note_assignment(name)
         return was_set
+
+    def as_taken(self, action: Any) -> Any:
+        """The names of an action's classes are only for an env that names its own."""
+        return action if validates(self.env) else without_names(action)
 
     def policy_memory(self) -> Memory:
         if self._memory is None:
@@ -356,6 +362,8 @@ def step_each(
     """Steps packed envs, with autoresets. Returns the steps, and the envs that have one."""
     status, running = lease.status, _RUNNING
     missing = []
+    if Named.in_use:
+        actions = [env.as_taken(action) for env, action in zip(envs, actions, strict=True)]
     for env, action in zip(envs, actions, strict=True):
         status.index = env.index
         try:

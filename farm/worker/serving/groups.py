@@ -29,7 +29,7 @@ from farm_client.protocol import batches, flat, infos
 from farm_client.protocol.errors import LimitExceeded, ProtocolError, Untravelable
 from farm_client.protocol.flat import Pieces
 from farm_client.protocol.frames import Outgoing
-from farm_client.protocol.records import with_dicts
+from farm_client.protocol.records import Named, with_dicts
 from farm_client.protocol.replies import encode_reply
 from farm_client.protocol.values import encode, with_arrays
 
@@ -90,6 +90,8 @@ class EnvGroup(abc.ABC):
 
     def step_one(self, action: Any) -> Step:
         env = self.envs[0]
+        if Named.in_use:
+            action = env.as_taken(action)
         observation, reward, terminated, truncated, info = (
             env.play(action) if env.phase is _RUNNING else env.step(action)
         )
@@ -330,6 +332,7 @@ class NativeGroup(EnvGroup):
         if indices is not None:
             raise ProtocolError("A native vector env steps all its envs together.")
         env = self.envs[0]
+        actions = env.as_taken(actions) if Named.in_use else actions
         step = env.play(actions) if env.phase is _RUNNING else env.step(actions)
         self._count_steps(self.simulator.size)
         return [step], None

@@ -3,12 +3,10 @@
 import contextlib
 import dataclasses
 import inspect
-import operator
 import reprlib
 import types
 import typing
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -16,7 +14,15 @@ import msgspec
 import numpy as np
 
 from farm_client.pickling import annotations
-from farm_client.protocol.records import field_names, is_model_class, is_record_class
+from farm_client.protocol.records import (
+    Named,
+    field_names,
+    is_model_class,
+    is_record_class,
+    is_root_model,
+    name_of,
+    without_names,
+)
 
 ATTRIBUTE = "farm_action_class"  # set on the env by its author or by the operator's factory
 
@@ -59,7 +65,7 @@ def validator(classes: list[Any], *, only_dicts: bool = False) -> Validate | Non
         if isinstance(action, dict):
             return _into_one_of(records, action)
         if only_dicts or isinstance(action, records) or any(_may_be(kind, action) for kind in others):
-            return action
+            return without_names(action)
         names = " or ".join(kind.__name__ for kind in records)
         raise ValueError(
             f"The action must be a {names}, or a dict of its fields, not {reprlib.repr(action)}."
@@ -98,14 +104,14 @@ def _members(annotation: Any) -> list[Any]:
 
 def _into_one_of(classes: tuple[type, ...], fields: dict[Any, Any]) -> Any:
     fitting, faults = [], []
-    for kind in classes:
+    for kind in _meant(classes, fields):
         try:
             fitting.append(_into(kind, fields))
         except (ValueError, msgspec.ValidationError) as error:
             faults.append(f"The action is not a valid {kind.__name__}: {_describe(error)}.")
     if not fitting:
         raise ValueError(" ".join(faults))
-    if len(set(map(type, fitting))) > 1:  # an object's class does not travel, so a guess could be wrong
+    if len(set(map(type, fitting))) > 1:  # a guess could be wrong
         names = " and ".join(type(action).__name__ for action in fitting)
         raise ValueError(f"The action fits {names} alike. Tell them apart by a field with a Literal type.")
     return fitting[0]
@@ -117,50 +123,95 @@ def _describe(error: Exception) -> str:
     return "; ".join(f"`{'.'.join(map(str, one['loc'])) or '$'}`: {one['msg']}" for one in error.errors())
 
 
+def _meant(classes: tuple[type, ...], fields: Any) -> Iterable[type]:
+    """Those of `classes`, or else of their subclasses, that have the name of the client's class."""
+    if type(fields) is not Named or any(map(is_root_model, classes)):
+        return classes
+    own, *bases = fields.classes
+    if named := [kind for kind in classes if name_of(kind) == own]:
+        return named
+    family = list(classes)
+    for kind in family:
+        family += kind.__subclasses__()
+    # The newest of each, since `slots=True` makes a class twice.
+    if newest := {(kind.__module__, kind.__qualname__): kind for kind in family if name_of(kind) == own}:
+        _resolve_fields(newest.values(), set())
+        return newest.values()
+    if known := [base for base in bases if base in map(name_of, family)]:
+        raise ValueError(
+            f"The farm has no subclass {own} of {known[0]}. Define it there, or send a {known[0]}."
+        )
+    return classes  # the client's class only looks like the env's
+
+
 def _into(kind: Any, fields: Any) -> Any:
-    action = _validated(kind, fields)
-    whole = _with_subclasses(action, fields)
-    if whole is fields:
-        return action
-    return whole if isinstance(whole, kind) else _validated(kind, whole)
+    if is_root_model(kind):
+        return _validated(
+            kind, _with_instances(kind.model_fields["root"].annotation, fields, _left_to_pydantic)
+        )
+    if not isinstance(fields, dict) or without_names(fields) is fields:
+        return _validated(kind, fields)
+    names = field_names(kind)
+    if is_model_class(kind):
+        hints = {key: one.annotation for name, one in kind.model_fields.items() for key in (name, one.alias)}
+        may_have_more = type(fields) is not Named or kind.model_config.get("extra") == "allow"
+    else:
+        hints, may_have_more = typing.get_type_hints(kind), False
+    if not may_have_more and (unknown := [key for key in fields if key not in {*names, *names.values()}]):
+        raise ValueError(f"It has no field `{unknown[0]}`")
+    by_pydantic = hasattr(kind, "__pydantic_validator__")
+    if not by_pydantic and all(without_names(item) is item for item in fields.values()):
+        return _validated(kind, dict(fields))
+    rest = _left_to_pydantic if by_pydantic else _validated
+    whole = {
+        key: _with_instances(hints.get(names.get(key, key), Any), item, rest) for key, item in fields.items()
+    }
+    if by_pydantic:
+        return _validated(kind, whole)
+    try:  # msgspec takes no instance of a subclass
+        return kind(
+            **{
+                one.name: whole[one.name]
+                for one in dataclasses.fields(kind)
+                if one.init and one.name in whole
+            }
+        )
+    except TypeError as error:
+        raise ValueError(error) from None
 
 
-def _with_subclasses(made: Any, given: Any) -> Any:
-    """`given`, with an instance for each dict that pydantic would cut down to a base class's fields."""
-    if getattr(made, "__pydantic_root_model__", False):
-        made = made.root
-    if is_record_class(kind := type(made)) and isinstance(given, dict):
-        names = field_names(kind)
-        if unknown := given.keys() - names.keys() - {*names.values()}:
-            if (instance := _as_subclass(kind, given)) is not None:
-                return instance
-            kept = getattr(made, "model_extra", None) or {}
-            if type(given) is OrderedDict and (
-                lost := sorted(unknown - kept.keys())
-            ):  # see `records.as_dict`
-                raise ValueError(
-                    f"{kind.__name__} has no field `{lost[0]}`, and no one subclass on the farm fits. "
-                    "Name the subclass in the annotation"
-                )
-        made = {key: getattr(made, names.get(key, str(key)), None) for key in given}
-    if isinstance(made, Mapping) and isinstance(given, dict):
-        items = {key: _with_subclasses(made.get(key), item) for key, item in given.items()}
-        return given if all(map(operator.is_, items.values(), given.values())) else items
-    if isinstance(made, Sequence) and type(given) in (list, tuple) and len(made) == len(given):
-        members = [*map(_with_subclasses, made, given)]
-        return given if all(map(operator.is_, members, given)) else type(given)(members)
-    return given
+def _left_to_pydantic(hint: Any, value: Any) -> Any:
+    return value
 
 
-def _as_subclass(kind: Any, fields: dict[Any, Any]) -> Any:
-    """An instance of the one subclass that has just these fields, if there is one."""
-    family, fitting = kind.__subclasses__(), {}
-    for member in family:
-        family += member.__subclasses__()
-        if field_names(member).keys() == fields.keys():
-            with contextlib.suppress(ValueError, msgspec.ValidationError):
-                fitting[member] = _into(member, fields)
-    return next(iter(fitting.values())) if len(fitting) == 1 else None
+def _with_instances(hint: Any, value: Any, rest: Callable[[Any, Any], Any]) -> Any:
+    """`value` with an instance for each `Named`. `rest(hint, part)` gives the parts that hold none."""
+    if (plain := without_names(value)) is value:
+        return rest(hint, value)
+    members, is_dict = _members(hint), isinstance(value, dict)
+    if classes := tuple(filter(is_record_class if is_dict else is_root_model, members)):
+        return _into_one_of(classes, value)
+    for member in members:
+        origin, hints = typing.get_origin(member) or member, typing.get_args(member)
+        if (
+            not (isinstance(origin, type) and issubclass(origin, Iterable))
+            or issubclass(origin, Mapping) != is_dict
+        ):
+            continue
+        own = (
+            typing.get_type_hints(origin) if typing.is_typeddict(origin) or hasattr(origin, "_fields") else {}
+        )
+        if is_dict and (own or hints):
+            keys, items = (Any, Any) if own else (hints[0], hints[-1])
+            return {
+                rest(keys, key): _with_instances(own.get(key, items), item, rest)
+                for key, item in value.items()
+            }
+        if hints := (*own.values(),) or hints:
+            each = hints if issubclass(origin, tuple) and ... not in hints else hints[:1] * len(value)
+            made = [_with_instances(*pair, rest) for pair in zip(each, value, strict=True)]
+            return getattr(value, "_make", type(value))(made)
+    return rest(hint, plain)
 
 
 def _validated(kind: Any, fields: Any) -> Any:

@@ -10,6 +10,7 @@ import gymnasium
 from farm.worker.envs import known_envs
 from farm.worker.envs.event_loop import awaited
 from farm.worker.envs.kinds import actions
+from farm.worker.envs.kinds.foreign import Foreign
 from farm.worker.envs.kinds.interface import Env
 
 
@@ -71,6 +72,13 @@ def _blocking(env: Env, *, validated: bool = False) -> Env:
         if inner is not env.env:
             vars(env)["env"] = inner
     return Blocking(env, validate) if validate else env
+
+
+def validates(env: Any) -> bool:
+    """Whether one of its layers names the class of its actions."""
+    if not isinstance(env, gymnasium.Wrapper):
+        return isinstance(env, Foreign) and bool(vars(env).get("_validate"))
+    return (isinstance(env, Blocking) and bool(env._validate)) or validates(env.env)
 
 
 def _is_async(method: Any) -> bool:
