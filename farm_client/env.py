@@ -245,6 +245,11 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
                 super().__setattr__(name, value)
             return
         known = name in vars(self)
+        if known and name == "action_space" and custom_spaces(value) and value != self.action_space:
+            raise TypeError(
+                "An action space of a custom class cannot be sent to the env. Set it with `env.apply`, or "
+                "on a `gymnasium.Wrapper` around the env if only your own code needs it."
+            )
         super().__setattr__(name, value)
         if name in _SETTINGS:
             if known:
@@ -263,8 +268,11 @@ class RemoteEnv(SingleEnv, Copyable, gymnasium.Env[Any, Any]):
             if self._screen:
                 self._screen.close()
             self._screen = Screen(self._frame, self.metadata) if self._human else None
-        elif name in SPACES and (f"unwrapped.{name}" in self._remote_names or custom_spaces(value)):
-            return  # it describes a wrapper's space, or the env would get a mere stand-in
+        elif name in SPACES and custom_spaces(value):
+            return  # the env would get a mere stand-in
+        elif name in SPACES and f"unwrapped.{name}" in self._remote_names:
+            self._probe(Op.SET, name, [value], True)  # it is a wrapper's
+            return
         self._pass_on(name, value)
 
     def _check_unambiguous(self, name: str) -> None:

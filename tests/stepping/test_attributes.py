@@ -138,6 +138,16 @@ def test_a_space_that_a_wrapper_has_changed_is_not_forced_on_the_env(box):
     with farm_client.make("Pendulum-v1", box.address, wrappers=wrappers) as env:
         env.action_space = spaces.Box(0.0, 0.5, (1,))
         assert env.get_wrapper_attr("unwrapped.action_space") == spaces.Box(-2.0, 2.0, (1,))
+        assert env.call("action_space") == env.action_space == spaces.Box(0.0, 0.5, (1,))
+
+
+def test_a_custom_action_space_is_refused_and_a_trainer_may_describe_observations_its_own_way(env):
+    before, own = env.action_space, type("Own", (spaces.Space,), {})()
+    with pytest.raises(TypeError, match=r"custom class.*gymnasium.Wrapper"):
+        env.action_space = own
+    env.observation_space = own
+    assert seen(env)["actions"] == before.n
+    assert env.action_space is before and env.observation_space is own
 
 
 def test_spaces_that_a_step_edits_in_place_are_current_after_that_step(box):
