@@ -145,7 +145,7 @@ class _Attempt:
         lease.switch(*granted, overlap=overlap, repeats=bool(kinds) and BaseKind.EPISODE not in kinds)
         lease.fire(Event.REPLACED)
         for one in () if overlap else olds:
-            yield from workers.disconnect(one)
+            yield from workers.hear_out(lease, one)
             # After a crash the lease only changes if its farm is out of reach, or has forgotten it.
             if one.grant.lease != lease.grant.lease and (reason != "crash" or one is not old):
                 yield from workers.leave(one)

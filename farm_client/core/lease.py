@@ -306,8 +306,9 @@ class Lease:
             self.description = replace(self.description, **changed)
         if notes.warnings:
             self.warnings += [f"{self.where()}: {printable(text)}" for text in notes.warnings]
-        if not (notes.failures or notes.env_warnings):
-            return []
+        return self.errors_in(notes) if notes.failures or notes.env_warnings else []
+
+    def errors_in(self, notes: Notes) -> list[FarmError]:
         own = self.options.with_own_paths
         self.warnings += [replace(one, file=own(f'"{one.file}')[1:]) for one in notes.env_warnings]
         failures = [

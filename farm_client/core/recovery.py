@@ -10,7 +10,7 @@ from farm_client.core.calls import Call
 from farm_client.core.effects import NOW, Procedure
 from farm_client.core.lease import Lease
 from farm_client.core.states import Event, State
-from farm_client.core.stream import Crashed
+from farm_client.core.stream import SLACK_SECONDS, Crashed
 from farm_client.protocol.errors import FarmError, LeaseLost
 from farm_client.protocol.messages import RESETS, STEPS, Op
 from farm_client.protocol.text import printable
@@ -150,7 +150,7 @@ def _start_successor(lease: Lease, call: Call) -> Procedure[bool]:
     overlap = lease.size > 1 or granted[0] is not old.farm
     new = lease.switch(*granted, overlap=overlap)
     if not overlap:
-        yield from workers.disconnect(old)
+        yield from workers.hear_out(lease, old, SLACK_SECONDS)
     lease.reseed()
     try:
         exact = (yield from workers.build(lease, vacant=True)).exact

@@ -39,6 +39,7 @@ class Stream:
         self.request: Any = None  # the frame whose reply is awaited, or came last
         self.number = 0  # of that request
         self.reply: Reply | None = None  # to that request
+        self.closing: Reply | None = None  # the last word of a worker that was stopped for a move
         self.seconds = self.deadline = 0.0
         self.sent = 0  # the highest number that went out on this connection, or was answered
         self._overdue_since = self._give_up = 0.0
@@ -82,6 +83,9 @@ class Stream:
             self.deadline = max(self.deadline, now + max(self.timeout, self.seconds))
             return False
         if frame.op == Op.REPLY and self.number < frame.number == self.sent:  # only as the lease closes
+            return False
+        if frame.op == Op.CLOSE:
+            self.closing = decode_reply(frame.message)
             return False
         if frame.op == Op.GOODBYE:
             self.release()

@@ -262,15 +262,34 @@ def close(lease: Lease) -> Procedure[None]:
     """Waits for envs that are closing, and warns if one did not finish."""
     lease.end(Closed())
     for stream in reversed(lease.streams):
-        request = lease.request(Op.CLOSE)
-        if reply := (yield from release(stream, request)):
-            for error in lease.note(reply[1], request.number) if reply[1] else ():
-                lease.warn_once(f"failed to close. {error}")
-        elif stream.request is request:
-            lease.warn_once(
-                "did not report the end of its close(), so files that it writes there may be incomplete. "
-                f"`farm logs {stream.grant.worker}` tells why; raise call_timeout if closing is only slow."
-            )
+        yield from _close_envs(lease, stream)
+
+
+def _close_envs(lease: Lease, stream: Stream, keep_lease: bool = False) -> Procedure[None]:
+    request = lease.request(Op.CLOSE)
+    if (reply := (yield from release(stream, request, keep_lease))) or stream.request is request:
+        _report_close(lease, stream, reply)
+
+
+def _report_close(lease: Lease, stream: Stream, reply: Reply | None) -> None:
+    if reply is None:
+        lease.warn_once(
+            "did not report the end of its close(), so files that it writes there may be incomplete. "
+            f"`farm logs {stream.grant.worker}` tells why; raise call_timeout if closing is only slow."
+        )
+    for error in lease.errors_in(reply[1]) if reply and reply[1] else ():
+        lease.warn_once(f"failed to close. {error}")
+
+
+def hear_out(lease: Lease, stream: Stream, seconds: float = 0) -> Procedure[None]:
+    """Disconnects from a worker that the farm has replaced, and warns if its env did not finish closing."""
+    deadline = (yield NOW) + seconds
+    with contextlib.suppress(OSError, FarmError):
+        while stream.connected and seconds and (frame := (yield Exchange(stream.connection, None, deadline))):
+            stream.read(frame, 0)
+    yield from disconnect(stream)
+    if last := stream.closing:
+        _report_close(lease, stream, last if last[0] == [True] else None)
 
 
 def abandon(lease: Lease) -> Procedure[None]:
@@ -283,7 +302,7 @@ def abandon(lease: Lease) -> Procedure[None]:
 def let_go(lease: Lease, stream: Stream) -> Procedure[None]:
     """Gives back one of several workers."""
     shares_id = sum(other.grant.lease == stream.grant.lease for other in lease.streams) > 1
-    yield from release(stream, lease.request(Op.CLOSE), keep_lease=shares_id)
+    yield from _close_envs(lease, stream, keep_lease=shares_id)
     lease.drop(stream)
 
 

@@ -223,3 +223,27 @@ def test_a_stock_proxys_warning_is_a_line_of_the_daemons_log(serve):
     lines = [line for line in box.log.splitlines() if "starts afresh" in line]
     assert [' warning warned detail="Walk-v0 on farm' in line for line in lines] == [True, True]
     assert "UserWarning" not in box.log
+
+
+class BadCloser(Walk):
+    def __init__(self, hangs):
+        super().__init__()
+        self.hangs = hangs
+
+    def close(self):
+        if self.hangs:
+            threading.Event().wait()
+        raise OSError("the disk is full")
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["alone", "packed"])
+@pytest.mark.parametrize(("hangs", "words"), [(False, "the disk is full"), slow(True, "may be incomplete")])
+def test_a_recycled_env_whose_close_fails_is_reported(serve, count, hangs, words):
+    box = serve("--allow-code", "--recycle-resets", 1)
+    options = {"envs_per_worker": count, "call_timeout": 3 if hangs else 60}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with farm_client.make_vec(partial(BadCloser, hangs), count, box.address, **options) as envs:
+            wait_until(lambda: envs.reset() and restarts(box))
+            assert any(words in str(warning.message) for warning in caught)
+            envs.set_attr("hangs", False)

@@ -105,8 +105,12 @@ class Server:
     def close(self) -> None:
         self._progress.begin(self._timeout, False)
         self._status.phase = status_block.CLEARING
+        if not self._built.group or self._built.group.present():  # else its holder awaits a successor
+            self._hang_up()
+        self._say(Op.CLOSE, 0, encode_reply([False], None))
+        failures = self._built.close(self._timeout)
+        self._say(Op.CLOSE, 0, encode_reply([True], Notes(failures)))
         self._hang_up()
-        self._built.close(self._timeout)
 
     def close_in_child(self) -> None:
         """In a forked child, where the worker's sockets would hide its death. Wires close by themselves."""
