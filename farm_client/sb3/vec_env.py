@@ -9,6 +9,7 @@ import time
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -198,6 +199,9 @@ class RemoteVecEnv(Copyable, VecEnv):
             "seconds": seconds,
             "episodes": self._episodes,
             "log": self._log,
+            "logged": [
+                writer.file_handler.tell() for writer in self._writers if not writer.file_handler.closed
+            ],
         }
 
     def _rewind(self, state: dict[str, Any]) -> None:
@@ -215,6 +219,8 @@ class RemoteVecEnv(Copyable, VecEnv):
     def _resumed(self, state: dict[str, Any]) -> None:
         if log := state.get("log"):
             folder, first, keywords = log
+            for rank, size in enumerate(state.get("logged", ()), first):
+                _cut_back(Path(folder, f"{rank}.{Monitor.EXT}"), size)
             self._log_episodes(folder, first, keywords, override=False)
 
     def _hand_to(self, player: object) -> bool:
@@ -362,6 +368,13 @@ def make_vec_env(
         remote.close()
         raise
     return envs
+
+
+def _cut_back(file: Path, size: int) -> None:
+    """Later episodes would count twice. The whole file is set aside, since its writer may still run."""
+    if file.exists() and len(data := file.read_bytes()) > size:
+        file.rename(f"{file}.until-{time.time_ns()}")
+        file.write_bytes(data[: data.rfind(b"\n", 0, size) + 1])
 
 
 def _with_kwargs(wrapper: WrapperLike, kwargs: dict[str, Any] | None) -> WrapperLike:

@@ -162,6 +162,7 @@ def test_a_resumed_run_goes_on_in_its_monitor_files_and_a_fork_does_not(sb3, rem
     with envs.fork()[0] as twin:
         play(twin)
     with envs.snapshot(keep=60) as snapshot:
+        assert play(envs)  # the resumed run plays these again
         envs.close()
         if moved:
             (tmp_path / "logs").rename(tmp_path / "old")
