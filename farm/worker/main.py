@@ -20,7 +20,7 @@ import msgspec
 
 from farm.worker.config import Assignment, Config
 from farm.worker.envs import env_warnings, user_modules
-from farm.worker.process import console, files, forkable, status_block
+from farm.worker.process import command_line, console, files, forkable, status_block
 from farm.worker.serving.server import Server
 
 _THREAD_SECONDS = 10.0
@@ -35,6 +35,7 @@ def main() -> None:
     folder, control = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
     del sys.argv[1:]  # some simulators parse it
     control.set_inheritable(False)
+    command_line.mark_children(folder)
     prepare(_assignment(folder).config)
     run(folder, control)
 

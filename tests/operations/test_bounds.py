@@ -172,6 +172,27 @@ def test_a_fork_past_the_farms_limit_of_processes_names_it(serve):
 
 
 @slow
+class Detaching(Walk):
+    farm_forkable = True
+
+    def detach(self):
+        program = subprocess.Popen(["sleep", "60"], start_new_session=True)
+        if not (fork := os.fork()):
+            os.setsid()
+            time.sleep(60)
+            os._exit(0)
+        return program.pid, fork
+
+
+def test_detached_children_end_when_their_keeper_is_killed_and_those_of_a_copy_do_not(shared_box):
+    with farm_client.make(Detaching, shared_box.address) as env, env.fork()[0] as twin:
+        children, others = env.call("detach"), twin.call("detach")
+        wait_until(lambda: all(os.getsid(pid) == pid for pid in children))
+        psutil.Process(shared_box.pid_of(env)).parent().kill()
+        wait_until(lambda: not any(map(is_alive, children)))
+        assert all(map(is_alive, others)) and twin.reset()
+
+
 def test_the_children_of_an_env_end_when_its_keeper_is_killed(shared_box):
     with farm_client.make(Walk, shared_box.address) as env:
         child = env.call("fork_a_sleeper")

@@ -96,13 +96,15 @@ def _has_exited(pid: int) -> bool:
         return isinstance(error, psutil.NoSuchProcess)
 
 
-def _kill_session(keeper: int) -> None:
+def _kill_orphans(keeper: int, worker: str) -> None:
     """What a keeper that was killed has left running. No stranger gets its pid while its session lasts."""
     for _ in range(10 if keeper else 0):  # they may be forking
         found = False
         for pid in psutil.pids():
             with contextlib.suppress(OSError):
-                if os.getsid(pid) == keeper and not _has_exited(pid):
+                if (os.getsid(pid) == keeper or command_line.descends_from(pid, worker)) and not _has_exited(
+                    pid
+                ):
                     found = True
                     os.kill(pid, signal.SIGKILL)
         if not found:
@@ -265,4 +267,4 @@ class Process:
         if exited and self._child:
             self._child.wait()
         if exited and not (self.folder / files.EXIT).exists():
-            _kill_session(self.status.keeper)
+            _kill_orphans(self.status.keeper, self.folder.name)

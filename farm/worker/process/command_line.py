@@ -32,6 +32,18 @@ def rewrite(role: str, folder: str) -> None:
         ctypes.memmove(start, new[: len(old) - 1].ljust(len(old), b"\0"), len(old))
 
 
+def mark_children(folder: str) -> None:
+    """/proc shows a variable that is set this late only for programs, and so for no snapshot or copy."""
+    os.environ["FARM_WORKER_NAME"] = os.path.basename(folder)
+
+
+def descends_from(pid: int, worker: str) -> bool:
+    """Even if it has left the session: a program has the worker's variable, and a fork its command line."""
+    marked = f"FARM_WORKER_NAME={worker}".encode() in proc.read(f"{pid}/environ").split(b"\0")
+    words = [os.path.basename(word) for word in proc.arguments(pid)]
+    return (marked or (WORKER in words and worker in words)) and not outlives_worker(pid)
+
+
 def role_of(pid: int) -> str | None:
     """KEEPER, SNAPSHOT or neither."""
     name = proc.name(pid)

@@ -65,6 +65,7 @@ def _start(listener: socket.socket, descriptors: Descriptors, *, of_snapshot: bo
         )
         command_line.rewrite(command_line.WORKER, command.folder)
         os.environ["FARM_SLOT"] = str(command.slot)
+        command_line.mark_children(command.folder)
         descriptors.reopen()
         return Birth(command.folder, socket.socket(fileno=control))
     except BaseException:
