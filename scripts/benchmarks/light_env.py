@@ -1,5 +1,7 @@
 """A user's own simulator at its lightest. It imports only Gymnasium, and keeps state across episodes."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -32,5 +34,13 @@ class LoggingLight(Light):
         return super().step(action)
 
 
+class FiledLight(Light):
+    def __init__(self, files: int) -> None:
+        for number in range(files):
+            (folder := Path(tempfile.gettempdir(), str(number // 20))).mkdir(exist_ok=True)
+            (folder / str(number)).write_bytes(b"." * 25_000)
+
+
+gymnasium.register("FiledLight-v0", f"{__name__}:FiledLight")
 gymnasium.register("LoggingLight-v0", f"{__name__}:LoggingLight")
 gymnasium.register("Light-v0", f"{__name__}:Light")

@@ -17,6 +17,7 @@ ENVS = {
     "walk": ("Wander-v0", {}),
     "remembering": ("Wander-v0", {"remembers": True}),
     "wide": ("Wander-v0", {"width": 2000}),
+    "filed": ("Filed-v0", {}),
     "helped": ("Helped-v0", {}),
     "nested": ("NestedWander-v0", {}),
     "logged": ("Logged-v0", {}),

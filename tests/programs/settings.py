@@ -9,8 +9,8 @@ CHOICES = {
     "client": ("single",) * 3 + ("asyncio",) * 3 + ("vector",) * 12 + ("sb3", "pettingzoo", "tools"),
     # A `Walk` that remembers shows its earlier episodes, and a wide one's observations are compressed.
     "env": ("walk",) * 2
-    + ("remembering",) * 3
-    + ("wide", "cartpole", "cartpole", "helped", "logged", "nested"),
+    + ("remembering",) * 2
+    + ("filed", "wide", "cartpole", "cartpole", "helped", "logged", "nested"),
     "farm": ("plain",) * 5 + ("recycling",) * 8 + ("tls", "fleet", "fleet"),
     "workers": (1, 1, 2),
     "envs_per_worker": (1, 2, 3, 8, 8),
@@ -50,7 +50,7 @@ class Setting:
     @property
     def movable(self):
         """Whether a checkpoint holds all that its envs keep across episodes, as a new worker needs."""
-        return self.env != "remembering"
+        return self.env not in ("remembering", "filed")
 
     @property
     def copyable(self):

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import sqlite3
 import subprocess
+import tempfile
 
 import gymnasium
 import numpy as np
@@ -65,6 +67,40 @@ class LoggedWalk(Walk):
         return super().observe()
 
 
+class FiledWalk(Walk):
+    """On a farm what it remembers lies in its temporary folder, as the sum of a database's rows."""
+
+    def __init__(self):
+        self.folder = self.database = None
+        if "FARM_SLOT" in os.environ:
+            self.folder = tempfile.TemporaryDirectory()
+            self.database = sqlite3.connect(f"{self.folder.name}/memory", isolation_level=None)
+            self.database.executescript("pragma synchronous=off; create table pushes (distance)")
+        super().__init__(remembers=True)
+
+    def reset(self, *, seed=None, options=None):
+        if self.database and seed is not None:
+            self.database.execute("delete from pushes")
+        return super().reset(seed=seed)
+
+    def push(self, distance):
+        if self.database:
+            self.database.execute("insert into pushes values (?)", [float(distance)])
+        return super().push(distance)
+
+    def observe(self):
+        if self.database:
+            self.memory = 0.0
+            for (distance,) in self.database.execute("select * from pushes"):
+                self.memory += distance
+        return super().observe()
+
+    def close(self):
+        if self.database:
+            self.database.close()
+            self.folder.cleanup()
+
+
 @functools.cache
 def _helper():
     return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
@@ -93,6 +129,7 @@ class Explored(Walk):
 
 gymnasium.register("Wander-v0", Walk)
 gymnasium.register("Explored-v0", Explored)
+gymnasium.register("Filed-v0", FiledWalk)
 gymnasium.register("Helped-v0", HelpedWalk)
 gymnasium.register("Logged-v0", LoggedWalk)
 
