@@ -62,7 +62,9 @@ class Ledger(gymnasium.Env):
 
     def add_log(self, amount):
         print(amount, file=self.held, flush=True)
-        return sum(map(int, self.path.read_text().split()))
+        print(-1000, file=self.held)  # which waits in the buffer, and must be there at the next step
+        *numbers, last = map(int, self.path.read_text().split())
+        return last + sum(numbers[::2]) + sum(number + 1000 for number in numbers[1::2])
 
     def open_nameless(self):
         return tempfile.TemporaryFile("w+")

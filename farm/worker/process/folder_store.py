@@ -34,7 +34,7 @@ def prepare(state: StatePaths) -> None:
     with contextlib.suppress(OSError):
         if not (link.is_dir() and link.stat().st_uid == os.geteuid()):
             link.unlink(missing_ok=True)
-            link.symlink_to(_new_store(state))
+            _link(link, store := _new_store(state), store)
         for name in (IN_USE, _KEPT, _TRASH):
             (link / name).mkdir(0o700, exist_ok=True)
 
@@ -54,12 +54,17 @@ def path_of(state: StatePaths) -> str:
 def add(owner: Path, name: str) -> str:
     """Makes a folder in the store. Raises FileExistsError if another has that name."""
     os.mkdir(path := os.path.join(path_of(StatePaths.above(owner)), name), 0o700)
-    try:
-        (owner / _LINK).symlink_to(f"../../{_LINK}/{name}")  # so short that it needs no room on a full disk
-    except OSError:
-        os.rmdir(path)
-        raise
+    _link(owner / _LINK, f"../../{_LINK}/{name}", path)  # so short that it needs no room on a full disk
     return path
+
+
+def _link(link: Path, target: str, new_folder: str) -> None:
+    """A folder with no link to it would never be removed."""
+    try:
+        link.symlink_to(target)
+    except OSError:
+        os.rmdir(new_folder)
+        raise
 
 
 def discard(owner: Path) -> None:
