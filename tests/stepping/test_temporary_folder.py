@@ -66,7 +66,7 @@ def rewards(env, *actions):
 def stored(box):
     """All that is in the farm's store of temporary folders."""
     store = box.state / "tmp"
-    return {*store.glob("*"), *store.glob("*/*")} - {store / "t", store / "trash"}
+    return {*store.glob("*"), *store.glob("*/*")} - {store / "t", store / "kept", store / "trash"}
 
 
 def automatic(box, env):
