@@ -12,6 +12,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common import distributions, noise
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import (
     VecCheckNan,
     VecEnvWrapper,
@@ -200,6 +201,12 @@ class _Actor(torch.nn.Module):
                 for key, moments in each.items():
                     numbers = moments.mean, np.sqrt(moments.var + layer.epsilon), layer.clip_obs
                     self._changes.append((key, [torch.tensor(one, dtype=torch.float64) for one in numbers]))
+        # `predict` transposes an image that no wrapper has.
+        wanted, done = self.network.observation_space, {key for key, one in self._changes if one is None}
+        for key, own in wanted.items() if nested else [(None, wanted)]:
+            given = self.space[key] if nested else self.space
+            if key not in done and is_image_space(own) and own.shape != given.shape:
+                self._changes.append((key, None))
 
     def forward(self, observations: Any) -> Any:
         parts = dict(observations) if isinstance(observations, dict) else {None: observations}

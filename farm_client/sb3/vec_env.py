@@ -61,10 +61,17 @@ class RemoteVecEnv(Copyable, VecEnv):
         self._player: object = None  # the playback whose rollouts have moved the envs last
         self._recorded: tuple[Any, Steps] | None = None  # actions that the farm has taken, and their result
         self._was_read = False
+        self._seeder = np.random.default_rng()  # for the episodes of evaluations
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {key: value for key, value in envs.metadata.items() if key != "autoreset_mode"}
         self._nested_actions = isinstance(self.action_space, spaces.Dict | spaces.Tuple)
         self._screen = Screen(self._tiled, self.metadata) if human else None
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """Gives env i the seed `seed + i` at the next reset. Evaluations' seeds follow from it too."""
+        seeds = super().seed(seed)
+        self._seeder = np.random.default_rng(abs(int(seeds[0] or 0)))
+        return seeds
 
     def reset(self) -> VecEnvObs:
         """Resets all envs, with any seeds and options set since the last reset. Returns the observations."""
@@ -202,12 +209,14 @@ class RemoteVecEnv(Copyable, VecEnv):
             "logged": [
                 writer.file_handler.tell() for writer in self._writers if not writer.file_handler.closed
             ],
+            "seeder": self._seeder,
         }
 
     def _rewind(self, state: dict[str, Any]) -> None:
         self._hand_to(None)
         self._seeds, self._options, self.reset_infos = state["pending"]
         self._episodes = state.get("episodes", self._episodes)
+        self._seeder = state.get("seeder", self._seeder)
 
     @classmethod
     def _copy_around(cls, inner: RemoteVectorEnv, state: dict[str, Any]) -> RemoteVecEnv:
@@ -241,6 +250,17 @@ class RemoteVecEnv(Copyable, VecEnv):
         was_read, self._was_read = self._was_read, False
         return was_read
 
+    def _episode_seeds(self, count: int) -> list[int]:
+        """Seeds that wait for the next reset come first, so SB3 would play those episodes too."""
+        waiting = [int(seed) for seed in self._seeds if seed is not None]
+        return [*waiting, *self._seeder.integers(1 << 31, size=count).tolist()][:count]
+
+    def _write_episode(self, index: int, episode: Any) -> None:
+        if isinstance(episode, dict):
+            episode["t"] = round(time.time() - self._started, 6)  # a worker's clock starts anew with it
+            if self._writers:
+                self._writers[index].write_row(episode)
+
     def _log_episodes(self, folder: str, first: int, keywords: Sequence[str], override: bool) -> None:
         self._log = folder, first, keywords
         header: dict[str, float | str] = {"t_start": self._started, "env_id": str(self._envs.spec_id)}
@@ -266,11 +286,9 @@ class RemoteVecEnv(Copyable, VecEnv):
         info["terminal_observation"] = merged.pop("final_obs")
         self.reset_infos[index] = merged
         if isinstance(episode := info.get("episode"), dict):
-            episode["t"] = round(time.time() - self._started, 6)  # a worker's clock starts anew with it
+            self._write_episode(index, episode)
             for key, values in self._episodes[index].items():
                 values.append(episode.get(key))
-            if self._writers:
-                self._writers[index].write_row(episode)
         return info
 
     def _present(self, observations: VecEnvObs) -> VecEnvObs:

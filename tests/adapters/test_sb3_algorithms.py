@@ -5,6 +5,7 @@ import importlib
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -309,6 +310,52 @@ def test_a_crash_changes_nothing_that_is_learnt(sb3, remote, serve):
         return model.policy.parameters_to_vector()
 
     assert_same(weights(crash_at=17), weights(crash_at=None))
+
+
+def test_evaluate_policy_plays_sb3s_episodes_and_then_new_ones_that_follow_the_seed(sb3, remote, tmp_path):
+    ours = frozen_normaliser(sb3, remote(seed=5, monitor_dir=tmp_path))
+    theirs = frozen_normaliser(sb3, local(sb3))
+    theirs.seed(5)
+    model = build(sb3, "PPO", frozen_normaliser(sb3, local(sb3)))
+    model.policy.action_net.weight.data *= 200
+    play = partial(farm_client.sb3.evaluate_policy, model, ours, return_episode_rewards=True)
+    expected = sb3.common.evaluation.evaluate_policy(model, theirs, COUNT, return_episode_rewards=True)
+    first, second = play(COUNT), play(7)
+    np.testing.assert_allclose(np.sort(first), np.sort(expected), 1e-4)
+    assert len(set(first[0] + second[0])) == 10
+    assert sorted(sb3.common.monitor.load_results(str(tmp_path)).r) == pytest.approx(
+        sorted(first[0] + second[0])
+    )
+    ours.seed(5)
+    assert (play(COUNT), play(7)) == (first, second)
+    ours.seed(5)
+    assert play(COUNT, deterministic=False)[0] != first[0]
+    with pytest.raises(AssertionError, match="below threshold"):
+        play(reward_threshold=1000)
+    steps = []
+    with pytest.warns(UserWarning, match="`callback`") as caught:
+        lengths = [play(2, callback=lambda *_: steps.append(1))[1] for _ in range(2)]
+    assert len(caught) == 1 and len(steps) == np.sum(lengths)
+
+
+def test_evaluate_policy_takes_images_as_predict_does_and_the_mode_of_gsde(sb3, remote):
+    theirs = local(sb3, observations="image")
+    model = build(sb3, "SAC", theirs, "CnnPolicy", use_sde=True)
+    theirs.seed(2)
+    actual = farm_client.sb3.evaluate_policy(model, remote(observations="image", seed=2), COUNT)
+    np.testing.assert_allclose(actual, sb3.common.evaluation.evaluate_policy(model, theirs, COUNT), 1e-4)
+
+
+def test_eval_callback_logs_saves_and_stops_as_sb3s(sb3, remote, tmp_path):
+    normalised, stop = sb3.common.vec_env.VecNormalize, sb3.common.callbacks.StopTrainingOnRewardThreshold(-1)
+    tests, folders = normalised(remote(seed=9)), {"log_path": tmp_path, "best_model_save_path": tmp_path}
+    callback = farm_client.sb3.EvalCallback(tests, stop, n_eval_episodes=8, eval_freq=15, **folders)
+    model = build(farm_client.sb3, "A2C", normalised(remote())).learn(1000, callback)
+    assert model.num_timesteps == 15 * COUNT and (tmp_path / "best_model.zip").exists()
+    assert_same(tests.obs_rms.mean, model.env.obs_rms.mean)
+    logged = np.load(tmp_path / "evaluations.npz")
+    assert logged["results"].mean() == pytest.approx(callback.best_mean_reward)
+    assert logged["successes"].shape == (1, 8) and (logged["ep_lengths"][logged["successes"]] == 9).all()
 
 
 def learn_with_one_warning(model, words, callback=None):
