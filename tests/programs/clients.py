@@ -21,6 +21,7 @@ ENVS = {
     "helped": ("Helped-v0", {}),
     "nested": ("NestedWander-v0", {}),
     "logged": ("Logged-v0", {}),
+    "guest": ("programs.simulators:Wander-v0@same", {}),
     "cartpole": ("CartPole-v1", {}),
     "masked": ("Explored-v0", {}),
     "steered": ("Explored-v0", {"steered": True}),
@@ -30,7 +31,7 @@ ENVS = {
 class Client:
     def __init__(self, setting):
         self.setting, (self.id, self.kwargs) = setting, ENVS[setting.env]
-        self.local_env = partial(twins.LocalEnv, self.id, **self.kwargs)
+        self.local_env = partial(twins.LocalEnv, self.id.removesuffix("@same"), **self.kwargs)
 
     def reset(self, env, seed):
         return env.reset(seed=seed)

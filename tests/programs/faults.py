@@ -82,7 +82,7 @@ def kill(faults, site, which):
     yield _end_worker(faults, site.workers(), which, signal.SIGKILL)
 
 
-@fault(40, when=lambda setting: setting.env == "helped", which=(0, 1, 2))
+@fault(40, when=lambda setting: setting.env in ("helped", "guest"), which=(0, 1, 2))
 def kill_helper(faults, site, which):
     helpers = []
     for worker in _one(site.workers(), which):

@@ -210,7 +210,7 @@ def call(pair):
     pair.both(lambda env: env.call("push", 0.25))
 
 
-@operation(5, when=unadapted)
+@operation(5, when=lambda setting: unadapted(setting) and setting.env != "guest")
 def apply(pair):
     pair.both(lambda env: env.apply(simulators.shove, 0.01))
 

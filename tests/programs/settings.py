@@ -1,5 +1,6 @@
 """What holds for the whole of a program."""
 
+import sys
 from dataclasses import dataclass
 
 from programs.clients import CLIENTS
@@ -10,7 +11,7 @@ CHOICES = {
     # A `Walk` that remembers shows its earlier episodes, and a wide one's observations are compressed.
     "env": ("walk",) * 2
     + ("remembering",) * 2
-    + ("filed", "wide", "cartpole", "cartpole", "helped", "logged", "nested"),
+    + ("filed", "wide", "cartpole", "cartpole", "helped", "logged", "nested", "guest"),
     "farm": ("plain",) * 5 + ("recycling",) * 8 + ("tls", "fleet", "fleet"),
     "workers": (1, 1, 2),
     "envs_per_worker": (1, 2, 3, 8, 8),
@@ -23,7 +24,8 @@ CHOICES = {
 }
 EXPLORED = ("masked", "steered")  # their policies mask, squash and add noise
 CHOICES["env"] += EXPLORED
-FLAGS = {"plain": (), "recycling": ("--recycle-resets", 2), "tls": ("--tls",), "fleet": ()}
+RUNTIME = "--runtime", f"same={sys.executable}"
+FLAGS = {"plain": RUNTIME, "recycling": ("--recycle-resets", 2), "tls": ("--tls",), "fleet": ()}
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class Setting:
     @property
     def copyable(self):
         """A snapshot stays on its box, so those who need one have no other farm to fail over to."""
-        return self.farm != "fleet" and self.env != "helped"
+        has_history = self.env != "guest" or self.on_crash == "replay"
+        return self.farm != "fleet" and self.env != "helped" and has_history
 
     def offers(self, method):
         return hasattr(CLIENTS[self.client], method)
@@ -70,6 +73,8 @@ class Setting:
             and (self.farm == "plain" or self.client != "sb3")  # so that few lanes import torch
             and (self.movable or self.farm in ("plain", "tls"))
             and (not self.journal or (self.on_crash == "replay" and not self.movable))
+            # A guest takes too long to start for a new one every other episode. `renew` moves it too.
+            and (self.env != "guest" or (self.envs <= 2 and not self.quota and self.farm == "plain"))
             and (not self.quota or self.copyable)
             and (self.env not in EXPLORED or self.client == "vector")
         )
