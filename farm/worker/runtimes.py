@@ -206,7 +206,7 @@ def probe(config: Config, environment: dict[str, str], stop: threading.Event, ru
 @functools.cache
 def _source() -> bytes:
     """One line of Python."""
-    folder, names = Path(wire.__file__).parent, ("wire", "simulator", "process")
+    folder, names = Path(wire.__file__).parent, ("wire", "outside", "simulator", "process")
     sources = {f"_farm_guest.{name}": (folder / f"{name}.py").read_text() for name in names}
     return f"exec({_LOAD.format({'_farm_guest': ''} | sources)!a})\n".encode()
 

@@ -98,7 +98,8 @@ def _wrapper(wrapper: WrapperLike) -> WrapperRecipe:
 def _code_of(id: str) -> list[Any]:
     """For "module:ID", the user's env class or factory, or else the imported modules of its package."""
     module, _, name = id.partition(":")
-    if not name or not own_code.own_module(package := module.partition(".")[0]):
+    # A runtime imports the module afresh, and could load no pickle of ours.
+    if not name or "@" in name or not own_code.own_module(package := module.partition(".")[0]):
         return []
     entry = getattr(registry.get(name), "entry_point", None)
     if isinstance(entry, str):

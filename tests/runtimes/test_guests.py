@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import signal
+import socket
 import sys
 
 import gymnasium
@@ -170,6 +171,25 @@ def test_copies_go_by_history_also_of_an_env_that_was_never_seeded(box):
             expected = env.step(PUSH)
             env.restore(snapshot)
             assert_same((twin.step(PUSH), env.step(PUSH)), (expected, expected))
+
+
+def test_no_copy_is_made_that_would_share_a_file_or_a_server_with_its_original(box, tmp_path):
+    make = functools.partial(farm_client.make, "guest_sims:Clerk@same", box.address, on_crash="replay")
+    with make(log=str(tmp_path / "log"), path=str(tmp_path / "count")) as env:
+        env.reset()
+        env.step(PUSH)
+        with pytest.raises(farm_client.CannotSnapshot, match=f"writes to {tmp_path / 'count'}"):
+            env.fork(1)
+        assert env.step(PUSH)[1] == 2
+        env.set_wrapper_attr("farm_replayable", True)
+        env.snapshot().close()
+    with make(log=str(tmp_path / "log")) as env, socket.create_server(("127.0.0.1", 0)) as server:
+        env.reset()
+        with env.fork(1)[0] as twin:
+            assert [one.step(PUSH)[1] for one in (twin, twin, env)] == [1, 2, 1]
+        env.call("order", server.getsockname()[1])
+        with pytest.raises(farm_client.CannotSnapshot, match=r"connects to 127\.0\.0\.1"):
+            env.snapshot()
 
 
 def test_recycling_carries_the_guests_generators_and_ends_the_guest(serve):

@@ -3,8 +3,11 @@
 import collections
 import ctypes
 import os
+import pathlib
 import random
+import socket
 import sys
+import tempfile
 import time
 import types
 import warnings
@@ -90,6 +93,28 @@ class Arm:
 def arm_beside_gym():
     __import__("gym")
     return Arm()
+
+
+class Clerk(Arm):
+    """It counts its steps in a file, and logs them to another."""
+
+    def __init__(self, log, path=None):
+        super().__init__()
+        self.log, self.path = log, path or os.path.join(tempfile.mkdtemp(), "count")
+
+    def reset(self):
+        pathlib.Path(self.path).write_text("0")
+        return super().reset()
+
+    def step(self, action):
+        count = int(pathlib.Path(self.path).read_text()) + 1
+        pathlib.Path(self.path).write_text(str(count))
+        with open(self.log, "a") as log:
+            print(count, file=log)
+        return np.zeros(2), count, False, {}
+
+    def order(self, port):
+        socket.create_connection(("127.0.0.1", port)).close()
 
 
 class Untidy(Arm):

@@ -19,7 +19,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from . import wire
+from . import outside, wire
 
 _LIBRARIES = ("gymnasium", "gym")
 _MAIN_PACKAGES = (*_LIBRARIES, "numpy", "pettingzoo", "mujoco", "mujoco_py", "dm_control", "pybullet")
@@ -98,6 +98,7 @@ class Host:
             if limit is not None:  # an old `make` takes no such argument
                 sys.modules[library].spec(name).max_episode_steps = None if limit == -1 else limit
         refusal = None
+        outside.watch()
         try:
             env = self._awaited(factory(**kwargs))
         except TypeError as error:
@@ -148,6 +149,9 @@ class Host:
 
     def names(self, path: tuple[str, ...]) -> list[str]:
         return dir(self._find(path)) if path else [name for layer in self._layers for name in dir(layer)]
+
+    def places(self) -> tuple[list[str], list[str]]:
+        return outside.places()
 
     def close(self) -> None:
         if self._layers and hasattr(self._layers[0], "close"):

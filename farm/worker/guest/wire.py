@@ -54,6 +54,10 @@ def _pack(value: Any, blob: list[bytes], convert: Callable[[Any], Any]) -> Any:
     kind = type(value)
     if kind in _ITSELF or (kind is float and math.isfinite(value)):
         return value
+    if kind is np.float64 and math.isfinite(value):  # this and the next are only quicker
+        return ["float64", float(value)]
+    if kind is tuple or kind is list:
+        return [kind.__name__, *[_pack(item, blob, convert) for item in value]]
     if kind is dict and all(type(key) is str for key in value):
         return {key: _pack(item, blob, convert) for key, item in value.items()}
     if kind is np.ndarray or isinstance(value, np.generic):
@@ -152,7 +156,7 @@ def _unpack(node: Any, blob: io.BytesIO, revive: Callable[[str, Any], Any]) -> A
             raise ValueError("impossible array")
         array = np.ndarray(shape or (), dtype, blob.read(size)).copy()
         return array[()] if shape is None else array
-    items = [_unpack(item, blob, revive) for item in node[1:]]
+    items = [_unpack(item, blob, revive) if type(item) in (list, dict) else item for item in node[1:]]
     return revive(*items) if node[0] == "described" else _ASSEMBLE[node[0]](*items)
 
 
@@ -197,6 +201,7 @@ _ASSEMBLE: dict[str, Callable[..., Any]] = {
     "bytes_": lambda array: np.bytes_(array.tobytes()),
     "str_": np.str_,
     "float": lambda digits: struct.unpack("<d", bytes.fromhex(digits))[0],
+    "float64": lambda value: np.float64(float(value)),
     "complex": complex,
     "range": _range,
     "deque": lambda maxlen, *items: collections.deque(items, maxlen),

@@ -74,7 +74,7 @@ class Programs:
     def fixed_place(self, *, connected: bool) -> str | None:
         """Where a new env with the same history would act too. `connected`: a socket is open."""
         for name in self._servers:
-            if (connected or name in self._judge.noted) and _is_foreign_server(name):
+            if (connected or name in self._judge.noted) and is_foreign_server(name):
                 return f"connects to {name}"
         return self._fixed_run or next((_describe(*tool) for tool in self._fixed_tools()), None)
 
@@ -97,7 +97,7 @@ class Programs:
 
     def _is_foreign(self, name: str) -> bool:
         if self._servers.get(name) is None:
-            self._servers[name] = _is_foreign_server(name)
+            self._servers[name] = is_foreign_server(name)
         return bool(self._servers[name])
 
 
@@ -160,7 +160,7 @@ def _name_of_server(address: Any) -> str:
     return os.fsdecode(address) if isinstance(address, bytes) else str(address)
 
 
-def _is_foreign_server(name: str) -> bool:
+def is_foreign_server(name: str) -> bool:
     """False if this worker has started it, or if nothing on this box listens there."""
     import psutil  # most workers never need it
 

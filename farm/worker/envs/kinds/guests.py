@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +27,9 @@ from farm.worker.envs.kinds.agent_envs import Unspecified
 from farm.worker.envs.kinds.foreign import ForeignSimulator
 from farm.worker.envs.kinds.interface import Env, NoPicture
 from farm.worker.envs.kinds.old_gym import OldEnv, convert_space
-from farm_client.protocol.errors import CannotSnapshot, NotAllowed, UnknownEnv
+from farm.worker.process import places, programs
+from farm.worker.process.judge import REPLAYABLE
+from farm_client.protocol.errors import CannotCopy, CannotSnapshot, NotAllowed, UnknownEnv
 from farm_client.protocol.values import dumps
 
 _BY_ARGUMENT = ("Farm-v", "GymV21Environment", "GymV22Environment", "GymV26Environment")
@@ -54,6 +57,7 @@ class Factory:
             limit = kwargs.pop("max_episode_steps", None) if module else None
             if self.seed is not None:
                 link.ask("seed_globals", self.seed)
+            link.given = os.fsencode(f"{kwargs} {places.working_folder()}")
             link.facts = link.ask("make", module, name, kwargs)
             if api := {"AECEnv", "ParallelEnv"}.intersection(link.facts["classes"]):
                 return _game_class(api.pop())(link)
@@ -119,6 +123,7 @@ class _Link(runtimes.Guest):
 
     def __init__(self, config: Config, runtime: str) -> None:
         super().__init__(config, runtime, revive)
+        self.given = b""  # the env's arguments and the working folder: it has chosen no name in those
         self.facts: dict[str, Any] = {}
         self.root = Remote(self, ())
         self.on_new_spaces: Callable[[], None] = lambda: None
@@ -328,7 +333,22 @@ class _GuestSimulator(ForeignSimulator):
         self._link.ask("seed_globals", seed)
 
     def check_can_fork(self) -> None:
-        raise CannotSnapshot(f"it runs in the runtime {self._link.runtime}, where it cannot be forked")
+        reason = f"it runs in the runtime {self._link.runtime}, where it cannot be forked"
+        if (act := self._fixed_place()) and getattr(self._link.root, REPLAYABLE, None) is not True:
+            raise CannotCopy(
+                f"{reason}. Nor can a copy be rebuilt from its history, since it {act} and a copy would too. "
+                "The env is unharmed. Keep that state in memory, or in a folder from the tempfile module. "
+                f"If copies cannot disturb each other there, set {REPLAYABLE} = True on the env."
+            )
+        raise CannotSnapshot(reason)
+
+    def _fixed_place(self) -> str | None:
+        (files, servers), given = self._link.ask("places"), self._link.given
+        for path in files:
+            is_unique = any(places.is_unique(name, given) for name in path.split(os.sep)[-2:])
+            if not (is_unique or places.is_of_slot(path, given)):
+                return f"writes to {path}"
+        return next((f"connects to {name}" for name in servers if programs.is_foreign_server(name)), None)
 
     def own_versions(self) -> dict[str, str]:
         return {f"{name} @{self._link.runtime}": one for name, one in self._link.facts["versions"].items()}
