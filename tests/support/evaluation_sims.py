@@ -161,11 +161,11 @@ def play_locally(factory, policy, seed, options=None):
     (seen, _), total, length, success, ended = env.reset(seed=seed, options=options), 0.0, 0, False, False
     while not ended:
         seen, reward, *flags, info = env.step(policy(seen[None])[0])
-        total, length, ended = total + float(reward), length + 1, any(flags)
+        total, length, ended = total + reward, length + 1, any(flags)
         success = success or bool(info.get("success"))
     random.setstate(states[0])
     np.random.set_state(states[1])
-    return total, length, success
+    return float(total), length, success
 
 
 def outcomes(result):
