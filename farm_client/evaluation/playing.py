@@ -48,7 +48,7 @@ _checking = threading.Lock()  # a torch policy's check keeps recent observations
 def run(
     driver: Driver,
     routines: Iterable[Routine[Any]],
-    choose: Callable[[list[Turn]], None],
+    choose: Callable[[list[Turn]], object] = len,
     enough: float = math.inf,
     stopped: Callable[[], bool] = bool,
 ) -> None:
@@ -127,6 +127,10 @@ class Player(Shard):
 
     def tidy(self) -> Routine[Any]:
         return self._ask(Op.EVALUATE, False, False)
+
+    def take_over(self) -> Routine[Any]:
+        """After a restore, or the envs would be refused files and servers as a copy is."""
+        return self._ask(Op.RESUME, False, False, True)
 
     def load_policy(self) -> Routine[None]:
         """So that the copies of a snapshot need not."""

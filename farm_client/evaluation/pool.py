@@ -195,11 +195,8 @@ class Pool:
         return driver
 
     def _play(self, source: _Source, player: Player, stack: contextlib.ExitStack) -> Routine[None]:
-        (queue,), plan, may_be_forked = (
-            player.queues,
-            self._plans[source.task],
-            self._fresh and source.forkable,
-        )
+        (queue,), plan = player.queues, self._plans[source.task]
+        may_be_forked = self._fresh and source.forkable
         try:
             if not queue:
                 return
@@ -238,15 +235,9 @@ class Pool:
                 (saved,) = yield from player.finish(copying.snapshot_call(lease, None))
             except (CannotSnapshot, LimitExceeded):
                 return None
-            own = [saved]
-
-            def free() -> None:
-                if source.snapshots.get(farm) is own[0]:
-                    del source.snapshots[farm]
-                run(copying.free(lease.fleet.listing, copying.ids(own)))
-
-            stack.callback(free)
-            source.snapshots.setdefault(farm, saved)
+            stack.callback(run, copying.free(lease.fleet.listing, copying.ids([saved])))
+            if source.snapshots.setdefault(farm, saved) is saved:
+                stack.callback(source.snapshots.pop, farm)
         return saved if saved.workers else None
 
     def _refill(self, source: _Source, queue: deque[Job]) -> bool:

@@ -67,7 +67,7 @@ def run(
             turns[0].chooser.choose(turns[at : at + batch_size])
 
     envs._drop_pending(())  # steps that nobody has collected are dropped, as by a reset
-    playing.run(driver, [player.prepare(remember=True) for player in players], choose)
+    playing.run(driver, [player.prepare(remember=True) for player in players])
     has_opengl = any(facts.has_opengl for player in players for facts in player.facts.values())
     with (None if has_opengl else _snapshot(envs)) or contextlib.nullcontext() as snapshot:
         parts = snapshot._parts if snapshot else [None] * len(players)
@@ -107,12 +107,14 @@ def _play(player: Player, saved: Saved | None) -> Routine[None]:
         if saved:  # or the new envs would lack what training has taught their wrappers
             with contextlib.suppress(SnapshotLost, FarmFull):
                 yield from player.restore(saved)
+                yield from player.take_over()
 
 
 def _put_back(envs: RemoteVectorEnv, players: list[Player], snapshot: Snapshot | None) -> None:
     try:
-        playing.run(envs._driver, [player.tidy() for player in players], lambda _: None)
+        playing.run(envs._driver, [player.tidy() for player in players])
     finally:
         if snapshot:
             with contextlib.suppress(SnapshotLost, FarmFull):  # it has outside state, or its farm is draining
                 envs.restore(snapshot)
+                playing.run(envs._driver, [player.take_over() for player in players])

@@ -2,17 +2,21 @@
 
 import gc
 import math
+import random
+import tempfile
 import threading
 import tracemalloc
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import imageio_ffmpeg
 import numpy as np
 import pytest
 
+import farm
 import farm_client
-from evaluation_sims import Careless, outcomes, play_locally, rule, zeros
+from evaluation_sims import Careless, Fixed, outcomes, play_locally, rule, zeros
 from farm_client import Policy, Task, evaluate
 from harness import Relay, run_farm, wait_until
 
@@ -120,6 +124,29 @@ def test_an_env_whose_forks_would_share_a_file_is_built_anew(address, tmp_path):
 
     result = evaluate(make, rule, range(4), address, 1)
     assert outcomes(result) == [play_locally(Careless, rule, seed) for seed in range(4)]
+
+
+@slow
+def test_a_farm_in_threads_leaves_the_trainers_generators_alone(box):
+    wanted, state = evaluate("CartPole-v1", zeros, range(3), box.address, 1), random.getstate()
+    with farm.local(2, isolation="thread") as local:
+        assert outcomes(evaluate("CartPole-v1", zeros, range(3), local.address)) == outcomes(wanted)
+    assert random.getstate() == state
+
+
+@slow
+def test_each_episode_has_a_fresh_temporary_folder(address):
+    class Scratching(Fixed):
+        def __init__(self):
+            super().__init__()
+            self.folder = Path(tempfile.mkdtemp())
+
+        def reset(self, *, seed=None, options=None):
+            (self.folder / str(seed)).touch()
+            self.total = len([*self.folder.iterdir()])
+            return super().reset()
+
+    assert evaluate(Scratching, zeros, range(5), address, 2).returns.tolist() == [1] * 5
 
 
 @slow

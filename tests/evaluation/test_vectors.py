@@ -1,6 +1,7 @@
 """`evaluate` on the user's own vector env."""
 
 import math
+import subprocess
 from functools import partial
 
 import gymnasium
@@ -109,6 +110,20 @@ def test_the_training_vector_scores_the_same_twice_and_stays_as_it_was(serve_ses
         assert_same(envs.reset(), twin.reset())
         assert_same(envs.step(actions), twin.step(actions))
         wait_until(lambda: not box.processes("snapshots"))
+
+
+@slow
+def test_an_evaluated_vector_may_still_start_programs_as_its_forks_may_not(address):
+    def run_program(env):
+        return subprocess.run(["true"], cwd="/").returncode
+
+    with farm_client.make_vec(Fixed, 1, address) as envs:
+        evaluate(envs, zeros, range(2))
+        with envs.fork()[0] as twin:
+            evaluate(twin, zeros, range(2))
+            with pytest.raises(farm_client.CannotSnapshot):
+                twin.apply(run_program)
+        assert envs.apply(run_program) == (0,)
 
 
 @both

@@ -339,12 +339,12 @@ def test_evaluate_shows_a_progress_bar_on_a_terminal_alone(address):
     script = """
 import farm_client, numpy, sims
 with farm_client.make_vec(sims.Walk, 1, length=10, pause=0.1) as envs:
-    farm_client.evaluate(envs, lambda seen: numpy.zeros(1, int), range(3))
+    farm_client.evaluate(envs, lambda seen: numpy.zeros(1, int), range(3), success=lambda info: True)
 """
     environment, (terminal, stderr) = clean_environment(FARM_ADDRESS=address), pty.openpty()
     with subprocess.Popen([sys.executable, "-c", script], env=environment, stderr=subprocess.PIPE) as piped:
         subprocess.run([sys.executable, "-c", script], env=environment, stderr=stderr, check=True)
         assert piped.communicate()[1] == b""
-    assert re.search(rb"Evaluating \[#+\] 3/3", os.read(terminal, 1 << 16))
+    assert re.search(rb"Evaluating \[#+\] 3/3, 100% success", os.read(terminal, 1 << 16))
     os.close(terminal)
     os.close(stderr)

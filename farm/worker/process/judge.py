@@ -56,6 +56,7 @@ class Judge:
         self.noted: dict[str, str] = {}  # by path or server: what the env does there
         self.own: dict[str, bool] = {}  # paths that no other env would choose, and whether tempfile did
         self.inherited: dict[str, bool] = {}  # those of a fork's original
+        self._original: tuple[Role, dict[str, bool], dict[str, bool]] | None = None
         self._new: set[str] = set()  # those of our own that are in no snapshot
         self.snapshots = self._outdated_after = 0
         self.settled.clear()
@@ -74,7 +75,14 @@ class Judge:
     def become_rebuilt(self) -> None:
         self.role = Role.REBUILT
 
+    def take_over(self) -> None:
+        """A fork's original is gone, and no other copy of it will be made."""
+        if self._original:
+            (self.role, self.own, self.inherited), self._original = self._original, None
+            self.settled.clear()
+
     def become(self, role: Role) -> None:
+        self._original = self.role, self.own, self.inherited
         self.role, self.inherited, self.own = role, self.inherited | self.own, {}
         self.settled.clear()
 

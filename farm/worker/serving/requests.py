@@ -102,13 +102,15 @@ def _keep_snapshots(built: BuiltEnvs, ids: list[str]) -> list[Any]:
     return []
 
 
-def _resume(built: BuiltEnvs, describe: bool, snapshot: bool) -> list[Any]:
+def _resume(built: BuiltEnvs, describe: bool, snapshot: bool, takes_over: bool = False) -> list[Any]:
     """The first request to a copy. Gives the description now, and the spaces as built if they differ.
 
     With `snapshot` it takes one at once, for a replay to start from.
     """
     group = _group_of(built)
     built.check_allowed()
+    if takes_over:
+        built.snapshots.watch.judge.take_over()
     if snapshot and built.schedule:
         built.snapshots.take_for_replay(group)
     if not describe:
