@@ -33,19 +33,19 @@ def forms(space: Space[Any]) -> Any:
     return form(space)
 
 
-def array_tree(forms: Any, batch: Any, count: int | None = None) -> Any:
+def array_tree(forms: Any, batch: Any, leaves: list[Any]) -> Any:
     """`batch` in the containers that `stack` gives, or None unless it has an array for each of the `forms`.
 
-    With `count`, each array must have so many rows of its form's shape.
+    Those arrays are added to `leaves`.
     """
-    if type(forms) is tuple:
-        fits = type(batch) is np.ndarray and (count is None or batch.shape == (count, *forms[1]))
-        return batch if fits else None
+    if type(forms) is tuple and type(batch) is np.ndarray:
+        leaves.append(batch)
+        return batch
     if type(forms) is dict and isinstance(batch, dict):
-        tree: Any = {key: array_tree(member, batch.get(key), count) for key, member in forms.items()}
+        tree: Any = {key: array_tree(member, batch.get(key), leaves) for key, member in forms.items()}
         return None if type(None) in map(type, tree.values()) else tree
     if type(forms) is list and type(batch) in (tuple, list) and len(batch) == len(forms):
-        tree = tuple([array_tree(*pair, count) for pair in zip(forms, batch, strict=True)])
+        tree = tuple([array_tree(*pair, leaves) for pair in zip(forms, batch, strict=True)])
         return None if type(None) in map(type, tree) else tree
     return None
 

@@ -7,9 +7,10 @@ each leaf lies, and a step parses nothing.
 
 import functools
 import math
+import operator
 import struct
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -37,11 +38,10 @@ LETTERS: dict[type, str] = {
 
 _NAMES = {kind: np.dtype(kind).str if issubclass(kind, np.generic) else kind.__name__ for kind in LETTERS}
 _NUMBERS = {name: kind for kind, name in _NAMES.items()}
-_PACKED_EXACTLY = frozenset(LETTERS) - {np.float32}  # which `struct` widens, and that may alter a NaN
+_NUMBER_TYPES = frozenset(LETTERS)
 _CODES = {"C": (np.ndarray, "C"), "F": (np.ndarray, "F"), "P": (Plain, "C"), "B": (Boxed, "C")}
-_SEQUENCES: dict[type, int] = {tuple: TUPLE, list: LIST}
-_MAPPINGS: dict[type, int] = {dict: DICT, OrderedDict: ORDERED_DICT}
-_CONTAINERS = {tag: kind for kind, tag in (_SEQUENCES | _MAPPINGS).items()}
+_TAGS: dict[type, int] = {tuple: TUPLE, list: LIST, dict: DICT, OrderedDict: ORDERED_DICT}
+_CONTAINERS = {tag: kind for kind, tag in _TAGS.items()}
 _MOST_NODES, _DEEPEST, _MOST_AXES = 512, 16, 32
 _CACHED = 256
 _ndarray = np.ndarray
@@ -58,8 +58,6 @@ class Pieces(NamedTuple):
 class Layout:
     """Where the leaves lie in a blob, and how they make up the value."""
 
-    __slots__ = ("_casts", "_numbers_at", "_unpack", "arrays", "containers", "numbers", "pack", "size")
-
     def __init__(self, root: Any) -> None:
         self.arrays: list[tuple[Any, ...]] = []  # each one's class, shape, dtype, offset and order
         self.numbers: list[type] = []
@@ -71,9 +69,11 @@ class Layout:
         starts = 0, 1, 1 + len(self.arrays), 1 + len(self.arrays) + len(self.numbers)
         # Children first: each one's class, its keys if it has any, and the places of its items in `build`.
         self.containers = [(kind, keys, [starts[g] + at for g, at in items]) for kind, keys, items in found]
+        self._makers = [(kind, keys, _picker(places)) for kind, keys, places in self.containers]
         packer = struct.Struct("<" + "".join(LETTERS[kind] for kind in self.numbers))
         self.pack, self._unpack, self._numbers_at = packer.pack, packer.unpack_from, self.size
         self.size += packer.size
+        self.narrow = [at for at, kind in enumerate(self.numbers) if kind is np.float32]
         self._casts = [
             (at, kind) for at, kind in enumerate(self.numbers, starts[2]) if issubclass(kind, np.generic)
         ]
@@ -98,7 +98,7 @@ class Layout:
             self.size += dtype.itemsize * math.prod(shape)
             return 1, len(self.arrays) - 1
         keys = None
-        if _CONTAINERS[tag] in _MAPPINGS:
+        if tag in (DICT, ORDERED_DICT):
             keys, items = items[::2], items[1::2]
             if not {*map(type, keys)} <= {str, int} or len({*keys}) != len(items) or len(keys) != len(items):
                 raise ValueError("no keys")
@@ -112,22 +112,28 @@ class Layout:
         for kind, shape, dtype, offset, order in self.arrays:
             array = kind(shape, dtype, blob, offset, None, order)
             nodes.append(array.copy() if copy else array)
-        nodes += self._unpack(blob, self._numbers_at)
-        for at, kind in self._casts:
-            nodes[at] = kind(nodes[at])
-        return self.build(nodes)
+        if self.numbers:
+            nodes += self._unpack(blob, self._numbers_at)
+            for at, kind in self._casts:
+                nodes[at] = kind(nodes[at])
+        return self.build(nodes) if self._makers else nodes[1]
 
     def build(self, nodes: list[Any]) -> Any:
         """`nodes` has None, the arrays and the numbers. The containers are added to it."""
-        node_at = nodes.__getitem__
-        for kind, keys, places in self.containers:
-            items = map(node_at, places)
-            nodes.append(kind(zip(keys, items) if keys else items))  # noqa: B905 (a keyword is slow here)
+        for kind, keys, pick in self._makers:
+            nodes.append(kind(zip(keys, pick(nodes)) if keys else pick(nodes)))  # noqa: B905 (it is slower)
         return nodes[-1]
 
     def outline(self) -> Any:
         """The value, with each leaf's number in its place: the arrays count from 0, and then the numbers."""
         return self.build([None, *range(len(self.arrays) + len(self.numbers))])
+
+
+def _picker(places: list[int]) -> Callable[[Any], Any]:
+    """Gives a sequence for one place or none too."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 @functools.lru_cache(_CACHED)
@@ -171,14 +177,18 @@ def _node(tokens: Iterator[Token]) -> Any:
 
 def encode(value: Any) -> Pieces | None:
     """None unless it has a flat form. Large arrays are not copied, and must stay as they are."""
-    tokens: list[Token] = []
+    is_step = type(value) is tuple and len(value) == 5  # whose items then take a call less
+    items, tokens = (value, [(TUPLE, 5)]) if is_step else ((value,), [])
     arrays: list[Array] = []
     numbers: list[Any] = []
-    if not (take_apart((value,), tokens, arrays, numbers) and (written := write_layout(*tokens))):
+    if not (_take_apart(items, tokens, arrays, numbers) and (written := write_layout(*tokens))):
         return None
     tree, layout = written
     pieces = [*map(_ndarray.tobytes if layout.size <= SMALL_BYTES else bytes_of, arrays)]
     if numbers:
+        for at in layout.narrow:
+            if math.isnan(numbers[at]):  # `struct` widens it, which may alter a NaN
+                return None
         try:
             pieces.append(layout.pack(*numbers))
         except struct.error:  # a big int
@@ -186,31 +196,35 @@ def encode(value: Any) -> Pieces | None:
     return _new(Pieces, (tree, pieces))  # type: ignore[no-any-return]
 
 
-def take_apart(
+def _take_apart(
     items: Iterable[Any], tokens: list[Token], arrays: list[Array], numbers: list[Any], depth: int = 0
 ) -> bool:
     """Adds to the three lists. False if there is more to the items than arrays and numbers."""
     for item in items:
-        kind = type(item)
-        if kind in _PACKED_EXACTLY or (kind is np.float32 and item == item):
+        if (kind := type(item)) in LETTERS:
             tokens.append(kind)
             numbers.append(item)
         elif kind is _ndarray:
-            by_column = item.flags.fnc  # as some simulators have them; it is slow to undo
+            by_column = item.ndim > 1 and item.flags.fnc  # as some simulators have them; slow to undo
             tokens.append((ARRAY, item.dtype, item.shape, "F" if by_column else "C"))
             arrays.append(item.T if by_column else item)
         elif item is None:
             tokens.append(None)
-        else:
-            tag = _MAPPINGS.get(kind) or _SEQUENCES.get(kind)
-            if tag is None or depth > _DEEPEST or len(tokens) + len(item) > _MOST_NODES:
+        elif kind not in _TAGS or depth > _DEEPEST or len(tokens) + len(item) > _MOST_NODES:
+            return False
+        elif kind is tuple or kind is list:
+            tokens.append((_TAGS[kind], len(item)))
+            if not _take_apart(item, tokens, arrays, numbers, depth + 1):
                 return False
-            if kind in _SEQUENCES:
-                tokens.append((tag, len(item)))
-            else:  # equal keys may differ in type
-                tokens.append((tag, *item, *map(type, item)))
-                item = item.values()
-            if item and not take_apart(item, tokens, arrays, numbers, depth + 1):
+        elif not item:
+            tokens.append((_TAGS[kind],))
+        else:
+            tokens.append((_TAGS[kind], *item, *map(type, item)))  # equal keys may differ in type
+            kinds = [*map(type, members := item.values())]
+            if {*kinds} <= _NUMBER_TYPES:  # as in most infos
+                tokens += kinds
+                numbers += members
+            elif not _take_apart(members, tokens, arrays, numbers, depth + 1):
                 return False
     return True
 

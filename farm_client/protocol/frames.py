@@ -45,12 +45,13 @@ class FrameWriter:
             if (size := len(blob)) < WORTH_TRYING:
                 return _pack(op, False, number, len(tree), size, size) + tree + blob  # type: ignore[operator]
             blob = [blob]
-        pieces = blob
-        size = sent_size = sum(map(len, pieces))
-        if compressed := size >= WORTH_TRYING and self._compressor.should_try():
-            pieces = [self._compressor.compress(pieces, size)]
-            sent_size = len(pieces[0])
-        pieces = [_pack(op, compressed, number, len(tree), sent_size, size) + tree, *pieces]
+        elif (size := sum(map(len, blob))) < WORTH_TRYING:
+            return _pack(op, False, number, len(tree), size, size) + tree + b"".join(blob)
+        sent_size = size
+        if compressed := self._compressor.should_try():
+            blob = [self._compressor.compress(blob, size)]
+            sent_size = len(blob[0])
+        pieces = [_pack(op, compressed, number, len(tree), sent_size, size) + tree, *blob]
         return b"".join(pieces) if sent_size < self._joins_below else pieces
 
 

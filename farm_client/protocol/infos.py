@@ -6,6 +6,7 @@ So `merge` gives the same result however the envs were spread over workers.
 """
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +26,7 @@ class Boxed(np.ndarray[Any, Any]):
 
 
 _ARRAYS = frozenset({np.ndarray, Plain})
-_BOOL = np.dtype(np.bool_)
+_all_true = functools.lru_cache(16)(functools.partial(np.ones, dtype=np.bool_))
 
 
 def tabulate(infos: Sequence[dict[Any, Any]]) -> list[Table]:
@@ -104,7 +105,7 @@ def merge(tables: list[Table], count: int, fresh: bool = False) -> dict[Any, Any
     """
     info: dict[Any, Any] = {}
     if len(tables) == 1 and type(rows := tables[0][0]) is slice and rows == slice(0, count):
-        everyone = bytearray(b"\1" * count)  # the usual case: all envs gave the same keys
+        everyone = _all_true(count)  # the usual case: all envs gave the same keys
         for key, column in tables[0][1].items():
             if type(column) in _ARRAYS and len(column) == count:
                 info[key] = np.asarray(column) if fresh else np.array(column)
@@ -112,7 +113,7 @@ def merge(tables: list[Table], count: int, fresh: bool = False) -> dict[Any, Any
                 info[key] = merge([(rows, column)], count, fresh)
             else:
                 info[key] = _merge_column(key, [(rows, column)], count)
-            info[f"_{key}"] = np.ndarray(count, _BOOL, everyone.copy())
+            info[f"_{key}"] = everyone.copy()
         return info
     pieces: dict[Any, list[tuple[Any, Any]]] = {}
     for rows, columns in tables:

@@ -1,7 +1,6 @@
 """Actions and replies, in the flat form wherever they have one."""
 
 import functools
-import itertools
 import struct
 from typing import Any, NamedTuple
 
@@ -17,7 +16,6 @@ from farm_client.protocol.values import Message, Outgoing, decode, encode, lend
 Reply = tuple[list[Any], Notes | None]
 
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
-_MESSAGES = itertools.repeat(Message)
 
 
 class Flat(NamedTuple):
@@ -33,6 +31,8 @@ def encode_action(action: Any, name: str = "action") -> Message:
     kind = type(action)
     if kind is int or kind is np.int64:
         return _encode_int(action)
+    if kind is np.ndarray and (written := flat.write_layout((ARRAY, action.dtype, action.shape, "C"))):
+        return _new(Message, (written[0], action.tobytes()))  # type: ignore[no-any-return]
     if pieces := flat.encode(action):
         return _new(Message, (pieces[0], b"".join(pieces[1])))  # type: ignore[no-any-return]
     return encode(action, name)
@@ -40,8 +40,9 @@ def encode_action(action: Any, name: str = "action") -> Message:
 
 def decode_action(message: Message) -> Any:
     tree, blob = message
-    action = _decode_int(tree) if not blob and len(tree) < 8 else None
-    return decode(message) if action is None else action
+    if blob or len(tree) >= 8 or (action := _decode_int(tree)) is None:
+        return decode(message)
+    return action
 
 
 _encode_int = functools.lru_cache(1024, typed=True)(encode)
@@ -56,37 +57,6 @@ def _decode_int(tree: bytes) -> int | np.int64 | None:
 def encode_actions(actions: Any, indices: Any = None) -> Message:
     """For the envs at `indices` in their worker, or for all."""
     return encode_action((actions, indices), "actions")
-
-
-def encode_shares(actions: Any, sizes: tuple[int, ...]) -> list[Message] | None:
-    """`encode_actions` for each worker's rows, all at once. `actions` is an `array_tree` for all envs."""
-    tokens: list[flat.Token] = []
-    arrays: list[Any] = []
-    if not (flat.take_apart([(actions, None)], tokens, arrays, []) and (plan := _shares(sizes, *tokens))):
-        return None
-    trees, cuts = plan
-    columns = []
-    for array, (by_column, spans) in zip(arrays, cuts, strict=True):
-        columns.append(map(array.tobytes("F" if by_column else "C").__getitem__, spans))
-    blobs = columns[0] if len(columns) == 1 else map(b"".join, zip(*columns, strict=True))
-    return [*map(_new, _MESSAGES, zip(trees, blobs, strict=True))]
-
-
-@functools.lru_cache(16)
-def _shares(sizes: tuple[int, ...], *tokens: flat.Token) -> tuple[list[bytes], list[Any]] | None:
-    """Each worker's tree. For each array, whether it was transposed, and each worker's span of its bytes."""
-    whole = flat.write_layout(*tokens)
-    if not whole or not whole[1].arrays:
-        return None
-    trees, edges = {}, [*itertools.pairwise(itertools.accumulate(sizes, initial=0))]
-    for size in set(sizes):
-        own = [(*t[:2], (size, *t[2][1:]), "C") if type(t) is tuple and t[0] == ARRAY else t for t in tokens]
-        trees[size] = (flat.write_layout(*own) or whole)[0]  # no longer than the whole's, so never refused
-    cuts = []
-    for _, shape, dtype, _, order in whole[1].arrays:
-        row = dtype.itemsize * int(np.prod(shape[1:]))
-        cuts.append((order == "F", [slice(row * start, row * stop) for start, stop in edges]))
-    return [trees[size] for size in sizes], cuts
 
 
 def stored_request(op: int, tree: bytes, blob: bytes) -> Message:

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from operator import getitem, itemgetter
+import struct
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,10 @@ Columns = tuple[Any, Array | None, Array, Array, list[Table]]
 Batch = Columns | Flat
 Steps = tuple[Any, Array, Array, Array, Any]  # as a vector env returns them
 
-_MOST_RUNS = 64
+_MOST_RUNS, _SMALL_BYTES = 64, 4096
 _call: Any = type.__call__  # builds an instance of the class that is its first argument
 _ZEROS, _NONES = itertools.repeat(0), itertools.repeat(None)
-_concatenated, _first, _last = bytearray().join, itemgetter(0), itemgetter(-1)
+_concatenated, _first = bytearray().join, itemgetter(0)
 
 
 def columns_of(batch: Batch) -> Columns:
@@ -49,8 +50,9 @@ class Joiner:
         """The pieces' `count` rows, in turn or in `order`. The result shares no memory with them."""
         alike = self._flat and {*map(type, pieces)} == {Flat}
         if plan := alike and _plan(count, *map(_first, pieces)):
-            build, spans, groups, kinds, shapes, dtypes, orders = plan
-            runs = [*map(getitem, itertools.cycle(map(_last, pieces)), spans)]
+            build, splitters, groups, kinds, shapes, dtypes, orders = plan
+            each = [split(piece[2]) for split, piece in zip(splitters, pieces)]  # noqa: B905 (it is slower)
+            runs = [*itertools.chain(*zip(*each))]  # noqa: B905
             joined = map(_concatenated, map(runs.__getitem__, groups))
             arrays = map(_call, kinds, shapes, dtypes, joined, _ZEROS, _NONES, orders)
             observations, _, rewards, flags, tables = build([None, *arrays])
@@ -103,7 +105,7 @@ def _plan(count: int, *layouts: Layout) -> tuple[Any, ...] | None:
     Between two steps the simulators push numpy out of the caches, so each call to it is dear. With this,
     an array takes one call, however many workers there are.
     """
-    first, spans, arrays = layouts[0], list[slice](), []
+    first, arrays, run_bytes = layouts[0], [], list[list[int]]()
     if any(layout.containers != first.containers for layout in layouts):
         return None
     _, _, rewards, flags, _ = first.outline()
@@ -118,8 +120,16 @@ def _plan(count: int, *layouts: Layout) -> tuple[Any, ...] | None:
         runs = math.prod(after if order == "F" else before)
         if [(*own[:3], own[4]) for own in each] != wanted or runs > _MOST_RUNS:
             return None
-        lengths = [(at, dtype.itemsize * math.prod(own) // runs) for _, own, _, at, _ in each]
-        group = slice(len(spans), len(spans) + runs * len(layouts))
-        spans += [slice(at + run * n, at + (run + 1) * n) for run in range(runs) for at, n in lengths]
+        start = len(run_bytes) * len(layouts)
+        run_bytes += [[dtype.itemsize * math.prod(own[1]) // runs for own in each]] * runs
+        group = slice(start, start + runs * len(layouts))
         arrays.append((group, kind, (*before, count, *after), dtype, order))
-    return first.build, spans, *zip(*arrays, strict=True)
+    return first.build, [*map(_splitter, *run_bytes)], *zip(*arrays, strict=True)
+
+
+def _splitter(*lengths: int) -> Callable[[Any], tuple[Any, ...]]:
+    """Cuts a blob into runs of these lengths: copies if it is small, which is quicker, and else views."""
+    if sum(lengths) <= _SMALL_BYTES:
+        return struct.Struct("".join(f"{length}s" for length in lengths)).unpack_from
+    edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return itemgetter(*itertools.starmap(slice, edges))

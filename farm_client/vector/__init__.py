@@ -32,12 +32,10 @@ from farm_client.core.options import (
 from farm_client.farms import fetching, output
 from farm_client.farms.address import Addresses
 from farm_client.policy import Policy, check_rollout
-from farm_client.protocol import batches
 from farm_client.protocol.compression import Compress
 from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Op
-from farm_client.protocol.replies import encode_actions, encode_shares
 from farm_client.protocol.transitions import Joiner, Steps
 from farm_client.rollout import Rollout
 from farm_client.snapshot import Copyable, generators_of, set_generators
@@ -47,10 +45,11 @@ from farm_client.vector import packing
 from farm_client.vector.first_ready import FirstReady
 from farm_client.vector.rollouts import Packed, PendingRollout, Rollouts
 from farm_client.vector.selection import Selection as Selection
-from farm_client.vector.shard import Shard
+from farm_client.vector.shard import ActionSplitter, Shard
 
 Seed = int | Sequence[int | None] | None
 ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
+_assign = object.__setattr__  # for each step, since our own is Python code
 _STEPS = itertools.repeat(Op.STEP_BATCH)
 
 
@@ -89,8 +88,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         self._driver, self._shards = driver, shards
         # The other workers run a call that one cannot, so it must catch up.
         self._persistent = len(shards) > 1
-        self._action_forms = batches.forms(self.single_action_space)
-        self._sizes = tuple(len(shard.ids) for shard in shards)
+        self._splitter = ActionSplitter(self.single_action_space, shards)
         self._ids = np.arange(self.num_envs)
         self._spec: EnvSpec | None = None
         self._stepping: list[Call] = []  # of the lockstep step whose result has not been returned
@@ -394,20 +392,16 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
             self._check_none_pending("the next step")
         if self._first_ready.out and not self.closed:
             raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
-        arrays = batches.array_tree(self._action_forms, actions, self.num_envs)
-        if arrays is None or not (messages := encode_shares(arrays, self._sizes)):
-            space = self.single_action_space
-            actions = batches.checked(space, actions, self.num_envs)
-            messages = [encode_actions(batches.take(space, actions, shard.span)) for shard in self._shards]
+        messages = self._splitter.encode(actions)
         calls = [*map(Call, self._driver.leases, _STEPS, messages, itertools.repeat(self._persistent))]
-        self._stepping = calls
+        _assign(self, "_stepping", calls)
         self._driver.submit(calls)
         return calls
 
     def _finish_step(self, calls: list[Call], list_infos: bool) -> Steps:
         steps = self._gather(calls, list_infos, "step")
         try:
-            self._stepping = []
+            _assign(self, "_stepping", [])
             return steps
         except BaseException:  # Ctrl-C: step_wait still has the result
             self._stepping = calls

@@ -4,7 +4,6 @@ import asyncio
 import copy
 import os
 import signal
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -13,13 +12,15 @@ from gymnasium.wrappers import TransformObservation
 
 import farm_client
 import farm_client.aio
-from farm_client.protocol import batches, values
+from farm_client.core import stream
+from farm_client.protocol import batches, flat
+from farm_client.protocol.frames import FrameReader
+from farm_client.protocol.transitions import columns_of
 from harness import assert_same, play_alike, sync
 from robots import Robot, first_of_each
 from sims import fresh
 
 SIDE = 300  # of a camera that is large
-CAMERA_BYTES = SIDE * SIDE * 3
 
 
 def arrays_in(value):
@@ -42,6 +43,27 @@ def assert_own_memory(result):
         assert memory_of(array) <= array.nbytes * (2 if array.dtype == bool else 1)  # the flags are a pair
 
 
+def spy_on(monkeypatch, owner, name):
+    """Gives a list that gets each call's arguments and result."""
+    calls, function = [], getattr(owner, name)
+
+    def spy(*args):
+        calls.append((*args, result := function(*args)))
+        return result
+
+    monkeypatch.setattr(owner, name, spy)
+    return calls
+
+
+def assert_steps_are_flat(monkeypatch, remote, local):
+    replies = spy_on(monkeypatch, stream, "decode_reply")
+    for _ in range(4):
+        action = local.action_space.sample()
+        assert_same(step := remote.step(action), local.step(action))
+        assert_own_memory(step)
+    assert any(message.tree.startswith(flat.MARK) for message, _ in replies)  # one may tell of a snapshot
+
+
 @pytest.mark.parametrize("on_crash", ["raise", "replay"])
 @pytest.mark.parametrize("side", [2, SIDE])
 def test_one_envs_trees_are_exact_and_not_parsed(reusing_box, monkeypatch, side, on_crash):
@@ -51,11 +73,7 @@ def test_one_envs_trees_are_exact_and_not_parsed(reusing_box, monkeypatch, side,
         if on_crash == "replay":
             os.kill(env.call("pid"), signal.SIGKILL)
         assert_same(env.reset(), local.reset())
-        with monkeypatch.context() as patch:
-            patch.delattr(values, "_Reader")
-            action = local.action_space.sample()
-            assert_same(step := env.step(action), local.step(action))
-        assert_own_memory(step)
+        assert_steps_are_flat(monkeypatch, env, local)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -77,10 +95,7 @@ def test_a_vectors_trees_are_exact_through_a_crash(make_vec, side, text, mode):
 def test_a_vectors_trees_are_not_parsed(make_vec, monkeypatch):
     envs, local = make_vec(fresh(Robot), 3, envs_per_worker=2), sync(Robot, 3)
     play_alike(envs, local, 1)
-    with monkeypatch.context() as patch:
-        patch.delattr(values, "_Reader")
-        actions = local.action_space.sample()
-        assert_same(envs.step(actions), local.step(actions))
+    assert_steps_are_flat(monkeypatch, envs, local)
 
 
 def test_first_ready_rows_of_trees_are_exact(make_vec):
@@ -114,23 +129,19 @@ def test_a_rollout_of_trees_is_exact(make_vec):
     assert_own_memory([rollout.observations, rollout.actions, rollout.next_observations])
 
 
-def peak_bytes(work):
-    work()
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize("way", ["step", "text in the info", "rollout"])
-def test_a_vectors_cameras_are_in_their_frames_and_in_the_result_only(make_vec, way):
-    envs = make_vec(fresh(Robot, side=SIDE, text=way != "step"), 4, envs_per_worker=2, compress=False)
+def test_a_vectors_cameras_stay_where_they_were_received_until_they_are_joined(make_vec, monkeypatch, way):
+    envs = make_vec(fresh(Robot, side=SIDE, text=way != "step"), 2, envs_per_worker=2, compress=False)
     envs.reset(seed=0)
-    rollout = partial(envs.rollout, farm_client.Policy(first_of_each), 2)
-    work = rollout if way == "rollout" else partial(envs.step, envs.action_space.sample())
-    assert peak_bytes(work) < 2.2 * 4 * (3 if way == "rollout" else 1) * CAMERA_BYTES
+    replies, rooms = spy_on(monkeypatch, stream, "decode_reply"), spy_on(monkeypatch, FrameReader, "filled")
+    if way == "rollout":
+        envs.rollout(farm_client.Policy(first_of_each), 2)
+    else:
+        envs.step(envs.action_space.sample())
+    message, ((result, *_), _) = max(replies, key=lambda pair: len(pair[0].blob))
+    seen = result["choices"][0]["observations"] if way == "rollout" else columns_of(result)[0]
+    assert np.shares_memory(seen["camera"], np.asarray(message.blob))
+    assert sum(count for _, count, _ in rooms) > 0.99 * len(message.blob)
 
 
 def test_large_trees_are_exact_under_tls_and_asyncio(serve):

@@ -4,6 +4,7 @@ import collections
 import enum
 import io
 import threading
+import types
 
 import gymnasium
 import numpy as np
@@ -23,12 +24,11 @@ from farm_client.protocol.replies import (
     decode_action,
     decode_reply,
     encode_action,
-    encode_actions,
     encode_reply,
-    encode_shares,
 )
 from farm_client.protocol.transitions import Joiner, columns_of
 from farm_client.protocol.values import Message, decode, dumps, encode, loads
+from farm_client.vector.shard import ActionSplitter, Shard
 from harness import assert_same
 
 dtypes = arrays.scalar_dtypes() | arrays.byte_string_dtypes() | arrays.unicode_string_dtypes()
@@ -231,19 +231,32 @@ NESTED = spaces.Dict(
 )
 
 
-@pytest.mark.parametrize("order", "CF")
+def splitter_for(space, *sizes):
+    firsts = np.cumsum([0, *sizes]).tolist()
+    shards = [
+        Shard(types.SimpleNamespace(first=first), size) for first, size in zip(firsts, sizes, strict=False)
+    ]
+    return ActionSplitter(space, shards), [shard.span for shard in shards]
+
+
+@pytest.mark.parametrize("sizes", [(5,), (2, 2, 1)])
 @pytest.mark.parametrize("space", [NESTED, NESTED["z"]], ids=["nested", "box"])
-def test_the_workers_shares_of_actions_are_their_rows(space, order):
-    actions = batches.stack(space, [space.sample() for _ in range(5)])
-    actions = actions | {"z": actions["z"].copy(order)} if space is NESTED else actions.copy(order)
-    shares = encode_shares(batches.array_tree(batches.forms(space), actions, 5), (2, 2, 1))
-    for share, span in zip(shares, [slice(2), slice(2, 4), slice(4, 5)], strict=True):
-        own = batches.take(space, actions, span)
-        assert_same([decode(share), decode(encode_actions(own))], [(own, None)] * 2)
+def test_the_workers_shares_of_actions_are_their_rows(space, sizes):
+    splitter, spans = splitter_for(space, *sizes)
+    for order, dtype in zip("FFCCFCCC", ["f4"] * 5 + ["f8", "f8", "O"], strict=True):
+        actions = batches.stack(space, [space.sample() for _ in range(5)])
+        box = (actions["z"] if space is NESTED else actions).astype(dtype, order)
+        actions = actions | {"z": box} if space is NESTED else box
+        for share, span in zip(splitter.encode(actions), spans, strict=True):
+            assert_same(decode(share), (batches.take(space, actions, span), None))
 
 
-def test_a_list_of_rows_is_not_taken_for_a_tree_of_columns():
-    assert batches.array_tree(batches.forms(spaces.Box(0, 1, (2,))), [np.zeros(2), np.ones(2)], 2) is None
+def test_alike_actions_do_not_let_other_ones_pass():
+    splitter, _ = splitter_for(spaces.Box(0, 1, (2,)), 1, 1)
+    splitter.encode(np.eye(2))
+    assert_same(decode(splitter.encode([*np.eye(2)])[1]), ((np.array([0.0, 1.0]),), None))
+    with pytest.raises(ValueError, match="must have the shape"):
+        splitter.encode(np.ones((4, 1)))
 
 
 @given(

@@ -20,7 +20,6 @@ from farm_client.protocol.kinds import ARRAY, DICT, LIST, TUPLE
 _CODES = {bool: "P", int: "P", float: "P", np.bool_: "B"}  # for a column of these in the infos
 _MISFITS = (struct.error, OverflowError, AttributeError, LookupError, TypeError, ValueError, RecursionError)
 _form_of = operator.attrgetter("__class__", "dtype", "shape")
-_values_of = operator.methodcaller("values")
 _new: Any = tuple.__new__  # skips a named tuple's constructor, which is Python code
 
 
@@ -85,9 +84,8 @@ class BatchWriter:
         if not keys or "final_obs" in keys or [*chain(*infos)] != keys * len(infos):
             return False
         tokens.append((DICT, *keys, *map(type, keys)))
-        for values in zip(*map(_values_of, infos), strict=True):
-            kind, *others = {*map(type, values)}
-            if others:
+        for values in zip(*[info.values() for info in infos], strict=True):
+            if operator.countOf(map(type, values), kind := type(values[0])) != len(values):
                 return False
             if number := self._numbers.get(kind):
                 if kind is np.float32 and any(map(math.isnan, values)):  # widening it may alter a NaN
@@ -107,7 +105,7 @@ class BatchWriter:
     def from_batch(self, batch: tuple[Any, ...]) -> Any:
         """Its `Pieces` if it is all arrays. Else the batch, with those of its observations if they are."""
         given, indices, rewards, _, tables = batch
-        if (observations := batches.array_tree(self._forms, given)) is None:
+        if (observations := batches.array_tree(self._forms, given, [])) is None:
             return batch
         arrays = indices is None and type(rewards) is np.ndarray
         whole = arrays and all(rows is None and _are_arrays(columns) for rows, columns in tables)
