@@ -262,9 +262,7 @@ def test_a_replay_takes_no_snapshot_of_such_an_env_and_is_exact_if_it_clears_its
             pytest.param(*one, marks=slow)
             for one in [
                 ("InShell", {"how": "named"}),
-                ("InShell", {"how": "held"}),
                 ("AtServer", {}),
-                ("StaysConnected", {}),
                 ("InHeldFile", {}),
             ]
         ),
@@ -285,11 +283,42 @@ def test_a_replay_repeats_no_step_that_acts_unseen_at_a_fixed_place(
 
 @slow
 @pytest.mark.parametrize(("kind", "arguments"), [("AtServer", {}), ("InShell", {"how": "cwd"})])
-def test_an_env_that_says_that_a_repeat_is_harmless_is_replayed(make, shared_box, kind, arguments):
-    env = make(kind, on_crash="replay", word="farm_replayable", **arguments)
+def test_an_env_that_says_that_a_repeat_is_harmless_is_replayed(make, shared_box, tmp_path, kind, arguments):
+    (tmp_path / "total").write_text("0")
+    env = make(kind, on_crash="replay", word="farm_replayable", lazy=True, blind=True, **arguments)
     rewards(env, 1, 2)
     shared_box.kill_worker(env)
-    assert rewards(env, 4) == [7]
+    assert not env.step(4)[3]
+    assert env.call("add", 1) == 11  # 1 and 2 twice
+
+
+@slow
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("kind", "arguments"), [("AtServer", {}), ("InShell", {"how": "cwd"})])
+def test_a_replay_repeats_the_steps_where_the_reset_acts_too(make, shared_box, kind, arguments):
+    env = make(kind, on_crash="replay", **arguments)
+    rewards(env, 1, 2)
+    shared_box.kill_worker(env)
+    assert env.step(4)[1:4] == (7, False, False)
+
+
+@slow
+@pytest.mark.filterwarnings("error")
+def test_a_replay_repeats_a_program_that_names_no_place(make, shared_box):
+    env = make("RunsProgram", on_crash="replay")
+    rewards(env, 1, 2)
+    shared_box.kill_worker(env)
+    assert env.step(4)[1:4] == (4, False, False)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "arguments"), [("StaysConnected", {}), ("InShell", {"how": "held"})])
+def test_a_replay_says_that_it_has_used_a_held_connection_again(make, shared_box, kind, arguments):
+    env = make(kind, on_crash="replay", **arguments)
+    rewards(env, 1, 2)
+    shared_box.kill_worker(env)
+    with pytest.warns(UserWarning, match="a replay has repeated its steps there"):
+        assert env.step(4)[1:4] == (7, False, False)
 
 
 @pytest.mark.parametrize("on_crash", cases("raise", "replay"))

@@ -259,6 +259,9 @@ class StaysConnected(Counter):
         super().__init__(place, **kwargs)
         self.server = socket.create_connection(("127.0.0.1", place))
 
+    def clear(self):
+        self.add(0)
+
     def add(self, amount):
         self.server.sendall(bytes([amount]))
         return int(self.server.recv(100))

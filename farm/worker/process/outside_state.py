@@ -9,7 +9,7 @@ audit.py reports the acts to outside_files.py and programs.py, and those ask jud
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 from farm.worker.process.judge import REPLAYABLE, Envs, Judge, Role
 from farm.worker.process.outside_files import Files
@@ -71,12 +71,6 @@ class Watch:
             return None
         unseen = (_writes_unseen(path) for path in self._changed_unseen(named) if not self.judge.is_own(path))
         return self.programs.fixed_place(connected=connected) or next(unseen, None)
-
-    def held_open(self, is_connected: Callable[[], bool]) -> str | None:
-        """Where a replay would make its edits a second time, with no act that the hook could refuse."""
-        path = self.files.held_open()
-        act = f"edits {path}" if path else self.programs.held_open(is_connected)
-        return act if act and not self.judge.is_vouched(REPLAYABLE) else None
 
     def _changed_unseen(self, named: Iterable[str]) -> list[str]:
         return self.files.changed_unseen([*named, *self.programs.named])

@@ -33,6 +33,7 @@ class Programs:
         self._has_started = False  # one, even in a constructor
         self._fixed_run: str | None = None  # the first that may have written to a fixed place
         self._servers: dict[str, bool | None] = {}  # and whether each is foreign, once that has been asked
+        self._renewed: set[str] = set()  # the servers that a replayed reset has called, and "" for programs
 
     def start(self, arguments: Sequence[Any], folder: str | None = None) -> None:
         """No `arguments` for a program in a terminal, which chooses them after its fork."""
@@ -52,7 +53,7 @@ class Programs:
             judge.refuse(act, judge.role.value, folder or "")
         if words and _acts_elsewhere(words, folder, judge.is_own):
             run = _describe(words, folder)
-            if self._is_doubtful():
+            if self._is_doubtful("") and (judge.role is Role.REBUILT or _names_a_place(words, folder)):
                 judge.refuse(run, judge.role.value or REPEATS, word=REPLAYABLE)
             self._fixed_run = self._fixed_run or run
         judge.note("", act, edited=True)
@@ -66,7 +67,7 @@ class Programs:
             act = f"connects to {name}"
             if judge.role in (Role.FORK, Role.DRAWING) and not judge.is_vouched():
                 judge.refuse(act, judge.role.value)
-            if self._is_doubtful() and self._is_foreign(name):
+            if self._is_doubtful(name) and self._is_foreign(name):
                 judge.refuse(act, judge.role.value or REPEATS, word=REPLAYABLE)
             judge.note(name, act, edited=True)
         self._servers.setdefault(name, None)
@@ -89,10 +90,12 @@ class Programs:
         tools = _running_tools() if self._has_started else ()
         return (tool for tool in tools if _acts_elsewhere(*tool, self._judge.is_own))
 
-    def _is_doubtful(self) -> bool:
-        """Whether an act at a fixed place could do harm. After a crash a reset is run again in any case."""
+    def _is_doubtful(self, place: str) -> bool:
+        """Whether an act at a fixed place could do harm. A reset that acts there is taken to clear it."""
         judge = self._judge
-        repeats = judge.envs.replaying and not places.is_in_reset()
+        if judge.envs.replaying and places.is_in_reset():
+            self._renewed.add(place)
+        repeats = judge.envs.replaying and place not in self._renewed
         return (judge.role is Role.REBUILT or repeats) and not judge.is_vouched(REPLAYABLE)
 
     def _is_foreign(self, name: str) -> bool:
@@ -111,6 +114,12 @@ def _acts_elsewhere(words: Sequence[str], folder: str | None, is_ours: Callable[
     ours = [*filter(is_ours, paths)]
     # A scratch file does not make up for a fixed folder, as in "git -C /repo apply /tmp/tmp1a2b".
     return not ours or (all(map(os.path.isfile, ours)) and any(map(os.path.isdir, paths)))
+
+
+def _names_a_place(words: Sequence[str], folder: str | None) -> bool:
+    """False for a program that only computes, such as a solver that is given numbers and prints more."""
+    given = (path for path in _paths_in(words[1:]) if not (places.is_system(path) or path.endswith(".py")))
+    return bool(folder or any(given) or ">" in _script(words))
 
 
 def _paths_in(words: Sequence[str]) -> list[str]:

@@ -172,16 +172,24 @@ class Snapshots:
         is_watched = self._config.own_process and not self.envs.are_known
         with group.lease.replay(), self.watch.files.logs.muted() if is_watched else contextlib.nullcontext():
             yield
+        has_stopped = bool(self.envs.refusals)
         while self.envs.refusals:
             group.lease.warn(f"could not be replayed: {self.envs.refusals.pop(0)}")
+        act = is_watched and not has_stopped and self.watch.programs.held_open(self._is_connected)
+        if act and not self.watch.judge.is_vouched(REPLAYABLE):  # whether reset clears its state is unseen
+            group.lease.warn(
+                f"{act}, and a replay has repeated its steps there. That is right if a new connection or a "
+                f"reset starts afresh: then set {REPLAYABLE} = True on the env. Else use on_crash='truncate'."
+            )
 
     def may_repeat(self, group: EnvGroup, op: int) -> bool:
         """Before each call of a replay. If not, the replay has failed."""
-        if op in messages.RESETS or not (act := self.watch.held_open(self._is_connected)):
+        path = op not in messages.RESETS and self.watch.files.held_open()
+        if not path or self.watch.judge.is_vouched(REPLAYABLE):
             return True
         for env in group.present():
             env.fail_replay()
-        refusal = f"it {act}, but {REPEATS}. {self.watch.judge.remedy(REPLAYABLE)}"
+        refusal = f"it edits {path}, but {REPEATS}. {self.watch.judge.remedy(REPLAYABLE)}"
         self.envs.refusals = self.envs.refusals or [refusal]
         return False
 
