@@ -11,7 +11,7 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,9 +29,10 @@ from farm_client.policy import Packed, check_rollout
 from farm_client.protocol import batches, infos
 from farm_client.protocol.episodes import Facts, Settled
 from farm_client.protocol.errors import MALFORMED, EnvCrashed, malformed
+from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Op, parse
 from farm_client.protocol.rollouts import Played
-from farm_client.protocol.transitions import Joiner
+from farm_client.protocol.transitions import Batch, Joiner
 from farm_client.protocol.values import copy_of, dumps, encode
 from farm_client.transport.driver import Driver
 from farm_client.vector.rollouts import PendingRollout, Rollouts, _bytes_of
@@ -104,6 +105,9 @@ class _Attempt:
             job.id, job.task, job.seed, reward.item() if reward.size == 1 else reward, int(np.sum(length)),
             self.success, end, copy_of(self.info), self.close_film(), start_checksum=self.start_checksum,
         )  # fmt: skip
+
+
+_Step = tuple[_Attempt, Any, bool, bool, dict[Any, Any]]  # with the reward, the flags and the info
 
 
 class Player(Shard):
@@ -180,7 +184,7 @@ class Player(Shard):
         return {at: self._playing[at] for at in free}
 
     def _begin(self, starts: dict[int, Any]) -> Routine[None]:
-        for attempt, info in self._see((yield from self._ask(Op.BEGIN, starts))):
+        for attempt, *_, info in self._read((yield from self._ask(Op.BEGIN, starts))):
             attempt.info, attempt.start_checksum = (
                 info,
                 hashlib.sha256(dumps(attempt.observation)).hexdigest()[:16],
@@ -217,14 +221,14 @@ class Player(Shard):
             results = yield from self._ask(
                 Op.ADVANCE, dict(zip(chunks, counts, strict=True)), actions, filmed
             )
-            self._take(results)
-            self._see(results)
+            self._take(self._read(results))
 
     def _roll_out(self) -> Routine[None]:
         steps, policies = [0] * self.lease.size, self._policies()
         for at, own in self._playing.items():
             steps[at] = int(min(1 if own.film else self._steps, own.limit - own.step))
-        self._take((yield from self.finish(call := self._rollouts.call(self, policies, steps, True))))
+        results = yield from self.finish(call := self._rollouts.call(self, policies, steps, True))
+        self._take(self._read([one for one in results if type(one) is dict]))  # its batches repeat steps
         if getattr(self._policy, "model", None):
             check = functools.partial(check_rollout, policies)
             with _checking:
@@ -261,24 +265,9 @@ class Player(Shard):
 
     def _draw(self, indices: Collection[int]) -> Routine[None]:
         if filmed := [at for at in indices if self._playing[at].film]:
-            self._take((yield from self._ask(Op.ADVANCE, dict.fromkeys(filmed, 0), None, filmed)))
+            self._read((yield from self._ask(Op.ADVANCE, dict.fromkeys(filmed, 0), None, filmed)))
 
-    def _take(self, results: list[Any]) -> None:
-        """The steps and frames of a chunk or a rollout."""
-        steps: list[Any] = []
-        try:
-            for record in (result for result in results if type(result) is dict):
-                for block in parse(record, Played).outcomes:
-                    rewards = block.rewards.tolist() if block.rewards.ndim == 1 else [*block.rewards]
-                    tables = [(slice(None) if rows is None else rows, own) for rows, own in block.infos]
-                    attempts = [self._playing[at] for at in block.indices]
-                    each = infos.split(tables, len(rewards))
-                    steps += zip(itertools.cycle(attempts), rewards, *block.flags.tolist(), each)
-                for at, frames in record.get("frames", {}).items():
-                    for frame in frames if (film := self._playing[at].film) else ():
-                        film.add(frame)  # type: ignore[union-attr]
-        except MALFORMED as error:
-            raise malformed(self.lease.where(), error) from error
+    def _take(self, steps: list[_Step]) -> None:
         judge = self._progress.settings.success
         for own, reward, terminated, truncated, info in steps:
             if truncated and info.get("env_crashed"):
@@ -288,21 +277,37 @@ class Player(Shard):
             if not own.success and (success := judge(info)) is not None:
                 own.success = bool(success)
 
-    def _see(self, results: list[Any]) -> list[tuple[_Attempt, Any]]:
-        """Takes the observations. Returns their episodes, each with its info."""
-        seen: list[tuple[_Attempt, Any]] = []
+    def _read(self, results: list[Any]) -> list[_Step]:
+        """The steps in a reply. It keeps the observations of its batches, and films its frames."""
+        steps: list[_Step] = []
         try:
-            for batch in (result for result in results if type(result) is not dict):
-                attempts = [self._playing[at] for at in self.ids_in(batch).tolist()]
-                observations, *_, each = self._joiner.join([batch], len(attempts), None, True)
-                for own, observation in zip(
-                    attempts, batches.unstack(self._spaces[0], observations), strict=True
-                ):
-                    own.observation = observation
-                seen += zip(attempts, each, strict=True)
+            for result in results:
+                steps += self._read_record(result) if type(result) is dict else self._read_batch(result)
         except MALFORMED as error:
             raise malformed(self.lease.where(), error) from error
-        return seen
+        return steps
+
+    def _read_record(self, record: dict[str, Any]) -> Iterator[_Step]:
+        for block in parse(record, Played).outcomes:
+            tables = [(slice(None) if rows is None else rows, own) for rows, own in block.infos]
+            attempts, each = (
+                [self._playing[at] for at in block.indices],
+                infos.split(tables, len(block.rewards)),
+            )
+            yield from zip(itertools.cycle(attempts), _listed(block.rewards), *block.flags.tolist(), each)
+        for at, frames in record.get("frames", {}).items():
+            if film := self._playing[at].film:
+                for frame in frames:
+                    film.add(frame)
+
+    def _read_batch(self, batch: Batch) -> Iterator[_Step]:
+        attempts = [self._playing[at] for at in self.ids_in(batch).tolist()]
+        observations, rewards, terminated, truncated, each = self._joiner.join(
+            [batch], len(attempts), None, True
+        )
+        for own, observation in zip(attempts, batches.unstack(self._spaces[0], observations), strict=True):
+            own.observation = observation
+        return zip(attempts, _listed(rewards), terminated.tolist(), truncated.tolist(), each, strict=True)
 
     def _ask(self, op: int, *arguments: Any) -> Routine[list[Any]]:
         results = yield from self.finish(call := Call(self.lease, op, encode(arguments, "arguments")))
@@ -315,3 +320,7 @@ class Player(Shard):
 
     def _policies(self) -> list[Any]:
         return [self._policy] * self.lease.size
+
+
+def _listed(rewards: Array) -> list[Any]:
+    return rewards.tolist() if rewards.ndim == 1 else [*rewards]

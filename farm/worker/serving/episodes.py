@@ -49,7 +49,7 @@ def begin(group: EnvGroup, starts: dict[int, tuple[_Count, Any]]) -> Rows:
     return group.rows_of(group.each(reset, _packed(group).present(starts)))
 
 
-def advance(group: EnvGroup, counts: dict[int, _Count], actions: Any, filmed: list[int]) -> list[Any]:
+def advance(group: EnvGroup, counts: dict[int, _Count], actions: Any, filmed: list[int]) -> tuple[Any, Rows]:
     """`actions` is a batch with so many for each env, env by env. With none, a filmed env is only drawn."""
     group, lease = _packed(group), group.lease
     each = [] if actions is None else [*batches.unstack(group.batched_action_space, actions)]
@@ -65,17 +65,21 @@ def advance(group: EnvGroup, counts: dict[int, _Count], actions: Any, filmed: li
         while envs and not (lease.notes and lease.notes.failures):
             lease.progress.renew()
             done = len(played.outcomes)
-            steps, envs = step_each(envs, [chunks[env.index][done] for env in envs], lease)
-            if envs:
-                played.outcomes.append(rollouts._tabulated(group, envs, [*map(rollouts._kept, steps)]))
+            _, envs = step_each(envs, [chunks[env.index][done] for env in envs], lease)
             _draw(group, envs, frames)
-            envs = [env for env in envs if counts[env.index] > done + 1 and not rollouts._has_ended(env)]
-    rows = group.rows_of([(env.index, (*env.last[:4], {})) for env in stepped if env.last])
-    return [fields(played) | {"frames": frames}, *group.stack(rows)]
+            if envs := [env for env in envs if counts[env.index] > done + 1 and not rollouts._has_ended(env)]:
+                steps = [rollouts._kept(env.last) for env in envs if env.last]
+                played.outcomes.append(rollouts._tabulated(group, envs, steps))
+    record = fields(played) | {"frames": frames} if played.outcomes or frames else None
+    return record, group.rows_of([(env.index, env.last) for env in stepped if env.last])
 
 
-def reply_with_played(group: EnvGroup, results: list[Any]) -> Outgoing:
-    return group.reply(results, functools.partial(rollouts.travelling, group))
+def reply_with_played(group: EnvGroup, result: tuple[Any, Rows]) -> Outgoing:
+    """Each env's last step is in the batch, and those before it are in the record."""
+    record, rows = result
+    if record is None:
+        return group.reply_with_rows(rows)
+    return group.reply([record, *_packed(group).stack(rows)], functools.partial(rollouts.travelling, group))
 
 
 def settle(group: EnvGroup, may_go_on: dict[int, bool]) -> list[Any]:
