@@ -21,6 +21,7 @@ import msgspec
 from farm.worker.config import Assignment, Config
 from farm.worker.envs import env_warnings, user_modules
 from farm.worker.process import command_line, console, files, forkable, status_block
+from farm.worker.process.helpers import Fatal
 from farm.worker.serving.server import Server
 
 _THREAD_SECONDS = 10.0
@@ -80,8 +81,8 @@ def run(folder: str, control: socket.socket) -> None:
     except SystemExit as error:  # the env's; its threads must not keep the holder waiting
         traceback.print_exc()
         os._exit(error.code if isinstance(error.code, int) else 1)
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:  # the log's end goes to the holder, who wants the env's own traceback
+        traceback.print_exception((isinstance(error, Fatal) and error.__cause__) or error)
         with contextlib.suppress(Exception):
             forkable.flush_files()
         os._exit(1)

@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -32,6 +33,8 @@ def kill(pid, number=signal.SIGKILL):
         (ENGINE, {"start": "reset", "polls": True}),
         (ENGINE, {"start": "step", "polls": True}),
         ("HelpedForkedEngine-v0", {}),
+        pytest.param("HelpedForkedEngine-v0", {"method": "spawn"}, marks=pytest.mark.slow),
+        pytest.param("HelpedForkedEngine-v0", {"method": "forkserver"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_dead_helper_is_a_crash_that_names_it_and_its_signal(box, env_id, kwargs):
@@ -42,6 +45,42 @@ def test_a_dead_helper_is_a_crash_that_names_it_and_its_signal(box, env_id, kwar
             env.step(0)
         env.reset()
         assert env.step(0)[0] == 1
+
+
+@pytest.mark.parametrize("script", ["exit", "wait; sleep 600"], ids=["detached", "behind a launcher"])
+def test_a_helper_that_is_no_child_counts_once_its_link_breaks(box, script):
+    with farm_client.make("HelpedDistantEngine-v0", box.address, script=script) as env:
+        env.reset()
+        kill(pid := env.step(0)[4]["engine"])
+        with pytest.raises(ValueError, match="a bad action"):  # so far it may have been a job that is done
+            env.step(1)
+        with pytest.raises(farm_client.EnvCrashed, match=f"helper process {pid} ") as caught:
+            env.step(0)
+        assert "BrokenPipeError" in str(caught.value) and "helpers.py" not in str(caught.value)
+
+
+def test_a_helper_that_leaves_with_code_0_while_it_has_orders_to_take_is_a_crash(box):
+    command = ["sh", "-c", "read count; echo $count; read count; exit 0"]
+    with farm_client.make(ENGINE, box.address, command=command, on_crash="truncate") as env:
+        env.reset()
+        env.step(0)
+        *_, truncated, info = env.step(0)
+        assert truncated and "exited with code 0" in info["crash_cause"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("polls", [False, True])
+def test_a_helper_of_an_env_in_a_runtime_is_watched_too(serve, polls):
+    box = serve("--runtime", f"same={sys.executable}", "--allow-code")
+    with farm_client.make("helper_sims:Engine@same", box.address, polls=polls, start="reset") as env:
+        for _ in range(2):  # the second replaces it
+            env.reset()
+            with pytest.raises(ValueError, match="a bad action"):
+                env.step(1)
+        kill(pid := env.step(0)[4]["engine"])
+        how = "has ended" if polls else "was killed by SIGKILL"
+        with pytest.raises(farm_client.EnvCrashed, match=rf"helper process {pid} \(`cat`\), which {how}"):
+            env.step(0)
 
 
 def test_a_replay_starts_a_new_helper_even_if_the_last_is_still_dying(box):

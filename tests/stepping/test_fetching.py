@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import tracemalloc
 from functools import partial
 from pathlib import Path
@@ -55,6 +56,35 @@ def test_files_come_at_fetch_and_at_close_and_then_leave_the_box(serve, out):
         play(env, 1)
     assert texts(out / "0") == expected | {"sim.log": lines(1, 2, 3), "last.txt": "3", "closed.txt": ""}
     wait_until(lambda: not [*box.folder.rglob("sim.log"), *(box.state / "tmp").resolve().rglob("sim.log")])
+
+
+def test_a_log_that_is_open_for_reading_too_is_flushed(box, out):
+    with farm_client.make(SCRIBE, box.address, fetch_to=out, mode="w+") as env:
+        env.reset()
+        play(env, 1)
+        env.fetch()
+        assert texts(out, "sim*") == {"0/sim.log": lines(1)}
+        play(env, 1)
+    assert texts(out, "sim*") == {"0/sim.log": lines(1, 2)}
+
+
+@pytest.mark.slow
+def test_files_come_from_a_runtime_from_py_modules_and_from_a_native_vector(serve, out, tmp_path):
+    box = serve("--runtime", f"same={sys.executable}", "--allow-code")
+    (module := tmp_path / "sent_scribe.py").write_text("import helper_sims")
+    for name in (f"sent_scribe:{SCRIBE}", f"sent_scribe:{SCRIBE}@same"):
+        options = {"envs_per_worker": 2, "py_modules": [module], "fetch_to": out / name}
+        with farm_client.make_vec(name, 2, box.address, **options) as envs:
+            envs.reset()
+            envs.step(np.zeros(2, int))
+            envs.fetch()
+            assert texts(out / name, "last*") == {"0/last.txt": "1", "1/last.txt": "1"}
+            envs.step(np.zeros(2, int))
+        assert texts(out / name, "sim*") == {"0/sim.log": lines(1, 2), "1/sim.log": lines(1, 2)}
+    options = {"native": True, "envs_per_worker": 2, "fetch_to": out / "native"}
+    with farm_client.make_vec("CartPole-v1", 4, box.address, **options) as envs:
+        envs.apply(lambda _: Path("note").write_text("written"))
+    assert texts(out / "native") == {"0/note": "written", "2/note": "written"}
 
 
 def test_without_fetch_to_relative_paths_stay_as_they_are(serve, out):

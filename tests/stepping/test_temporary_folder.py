@@ -203,6 +203,18 @@ def test_where_namespaces_are_refused_it_is_copied_by_its_history(make, stack, r
 
 
 @slow
+def test_where_namespaces_are_refused_each_copy_still_has_its_own_files_fetched(serve, tmp_path):
+    box = serve("--preload", "helper_sims", "--workers", 4, prefix=REFUSING)
+    with farm_client.make("HelpedScribe-v0", box.address, fetch_to=tmp_path, on_crash="replay") as env:
+        env.reset()
+        env.step(0)
+        with env.fork()[0] as twin:
+            twin.step(0)
+    logs = [(tmp_path / name / "sim.log").read_text() for name in ("0", f"0-{twin.lease_id[:8]}")]
+    assert logs == ["1\n", "1\n2\n"]
+
+
+@slow
 def test_where_namespaces_are_refused_a_fork_never_writes_to_its_originals_empty_folder(make, refusing):
     env = make(refusing, "Late-v0")
     with env.fork()[0] as twin:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -47,15 +48,15 @@ class Counter(gymnasium.Env):
 class Engine(Counter):
     """It counts by way of `cat`. `start` says when that is started, and `polls` that a step looks at it."""
 
-    def __init__(self, start="init", polls=False):
+    def __init__(self, start="init", polls=False, command=("cat",)):
         super().__init__()
-        self.start, self.polls, self.engine = start, polls, None
+        self.start, self.polls, self.command, self.engine = start, polls, command, None
         if start == "init":
             self.launch()
 
     def launch(self):
         self.stop()
-        self.engine = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self.engine = subprocess.Popen(self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
     def stop(self):
         if self.engine:
@@ -90,11 +91,34 @@ class Engine(Counter):
         os.waitid(os.P_PID, self.job.pid, os.WEXITED | os.WNOWAIT)
 
 
+class DistantEngine(Counter):
+    """Its `cat` is no child of its own: `script` puts it in the background. They talk over a socket."""
+
+    def __init__(self, script):
+        super().__init__()
+        self.link, theirs = socket.socketpair()
+        with theirs:
+            fd = theirs.fileno()
+            command = ["bash", "-c", f"cat <&{fd} >&{fd} & exec {fd}>&-; echo $!; {script}"]
+            self.shell = subprocess.Popen(command, stdout=subprocess.PIPE, pass_fds=[fd])
+        self.engine = int(self.shell.stdout.readline())
+        if script == "exit":
+            self.shell.wait()
+
+    def step(self, action):
+        *step, _ = super().step(action)
+        return *step, {"engine": self.engine}
+
+    def advance(self):
+        self.link.sendall(b"%d" % (self.total + 1))
+        return int(self.link.recv(100))
+
+
 class ForkedEngine(Counter):
-    def __init__(self):
+    def __init__(self, method="fork"):
         super().__init__()
         self.pipe, theirs = multiprocessing.Pipe()
-        self.engine = multiprocessing.get_context("fork").Process(target=_count, args=(theirs,), daemon=True)
+        self.engine = multiprocessing.get_context(method).Process(target=_count, args=(theirs,), daemon=True)
         self.engine.start()
         theirs.close()
 
@@ -116,10 +140,10 @@ def _count(pipe):
 class Scribe(Counter):
     """It logs each step through a buffer, and each reset by a path that it has worked out once."""
 
-    def __init__(self, length=1000, name=""):
+    def __init__(self, length=1000, name="", mode="w"):
         super().__init__(length)
         self.name, self.resets = name, os.path.abspath("resets.txt")
-        self.log = open("sim.log", "w")  # noqa: SIM115
+        self.log = open("sim.log", mode)  # noqa: SIM115
 
     def reset(self, *, seed=None, options=None):
         with open(self.resets, "a") as file:
@@ -143,5 +167,5 @@ class Scribe(Counter):
         Path("closed.txt").write_text(self.name)
 
 
-for _kind in (Counter, Engine, ForkedEngine, Scribe):
+for _kind in (Counter, Engine, DistantEngine, ForkedEngine, Scribe):
     gymnasium.register(f"Helped{_kind.__name__}-v0", _kind, disable_env_checker=True)

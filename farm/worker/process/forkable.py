@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from farm.worker.process import command_line, proc
+from farm.worker.process import command_line, proc, status_block
 from farm.worker.process.state_paths import StatePaths
 
 DELETED = " (deleted)"  # ends the path of a file that has been removed
@@ -123,7 +123,8 @@ def logs() -> list[tuple[int, str]]:
 
 def flush_files() -> None:
     """What stayed in a buffer would be written once by each copy, or by none."""
-    if logs():  # finding the objects takes milliseconds
+    # Finding the objects takes milliseconds, and every worker has its status block open.
+    if logs() or any(os.path.basename(path) != status_block.FILE for _, path in editable_files()):
         for file in 2 * open_files():  # twice, since one may write to another
             with contextlib.suppress(Exception):
                 if file.writable():
@@ -175,15 +176,20 @@ def _check_children() -> None:
         raise Unforkable("a child process")
 
 
-def _check_detached() -> None:
+def detached() -> list[int]:
     """A server that the env has put in the background is no longer its child, but its keeper's."""
     if command_line.role_of(keeper := os.getppid()) != command_line.KEEPER:
-        return
-    for pid in proc.children(keeper):
-        if pid != os.getpid() and not command_line.outlives_worker(pid):
-            with contextlib.suppress(OSError):
-                if words := proc.arguments(pid):
-                    raise Unforkable(f"a process in the background ({words[0]})")
+        return []
+    return [
+        one for one in proc.children(keeper) if not (one == os.getpid() or command_line.outlives_worker(one))
+    ]
+
+
+def _check_detached() -> None:
+    for pid in detached():
+        with contextlib.suppress(OSError):
+            if words := proc.arguments(pid):
+                raise Unforkable(f"a process in the background ({words[0]})")
 
 
 def _check_mappings(ours: str, is_copied: Callable[[str], bool]) -> None:

@@ -6,6 +6,7 @@ import signal
 
 # Indices into `stat`.
 PARENT, FLAGS, MINOR_FAULTS, MAJOR_FAULTS, RSS, EXIT_SIGNAL, ARG_START, ARG_END = 1, 6, 7, 9, 21, 35, 45, 46
+EXIT_STATUS = 49
 
 # Some kernels are built without these files.
 LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")

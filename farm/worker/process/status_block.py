@@ -46,12 +46,12 @@ Status._fields_ = [
 STARTING, IDLE, BUILDING, SERVING, CLEARING = range(5)
 OUTDATED_ITSELF, OUTDATED_WITH_TEMPLATE = 1, 2
 
-_FILE, _BYTES = "status", 256
+FILE, _BYTES = "status", 256
 _MAP_FIXED = 0x10
 
 
 def open_block(folder: str) -> Status:
-    fd = os.open(os.path.join(folder, _FILE), os.O_RDWR | os.O_CREAT, 0o600)
+    fd = os.open(os.path.join(folder, FILE), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         if os.fstat(fd).st_size < _BYTES:
             os.pwrite(fd, bytes(_BYTES), 0)  # on a full disk this fails, and a sparse file would crash us
@@ -63,7 +63,7 @@ def open_block(folder: str) -> Status:
 def move(status: Status, folder: str) -> None:
     """For a copy of a worker: the same object, which many objects hold, now shows the block in `folder`."""
     address = ctypes.c_void_p(ctypes.addressof(status))
-    with open(os.path.join(folder, _FILE), "r+b") as file:
+    with open(os.path.join(folder, FILE), "r+b") as file:
         rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
         libc = ctypes.CDLL(None, use_errno=True)
         if libc.mmap(address, ctypes.c_size_t(_BYTES), rights, flags, file.fileno(), ctypes.c_long(0)) == -1:
