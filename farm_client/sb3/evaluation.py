@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -67,8 +68,9 @@ def _play(model: Any, env: Any, count: int, deterministic: bool) -> Sequence[Epi
     policy = actors.policy_of(model, env, predicting=True, deterministic=deterministic)
     if isinstance(model, DQN):
         policy = policy.with_epsilon(model.exploration_rate)
-    try:
-        played = evaluate(base._inner(), policy, base._episode_seeds(count), deterministic=deterministic)
+    seeds = base._episode_seeds(count)
+    try:  # SB3 cuts no episode
+        played = evaluate(base._inner(), policy, seeds, max_steps=sys.maxsize, deterministic=deterministic)
     except (FarmError, ValueError) as error:  # the latter if the graph differs from the network
         if isinstance(error, FarmError) and not cannot_load(error):
             raise

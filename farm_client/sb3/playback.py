@@ -46,10 +46,11 @@ class Playback:
         self._pending: list[tuple[PendingRollout, int]] = []  # with their lengths
         self._ready: deque[Step] = deque()
         self._is_first = True  # of a call of `learn`
+        self._is_read = False  # by a callback, which the next call of `learn` is likely to get too
 
     def begin(self, check: Callable[[], object]) -> None:
         """For each call of `learn`. `check` raises `NotOnFarm` at what can be told without an export."""
-        self.stopped, self._is_first = False, True
+        self.stopped, self._is_first = self._is_read, True
         try:
             self._base, self.layers = unwrap(self.env)
             check()
@@ -70,6 +71,7 @@ class Playback:
 
     def check_reads(self) -> None:
         if self._base._take_was_read() and not self.stopped:
+            self._is_read = True
             self._stop(_READ)
 
     def next(
