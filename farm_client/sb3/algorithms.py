@@ -82,11 +82,12 @@ class _OnPolicy(_OnFarm, OnPolicyAlgorithm):
             self._update_info_buffer(infos, dones)
             if isinstance(self.action_space, spaces.Discrete):
                 actions = actions.reshape(-1, 1)
-            for idx in np.flatnonzero(dones):
-                final = infos[idx].get("terminal_observation")
+            for idx, done in enumerate(dones):
+                final = infos[idx].get("terminal_observation") if done else None
                 if final is not None and infos[idx].get("TimeLimit.truncated", False):
+                    terminal_obs = self.policy.obs_to_tensor(final)[0]
                     with torch.no_grad():
-                        terminal_value = self.policy.predict_values(self.policy.obs_to_tensor(final)[0])[0]
+                        terminal_value = self.policy.predict_values(terminal_obs)[0]
                     rewards[idx] += (self.gamma * terminal_value).item()
             rollout_buffer.add(self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs)
             self._last_obs, self._last_episode_starts = new_obs, dones
@@ -231,6 +232,10 @@ class SAC(_OffPolicy, sb3.SAC):
 
 class TD3(_OffPolicy, sb3.TD3):
     """Stable-Baselines3's `TD3`, with its arguments and `actor_lag=64`. It collects on the farm."""
+
+
+class DDPG(_OffPolicy, sb3.DDPG):
+    """Stable-Baselines3's `DDPG`, with its arguments and `actor_lag=64`. It collects on the farm."""
 
 
 class DQN(_OffPolicy, sb3.DQN):

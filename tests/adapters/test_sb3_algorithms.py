@@ -25,6 +25,7 @@ SMALL = {
     "A2C": {"n_steps": 6},
     "SAC": {"learning_starts": 20, "batch_size": 8, "buffer_size": 600, "actor_lag": 8},
     "TD3": {"learning_starts": 20, "batch_size": 8, "buffer_size": 600, "train_freq": 5},
+    "DDPG": {"learning_starts": 20, "batch_size": 8, "buffer_size": 600},
     "DQN": {"learning_starts": 20, "batch_size": 8, "buffer_size": 600, "target_update_interval": 30},
 }
 POLICIES = {"image": "CnnPolicy", "dict": "MultiInputPolicy"}
@@ -81,6 +82,7 @@ def watcher(sb3, at_step=lambda callback: True):
             names = ("actions", "clipped_actions", "buffer_actions", "values", "log_probs", "n_steps")
             names += ("new_obs", "obs_tensor", "rewards", "dones", "infos")
             step = copy.deepcopy({name: self.locals[name] for name in names if name in self.locals})
+            step |= {name: float(self.locals[name]) for name in ("idx", "done") if name in self.locals}
             if "clipped_actions" in step:  # SB3 gives a MultiBinary floats
                 step["clipped_actions"] = step["clipped_actions"].astype(self.model.action_space.dtype)
             for info in step["infos"]:
@@ -148,6 +150,7 @@ def frozen_normaliser(sb3, envs, **kwargs):
         ("A2C", "counts", "binary", None),
         ("SAC", "vector", "box", "moving"),
         ("TD3", "dict", "box", None),
+        ("DDPG", "vector", "box", None),
         ("DQN", "vector", "discrete", None),
     ],
 )
@@ -182,6 +185,22 @@ def test_callbacks_buffers_logs_and_weights_are_sb3s_for_the_same_actions(
     kinds = {"observations": observations, "actions": actions}
     ours = run(farm_client.sb3, remote(**kinds))
     assert_near(ours, run(sb3, local(sb3, **kinds), ours["steps"]))
+
+
+def test_hindsight_replay_with_an_update_after_each_episode_learns_as_sb3s(sb3, remote):
+    """The buffer calls the envs' `compute_reward` while they are ahead, which is no reason to slow down."""
+
+    def run(library, envs, steps=None):
+        settings = {"replay_buffer_class": sb3.HerReplayBuffer, "train_freq": (1, "episode")}
+        model, callback = build(library, "TD3", envs, "MultiInputPolicy", **settings), watcher(sb3)
+        if steps:
+            force_actions(model, steps)
+        model.learn(60, callback)
+        assert model._n_updates > 2
+        return {"steps": callback.steps, "weights": dict(model.policy.state_dict())}
+
+    ours = run(farm_client.sb3, remote(count=1, observations="goal"))
+    assert_near(ours, run(sb3, local(sb3, 1, observations="goal"), ours["steps"]))
 
 
 @pytest.mark.parametrize("actions", ["box", "multi", "binary"])
@@ -346,6 +365,14 @@ def test_evaluate_policy_takes_images_as_predict_does_and_the_mode_of_gsde(sb3, 
     np.testing.assert_allclose(actual, sb3.common.evaluation.evaluate_policy(model, theirs, COUNT), 1e-4)
 
 
+def test_evaluate_policy_cuts_no_episode_of_an_env_without_a_time_limit(sb3, remote, monkeypatch):
+    monkeypatch.setattr("farm_client.evaluation.playing.STEP_LIMIT", 2)
+    model = build(sb3, "PPO", theirs := local(sb3))
+    theirs.seed(5)
+    actual = farm_client.sb3.evaluate_policy(model, remote(seed=5), COUNT)
+    np.testing.assert_allclose(actual, sb3.common.evaluation.evaluate_policy(model, theirs, COUNT), 1e-4)
+
+
 def test_eval_callback_logs_saves_and_stops_as_sb3s(sb3, remote, tmp_path):
     normalised, stop = sb3.common.vec_env.VecNormalize, sb3.common.callbacks.StopTrainingOnRewardThreshold(-1)
     tests, folders = normalised(remote(seed=9)), {"log_path": tmp_path, "best_model_save_path": tmp_path}
@@ -414,3 +441,18 @@ def test_a_callback_that_reads_the_envs_at_each_step_finds_them_at_that_step(sb3
     callback = watcher(sb3, lambda one: read.append(one.training_env.get_attr("steps")[0]))
     learn_with_one_warning(build(farm_client.sb3, name, remote()), "self.locals['infos']", callback)
     assert read == list(range(1, len(callback.steps) + 1))
+
+
+def test_a_callback_that_has_once_read_the_envs_finds_them_at_its_step_in_later_calls_of_learn(sb3, remote):
+    read = {}
+
+    def now_and_then(callback):
+        if callback.n_calls % 10 == 0:
+            read[callback.n_calls] = callback.training_env.get_attr("steps")[0]
+
+    model, callback = build(farm_client.sb3, "PPO", remote()), watcher(sb3, now_and_then)
+    with pytest.warns(UserWarning, match="a callback reads"):
+        model.learn(24 * COUNT, callback)
+    read.clear()
+    model.learn(24 * COUNT, callback, reset_num_timesteps=False)
+    assert read == {30: 30, 40: 40}

@@ -11,6 +11,9 @@ OBSERVATIONS = {
         camera=OBSERVATIONS["image"](), joints=OBSERVATIONS["vector"](), gear=spaces.Discrete(3)
     ),
     "counts": lambda: spaces.MultiDiscrete([3, 4]),
+    "goal": lambda: spaces.Dict(
+        {key: OBSERVATIONS["vector"]() for key in ("observation", "achieved_goal", "desired_goal")}
+    ),
 }
 ACTIONS = {
     "box": lambda: spaces.Box(np.float32([-0.5, 1]), np.float32([0.5, 4])),
@@ -41,6 +44,9 @@ class Course(gymnasium.Env):
         mask = np.zeros(4, np.int8) if fell else self._mask()
         info = {"steps": self.steps, "is_success": not fell, "action_mask": mask}
         return self._observe(), float(np.sum(action)) + self.bonus, fell, self.age == 9, info
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).mean(-1)
 
     def _mask(self):
         return (self.np_random.permutation(4) < 2).astype(np.int8)
