@@ -21,7 +21,7 @@ import gymnasium.error
 
 from farm.worker.config import FARM_VARIABLES, SECRET_VARIABLES, Config
 from farm.worker.guest import wire
-from farm.worker.process import proc
+from farm.worker.process import places, proc, working_folder
 from farm.worker.process.helpers import Fatal
 from farm_client.protocol.errors import FarmError, Untravelable
 
@@ -69,8 +69,9 @@ class Guest:
         pipe = subprocess.PIPE
         # In a session of its own, or under isolation="thread" the trainer's Ctrl-C would end it.
         self._process = process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=log, env=variables, start_new_session=True
-        )
+            command, stdin=pipe, stdout=pipe, stderr=log, env=variables, start_new_session=True,
+            cwd=working_folder.before,  # the command may have relative paths
+        )  # fmt: skip
         assert process.stdin and process.stdout
         self._requests, self._replies = process.stdin, process.stdout
 
@@ -137,6 +138,8 @@ class Guest:
             self._warn(_twin(Warning, *lineage)(text), file, line)
         if spaces:
             self._follow_spaces(*spaces)
+        if outcome == "refused":
+            self._refused(value)
         if outcome == "raised":
             lineage, text, trace = value
             raise _twin(Exception, *lineage)(text) from InRuntime(trace.rstrip())
@@ -146,9 +149,12 @@ class Guest:
         return Fatal(f"lost its guest in the runtime {self.runtime}, which {proc.describe_exit(code)}")
 
     def _warn(self, warning: Warning, file: str, line: int) -> None:
-        """For a subclass, as is the next."""
+        """For a subclass, as are the next two."""
 
     def _follow_spaces(self, observation_space: Any, action_space: Any) -> None:
+        pass
+
+    def _refused(self, act: str) -> None:
         pass
 
     def _print(self, data: bytes) -> None:
@@ -206,8 +212,12 @@ def probe(config: Config, environment: dict[str, str], stop: threading.Event, ru
 @functools.cache
 def _source() -> bytes:
     """One line of Python."""
-    folder, names = Path(wire.__file__).parent, ("wire", "outside", "simulator", "process")
-    sources = {f"_farm_guest.{name}": (folder / f"{name}.py").read_text() for name in names}
+    folder, names = (
+        Path(wire.__file__).parent,
+        ("wire", "outside", "robosuite_spaces", "simulator", "process"),
+    )
+    paths = Path(places.__file__), *(folder / f"{name}.py" for name in names)
+    sources = {f"_farm_guest.{path.stem}": path.read_text() for path in paths}
     return f"exec({_LOAD.format({'_farm_guest': ''} | sources)!a})\n".encode()
 
 

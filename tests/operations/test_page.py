@@ -3,6 +3,7 @@
 import re
 import shutil
 import signal
+import sys
 from urllib.parse import quote
 
 import pytest
@@ -139,6 +140,13 @@ def test_names_and_errors_are_shown_as_text(page, box):
     expect(page.locator("#crashes pre")).to_be_visible()
     expect(page.locator("#crashes pre")).to_contain_text("<img src=x onerror=")
     assert page.locator("img").count() == 1  # the frame's own
+
+
+def test_a_workers_env_is_shown_with_its_runtime(page, serve):
+    box = serve("--http", 0, "--runtime", f"other={sys.executable}", "--env", "Arm=guest_sims:Arm@other")
+    visit(page, box)
+    with farm_client.make("Arm", box.address) as env:
+        expect(row_of(page, box, env.lease_id).locator(".env")).to_have_text("Arm@other")
 
 
 def test_the_page_asks_for_the_token_and_outlasts_the_daemon(page, serve):

@@ -173,8 +173,9 @@ def test_copies_go_by_history_also_of_an_env_that_was_never_seeded(box):
             assert_same((twin.step(PUSH), env.step(PUSH)), (expected, expected))
 
 
-def test_no_copy_is_made_that_would_share_a_file_or_a_server_with_its_original(box, tmp_path):
-    make = functools.partial(farm_client.make, "guest_sims:Clerk@same", box.address, on_crash="replay")
+@pytest.mark.parametrize("runtime", ["old", "same"])
+def test_no_copy_is_made_that_would_share_a_file_or_a_server_with_its_original(box, tmp_path, runtime):
+    make = functools.partial(farm_client.make, f"guest_sims:Clerk@{runtime}", box.address, on_crash="replay")
     with make(log=str(tmp_path / "log"), path=str(tmp_path / "count")) as env:
         env.reset()
         env.step(PUSH)
@@ -190,6 +191,47 @@ def test_no_copy_is_made_that_would_share_a_file_or_a_server_with_its_original(b
         env.call("order", server.getsockname()[1])
         with pytest.raises(farm_client.CannotSnapshot, match=r"connects to 127\.0\.0\.1"):
             env.snapshot()
+
+
+@pytest.mark.parametrize("runtime", ["old", "same"])
+@pytest.mark.parametrize("how", ["open", "rename", "sqlite", "program", "server"])
+def test_no_copy_or_replay_edits_outside_state_a_second_time(box, tmp_path, runtime, how):
+    (path := tmp_path / "store").touch()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        place = server.getsockname()[1] if how == "server" else str(path)
+        name = f"guest_sims:Keeper@{runtime}"
+        with farm_client.make(name, box.address, how=how, place=place, on_crash="replay") as env:
+            env.reset()
+            if how != "sqlite":  # which shows in the constructor
+                with env.fork(1)[0] as twin, pytest.raises(farm_client.CannotSnapshot, match=str(place)):
+                    twin.step(PUSH)
+            assert not path.read_bytes()
+            env.step(PUSH)
+            stored = path.read_bytes()
+            assert stored or how == "server"
+            with pytest.raises(farm_client.CannotSnapshot, match=str(place)):
+                env.fork(1)
+            box.kill_worker(env)
+            with pytest.warns(UserWarning, match=f"could not be replayed.*{place}"):
+                assert env.step(PUSH)[4]["env_crashed"]
+            assert path.read_bytes() == stored
+
+
+def test_an_env_whose_reset_begins_its_file_anew_is_replayed(box, tmp_path):
+    places = {"log": str(tmp_path / "log"), "path": str(tmp_path / "count")}
+    with farm_client.make("guest_sims:Clerk@old", box.address, on_crash="replay", **places) as env:
+        env.reset()
+        env.step(PUSH)
+        box.kill_worker(env)
+        assert env.step(PUSH)[1] == 2
+
+
+def test_a_steps_cost_goes_into_the_info_and_dm_envs_steps_are_not_misread(box):
+    with farm_client.make("guest_sims:Costly@old", box.address) as env:
+        env.reset()
+        assert env.step(PUSH)[1:] == (1.0, False, True, {"left": 0, "cost": 0.25})
+    with pytest.raises(farm_client.EnvError, match=r"dm_env's API\. Install shimmy"):
+        farm_client.make("guest_sims:OfDeepMind@old", box.address)
 
 
 def test_recycling_carries_the_guests_generators_and_ends_the_guest(serve):

@@ -34,6 +34,7 @@ def box(serve_module, tmp_path_factory):
         "uv": [*venvs.UV, "run", "--offline", "--no-project", "--python", venvs.GAMES.python(), "python"],
         "bubblewrap": ["bwrap", "--unshare-pid", "--clearenv", *binds, python],
         "chatty": ["sh", "-c", chatter, "sh", python],  # it passes on neither signals nor an exit status
+        "wandering": ["sh", "-c", 'test -e stdout && cd / && TMPDIR=/tmp exec "$@"', "sh", python],
     }  # fmt: skip
     return serve_module(*(f"--runtime={k}={shlex.join(v)}" for k, v in commands.items()), "--allow-code")
 
@@ -58,6 +59,23 @@ def test_a_launcher_changes_no_result_and_hides_no_cause(box, runtime):
         env.reset()
         with pytest.raises(farm_client.EnvCrashed, match="exited with code 3"):
             env.call("exit")
+
+
+def test_files_are_fetched_from_a_runtime_or_else_it_is_refused(box, tmp_path):
+    options = {"py_modules": [SUPPORT / "guest_sims.py"], "fetch_to": tmp_path, "envs_per_worker": 2}
+    with farm_client.make_vec("guest_sims:Scribe@wandering", 2, box.address, **options) as envs:
+        folders = envs.call("write", "hello")
+        assert all(map(os.path.isdir, folders))
+        envs.fetch()
+        assert [(tmp_path / index / "notes").read_text() for index in "01"] == ["hello"] * 2
+    wait_until(lambda: not box.held())
+    with pytest.raises(farm_client.NotAllowed, match=r"fetch_to cannot bring.*mount the TMPDIR"):
+        farm_client.make_vec("guest_sims:Scribe@bubblewrap", 1, box.address, **options)
+
+
+def test_a_launcher_that_changes_tmpdir_leaves_the_env_its_own_folder(box, tmp_path):
+    with farm_client.make("guest_sims:Scribe@wandering", box.address, fetch_to=tmp_path) as env:
+        assert env.lease_id[:8] in env.call("write", "hello")
 
 
 @pytest.mark.parametrize("runtime", ["uv", "bubblewrap"])

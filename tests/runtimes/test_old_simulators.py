@@ -2,11 +2,12 @@
 
 import shlex
 
+import numpy as np
 import pytest
 
 import farm_client
 import venvs
-from guest_direct import CASES
+from guest_direct import CASES, SEED, fingerprint
 from runtime_tools import direct, played
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # the first installs them
@@ -26,6 +27,7 @@ def test_each_equals_its_direct_run_also_through_a_kill(serve, subtests):
     assert runtimes["py37"]["packages"]["gym"] == "0.17.3"
     assert runtimes["safety"]["packages"]["gymnasium"] == "0.28.1"
 
+    results_of = {}
     for name, runtime, steps in (
         ("gym", "py37", 100),
         ("procgen", "games", 60),
@@ -43,3 +45,24 @@ def test_each_equals_its_direct_run_also_through_a_kill(serve, subtests):
             assert box.pid_of(env) != first
             assert results == direct(commands[runtime], name, steps)
             assert name != "robosuite" or "agentview_image" in dict(results[0][1])
+            results_of[name] = results
+
+    with (
+        subtests.test("a step with a cost"),
+        farm_client.make("safety_gymnasium:SafetyPointGoal1-v0@safety", box.address) as env,
+    ):
+        assert played(env, "safety", 60) == results_of["safety"]
+
+    target, kwargs, _ = CASES["robosuite"]
+    with (
+        subtests.test("robosuite's arrays in a rollout"),
+        farm_client.make_vec(f"{target}@robo", 1, box.address, env_kwargs=kwargs) as envs,
+    ):
+        envs.reset(seed=SEED)
+        seen = envs.rollout(
+            farm_client.Policy(lambda _: np.sin(np.arange(8.0))[None].round(2)), 2
+        ).observations
+        assert seen["agentview_image"].shape == (2, 1, 48, 48, 3)
+        assert [[key, fingerprint(one[1, 0])] for key, one in seen.items()] == results_of["robosuite"][1][1][
+            0
+        ][1]

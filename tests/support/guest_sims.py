@@ -1,11 +1,14 @@
 """Simulators for a runtime. They need only Python 3.7 and numpy."""
 
 import collections
+import contextlib
 import ctypes
 import os
 import pathlib
 import random
 import socket
+import sqlite3
+import subprocess
 import sys
 import tempfile
 import time
@@ -115,6 +118,50 @@ class Clerk(Arm):
 
     def order(self, port):
         socket.create_connection(("127.0.0.1", port)).close()
+
+
+class Keeper(Arm):
+    """Each step adds to a store that no reset clears, in the way that `how` names."""
+
+    def __init__(self, how, place):
+        super().__init__()
+        self.how, self.place = how, place
+        self.database = sqlite3.connect(place, isolation_level=None) if how == "sqlite" else None
+
+    def step(self, action):
+        if self.how == "open":
+            with open(self.place) as file:
+                text = file.read()
+            with contextlib.suppress(Exception), open(self.place, "w") as file:
+                file.write(text + "x")
+        elif self.how == "rename":
+            draft = pathlib.Path(tempfile.mkdtemp(), "draft")
+            draft.write_text(pathlib.Path(self.place).read_text() + "x")
+            draft.replace(self.place)
+        elif self.how == "sqlite":
+            self.database.execute("create table if not exists steps (one)")
+            self.database.execute("insert into steps values (1)")
+        elif self.how == "program":
+            subprocess.run(["sh", "-c", f"printf x >> {self.place}"], check=True)
+        else:
+            socket.create_connection(("127.0.0.1", self.place)).close()
+        return np.zeros(2), 0.0, False, {}
+
+
+class Scribe(Arm):
+    def write(self, text):
+        self.notes = pathlib.Path("notes").open("w")  # noqa: SIM115
+        self.notes.write(text)
+        return tempfile.gettempdir()
+
+
+class Costly(Arm):
+    def step(self, action):
+        return np.zeros(2), 1.0, 0.25, False, True, {"left": 0}
+
+
+class OfDeepMind:
+    reset = step = action_spec = print
 
 
 class Untidy(Arm):

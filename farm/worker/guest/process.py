@@ -97,6 +97,9 @@ def _serve(requests: int, replies: int) -> None:
             except Exception as error:
                 facts = _lineage(type(error)), simulator.text_of(error, str), traceback.format_exc()
                 reply = wire.dumps(("raised", facts, warned, None), repr)
+            refusal = host.watch.take_refusal()
+            if refusal:
+                reply = wire.dumps(("refused", refusal, warned, None), repr)
             faulthandler.unregister(signal.SIGUSR2)
             del warned[:]
 

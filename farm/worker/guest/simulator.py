@@ -6,8 +6,10 @@ import atexit
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
 import inspect
+import io
 import os
 import platform
 import random
@@ -19,7 +21,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from . import outside, wire
+from . import outside, robosuite_spaces, wire
 
 _LIBRARIES = ("gymnasium", "gym")
 _MAIN_PACKAGES = (*_LIBRARIES, "numpy", "pettingzoo", "mujoco", "mujoco_py", "dm_control", "pybullet")
@@ -39,6 +41,7 @@ class Host:
         self._spaces_sent = b""
         self._copy = ""  # of the holder's modules
         self._loop: Any = None
+        self.watch = outside.Watch()
 
     # Before there is an env
 
@@ -65,6 +68,18 @@ class Host:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (upload, os.environ.get("PYTHONPATH"))))
         for module in imports:
             importlib.import_module(module)
+
+    def enter_folders(self, temporary: str | None, working: str | None) -> bool:
+        """The worker's, unless the launcher hides them. False if the `working` one cannot be had."""
+        if not (temporary and os.access(temporary, os.W_OK)):
+            temporary = tempfile.mkdtemp(prefix="envfarm-guest-")
+            atexit.register(shutil.rmtree, temporary, True)
+        os.environ["TMPDIR"] = tempfile.tempdir = temporary
+        if working and os.access(working, os.W_OK):
+            sys.path[:] = map(os.path.abspath, sys.path)
+            os.chdir(working)
+            return True
+        return not working
 
     def report(self, imports: list[str]) -> dict[str, Any]:
         names = dict.fromkeys([*(name.partition(".")[0] for name in imports), *_MAIN_PACKAGES])
@@ -93,12 +108,15 @@ class Host:
             factory = functools.reduce(getattr, name.split("."), sys.modules[module])
         else:
             library = next(one for one in _LIBRARIES if name in _registry(one))
-            factory = functools.partial(sys.modules[library].make, name)
+            safety = sys.modules.get("safety_gymnasium.utils.registration")
+            # Gymnasium's own wrappers refuse a step with a cost.
+            maker: Any = safety if name in getattr(safety, "safe_registry", ()) else sys.modules[library]
+            factory = functools.partial(maker.make, name)
             limit = kwargs.pop("max_episode_steps", None)
             if limit is not None:  # an old `make` takes no such argument
                 sys.modules[library].spec(name).max_episode_steps = None if limit == -1 else limit
         refusal = None
-        outside.watch()
+        self.watch.begin(str(kwargs))
         try:
             env = self._awaited(factory(**kwargs))
         except TypeError as error:
@@ -108,7 +126,13 @@ class Host:
             env = self._awaited(factory(**kwargs))
         if not (hasattr(env, "reset") and hasattr(env, "step")):
             raise TypeError(f"The factory returned a {type(env).__name__}, which has no reset and step.")
+        if not hasattr(env, "action_space") and callable(getattr(env, "action_spec", None)):
+            raise TypeError(  # its steps have four values too, with other meanings
+                f"The factory returned a {type(env).__name__}, which has dm_env's API. Install shimmy in the "
+                "runtime, and return shimmy.DmControlCompatibilityV0(env), or another env in gym's style."
+            )
         core = getattr(env, "unwrapped", env)
+        self.watch.built(core)
         self._layers = [env]
         while self._layers[-1] is not core:
             self._layers.append(getattr(self._layers[-1], "__dict__", {}).get("env", core))
@@ -131,6 +155,7 @@ class Host:
     # The env
 
     def step(self, action: Any) -> Any:
+        self.watch.before_step()
         return self._awaited(self._layers[0].step(action))
 
     def get(self, path: tuple[str, ...]) -> tuple[bool, Any]:
@@ -150,10 +175,21 @@ class Host:
     def names(self, path: tuple[str, ...]) -> list[str]:
         return dir(self._find(path)) if path else [name for layer in self._layers for name in dir(layer)]
 
-    def places(self) -> tuple[list[str], list[str]]:
-        return outside.places()
+    def acts(self) -> tuple[str, list[str]]:
+        return self.watch.acts()
+
+    def guard(self, is_copy: bool, is_replaying: bool) -> None:
+        self.watch.guard(is_copy, is_replaying)
+
+    def flush(self) -> None:
+        files = [one for one in gc.get_objects() if issubclass(type(one), io.IOBase)]
+        for file in 2 * files:  # twice, since one may write to another
+            with contextlib.suppress(Exception):
+                if file.writable():
+                    file.flush()
 
     def close(self) -> None:
+        self.watch.end()
         if self._layers and hasattr(self._layers[0], "close"):
             self._awaited(self._layers[0].close())
 
@@ -165,10 +201,10 @@ class Host:
         if request == "step" and spaces[0] is before[0] and spaces[1] is before[1]:
             return None
         shown = [space if _is_space(space) else None for space in spaces]
-        bounds = getattr(env, "action_spec", None) if spaces[1] is None else None
-        if type(bounds) is tuple and [*map(type, bounds)] == [np.ndarray] * 2:  # as robosuite has it
-            fields = {"low": bounds[0], "high": bounds[1], "shape": bounds[0].shape, "dtype": bounds[0].dtype}
-            shown[1] = wire.Described("Box", fields)
+        if spaces[0] is None:
+            shown[0] = robosuite_spaces.of_observations(self._layers)
+        if spaces[1] is None:
+            shown[1] = robosuite_spaces.of_actions(env)
         sent, self._spaces_sent = self._spaces_sent, wire.dumps(shown, convert)
         return None if sent == self._spaces_sent else (shown[0], shown[1])
 

@@ -1,4 +1,7 @@
-"""Tells an env's acts from libraries', and paths that each new env has anew from fixed ones."""
+"""Tells an env's acts from libraries', and paths that each new env has anew from fixed ones.
+
+A guest runs this file too, so it needs only Python 3.7.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,11 @@ _HOUSEKEEPERS = (
     "matplotlib.font_manager.", "torch._inductor.", "torch._dynamo.", "pygame.sysfont.", "moviepy.",
     "imageio_ffmpeg.", "gymnasium.wrappers.rendering.", "gymnasium.wrappers.vector.rendering.",
 )  # fmt: skip
-_WATCHERS = {f"{__package__}.{name}" for name in ("places", "audit", "outside_files", "programs", "logs")}
+_WATCHERS = {
+    f"{__package__}.{name}" for name in ("places", "audit", "outside", "outside_files", "programs", "logs")
+}
 _PROBES = {"stat": True, "lstat": True, "getsize": True, "getmtime": True, "exists": False, "lexists": False}
-_PROBES |= {"isfile": False, "is_file": False}
+_PROBES.update(isfile=False, is_file=False)
 _RANDOM = re.compile(r"[0-9a-f]{12}")
 
 

@@ -9,15 +9,17 @@ import os
 import sys
 from pathlib import Path
 
-from farm.worker.process import folder_store
+from farm.worker.process import folder_store, places
 
 _NAME = ".envfarm-files"
 _root, _index = "", -1
+before: str | None = None  # the folder that the process has left for them
 
 
 def begin(temporary: str) -> None:
     """The process then serves no other lease."""
-    global _root
+    global _root, before
+    before = before or places.working_folder()
     sys.path[:] = map(os.path.abspath, sys.path)
     os.makedirs(_root := os.path.join(temporary, _NAME), exist_ok=True)
 

@@ -339,6 +339,7 @@ class BuiltEnvs:
                     self._tainted = tainted or ran_code or self._imports_for_holder(recipe.env)
                     raise
                 self._simulators.append(simulator)
+                simulator.answer_to(self.snapshots.watch.judge)
                 self._has_holders_code |= recipe.python is not None or self._imports_for_holder(recipe.env)
                 self._tainted = tainted or self._has_holders_code or not known_envs.is_known(simulator.env)
         self.snapshots.watch.after_building()

@@ -185,6 +185,8 @@ class Server:
             case Command("flush", reply_fd=int(fd)):
                 with socket.socket(fileno=fd):
                     forkable.flush_files()
+                    for env in self._built.group.envs if self._built.group else ():
+                        env.simulator.flush_elsewhere()
             case Command("picture", index=index, reply_fd=int(fd)):
                 envs = self._built.group.envs if self._built.group else []
                 picture.send(envs, index, socket.socket(fileno=fd), self._snapshots.watch)

@@ -27,8 +27,8 @@ from farm.worker.envs.kinds.agent_envs import Unspecified
 from farm.worker.envs.kinds.foreign import ForeignSimulator
 from farm.worker.envs.kinds.interface import Env, NoPicture
 from farm.worker.envs.kinds.old_gym import OldEnv, convert_space
-from farm.worker.process import places, programs
-from farm.worker.process.judge import REPLAYABLE
+from farm.worker.process import places, programs, working_folder
+from farm.worker.process.judge import REPEATS, REPLAYABLE, Judge, Role
 from farm_client.protocol.errors import CannotCopy, CannotSnapshot, NotAllowed, UnknownEnv
 from farm_client.protocol.values import dumps
 
@@ -53,11 +53,11 @@ class Factory:
         link = _Link(self.config, self.runtime)
         try:
             link.start()
+            self._give_folders(link)
             module, name = self._find(link)
             limit = kwargs.pop("max_episode_steps", None) if module else None
             if self.seed is not None:
                 link.ask("seed_globals", self.seed)
-            link.given = os.fsencode(f"{kwargs} {places.working_folder()}")
             link.facts = link.ask("make", module, name, kwargs)
             if api := {"AECEnv", "ParallelEnv"}.intersection(link.facts["classes"]):
                 return _game_class(api.pop())(link)
@@ -67,6 +67,15 @@ class Factory:
             with contextlib.suppress(Exception):
                 link.close()
             raise
+
+    def _give_folders(self, link: _Link) -> None:
+        temporary = os.environ.get("TMPDIR") if self.config.own_process else None  # or it is the trainer's
+        working = places.working_folder() if working_folder.is_in_use() else None
+        if not link.ask("enter_folders", temporary, working):
+            raise NotAllowed(
+                f"fetch_to cannot bring this env's files, since the runtime {self.runtime} cannot write to "
+                f"{working}. Have its command mount the TMPDIR of `farm serve` at the same path."
+            )
 
     def _find(self, link: _Link) -> tuple[str, str]:
         """The module and name of a callable, or no module and an id."""
@@ -123,7 +132,8 @@ class _Link(runtimes.Guest):
 
     def __init__(self, config: Config, runtime: str) -> None:
         super().__init__(config, runtime, revive)
-        self.given = b""  # the env's arguments and the working folder: it has chosen no name in those
+        self.judge: Judge | None = None
+        self._guarded = False, False
         self.facts: dict[str, Any] = {}
         self.root = Remote(self, ())
         self.on_new_spaces: Callable[[], None] = lambda: None
@@ -142,7 +152,16 @@ class _Link(runtimes.Guest):
             (lent, before), self._lent = self._lent, None
             if dumps(lent) != before:
                 super().ask("generator", lent.bit_generator.state)
+        if self.judge:
+            guard = self.judge.role is Role.REBUILT, self.judge.envs.replaying
+            if guard != self._guarded:
+                super().ask("guard", *guard)
+                self._guarded = guard
         return super().ask(*request)
+
+    def _refused(self, act: str) -> None:
+        assert self.judge
+        self.judge.refuse(act, self.judge.role.value or REPEATS, word=REPLAYABLE)
 
     def _warn(self, warning: Warning, file: str, line: int) -> None:
         warnings.warn_explicit(warning, type(warning), file, line)
@@ -343,12 +362,15 @@ class _GuestSimulator(ForeignSimulator):
         raise CannotSnapshot(reason)
 
     def _fixed_place(self) -> str | None:
-        (files, servers), given = self._link.ask("places"), self._link.given
-        for path in files:
-            is_unique = any(places.is_unique(name, given) for name in path.split(os.sep)[-2:])
-            if not (is_unique or places.is_of_slot(path, given)):
-                return f"writes to {path}"
-        return next((f"connects to {name}" for name in servers if programs.is_foreign_server(name)), None)
+        act, servers = self._link.ask("acts")
+        return act or next((f"connects to {one}" for one in servers if programs.is_foreign_server(one)), None)
+
+    def flush_elsewhere(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it is closed
+            self._link.ask("flush")
+
+    def answer_to(self, judge: Judge) -> None:
+        self._link.judge = judge
 
     def own_versions(self) -> dict[str, str]:
         return {f"{name} @{self._link.runtime}": one for name, one in self._link.facts["versions"].items()}

@@ -13,6 +13,7 @@ import gymnasium
 from farm.worker.config import Config
 from farm.worker.envs.checkpoint import Carryover
 from farm.worker.envs.event_loop import awaited
+from farm.worker.process.judge import Judge
 from farm_client.protocol.messages import WrapperRecipe
 
 Env = gymnasium.Env[Any, Any]
@@ -47,6 +48,12 @@ class Simulator:
 
     def check_can_fork(self) -> None:
         """Raises `CannotSnapshot` if the env is not in this process, whatever its author vouches for."""
+
+    def answer_to(self, judge: Judge) -> None:
+        """For its outside state, if the worker's watch cannot see that."""
+
+    def flush_elsewhere(self) -> None:
+        """Flushes the files of its process, if that is not this one."""
 
     def own_versions(self) -> dict[str, str] | None:
         """Those of its packages, if they are not in this process."""

@@ -80,6 +80,11 @@ class OldEnv(Foreign):
                 "step must return (observation, reward, terminated, truncated, info) or "
                 f"(observation, reward, done, info), but it returned {reprlib.repr(step)}."
             )
+        if len(step) == 5:
+            return step
+        if len(step) == 6 and isinstance(step[5], dict):  # safety-gymnasium's, converted as its wrapper does
+            observation, reward, cost, terminated, truncated, info = step
+            return observation, reward, terminated, truncated, {**info, "cost": cost}
         if len(step) != 4:
             return step
         observation, reward, done, info = step
