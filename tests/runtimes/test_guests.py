@@ -156,6 +156,14 @@ def test_a_dead_guest_is_replayed_with_its_global_generators(box):
         assert played(env, "arm", 30, kill_guest) == direct_arm()
 
 
+def test_a_fetch_from_a_dead_guest_leaves_its_crash_to_the_next_call(box, tmp_path):
+    with farm_client.make(ARM, box.address, fetch_to=tmp_path) as env:
+        os.kill(env.call("facts")["pid"], signal.SIGKILL)
+        env.fetch()
+        with pytest.raises(farm_client.EnvCrashed, match=r"lost its guest.*SIGKILL"):
+            env.call("facts")
+
+
 def test_crash_on_knows_the_guests_classes(box):
     with farm_client.make(ARM, box.address, crash_on=(guest_sims.Broken,)) as env:
         env.reset()

@@ -28,6 +28,7 @@ from farm.worker.envs.kinds.foreign import ForeignSimulator
 from farm.worker.envs.kinds.interface import Env, NoPicture
 from farm.worker.envs.kinds.old_gym import OldEnv, convert_space
 from farm.worker.process import places, programs, working_folder
+from farm.worker.process.helpers import Fatal
 from farm.worker.process.judge import REPEATS, REPLAYABLE, Judge, Role
 from farm_client.protocol.errors import CannotCopy, CannotSnapshot, NotAllowed, UnknownEnv
 from farm_client.protocol.values import dumps
@@ -134,6 +135,7 @@ class _Link(runtimes.Guest):
         super().__init__(config, runtime, revive)
         self.judge: Judge | None = None
         self._guarded = False, False
+        self._untold: Fatal | None = None
         self.facts: dict[str, Any] = {}
         self.root = Remote(self, ())
         self.on_new_spaces: Callable[[], None] = lambda: None
@@ -147,7 +149,17 @@ class _Link(runtimes.Guest):
             self._lent = own, dumps(own)
         return self._lent[0] if self._lent else None
 
+    def flush(self) -> None:
+        """Between calls, so it is for the next one to tell of a guest that has died."""
+        try:
+            with contextlib.suppress(RuntimeError):  # it is closed
+                self.ask("flush")
+        except Fatal as fatal:
+            self._untold = fatal
+
     def ask(self, *request: Any) -> Any:
+        if self._untold:
+            raise self._untold
         if self._lent:
             (lent, before), self._lent = self._lent, None
             if dumps(lent) != before:
@@ -366,8 +378,7 @@ class _GuestSimulator(ForeignSimulator):
         return act or next((f"connects to {one}" for one in servers if programs.is_foreign_server(one)), None)
 
     def flush_elsewhere(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it is closed
-            self._link.ask("flush")
+        self._link.flush()
 
     def answer_to(self, judge: Judge) -> None:
         self._link.judge = judge
