@@ -67,6 +67,15 @@ class Careless(gymnasium.Env):
         return np.full((31, 33, 3), 30 * self.steps, np.uint8)
 
 
+class Shy(Careless):
+    """As gymnasium-robotics' envs, it draws only in a render mode, and drawing changes its state."""
+
+    def render(self):
+        assert self.render_mode == "rgb_array"
+        self.position += 0.5
+        return super().render()
+
+
 class Fixed(gymnasium.Env):
     """Each episode gives `total` over `length` steps, from one start."""
 
@@ -134,7 +143,7 @@ class EpisodicLife(gymnasium.Wrapper):
         return observation, reward, terminated or info["lives"] < self.lives, truncated, info
 
 
-for kind in (Careless, Fixed, Listed, Arm):
+for kind in (Careless, Shy, Fixed, Listed, Arm):
     gymnasium.register(f"{kind.__name__}-v0", kind, disable_env_checker=True)
 
 

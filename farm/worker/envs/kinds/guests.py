@@ -309,7 +309,8 @@ class GuestEnv(OldEnv):
         return getattr(self._outer, name)
 
     def _owner(self, name: str) -> Any:
-        return self._outer
+        """Wrappers show the env's render mode through a read-only property."""
+        return self._core if name == "render_mode" else self._outer
 
     def _takes(self, method: str) -> set[str]:
         return set(self._link.facts["takes"][method])
