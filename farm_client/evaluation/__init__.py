@@ -66,8 +66,9 @@ def evaluate(
     if video_dir is not None:
         films.encoder()
     folder = None if video_dir is None else Path(video_dir).absolute()
-    settings = Settings(max_steps, success or reported_success, folder, log)
-    if vector := envs if isinstance(envs, RemoteVectorEnv) else None:
+    vector = envs if isinstance(envs, RemoteVectorEnv) else None
+    settings = Settings(max_steps, success or reported_success, folder, log, bool(fresh) and not vector)
+    if vector:
         if (address, num_envs, token) != (None, None, None) or isinstance(policy, Mapping):
             raise ValueError(
                 "address, token, num_envs and a dict of policies are for tasks, not a vector env."
@@ -98,12 +99,12 @@ def evaluate(
 
     with progress.jobs(identity) as jobs:
         if not vector:
-            Pool(plans, policies, progress, bool(fresh)).run(jobs, num_envs, batch_size)
+            Pool(plans, policies, progress).run(jobs, num_envs, batch_size)
         elif jobs:
             vectors.run(vector, policies[names[0]], progress, jobs, batch_size or vector.num_envs)
     for one in policies.values():
         if isinstance(one, Chooser):
-            one.tell_of_ends()
+            one.tell_of_ends(all_over=True)
     return progress.result()
 
 

@@ -49,7 +49,7 @@ class Turn:
 class Chooser:
     def __init__(self, policy: Any, chunk: int | None) -> None:
         self.policy, self.chunk = policy, chunk
-        self.ended = deque[int]()
+        self.begun, self.ended = set[int](), deque[int]()
         self._kinds: dict[str, Kind] = {}
         act = getattr(policy, "act", None)
         # A module that is called may have an `act` of its own, such as an activation.
@@ -65,9 +65,15 @@ class Chooser:
         form = [(type(one), batches.form(one), [*getattr(one, "keys", list)()]) for one in walk(observations)]
         return self._kinds.setdefault(f"{form} {actions}", Kind(self, observations, actions))
 
-    def tell_of_ends(self) -> None:
+    def tell_of_ends(self, *, all_over: bool = False) -> None:
+        """Of those that the policy has seen: an episode may fail at its reset, or between two tries."""
+        if all_over:
+            self.ended.extend(self.begun)
         while self.ended:
-            self.policy.end_episode(self.ended.popleft())
+            if (id := self.ended.popleft()) in self.begun:
+                self.begun.remove(id)
+                if hasattr(self.policy, "end_episode"):
+                    self.policy.end_episode(id)
 
 
 class Kind:
@@ -79,19 +85,22 @@ class Kind:
         self._returned = _chunks_of(actions, self.size) if chooser.chunk else actions
 
     def note_end(self, episode: int) -> None:
-        if self._chooser.acts and hasattr(self._chooser.policy, "end_episode"):
-            self._chooser.ended.append(episode)
+        self._chooser.ended.append(episode)
 
     def choose(self, turns: Sequence[Turn]) -> None:
         chooser, space = self._chooser, self._actions
         chooser.tell_of_ends()
         observations = batches.stack(self._observations, [turn.observation for turn in turns])
         if chooser.acts:
+            chooser.begun.update(turn.state.id for turn in turns)
             result = chooser.policy.act(observations, [turn.state for turn in turns])
         else:
             result = chooser.policy(observations)
-        # A copy, since the policy may reuse its arrays.
-        actions = copy_of(with_arrays(read_choice(result, self._returned, len(turns))[0]))
+        try:  # a copy, since the policy may reuse its arrays
+            actions = copy_of(with_arrays(read_choice(result, self._returned, len(turns))[0]))
+        except ValueError as error:
+            rule = f"chunk={self.size} asks for that many" if chooser.chunk else "Pass chunk=K for K"
+            raise ValueError(f"{error} The task is {turns[0].state.task}. {rule} actions at once.") from None
         if chooser.chunk:
             for turn, row in zip(turns, batches.unstack(self._returned, actions), strict=True):
                 turn.actions = batches.checked(space, row, self.size, "Each row's chunk")

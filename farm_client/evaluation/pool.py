@@ -51,19 +51,17 @@ class _Source:
     starting: int = 0  # the threads that are getting an env for it
     threads: int = 0  # and all that work on it
     built: bool = False
+    build_failed: bool = False  # since the last good build or episode, so no further thread joins
     forkable: bool = True
     snapshots: dict[Farm, Saved] = field(default_factory=dict)  # each lasts as long as the lease that took it
 
 
 class Pool:
     def __init__(
-        self,
-        plans: Mapping[str, Plan],
-        policies: Mapping[str, Packed | Chooser],
-        progress: Progress,
-        fresh: bool,
+        self, plans: Mapping[str, Plan], policies: Mapping[str, Packed | Chooser], progress: Progress
     ) -> None:
-        self._plans, self._policies, self._progress, self._fresh = plans, policies, progress, fresh
+        self._plans, self._policies, self._progress = plans, policies, progress
+        self._fresh = progress.settings.fresh
         self._lock, self._stopped = threading.Lock(), False
         self._untouched, self._active = deque[_Source](), list[_Source]()
         self._alive = self._held = 0  # threads, and workers
@@ -128,17 +126,19 @@ class Pool:
 
     def _pick(self) -> _Source | None:
         """A task that nobody has begun, since each thread on a task costs a build. Else the most needy."""
-        with self._lock:
-            self._active = [one for one in self._active if one.jobs or one.threads]
-            wanting = [one for one in self._active if len(one.jobs) > one.starting]
-            if self._stopped or not (self._untouched or wanting):
-                return None
-            if self._untouched:
-                self._active.append(source := self._untouched.popleft())
-            else:
-                source = max(wanting, key=lambda one: len(one.jobs) / (one.threads + 1))
-            source.starting, source.threads = source.starting + 1, source.threads + 1
-            return source
+        while not self._stopped:
+            with self._lock:
+                self._active = [one for one in self._active if one.jobs or one.threads]
+                if self._untouched:
+                    self._active += (wanting := [self._untouched.popleft()])
+                elif not (wanting := [one for one in self._active if len(one.jobs) > one.starting]):
+                    break
+                if joinable := [one for one in wanting if not (one.build_failed and one.threads)]:
+                    source = max(joinable, key=lambda one: len(one.jobs) / (one.threads + 1))
+                    source.starting, source.threads = source.starting + 1, source.threads + 1
+                    return source
+            sleep(_PAUSE_SECONDS)
+        return None
 
     def _work_on(self, source: _Source) -> None:
         """With one lease."""
@@ -146,7 +146,11 @@ class Pool:
             driver = self._open(source, stack)
             with self._lock:
                 source.starting -= 1
-                job = source.jobs.popleft() if driver and source.jobs else None
+                if driver:
+                    source.build_failed = isinstance(driver, Exception)
+                # Beside others, a build may only lack memory or a licence. That is no episode's fault.
+                takes = driver and not (source.build_failed and source.threads > 1)
+                job = source.jobs.popleft() if takes and source.jobs else None
             if isinstance(driver, Driver):
                 player = Player(driver, driver.leases[0], self._policies[source.task], self._progress)
                 player.queues[0].extend([job] if job else [])
@@ -154,8 +158,17 @@ class Pool:
                 stack.callback(player.give_up, None)
                 routine = self._play(source, player, stack)
                 playing.run(driver, [routine], self._batcher.ask, stopped=lambda: self._stopped)
-            elif job and driver and self._progress.lose(job, driver):
-                source.jobs.appendleft(job)
+            elif job and driver:
+                self._lose_build(source, job, driver)
+
+    def _lose_build(self, source: _Source, job: Job, error: Exception) -> None:
+        """A task that has never been built fails as a whole, or each seed would cost three builds."""
+        mistaken = isinstance(error, (TypeError, ValueError, LookupError, *LACKING)) and not source.built
+        if self._progress.lose(job, error, for_good=mistaken):
+            source.jobs.appendleft(job)
+            return
+        while not source.built and (other := self._next_job(source)):
+            self._progress.lose(other, error, for_good=True)
 
     def _open(self, source: _Source, stack: contextlib.ExitStack) -> Driver | Exception | None:
         """Or why the env could not be built, or None if it is not needed or there is no room yet."""
@@ -185,9 +198,6 @@ class Pool:
             raise
         except (EnvError, EnvCrashed, LeaseLost) as error:
             self._build_error = error
-            mistaken = isinstance(error, (TypeError, ValueError, LookupError, *LACKING))
-            while mistaken and not source.built and (job := self._next_job(source)):
-                self._progress.lose(job, error, for_good=True)
             return error
         stack.callback(driver.close)
         driver.never_spin()
@@ -241,6 +251,7 @@ class Pool:
         return saved if saved.workers else None
 
     def _refill(self, source: _Source, queue: deque[Job]) -> bool:
+        source.build_failed = False
         if not queue and (job := self._next_job(source)):
             queue.append(job)
         return bool(queue)

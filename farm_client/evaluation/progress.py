@@ -49,6 +49,7 @@ class Settings:
     success: Callable[[Any], Any]
     video_dir: Path | None
     log: str | os.PathLike[str] | None
+    fresh: bool  # each episode has a new env, so it can be played twice
 
 
 @dataclass(eq=False)
@@ -58,9 +59,10 @@ class Job:
     seed: int
     film: Path | None  # where one would go
     is_early: bool  # among its task's first, which are filmed
+    filmed_tries: tuple[int, ...]  # not the last, since it may be the renderer that crashes
     attempts: int = 0  # that were lost
     lost_film: Path | None = None  # of such an attempt
-    # A failure is filmed by playing it again. This is how it went, with the actions that the trainer chose.
+    # `render` may change an env, so a replay is filmed. This is the scored play, with the trainer's actions.
     replayed: tuple[Episode, list[Any]] | None = None
 
     @property
@@ -69,8 +71,7 @@ class Job:
 
     @property
     def is_filmed(self) -> bool:
-        """Not the last try, since it may be the renderer that crashes."""
-        return bool(self.film and (self.replayed or (self.is_early and not self.is_last_try)))
+        return bool(self.film and (self.replayed or self.attempts in self.filmed_tries))
 
 
 class Progress:
@@ -109,17 +110,19 @@ class Progress:
             self._versions[task] = kept | lease.build.versions
 
     def finish(self, job: Job, episode: Episode, actions: list[Any] | None) -> bool:
-        """False if the job must be played again for its film, which takes the `actions`."""
-        missed = episode.success is False and job.film and not job.is_filmed
+        """False if the job must be played again, as for its film, which takes the `actions`."""
+        missed = episode.success is False
         with self._lock:
+            wanted = job.is_early or (missed and self._failure_films[job.task] < _FAILURE_FILMS)
             if job.replayed:
-                first = job.replayed[0]
-                same = episode.length == first.length and np.array_equal(episode.reward, first.reward)
-                episode = dataclasses.replace(first, video=episode.video if same else None)
-                self._failure_films[job.task] -= bool(episode.video)  # it was counted ahead
-            elif actions is not None and missed and self._failure_films[job.task] < _FAILURE_FILMS:
+                episode = _with_film_of(episode, job.replayed[0])
+                self._failure_films[job.task] -= _shows_failure(episode)  # it was counted ahead
+            elif job.is_filmed and self.settings.fresh and not episode.error:
+                job.filmed_tries = ()  # the film was for a second crash, and its score does not count
+                return False
+            elif actions is not None and wanted and not job.is_filmed:
                 job.replayed = episode, actions
-                self._failure_films[job.task] += 1
+                self._failure_films[job.task] += missed
                 return False
             if job.film and not episode.video and (job.replayed or job.lost_film):
                 job.film.unlink(missing_ok=True)
@@ -159,14 +162,33 @@ class Progress:
         folder, in_task, seen = self.settings.video_dir, Counter[str](), Counter[tuple[str, int]]()
         for id, (task, seed) in enumerate(self._episodes):
             film = folder and folder / films.name_of(task, seed, id if seen[task, seed] else None)
-            yield Job(id, task, seed, film, in_task[task] < _FIRST_FILMS)
+            is_early = in_task[task] < _FIRST_FILMS
+            tries = ((1,) if self.settings.fresh else (0, 1)) if is_early else ()
+            yield Job(id, task, seed, film, is_early, tries)
             in_task[task] += 1
             seen[task, seed] += 1
 
     def _count(self, episode: Episode) -> None:
         self._done[episode.id] = episode
         self._outcomes[episode.success] += 1
-        self._failure_films[episode.task] += bool(episode.video) and episode.success is False
+        self._failure_films[episode.task] += _shows_failure(episode)
         if self._draw:
             judged = self._outcomes[True] + self._outcomes[False]
             self._draw(len(self._done), f", {self._outcomes[True] / judged:.0%} success" if judged else "")
+
+
+def _shows_failure(episode: Episode) -> bool:
+    return bool(episode.video) and episode.success is False
+
+
+def _with_film_of(replay: Episode, scored: Episode) -> Episode:
+    """A film that differs a little is better than none, but not one with another outcome."""
+    video = None if replay.error or replay.success != scored.success else replay.video
+    same = replay.length == scored.length and np.array_equal(replay.reward, scored.reward)
+    if replay.video and not (video and same):
+        logger.warning(
+            "Seed %d of %s went another way when it was replayed for its film, which is %s. The score is "
+            "that of the first play. Its env is not deterministic, or `render` changes it.",
+            scored.seed, scored.task, "kept" if video else "dropped",
+        )  # fmt: skip
+    return dataclasses.replace(scored, video=video)

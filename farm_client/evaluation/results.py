@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from farm_client.protocol.errors import FarmError
 from farm_client.protocol.infos import Array
 from farm_client.protocol.text import printable
 
@@ -106,8 +107,9 @@ def of(episodes: Sequence[Episode]) -> Evaluation:
 
 
 def cause_of(episode: Episode) -> str:
-    cause = (episode.error or "").partition("\n")[0]
-    return printable(f"Seed {episode.seed} of {episode.task} failed: {cause}")
+    cause = FarmError(episode.error).message.rstrip(" :.")
+    where = f"See episodes[{episode.id}].error."
+    return printable(f"Seed {episode.seed} of {episode.task} failed: {cause}. {where}")
 
 
 def _figures(episodes: list[Episode]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorWrapper
 from msgspec.structs import replace
 
 from farm_client.building import recipes
@@ -60,6 +61,11 @@ def named(tasks: Any) -> dict[str, Task]:
         else [tasks]
     )
     for one in given:
+        if isinstance(one, VectorWrapper):
+            raise TypeError(
+                f"evaluate resets each env by itself, so it cannot apply the vector's {type(one).__name__}. "
+                "Wrap each env on the farm, with make_vec(..., wrappers=[...]), or pass envs.unwrapped."
+            )
         if not (isinstance(one, Task | str) or callable(one)):
             raise TypeError(
                 "evaluate needs a vector env from farm_client.make_vec, or tasks: ids, factories or Tasks, "

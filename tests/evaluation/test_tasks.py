@@ -16,7 +16,7 @@ import pytest
 
 import farm
 import farm_client
-from evaluation_sims import Careless, Fixed, outcomes, play_locally, rule, zeros
+from evaluation_sims import Careless, Fixed, Shy, outcomes, play_locally, rule, zeros
 from farm_client import Policy, Task, evaluate
 from harness import Relay, run_farm, wait_until
 
@@ -264,6 +264,53 @@ def test_an_episode_that_keeps_failing_is_reported_and_is_no_success(box, tmp_pa
     assert (row["episodes"], row["failed"], row["success_rate"]) == (3, 1, 2 / 3)
     assert row["mean_return"] == np.nanmean(result.returns) and cause in str(result)
     assert frames_of(failed.video) == [0, 1, 2]
+    assert str(result).endswith(". See episodes[1].error.") and "next reset" not in str(result)
+
+
+@slow
+def test_a_policy_hears_of_no_end_of_an_episode_that_it_never_saw(address):
+    class Unreachable(Careless):
+        def reset(self, *, seed=None, options=None):
+            assert seed != 1, "no start was found"
+            return super().reset(seed=seed)
+
+    with pytest.warns(UserWarning, match="1 of 3 episodes failed.*no start"):
+        evaluate(Unreachable, policy := Remembering(), range(3), address, 1)
+    assert not policy.calls
+
+
+@slow
+def test_a_broken_task_costs_three_builds_and_not_three_for_each_seed(address, tmp_path):
+    def broken():
+        Careless(tally=tmp_path / "tally")
+        raise FileNotFoundError("scene.xml")
+
+    with pytest.warns(UserWarning, match="20 of 40 episodes failed.*scene.xml"):
+        evaluate({"broken": broken, "fine": Fixed}, zeros, range(20), address, 1)
+    assert tally_of(tmp_path / "tally") == {"build": 3}
+
+
+@slow
+def test_builds_that_fail_beside_one_that_works_fail_no_episode(address, tmp_path):
+    tally = tmp_path / "tally"
+
+    class Licensed(Careless):
+        def __init__(self):
+            super().__init__(tally=tally)
+            wait_until(lambda: tally.read_text().count("build") >= 4)
+            (tmp_path / "licence").mkdir()
+
+        def close(self):
+            (tmp_path / "licence").rmdir()
+
+    result = evaluate(Licensed, rule, range(6), address, 4, fresh=False)
+    assert [one.end for one in result.episodes] == ["terminated"] * 6
+
+
+@pytest.mark.parametrize(("chunk", "words"), [(None, "Pass chunk=K"), (4, "chunk=4 asks for")])
+def test_actions_of_the_wrong_shape_name_the_task_and_the_chunk(box, chunk, words):
+    with pytest.raises(ValueError, match=rf"not \(1, 3\). The task is Fixed-v0. {words}"):
+        evaluate("Fixed-v0", lambda seen: np.zeros((1, 3), int), [0], box.address, chunk=chunk)
 
 
 @slow
@@ -294,6 +341,16 @@ def test_the_first_episodes_are_filmed_and_so_are_later_failures(address, tmp_pa
     ]
     assert {one.video for one in filmed} == {*(tmp_path / "films").iterdir()}
     assert all(frames_of(one.video) == [*range(one.length + 1)] for one in filmed)
+
+
+@slow
+@pytest.mark.parametrize("on_farm", [False, True])
+def test_films_change_no_score_though_drawing_changes_the_env(address, tmp_path, caplog, on_farm):
+    task, policy = Task(Shy, faults={1: "raise"}, once=str(tmp_path)), Policy(rule) if on_farm else rule
+    result = evaluate(task, policy, range(2), address, 1, video_dir=tmp_path / "films")
+    assert outcomes(result) == [play_locally(Careless, rule, seed) for seed in range(2)]
+    assert all(frames_of(one.video) == [*range(one.length + 1)] for one in result.episodes)
+    assert caplog.text.count("went another way") == 2
 
 
 @slow

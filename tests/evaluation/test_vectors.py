@@ -208,5 +208,7 @@ def test_record_video_on_the_farm_keeps_its_last_film(address, tmp_path):
 def test_what_does_not_suit_a_vector_is_refused(make_vec):
     with pytest.raises(ValueError, match="for tasks"):
         evaluate(make_vec("CartPole-v1", 1), zeros, num_envs=2)
+    with pytest.raises(TypeError, match=r"vector's ClipReward.*wrappers="):
+        evaluate(gymnasium.wrappers.vector.ClipReward(make_vec("CartPole-v1", 1), 0, 1), zeros)
     with pytest.raises(ValueError, match="Leave native off"):
         evaluate(make_vec("CartPole-v1", 1, native=True), zeros)
