@@ -10,10 +10,10 @@ import click
 
 from farm.cli import farms
 from farm.daemon.pool.records import SHORT
-from farm.worker.process import snapshot_files
 from farm_client.farms.connection import Connection
 from farm_client.farms.waiting import attempts
 from farm_client.protocol.errors import FarmError, FarmUnavailable
+from farm_client.protocol.messages import SNAPSHOT_NAME_LENGTH
 from farm_client.protocol.text import printable
 
 _PING_SECONDS = 5.0
@@ -93,7 +93,7 @@ def release(lease: str, address: str | None) -> None:
       farm release 5d41402a box
     """
     _refuse_address(lease, "ID")
-    short = printable(snapshot_files.name_of(lease) if lease.startswith("s") else lease[:SHORT])
+    short = printable(lease[: SNAPSHOT_NAME_LENGTH if lease.startswith("s") else SHORT])
     name = farms.search(
         address,
         lambda farm: farm.name if farm.call("release", 10, id=lease) else None,

@@ -21,7 +21,7 @@ import gymnasium.error
 
 from farm.worker.config import FARM_VARIABLES, SECRET_VARIABLES, Config
 from farm.worker.guest import wire
-from farm.worker.process import places, proc, working_folder
+from farm.worker.process import proc, working_folder
 from farm.worker.process.helpers import Fatal
 from farm_client.protocol.errors import FarmError, Untravelable
 
@@ -212,12 +212,8 @@ def probe(config: Config, environment: dict[str, str], stop: threading.Event, ru
 @functools.cache
 def _source() -> bytes:
     """One line of Python."""
-    folder, names = (
-        Path(wire.__file__).parent,
-        ("wire", "outside", "robosuite_spaces", "simulator", "process"),
-    )
-    paths = Path(places.__file__), *(folder / f"{name}.py" for name in names)
-    sources = {f"_farm_guest.{path.stem}": path.read_text() for path in paths}
+    names = "places", "wire", "outside", "robosuite_spaces", "simulator", "process"  # each after its imports
+    sources = {f"_farm_guest.{name}": Path(wire.__file__).with_stem(name).read_text() for name in names}
     return f"exec({_LOAD.format({'_farm_guest': ''} | sources)!a})\n".encode()
 
 

@@ -7,11 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from farm_client.core import copying
 from farm_client.core.journal import Saved
 from farm_client.evaluation import playing, tasks
 from farm_client.evaluation.choosing import Chooser, Turn
 from farm_client.evaluation.playing import Player, Routine
-from farm_client.evaluation.progress import Job, Progress
+from farm_client.evaluation.progress import Job, Progress, logger
 from farm_client.policy import Packed
 from farm_client.protocol.errors import (
     CannotSnapshot,
@@ -25,7 +26,10 @@ from farm_client.protocol.errors import (
 from farm_client.protocol.messages import Recipe, parse
 from farm_client.protocol.values import loads
 from farm_client.snapshot import Snapshot
+from farm_client.transport import procedures
 from farm_client.vector import RemoteVectorEnv
+
+_RESTART_SECONDS = 10.0  # how long the result waits for a daemon that is down
 
 
 def tasks_of(envs: RemoteVectorEnv) -> tuple[list[str], dict[str, Any]]:
@@ -115,6 +119,17 @@ def _put_back(envs: RemoteVectorEnv, players: list[Player], snapshot: Snapshot |
         playing.run(envs._driver, [player.tidy() for player in players])
     finally:
         if snapshot:
-            with contextlib.suppress(SnapshotLost, FarmFull):  # it has outside state, or its farm is draining
-                envs.restore(snapshot)
-                playing.run(envs._driver, [player.take_over() for player in players])
+            _restore(envs, players, snapshot)
+
+
+def _restore(envs: RemoteVectorEnv, players: list[Player], snapshot: Snapshot) -> None:
+    """The result must not be lost for this. A daemon may be down or draining, or a snapshot outdated."""
+    first = players[0].lease
+    seconds = min(first.options.acquire_timeout, _RESTART_SECONDS)
+    try:
+        procedures.run(copying.check_all_there(first.fleet.listing, snapshot._parts, seconds))
+        envs.restore(snapshot)
+    except (SnapshotLost, FarmFull, FarmUnavailable) as error:
+        logger.warning("The vector could not be restored after its evaluation, so reset it. %s", error)
+    else:
+        playing.run(envs._driver, [player.take_over() for player in players])

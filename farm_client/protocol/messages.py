@@ -90,6 +90,7 @@ def fields(record: Struct) -> dict[str, Any]:
     }
 
 
+SNAPSHOT_NAME_LENGTH = 25  # the start of its id, which is no secret
 _SAME_CALL = 17  # characters that the ids of one SNAPSHOT call share: "s", the lease's 8 and the key's 8
 _WORKERS_IN_A_MOVE = 4  # more is rare, and a client that repeats its key must not pass its quota freely
 

@@ -39,9 +39,9 @@ def test_robosuite_is_evaluated_in_its_python_with_cameras_and_films(serve, tmp_
 
     class Reaching:
         def act(self, observations, episodes):
-            for seen, episode in zip(observations, episodes, strict=True):
-                pictures.setdefault(episode.id, seen["agentview_image"])
-            return [[np.r_[-seen["gripper_to_cube_pos"], np.zeros(5)]] * 3 for seen in observations]
+            for picture, episode in zip(observations["agentview_image"], episodes, strict=True):
+                pictures.setdefault(episode.id, picture)
+            return [[np.r_[-gap, np.zeros(5)]] * 3 for gap in observations["gripper_to_cube_pos"]]
 
     task = Task("robosuite:make@robo", env_kwargs=LIFT, call_timeout=600)
     result = evaluate({"lift": task}, Reaching(), [0, 1, 0], box.address, 2, chunk=3, video_dir=tmp_path)

@@ -210,7 +210,7 @@ def test_the_collector_yields_each_segment_once(make_vec):
 
 @pytest.mark.slow
 def test_a_second_close_finishes_an_interrupted_one(serve):
-    box = serve()
+    box = serve("--reuse")
 
     def attempt(line):
         env = farm_client.make("CartPole-v1", box.address)

@@ -13,12 +13,9 @@ import io
 import os
 import sys
 import tempfile
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
-if TYPE_CHECKING:
-    from farm.worker.process import places
-else:
-    from . import places
+from . import places
 
 _MOST_PLACES = 1000
 _LOCAL = ("localhost", "127.", "::1", "0.0.0.0", "/", "\0")

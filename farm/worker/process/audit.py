@@ -11,7 +11,8 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farm.worker.process import forkable, helpers, places
+from farm.worker.guest import places
+from farm.worker.process import forkable, helpers
 from farm.worker.process.judge import Judge
 from farm.worker.process.outside_state import Watch
 from farm_client.protocol.errors import CannotSnapshot

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
-from farm.worker.process import places
+from farm.worker.guest import places
 from farm.worker.process.temporary_folder import TemporaryFolder
 from farm_client.protocol.errors import CannotSnapshot
 

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from farm.worker.process import forkable, places, proc
+from farm.worker.guest import places
+from farm.worker.process import forkable, proc
 from farm.worker.process.judge import FORKABLE, REPEATS, REPLAYABLE, Judge, Role
 from farm.worker.process.logs import Logs
 from farm.worker.process.shared_files import NO_STAMP, Stamps, undoing

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from farm.worker.process import places, proc
+from farm.worker.guest import places
+from farm.worker.process import proc
 from farm.worker.process.judge import REPEATS, REPLAYABLE, Judge, Role
 
 _PATH = re.compile(r"""(?<![\w./])/[^\s'"`;|&<>():,]+""")

@@ -20,12 +20,12 @@ from farm.worker.config import SnapshotLimit
 from farm.worker.process import control_socket, folder_store, token_files
 from farm.worker.process.state_paths import StatePaths
 from farm_client.protocol import VERSION, limits
-from farm_client.protocol.messages import count_snapshots
+from farm_client.protocol.messages import SNAPSHOT_NAME_LENGTH, count_snapshots
 
 FOR_USER, FOR_REPLAY = "s", "r"
 ID = re.compile("[sr][0-9a-f]{48}")
 ENDED = "ended"
-_NAME_LENGTH, _OLDEST_NAME_LENGTH = 25, 17  # an older farm's snapshots must be found, to be stopped
+_OLDEST_NAME_LENGTH = 17  # an older farm's snapshots must be found, to be stopped
 _RECORD = "record.json"
 
 
@@ -46,7 +46,7 @@ def new_id(kind: str, lease: str) -> str:
 
 
 def name_of(snapshot_id: str) -> str:
-    return snapshot_id[:_NAME_LENGTH]
+    return snapshot_id[:SNAPSHOT_NAME_LENGTH]
 
 
 def lease_of(name: str) -> str:

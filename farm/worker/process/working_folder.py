@@ -9,7 +9,8 @@ import os
 import sys
 from pathlib import Path
 
-from farm.worker.process import folder_store, places
+from farm.worker.guest import places
+from farm.worker.process import folder_store
 
 _NAME = ".envfarm-files"
 _root, _index = "", -1

@@ -27,7 +27,8 @@ from farm.worker.envs.kinds.agent_envs import Unspecified
 from farm.worker.envs.kinds.foreign import ForeignSimulator
 from farm.worker.envs.kinds.interface import Env, NoPicture
 from farm.worker.envs.kinds.old_gym import OldEnv, convert_space
-from farm.worker.process import places, programs, working_folder
+from farm.worker.guest import places
+from farm.worker.process import programs, working_folder
 from farm.worker.process.helpers import Fatal
 from farm.worker.process.judge import REPEATS, REPLAYABLE, Judge, Role
 from farm_client.protocol.errors import CannotCopy, CannotSnapshot, NotAllowed, UnknownEnv

@@ -1,6 +1,6 @@
 """Tells an env's acts from libraries', and paths that each new env has anew from fixed ones.
 
-A guest runs this file too, so it needs only Python 3.7.
+Workers and guests both use it.
 """
 
 from __future__ import annotations
