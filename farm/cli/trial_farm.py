@@ -16,8 +16,6 @@ import farm
 from farm.cli import serve
 from farm.daemon.settings import CannotServe
 from farm.worker.config import Config
-from farm.worker.envs import building
-from farm.worker.process.helpers import Fatal
 from farm_client import FarmError, UnknownEnv
 from farm_client.protocol.messages import Recipe
 from farm_client.protocol.text import printable
@@ -49,6 +47,13 @@ def farm_and_twin(
 
     `envs` is as the farm's `--env` flags.
     """
+    try:  # here, so that the other commands run on Windows
+        from farm.worker.envs import building
+        from farm.worker.process.helpers import Fatal
+    except ImportError as error:
+        raise click.ClickException(
+            f"This command does not run on Windows ({error}). Run it on the box."
+        ) from None
     sys.path.append(os.getcwd())
     try:  # a runtime that only the farm has is not needed here
         here = serve.listed_runtimes(runtimes, imports if runtimes or not address else ())

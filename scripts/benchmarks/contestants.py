@@ -85,6 +85,14 @@ def first_ready(make: Callable[[], farm_client.RemoteVectorEnv]) -> Iterator[Run
         )
 
 
+@contextlib.contextmanager
+def vec_env(make: Callable[[], Any]) -> Iterator[Runner]:
+    with contextlib.closing(make()) as envs:
+        envs.reset()
+        drawn = actions(envs.action_space, envs.num_envs)
+        yield timed(lambda: envs.step(next(drawn)), envs.num_envs)
+
+
 def from_a_running_start(runner: Runner) -> Runner:
     """For a contestant whose envs go on stepping when its turn is over."""
 

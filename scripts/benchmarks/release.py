@@ -11,7 +11,7 @@ from pathlib import Path
 
 import farm
 import farm_client
-from benchmarks import contestants, sb3
+from benchmarks import contestants
 from benchmarks.harness import Bench, Contestant, Runner
 
 ROOT = Path(__file__).parents[2]
@@ -29,7 +29,7 @@ def vector(name: str, count: int, address: str, **options: object) -> Contestant
 
 
 def for_sb3(name: str, address: str) -> Contestant:
-    return sb3.stepping(partial(farm_client.sb3.make_vec_env, contestants.NAMES[name], 16, address, 0))
+    return contestants.vec_env(partial(farm_client.sb3.make_vec_env, contestants.NAMES[name], 16, address, 0))
 
 
 WORK = {

@@ -21,11 +21,13 @@ VENVS = Path(__file__).parents[2] / "tests/support/venvs.py"
 def run(bench: Bench) -> None:
     venvs = runpy.run_path(str(VENVS))
     safety, robosuite = venvs["SAFETY"].words(), venvs["ROBOSUITE"].words()
-    seconds = 5 * bench.seconds  # a step of robosuite's takes 10 ms, and a reset of safety-gymnasium's more
+    seconds = 5 * bench.seconds  # a step of robosuite's takes 10 ms
     with farm.local(workers=16, runtimes={"safety": safety, "robo": robosuite}) as local:
         make = partial(farm_client.make_vec, address=local.address)
         ours = partial(make, f"safety_gymnasium:{bare_runtime.SAFETY}@safety", 8, batch_size=4)
-        rates = bench.race({"farm": contestants.first_ready(ours), BARE: bare(safety, "safety", 8)}, seconds)
+        # Its resets are slow, and all come after 1,000 steps. So each round must hold a whole episode.
+        ways = {"farm": contestants.first_ready(ours), BARE: bare(safety, "safety", 8)}
+        rates = Bench(min(bench.rounds, 3), bench.seconds).race(ways, 12 * seconds)
         bench.ratio("safety-gymnasium x8, first-ready 4", rates, "farm", BARE, 0.7)
 
         ours = partial(make, "robosuite:make@robo", 4, env_kwargs=bare_runtime.LIFT)

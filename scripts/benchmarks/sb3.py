@@ -21,14 +21,6 @@ PPO_SETTINGS = {"n_steps": N_STEPS, "batch_size": 512}
 
 
 @contextlib.contextmanager
-def stepping(make: Callable[[], Any]) -> Iterator[Runner]:
-    with contextlib.closing(make()) as envs:
-        envs.reset()
-        drawn = contestants.actions(envs.action_space, envs.num_envs)
-        yield timed(lambda: envs.step(next(drawn)), envs.num_envs)
-
-
-@contextlib.contextmanager
 def collecting(algorithm: Any, make: Callable[[], Any]) -> Iterator[Runner]:
     """SB3's `learn`, with the update left out. The weights change, so each rollout sends them."""
     from stable_baselines3.common.vec_env import VecNormalize
@@ -105,9 +97,9 @@ def run(bench: Bench) -> None:
             ours = partial(farm_client.sb3.make_vec_env, contestants.NAMES[name], COUNT, local.address, 0)
             rates = bench.race(
                 {
-                    "`SubprocVecEnv`": stepping(forked),
-                    "`DummyVecEnv`": stepping(theirs),
-                    "farm": stepping(ours),
+                    "`SubprocVecEnv`": contestants.vec_env(forked),
+                    "`DummyVecEnv`": contestants.vec_env(theirs),
+                    "farm": contestants.vec_env(ours),
                 }
             )
         work = f"{name} x{COUNT}, SB3 `VecEnv`"

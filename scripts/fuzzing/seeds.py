@@ -25,6 +25,7 @@ from farm_client.protocol.messages import (
     fields,
 )
 from farm_client.protocol.policies import PolicyRecipe
+from farm_client.protocol.records import Named
 from farm_client.protocol.replies import encode_action, encode_reply
 from farm_client.protocol.rollouts import Choices, Outcomes, Played, RolloutRequest
 from farm_client.protocol.spaces import CustomSpace
@@ -57,6 +58,7 @@ VALUES = [
     {"a": [1, {2: 3}], "b": OrderedDict(c={1, 2}, d=frozenset([3])), "e": deque([1], 2)},
     [np.float64(1), np.int64(2), np.float32(3), np.bool_(True), np.str_("a"), np.bytes_(b"b")],
     np.datetime64("2020-01-01"),
+    Named(("Stop", "Move"), {"speed": 0}),
     np.arange(6, dtype=">i2").reshape(2, 3),
     np.zeros((0, 3)),
     np.array(["ab", "c"]),

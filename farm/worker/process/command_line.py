@@ -17,11 +17,11 @@ PADDING = " " * 48  # a last argument, since a line cannot grow
 _NAMES = {KEEPER: b"farm-keeper", SNAPSHOT: b"farm-snapshot"}
 _PYTHON = proc.name("self")
 _PR_SET_NAME = 15
-_libc_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)
 
 
 def set_role(role: str) -> None:
-    _libc_prctl(_PR_SET_NAME, _NAMES.get(role, _PYTHON), 0, 0, 0)
+    _libc.prctl(_PR_SET_NAME, _NAMES.get(role, _PYTHON), 0, 0, 0)
 
 
 def rewrite(role: str, folder: str) -> None:

@@ -6,15 +6,17 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium
 
 from farm.worker.config import Config
 from farm.worker.envs.checkpoint import Carryover
 from farm.worker.envs.event_loop import awaited
-from farm.worker.process.judge import Judge
 from farm_client.protocol.messages import WrapperRecipe
+
+if TYPE_CHECKING:  # it needs Unix, and the commands import this module
+    from farm.worker.process.judge import Judge
 
 Env = gymnasium.Env[Any, Any]
 Source = str | Callable[..., Any]  # a registered id, or a factory
