@@ -20,7 +20,8 @@ STOP, EXPIRE = b"s", b"x"
 FLUSH = b"f"  # copy what the worker has printed so far to the log, and count that in the status block
 DISCARD = b"k"  # stop without closing the envs, which live on in a copy
 
-STACK_SIGNAL = signal.SIGUSR2  # makes the worker write its stack to its log
+# It makes the worker write its stack to its log. The commands import this file, also on Windows.
+STACK_SIGNAL: int = getattr(signal, "SIGUSR2", 0)
 DISCARD_SIGNAL = 64  # SIGRTMAX. It makes the worker flush its files and die
 
 
