@@ -1,5 +1,6 @@
 """The order in which tokens get room, on a pool with no processes."""
 
+import gc
 import itertools
 import sys
 
@@ -78,6 +79,7 @@ def test_the_work_for_a_request_does_not_grow_with_the_queue():
             return trace
 
         previous = sys.gettrace()
+        gc.disable()  # or the lines of its callbacks, and of other tests' finalizers, would count
         sys.settrace(trace)
         try:
             lab.ask("a"), lab.ask("a", urgent=True), lab.pool.room("b")
@@ -85,6 +87,7 @@ def test_the_work_for_a_request_does_not_grow_with_the_queue():
             lab.release("a")
         finally:
             sys.settrace(previous)
+            gc.enable()
         return next(count)
 
     assert lines_run(10) == lines_run(2000)

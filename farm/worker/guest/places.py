@@ -18,8 +18,8 @@ _HOUSEKEEPERS = (
     "matplotlib.font_manager.", "torch._inductor.", "torch._dynamo.", "pygame.sysfont.", "moviepy.",
     "imageio_ffmpeg.", "gymnasium.wrappers.rendering.", "gymnasium.wrappers.vector.rendering.",
 )  # fmt: skip
-_WATCHERS = {
-    f"{__package__}.{name}" for name in ("places", "audit", "outside", "outside_files", "programs", "logs")
+_WATCHERS = {__name__, f"{__package__}.outside"} | {
+    f"farm.worker.process.{name}" for name in ("audit", "outside_files", "programs", "logs")
 }
 _PROBES = {"stat": True, "lstat": True, "getsize": True, "getmtime": True, "exists": False, "lexists": False}
 _PROBES.update(isfile=False, is_file=False)
