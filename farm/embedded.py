@@ -72,10 +72,19 @@ def local(
 
     The farm allows code, and stops when this process exits or dies. `workers` and `settings` are the flags of
     `farm serve`, such as `reuse=True`, `recycle_resets=50`, `imports=["my_envs"]`,
-    `envs=["Mine=my_envs:make"]` or `runtimes={"old": "/venvs/old/bin/python"}`.
+    `envs=["Mine=my_envs:make"]` or `runtimes={"old": "/venvs/old/bin/python"}`. Their `FARM_*`
+    variables are ignored. An unknown setting, `host` or `state_dir` raises `TypeError`, a bad value
+    `ValueError`, and a farm that cannot start `FarmUnavailable`. Ctrl-C leaves the farm running until this
+    process exits, so a handler can still use the envs.
+
+    Workers get this process's working directory, `sys.path` and environment as they are at each `make`,
+    except for thread counts. The modules in `imports` are imported with those of this call.
 
     With `isolation="thread"` the envs run in threads of this process. Breakpoints then work, but calls have
-    no deadline and an env's crash ends this process. See docs/guide/embedded.md.
+    no deadline and an env's crash ends this process. The envs share its modules, `TMPDIR` and global random
+    generators, and get no main thread and no `FARM_SLOT`. Code from `__main__` still gets copies of its
+    globals. Recycling frees no memory, `threads` has no effect, and `worker_memory` and `fetch_to` are
+    refused. See docs/guide/simulators.md.
     """
     if isolation not in ("process", "thread"):
         raise ValueError(f"isolation must be 'process' or 'thread', not {isolation!r}.")

@@ -27,8 +27,16 @@ _worker = threading.local()
 def exclusive(name: str, timeout: float | None = None) -> AbstractContextManager[None]:
     """Returns a lock, for a `with` block, that all threads and processes of this user on this box share.
 
-    Locks with the same `name` exclude each other. The lock is reentrant, and the lock is freed
-    if its process dies. Entering raises `TimeoutError` after `timeout` seconds. See docs/guide/exclusive.md.
+    Locks with the same `name` exclude each other. The lock is reentrant, and is freed if its process dies.
+    Entering raises `TimeoutError` after `timeout` seconds, and with 0 it tries once. A thread that releases
+    the lock cannot retake it ahead of one that waits. Enter several locks in the same order everywhere.
+
+    To hold it from one call to another, enter it through an `ExitStack`, and close that in the env's `close`.
+    Do not pack such envs: one that enters while another env of its worker holds it gets a `RuntimeError`.
+
+    The locks are files in `/tmp/envfarm-locks-UID`. Processes that see different `/tmp` folders, as in
+    containers or under `PrivateTmp`, must set `FARM_LOCK_DIR` to one local folder that they all see. Users
+    can share that folder if each may write to the others' files. See docs/guide/simulators.md.
     """
     if not isinstance(name, str) or not name:
         raise ValueError(f"name must be a string that is not empty, not {name!r}.")

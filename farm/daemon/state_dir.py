@@ -1,4 +1,4 @@
-"""The state directory: all that a new daemon needs to take over. See docs/operating/running.md."""
+"""The state directory: all that a new daemon needs to take over. See docs/reference/daemon.md."""
 
 from __future__ import annotations
 

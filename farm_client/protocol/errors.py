@@ -104,7 +104,7 @@ class SnapshotLost(FarmError):
 
 
 class LimitExceeded(FarmError):
-    """A message or a request is past one of the limits in docs/operating/security.md."""
+    """A message or a request is past one of the limits in docs/reference/daemon.md."""
 
 
 class OutOfDescriptors(LimitExceeded):

@@ -1,4 +1,4 @@
-"""Every bound on what a peer can ask of us. docs/operating/security.md states the same figures."""
+"""Every bound on what a peer can ask of us. docs/reference/daemon.md states the same figures."""
 
 import errno
 

@@ -52,7 +52,7 @@ def peak_address_space(pid):
 
 
 def test_the_docs_state_every_limit_as_it_is():
-    page = (Path(__file__).parents[2] / "docs/operating/security.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/daemon.md").read_text()
     rows = re.findall(r"^\| `([A-Z_]+)` \| ([\d,]+) ?(\w*) \|", page, re.MULTILINE)
     stated = {name: int(number.replace(",", "")) * UNITS[unit] for name, number, unit in rows}
     assert stated == {name: value for name, value in vars(limits).items() if name.isupper()}

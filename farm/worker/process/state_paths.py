@@ -1,4 +1,4 @@
-"""Where things lie in the state directory, for the daemon and its workers. See docs/operating/running.md."""
+"""Where things lie in the state directory, for the daemon and its workers. See docs/reference/daemon.md."""
 
 from __future__ import annotations
 
