@@ -394,7 +394,7 @@ def make(
     `py_modules` lists your own packages to send to the farm, and `forward_output` shows the env's prints
     here. With `fetch_to` the env runs in a folder of its own, and what it writes there comes to this one.
     `kwargs` go to the env's constructor. If the env takes an argument that `make` also has, pass it in
-    `env_kwargs`. See docs/guide/client.md.
+    `env_kwargs`. See docs/guide/envs.md.
     """
     options = Options(
         call_timeout=call_timeout,

@@ -24,8 +24,8 @@ OPENING = """\
 
 <!-- Written by scripts/api_docs.py. Edit the docstrings, then run it. -->
 
-Every public function and class. [The guide](../guide/tutorial.md) shows them in use, and defines
-[our words](../guide/tutorial.md#words). What a class inherits unchanged from another library is left out."""
+Every public function and class. [The guide](../guide/tutorial.md) shows them in use, and the
+[glossary](glossary.md) has our words. What a class inherits unchanged from another library is left out."""
 
 
 @dataclass

@@ -186,6 +186,7 @@ def _apply_on_crash(lease: Lease, call: Call | None, crashed: Crashed) -> None:
     if call:
         if call.blamed > 1 and journal.fall_back():
             call.discount_crash()  # it may have come from a leak, which the next replay sheds
+        # A step gets two more tries than other calls, since giving up episodes (below) may save it.
         hopeless = call.blamed >= (4 if call.op in STEPS else 2) or call.crashes >= MOST_CRASHES
         if hopeless or (running and not lease.options.recovers):
             _report(lease, call, crashed)

@@ -485,7 +485,7 @@ def make_vec(
     of lists). `envs_per_worker` is how many envs share a process, and `batch_size` is how many results `recv`
     returns. With `native=True` each worker runs the env's own vector implementation.
 
-    The other arguments are as for `make`. See docs/guide/vector.md.
+    The other arguments are as for `make`. See docs/guide/envs.md.
     """
     options = Options(
         call_timeout=call_timeout,
