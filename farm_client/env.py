@@ -17,7 +17,7 @@ from farm_client.building.recipes import EnvLike, WrapperLike
 from farm_client.core import starting
 from farm_client.core.calls import Call
 from farm_client.core.fleet import Fleet
-from farm_client.core.options import JOURNAL_BYTES, CrashOn, Folder, OnCrash, Options, exception_names
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, Folder, OnCrash, Options
 from farm_client.env_base import ReadValues, SingleEnv, contents, plain_seed, plan_env
 from farm_client.farms import fetching, output
 from farm_client.farms.address import Addresses, without_tokens
@@ -396,16 +396,7 @@ def make(
     `kwargs` go to the env's constructor. If the env takes an argument that `make` also has, pass it in
     `env_kwargs`. See docs/guide/envs.md.
     """
-    options = Options(
-        call_timeout=call_timeout,
-        acquire_timeout=acquire_timeout,
-        on_crash=on_crash,
-        crash_on=exception_names(crash_on),
-        compress=compress,
-        journal_bytes=journal_bytes,
-        forward_output=forward_output,
-        fetch_to=fetch_to,
-    )
+    options = Options.from_arguments(locals())
     plan = plan_env(env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)
     driver = opening.open_leases(plan.fleet, recipes.label(env), [plan.build], plan.options)
     return RemoteEnv(driver, plan.arguments, human=plan.human)

@@ -47,7 +47,7 @@ def plan_env(
     human = remote_kwargs.get("render_mode") == "human"
     if human:
         remote_kwargs["render_mode"] = "rgb_array"
-    build = Build([recipes.write(env, wrappers, remote_kwargs)], track=options.on_crash == "replay")
+    build = Build([recipes.write(env, wrappers, remote_kwargs)], track=options.replays)
     arguments = {
         "env": env,
         "address": without_tokens(address),

@@ -24,15 +24,7 @@ from farm_client.core import copying
 from farm_client.core.calls import Call
 from farm_client.core.fleet import Fleet
 from farm_client.core.lease import Lease
-from farm_client.core.options import (
-    JOURNAL_BYTES,
-    CrashOn,
-    Folder,
-    OnCrash,
-    Options,
-    exception_names,
-    positive,
-)
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, Folder, OnCrash, Options, positive
 from farm_client.env_base import SingleEnv, plan_env
 from farm_client.farms import fetching, output
 from farm_client.farms.address import Addresses
@@ -279,16 +271,7 @@ async def make(
     `acquire_timeout` starts anew each time that a task of the queue gets one.
     """
     check_loop_watches_sockets()
-    options = Options(
-        call_timeout=call_timeout,
-        acquire_timeout=acquire_timeout,
-        on_crash=on_crash,
-        crash_on=exception_names(crash_on),
-        compress=compress,
-        journal_bytes=journal_bytes,
-        forward_output=forward_output,
-        fetch_to=fetch_to,
-    )
+    options = Options.from_arguments(locals())
     if ((env_kwargs or {}) | kwargs).get("render_mode") == "human":
         raise ValueError(_NO_WINDOW)
     plan = functools.partial(plan_env, env, address, token, wrappers, options, py_modules, env_kwargs, kwargs)

@@ -1,13 +1,13 @@
 """How a holder wants its envs treated."""
 
 import builtins
+import dataclasses
 import functools
 import hashlib
 import math
 import numbers
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ CrashOn = type[Exception] | str | Iterable[type[Exception] | str] | None
 Folder = str | PurePath | None
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Options:
     call_timeout: float | None = None
     acquire_timeout: float = 60
@@ -29,7 +29,7 @@ class Options:
     compress: Compress = "auto"
     journal_bytes: int = JOURNAL_BYTES
     forward_output: bool = False
-    crash_on: tuple[str, ...] = ()  # as `exception_names` gives them
+    crash_on: tuple[str, ...] = ()  # as `_exception_names` gives them
     fetch_to: Folder = None  # an absolute path, once a farm has been reached
     py_modules: tuple[str, ...] = ()  # absolute paths
     code: str | None = None  # the digest of their archive
@@ -47,6 +47,17 @@ class Options:
         if not isinstance(self.forward_output, bool):
             raise ValueError(f"forward_output must be True or False, not {self.forward_output!r}.")
         positive("journal_bytes", self.journal_bytes)
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Options":
+        """From those of `make` or `make_vec`. `py_modules` are added later, when they have been read."""
+        names = {field.name for field in dataclasses.fields(cls)} - {"py_modules", "crash_on"}
+        given = {name: value for name, value in arguments.items() if name in names}
+        return cls(**given, crash_on=_exception_names(arguments["crash_on"]))
+
+    @property
+    def replays(self) -> bool:
+        return self.on_crash == "replay"
 
     @property
     def recovers(self) -> bool:
@@ -75,7 +86,7 @@ class Options:
         return re.sub(rf"{in_quotes_or_bare}{folder}(\w+(?:\.py)?)", lambda at: own.get(at[1], at[0]), text)
 
 
-def exception_names(crash_on: CrashOn) -> tuple[str, ...]:
+def _exception_names(crash_on: CrashOn) -> tuple[str, ...]:
     """Classes travel by name, so that the farm need not allow code, nor the trainer have the simulator."""
 
     def name_of(kind: object) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import inspect
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 
 from farm_client.building import recipes
 from farm_client.building.recipes import EnvLike
-from farm_client.core.options import Options, exception_names
+from farm_client.core.options import Options
 from farm_client.env import make
 from farm_client.env_base import plan_env
 from farm_client.farms.address import Addresses
@@ -53,13 +52,9 @@ class Task:
 
 def named(tasks: Any) -> dict[str, Task]:
     """One task, a list of them or a dict by name. An id or a factory stands for its `Task`."""
-    given = (
-        tasks.values()
-        if isinstance(tasks, Mapping)
-        else tasks
-        if isinstance(tasks, list | tuple)
-        else [tasks]
-    )
+    if not isinstance(tasks, Mapping | list | tuple):
+        tasks = [tasks]
+    given = tasks.values() if isinstance(tasks, Mapping) else tasks
     for one in given:
         if isinstance(one, VectorWrapper):
             raise TypeError(
@@ -91,21 +86,17 @@ class Plan:
         given = bound.arguments
         if given.get("fetch_to") is not None:
             raise ValueError("A Task takes no fetch_to, since each episode has another env. Use video_dir.")
-        own = {one.name: given[one.name] for one in dataclasses.fields(Options) if one.name in given}
-        own |= {"crash_on": exception_names(own["crash_on"]), "py_modules": ()}
-        self._env, self._wrappers, self._kwargs = (
-            task._env,
-            recipes.as_list(given["wrappers"]),
-            given["kwargs"],
-        )
+        self._env, self._kwargs = task._env, given["kwargs"]
+        self._wrappers = recipes.as_list(given["wrappers"])
         self.varies = callable(task._env_kwargs)
         self.options_of = _by_seed("options", task._options, seeds)
         self._kwargs_of = _by_seed("env_kwargs", task._env_kwargs, seeds)
         for options in {id(one): one for one in self.options_of.values()}.values():
             encode(options, "options")
         self.fleet, self.options, self._build, *_ = plan_env(
-            task._env, given["address"], given["token"] or token, self._wrappers, Options(**own),
-            given["py_modules"], next(iter(self._kwargs_of.values()), None), self._kwargs,
+            task._env, given["address"], given["token"] or token, self._wrappers,
+            Options.from_arguments(given), given["py_modules"], next(iter(self._kwargs_of.values()), None),
+            self._kwargs,
         )  # fmt: skip
         self.label = recipes.label(task._env)
 

@@ -20,15 +20,7 @@ from farm_client.building import opening, recipes
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike
 from farm_client.core.calls import Call
-from farm_client.core.options import (
-    JOURNAL_BYTES,
-    CrashOn,
-    Folder,
-    OnCrash,
-    Options,
-    exception_names,
-    positive,
-)
+from farm_client.core.options import JOURNAL_BYTES, CrashOn, Folder, OnCrash, Options, positive
 from farm_client.farms import fetching, output
 from farm_client.farms.address import Addresses
 from farm_client.policy import Policy, check_rollout
@@ -487,16 +479,7 @@ def make_vec(
 
     The other arguments are as for `make`. See docs/guide/envs.md.
     """
-    options = Options(
-        call_timeout=call_timeout,
-        acquire_timeout=acquire_timeout,
-        on_crash=on_crash,
-        crash_on=exception_names(crash_on),
-        compress=compress,
-        journal_bytes=journal_bytes,
-        forward_output=forward_output,
-        fetch_to=fetch_to,
-    )
+    options = Options.from_arguments(locals())
     mode = AutoresetMode(autoreset_mode)
     count = packing.count_envs("num_envs", num_envs, env, env_kwargs)
     batch_size = count if batch_size is None else positive("batch_size", batch_size)

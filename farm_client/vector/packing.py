@@ -123,7 +123,7 @@ def packed(fleet: Fleet, wanted: Wanted, options: Options) -> Plan:
     workers = packed_workers(fleet, count, batch_size, options) if packs else count
     sizes = _sizes(count, per_worker, workers)
     check(count, sizes[0])
-    track = options.on_crash == "replay"
+    track = options.replays
     builds = [Build(list(itertools.islice(written, n)), autoreset=mode.value, track=track) for n in sizes]
     return builds, sizes
 
@@ -145,9 +145,6 @@ def native(fleet: Fleet, wanted: Wanted, options: Options) -> Plan:
         own = {"num_envs": size, "seed": seed + first, "first": first}
         if mode is not AutoresetMode.NEXT_STEP:
             own["autoreset_mode"] = mode.value
-        builds.append(
-            Build(
-                [recipes.write(WithApi("native", env), (), kwargs | own)], track=options.on_crash == "replay"
-            )
-        )
+        recipe = recipes.write(WithApi("native", env), (), kwargs | own)
+        builds.append(Build([recipe], track=options.replays))
     return builds, sizes
