@@ -32,10 +32,11 @@ from farm_client.protocol.errors import MALFORMED, EnvCrashed, malformed
 from farm_client.protocol.infos import Array
 from farm_client.protocol.messages import Op, parse
 from farm_client.protocol.rollouts import Played
+from farm_client.protocol.spaces import sample_bytes
 from farm_client.protocol.transitions import Batch, Joiner
 from farm_client.protocol.values import copy_of, dumps, encode
 from farm_client.transport.driver import Driver
-from farm_client.vector.rollouts import PendingRollout, Rollouts, _bytes_of
+from farm_client.vector.rollouts import PendingRollout, Rollouts
 from farm_client.vector.shard import Shard
 
 T = TypeVar("T")
@@ -122,7 +123,7 @@ class Player(Shard):
         self._spaces = spaces = lease.as_built.observation_space, lease.as_built.action_space
         self._chooser = policy.for_spaces(*spaces) if isinstance(policy, Chooser) else None
         self._joiner, self._rollouts = Joiner(spaces[0]), Rollouts(driver, [self])
-        self._steps = min(max(_BYTES // (lease.size * sum(map(_bytes_of, spaces), 16)), 1), _STEPS)
+        self._steps = min(max(_BYTES // (lease.size * sum(map(sample_bytes, spaces), 16)), 1), _STEPS)
         self._playing: dict[int, _Attempt] = {}
 
     def prepare(self, *, remember: bool = False) -> Routine[None]:

@@ -113,6 +113,12 @@ def custom_spaces(*roots: Space[Any]) -> list[Space[Any]]:
     return [space for space in walk(*roots) if isinstance(space, Space) and not isinstance(space, _STANDARD)]
 
 
+def sample_bytes(space: Space[Any]) -> int:
+    """The size of the fixed-shape arrays in one of its values."""
+    arrays = [one for one in walk(space) if one.shape is not None and one.dtype is not None]
+    return sum(math.prod(one.shape or ()) * np.dtype(one.dtype).itemsize for one in arrays)
+
+
 def share_generators(old: Space[Any], new: Space[Any]) -> None:
     """For a space that its env has changed. A part of `new` has a generator only if the env seeded it."""
     for before, after in zip(walk(old), walk(new), strict=False):

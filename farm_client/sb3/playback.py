@@ -14,10 +14,11 @@ import numpy as np
 
 from farm_client.policy import Policy
 from farm_client.protocol.errors import EnvError, FarmError
+from farm_client.protocol.spaces import sample_bytes
 from farm_client.protocol.transitions import Steps
 from farm_client.rollout import Rollout
 from farm_client.sb3.actors import NotOnFarm, unwrap
-from farm_client.vector.rollouts import PendingRollout, _bytes_of
+from farm_client.vector.rollouts import PendingRollout
 
 _MOST_BYTES = 1 << 27  # of the observations in one rollout
 _GROWTH = 3
@@ -114,7 +115,7 @@ class Playback:
         if self.stopped or self.ahead > min(slack, reach // 2):
             return
         envs = self._base._inner()
-        fitting = max(_MOST_BYTES // _bytes_of(envs.observation_space), 1)
+        fitting = max(_MOST_BYTES // sample_bytes(envs.observation_space), 1)
         try:
             policy, steps = plan(min(reach - self.ahead, fitting))
             self._pending.append((envs.rollout_async(policy, steps), steps))

@@ -4,25 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
-
-import numpy as np
-from gymnasium.spaces import Space
 
 from farm_client.core.calls import Call, Series
 from farm_client.protocol import limits
 from farm_client.protocol.errors import MALFORMED, Failure, malformed
 from farm_client.protocol.messages import Op, fields
 from farm_client.protocol.policies import PolicyRecipe
-from farm_client.protocol.rollouts import (
-    KEPT_REQUESTS,
-    RolloutRequest,
-)
-from farm_client.protocol.spaces import walk
+from farm_client.protocol.rollouts import KEPT_REQUESTS, RolloutRequest
+from farm_client.protocol.spaces import sample_bytes
 from farm_client.protocol.values import encode
 from farm_client.rollout import Rollout, Share
 from farm_client.transport.driver import Driver
@@ -88,7 +81,7 @@ class Rollouts:
     def start(self, policies: Sequence[Packed], steps: Sequence[int]) -> dict[Shard, Call]:
         """`policies` and `steps` have an item for each env."""
         built = self._shards[0].lease.as_built
-        row_bytes = _bytes_of(built.observation_space) + _bytes_of(built.action_space) + 16
+        row_bytes = sample_bytes(built.observation_space) + sample_bytes(built.action_space) + 16
         size = row_bytes * max(sum(steps[shard.span]) for shard in self._shards)
         remedy = "Take fewer steps at once, or put fewer envs in a worker."
         limits.check(
@@ -124,8 +117,3 @@ class Rollouts:
         if not sent or sent[-1] != needed:
             sent.append(needed)
         return lacking
-
-
-def _bytes_of(space: Space[Any]) -> int:
-    arrays = [one for one in walk(space) if one.shape is not None and one.dtype is not None]
-    return sum(math.prod(one.shape or ()) * np.dtype(one.dtype).itemsize for one in arrays)

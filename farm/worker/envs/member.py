@@ -78,6 +78,11 @@ class Member:
     def present(self) -> bool:
         return self.phase not in _ABSENT
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether its last step in a batch ended an episode."""
+        return bool(self.last and any(self.last[2:4]))
+
     def step(self, action: Any) -> Step:
         if self.phase is _RUNNING:
             return self.play(action)

@@ -67,9 +67,9 @@ def advance(group: EnvGroup, counts: dict[int, _Count], actions: Any, filmed: li
             done = len(played.outcomes)
             _, envs = step_each(envs, [chunks[env.index][done] for env in envs], lease)
             _draw(group, envs, frames)
-            if envs := [env for env in envs if counts[env.index] > done + 1 and not rollouts._has_ended(env)]:
-                steps = [rollouts._kept(env.last) for env in envs if env.last]
-                played.outcomes.append(rollouts._tabulated(group, envs, steps))
+            if envs := [env for env in envs if counts[env.index] > done + 1 and not env.has_ended]:
+                steps = [rollouts.outcome_of(env.last) for env in envs if env.last]
+                played.outcomes.append(group.outcomes(envs, steps))
     record = fields(played) | {"frames": frames} if played.outcomes or frames else None
     return record, group.rows_of([(env.index, env.last) for env in stepped if env.last])
 

@@ -31,6 +31,7 @@ from farm_client.protocol.flat import Pieces
 from farm_client.protocol.frames import Outgoing
 from farm_client.protocol.records import Named, with_dicts
 from farm_client.protocol.replies import encode_reply
+from farm_client.protocol.rollouts import Outcomes
 from farm_client.protocol.values import encode, with_arrays
 
 T = TypeVar("T")
@@ -270,9 +271,13 @@ class PackedGroup(EnvGroup):
             observations = batches.stack(self.observation_space, [*map(_observation_of, steps)])
         except (ValueError, TypeError, LookupError):
             return self.stack(self._those_that_fit(rows))
-        return [(observations, indices, *self.stack_outcomes(steps))]
+        return [(observations, indices, *self._stack_outcomes(steps))]
 
-    def stack_outcomes(self, steps: list[Step]) -> tuple[Any, Any, Any]:
+    def outcomes(self, envs: list[Member], steps: list[Step]) -> Outcomes:
+        """`steps` has rounds of one step for each of the envs."""
+        return Outcomes([env.index for env in envs], len(steps) // len(envs), *self._stack_outcomes(steps))
+
+    def _stack_outcomes(self, steps: list[Step]) -> tuple[Any, Any, Any]:
         """Their rewards, flags and infos."""
         _, rewards, terminated, truncated, info = zip(*steps, strict=True)
         flags = np.frombuffer(bytes(map(bool, terminated + truncated)), np.bool_).reshape(2, -1)

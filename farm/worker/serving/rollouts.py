@@ -25,7 +25,6 @@ from farm_client.protocol.messages import Op, fields, parse
 from farm_client.protocol.rollouts import (
     KEPT_REQUESTS,
     Choices,
-    Outcomes,
     Played,
     RolloutRequest,
     shapes_of,
@@ -75,7 +74,7 @@ class Rollouts:
         envs, played = self._checked(request, done), Played()
         if resets:
             indices, steps = zip(*resets, strict=True)
-            played.outcomes.append(_tabulated(group, group.pick(indices), list(steps)))
+            played.outcomes.append(group.outcomes(group.pick(indices), list(steps)))
 
         def taken() -> Counter[int]:
             counts = Counter(done)
@@ -85,7 +84,7 @@ class Rollouts:
 
         def left() -> dict[Member, int]:
             counts, stopped = taken(), not most_steps or (lease.notes and lease.notes.failures)
-            ended = {env for env in envs if request.until_end and counts[env.index] and _has_ended(env)}
+            ended = {env for env in envs if request.until_end and counts[env.index] and env.has_ended}
             steps = {env: request.steps[env.index] - counts[env.index] for env in envs if env not in ended}
             return {env: count for env, count in steps.items() if count > 0 and env.present and not stopped}
 
@@ -161,7 +160,7 @@ class Rollouts:
                 actions, extras = actor.act(observations)
                 choices.append((observations, actions, extras))
                 latest, going = step_each(envs, batches.unstack(action_space, copy_of(actions)), lease)
-                outcomes += map(_kept, latest) if reuses_buffers else latest
+                outcomes += map(outcome_of, latest) if reuses_buffers else latest
                 if going is not envs or (until_end and any(step[2] or step[3] for step in latest)):
                     break
         except Exception as error:
@@ -171,8 +170,8 @@ class Rollouts:
         whole = len(outcomes) - (0 if going is envs else len(going))
         for own, part in ((envs, outcomes[:whole]), (going, outcomes[whole:])):
             if part:
-                played.outcomes.append(_tabulated(group, own, part))
-        return done, [env for env in going if not (until_end and _has_ended(env))]
+                played.outcomes.append(group.outcomes(own, part))
+        return done, [env for env in going if not (until_end and env.has_ended)]
 
     def _record(self, played: Played, envs: list[Member], until_end: bool) -> None:
         lease = self._group.lease
@@ -281,11 +280,8 @@ def travelling(group: EnvGroup, result: Any) -> Any:
     return result | {"outcomes": outcomes}
 
 
-def _has_ended(env: Member) -> bool:
-    return bool(env.last and any(env.last[2:4]))
-
-
-def _kept(step: Step) -> Step:
+def outcome_of(step: Step) -> Step:
+    """A copy without the observation, since the env may reuse its buffers."""
     return None, copy_of(step[1]), step[2], step[3], copy_of(step[4])
 
 
@@ -299,10 +295,6 @@ def _joined(group: PackedGroup, envs: list[Member], choices: list[Choice], polic
         _joined_extras(extras, [len(envs)] * len(choices)),
         policy,
     )
-
-
-def _tabulated(group: PackedGroup, envs: list[Member], steps: list[Step]) -> Outcomes:
-    return Outcomes([env.index for env in envs], len(steps) // len(envs), *group.stack_outcomes(steps))
 
 
 def play(group: EnvGroup, records: list[bytes]) -> list[Any]:
