@@ -36,10 +36,10 @@ class EpisodeState(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Turn:
-    """An episode's wish for actions."""
+class ActionRequest:
+    """An episode's observation, for the policy to answer with `actions`."""
 
-    chooser: Kind
+    policy: BatchedPolicy
     observation: Any
     state: EpisodeState
     env: int  # its index in a vector
@@ -47,10 +47,12 @@ class Turn:
 
 
 class Chooser:
+    """The user's policy, and the episodes that it has seen."""
+
     def __init__(self, policy: Any, chunk: int | None) -> None:
         self.policy, self.chunk = policy, chunk
         self.begun, self.ended = set[int](), deque[int]()
-        self._kinds: dict[str, Kind] = {}
+        self._by_spaces: dict[str, BatchedPolicy] = {}
         act = getattr(policy, "act", None)
         # A module that is called may have an `act` of its own, such as an activation.
         self.acts = callable(act) and (not callable(policy) or "episodes" in _parameters(act))
@@ -60,13 +62,13 @@ class Chooser:
                 f"not a {type(policy).__name__}."
             )
 
-    def for_spaces(self, observations: spaces.Space[Any], actions: spaces.Space[Any]) -> Kind:
+    def for_spaces(self, observations: spaces.Space[Any], actions: spaces.Space[Any]) -> BatchedPolicy:
         """Tasks share batches if their observations stack, and their actions are of one space."""
         form = [(type(one), batches.form(one), [*getattr(one, "keys", list)()]) for one in walk(observations)]
-        return self._kinds.setdefault(f"{form} {actions}", Kind(self, observations, actions))
+        return self._by_spaces.setdefault(f"{form} {actions}", BatchedPolicy(self, observations, actions))
 
     def tell_of_ends(self, *, all_over: bool = False) -> None:
-        """Of those that the policy has seen: an episode may fail at its reset, or between two tries."""
+        """Calls `end_episode`, but not for an episode that failed before the policy saw it."""
         if all_over:
             self.ended.extend(self.begun)
         while self.ended:
@@ -76,7 +78,7 @@ class Chooser:
                     self.policy.end_episode(id)
 
 
-class Kind:
+class BatchedPolicy:
     """A policy, for the episodes that can share a batch."""
 
     def __init__(self, chooser: Chooser, observations: spaces.Space[Any], actions: spaces.Space[Any]) -> None:
@@ -87,26 +89,28 @@ class Kind:
     def note_end(self, episode: int) -> None:
         self._chooser.ended.append(episode)
 
-    def choose(self, turns: Sequence[Turn]) -> None:
+    def choose(self, requests: Sequence[ActionRequest]) -> None:
         chooser, space = self._chooser, self._actions
         chooser.tell_of_ends()
-        observations = batches.stack(self._observations, [turn.observation for turn in turns])
+        observations = batches.stack(self._observations, [request.observation for request in requests])
         if chooser.acts:
-            chooser.begun.update(turn.state.id for turn in turns)
-            result = chooser.policy.act(observations, [turn.state for turn in turns])
+            chooser.begun.update(request.state.id for request in requests)
+            result = chooser.policy.act(observations, [request.state for request in requests])
         else:
             result = chooser.policy(observations)
         try:  # a copy, since the policy may reuse its arrays
-            actions = copy_of(with_arrays(read_choice(result, self._returned, len(turns))[0]))
+            actions = copy_of(with_arrays(read_choice(result, self._returned, len(requests))[0]))
         except ValueError as error:
             rule = f"chunk={self.size} asks for that many" if chooser.chunk else "Pass chunk=K for K"
-            raise ValueError(f"{error} The task is {turns[0].state.task}. {rule} actions at once.") from None
+            raise ValueError(
+                f"{error} The task is {requests[0].state.task}. {rule} actions at once."
+            ) from None
         if chooser.chunk:
-            for turn, row in zip(turns, batches.unstack(self._returned, actions), strict=True):
-                turn.actions = batches.checked(space, row, self.size, "Each row's chunk")
+            for request, row in zip(requests, batches.unstack(self._returned, actions), strict=True):
+                request.actions = batches.checked(space, row, self.size, "Each row's chunk")
         else:
-            for row, turn in enumerate(turns):
-                turn.actions = batches.take(space, actions, slice(row, row + 1))
+            for row, request in enumerate(requests):
+                request.actions = batches.take(space, actions, slice(row, row + 1))
 
 
 def _parameters(function: Any) -> Any:
@@ -128,15 +132,15 @@ class Batcher:
 
     def __init__(self, most: int, stopped: Callable[[], bool]) -> None:
         self._most, self._stopped = most, stopped
-        self._asked = queue.SimpleQueue[tuple[Turn, Any, float] | None]()
-        self._ready: dict[Turn, Any] = {}  # oldest first, each with the lock that its thread waits for
-        self._away: dict[int, tuple[Kind, float]] = {}  # by episode: since when it has been stepping
-        self._seconds: dict[Kind, tuple[float, float]] = {}  # of the last batch, and of the last steps
+        self._asked = queue.SimpleQueue[tuple[ActionRequest, Any, float] | None]()
+        self._ready: dict[ActionRequest, Any] = {}  # oldest first, with the lock that its thread waits for
+        self._away: dict[int, tuple[BatchedPolicy, float]] = {}  # by episode: since when it has been stepping
+        self._seconds: dict[BatchedPolicy, tuple[float, float]] = {}  # of its last batch and last steps
 
-    def ask(self, turns: list[Turn]) -> None:
-        (turn,), answered = turns, threading.Lock()
+    def ask(self, requests: list[ActionRequest]) -> None:
+        (request,), answered = requests, threading.Lock()
         answered.acquire()
-        self._asked.put((turn, answered, monotonic()))
+        self._asked.put((request, answered, monotonic()))
         while not answered.acquire(timeout=_CHECK_SECONDS):
             if self._stopped():
                 raise Cancelled
@@ -149,31 +153,31 @@ class Batcher:
         self._collect(0 if self._ready else _CHECK_SECONDS)
         if not self._ready:
             return
-        kind = next(iter(self._ready)).chooser
-        turns = [turn for turn in self._ready if turn.chooser is kind][: self._most]
-        if len(turns) < self._most and (pause := self._pause(kind, len(turns))):
+        policy = next(iter(self._ready)).policy
+        requests = [request for request in self._ready if request.policy is policy][: self._most]
+        if len(requests) < self._most and (pause := self._pause(policy, len(requests))):
             self._collect(pause)
             return
         began = monotonic()
-        kind.choose(turns)
+        policy.choose(requests)
         now = monotonic()
-        self._seconds[kind] = now - began, self._seconds.get(kind, (0, 0))[1]
-        for turn in turns:
-            self._away[turn.state.id] = kind, now
-            self._ready.pop(turn).release()
+        self._seconds[policy] = now - began, self._seconds.get(policy, (0, 0))[1]
+        for request in requests:
+            self._away[request.state.id] = policy, now
+            self._ready.pop(request).release()
 
     def _collect(self, seconds: float) -> None:
         with contextlib.suppress(queue.Empty):
             while asked := self._asked.get(seconds > 0, seconds):
-                (turn, self._ready[turn], at), seconds = asked, 0
-                if away := self._away.pop(turn.state.id, None):
+                (request, self._ready[request], at), seconds = asked, 0
+                if away := self._away.pop(request.state.id, None):
                     self._seconds[away[0]] = self._seconds[away[0]][0], at - away[1]
 
-    def _pause(self, kind: Kind, ready: int) -> float:
-        """An episode that just misses a batch waits for all of it. So wait, if that saves waiting in all."""
-        now, (batch, steps) = monotonic(), self._seconds.get(kind, (0, 0))
+    def _pause(self, policy: BatchedPolicy, ready: int) -> float:
+        """How long to hold a batch for episodes that are nearly ready: one that misses it waits it out."""
+        now, (batch, steps) = monotonic(), self._seconds.get(policy, (0, 0))
         # One that is late may take as long again, and one that is very late has ended.
-        waits = {id: since + steps - now for id, (own, since) in self._away.items() if own is kind}
+        waits = {id: since + steps - now for id, (own, since) in self._away.items() if own is policy}
         for id in [id for id, wait in waits.items() if steps and wait < -batch - steps]:
             del self._away[id]
         soonest = enumerate(sorted(map(abs, waits.values())), 1)

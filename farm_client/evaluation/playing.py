@@ -21,7 +21,7 @@ from farm_client.core.calls import Call
 from farm_client.core.effects import Cancelled
 from farm_client.core.journal import Saved
 from farm_client.core.lease import Lease
-from farm_client.evaluation.choosing import Chooser, EpisodeState, Turn
+from farm_client.evaluation.choosing import ActionRequest, Chooser, EpisodeState
 from farm_client.evaluation.films import Film
 from farm_client.evaluation.progress import STEP_LIMIT, Job, Progress
 from farm_client.evaluation.results import End, Episode
@@ -40,7 +40,7 @@ from farm_client.vector.rollouts import PendingRollout, Rollouts
 from farm_client.vector.shard import Shard
 
 T = TypeVar("T")
-Routine = Generator[Call | list[Turn], None, T]
+Routine = Generator[Call | list[ActionRequest], None, T]
 
 # Of one rollout. A packed env whose episode ends sooner waits for its next seed that long at most.
 _STEPS, _BYTES = 200, 16 << 20
@@ -50,12 +50,12 @@ _checking = threading.Lock()  # a torch policy's check keeps recent observations
 def run(
     driver: Driver,
     routines: Iterable[Routine[Any]],
-    choose: Callable[[list[Turn]], object] = len,
+    choose: Callable[[list[ActionRequest]], object] = lambda _: None,
     enough: float = math.inf,
-    stopped: Callable[[], bool] = bool,
+    stopped: Callable[[], bool] = lambda: False,
 ) -> None:
-    """It has actions chosen once `enough` episodes want them, or all do."""
-    due, calls, asking = [*routines], dict[Routine[Any], Call](), dict[Routine[Any], list[Turn]]()
+    """Runs the routines to their ends. Calls `choose` once `enough` episodes want actions, or all do."""
+    due, calls, asking = [*routines], dict[Routine[Any], Call](), dict[Routine[Any], list[ActionRequest]]()
     while True:
         for routine in due:
             calls.pop(routine, None)
@@ -134,11 +134,11 @@ class Player(Shard):
         return self._ask(Op.EVALUATE, False, False)
 
     def take_over(self) -> Routine[Any]:
-        """After a restore, or the envs would be refused files and servers as a copy is."""
+        """Tells restored envs that their originals are gone, so they may use those files and servers."""
         return self._ask(Op.RESUME, False, False, True)
 
     def load_policy(self) -> Routine[None]:
-        """So that the copies of a snapshot need not."""
+        """Before a snapshot, so that its copies start with the policy loaded."""
         if not self._chooser:
             yield from self.finish(self._rollouts.call(self, self._policies(), [0], True))
 
@@ -186,15 +186,13 @@ class Player(Shard):
 
     def _begin(self, starts: dict[int, Any]) -> Routine[None]:
         for attempt, *_, info in self._read((yield from self._ask(Op.BEGIN, starts))):
-            attempt.info, attempt.start_checksum = (
-                info,
-                hashlib.sha256(dumps(attempt.observation)).hexdigest()[:16],
-            )
+            attempt.info = info
+            attempt.start_checksum = hashlib.sha256(dumps(attempt.observation)).hexdigest()[:16]
         yield from self._draw(starts)
 
     def _advance(self) -> Routine[None]:
         assert self._chooser
-        space, turns, chunks = self._spaces[1], {}, {}
+        space, requests, chunks = self._spaces[1], {}, {}
         for at, own in self._playing.items():
             if (job := own.job).replayed:
                 if job.replayed[1]:
@@ -203,16 +201,16 @@ class Player(Shard):
                     own.limit, own.terminated, own.reward = 0, False, math.nan
             else:
                 state = EpisodeState(job.id, job.task, job.seed, own.step, own.info)
-                turns[at] = Turn(self._chooser, own.observation, state, (self.lease.first or 0) + at)
-        if turns:
-            yield [*turns.values()]
-        for at, turn in turns.items():
+                requests[at] = ActionRequest(
+                    self._chooser, own.observation, state, (self.lease.first or 0) + at
+                )
+        if requests:
+            yield [*requests.values()]
+        for at, request in requests.items():
             own, size = self._playing[at], self._chooser.size
             left = int(min(size, own.limit - own.step))
-            chunks[at] = (
-                left,
-                turn.actions if left == size else batches.take(space, turn.actions, slice(left)),
-            )
+            chunk = request.actions if left == size else batches.take(space, request.actions, slice(left))
+            chunks[at] = left, chunk
             if own.actions is not None:
                 own.actions.append(chunks[at])
         if chunks:
@@ -291,10 +289,8 @@ class Player(Shard):
     def _read_record(self, record: dict[str, Any]) -> Iterator[_Step]:
         for block in parse(record, Played).outcomes:
             tables = [(slice(None) if rows is None else rows, own) for rows, own in block.infos]
-            attempts, each = (
-                [self._playing[at] for at in block.indices],
-                infos.split(tables, len(block.rewards)),
-            )
+            attempts = [self._playing[at] for at in block.indices]
+            each = infos.split(tables, len(block.rewards))
             yield from zip(itertools.cycle(attempts), _listed(block.rewards), *block.flags.tolist(), each)
         for at, frames in record.get("frames", {}).items():
             if film := self._playing[at].film:

@@ -135,9 +135,9 @@ def _figures(episodes: list[Episode]) -> dict[str, Any]:
 def _wilson(successes: int, count: int) -> tuple[float, float]:
     centre, total = successes + _Z**2 / 2, count + _Z**2
     half = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4)
-    return (centre - half) / total if successes else 0.0, (
-        centre + half
-    ) / total if successes < count else 1.0
+    low = (centre - half) / total if successes else 0.0
+    high = (centre + half) / total if successes < count else 1.0
+    return low, high
 
 
 def _mean(values: list[Any]) -> tuple[Any, tuple[Any, Any] | None]:

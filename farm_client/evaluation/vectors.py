@@ -10,7 +10,7 @@ from typing import Any
 from farm_client.core import copying
 from farm_client.core.journal import Saved
 from farm_client.evaluation import playing, tasks
-from farm_client.evaluation.choosing import Chooser, Turn
+from farm_client.evaluation.choosing import ActionRequest, Chooser
 from farm_client.evaluation.playing import Player, Routine
 from farm_client.evaluation.progress import Job, Progress, logger
 from farm_client.policy import Packed
@@ -64,11 +64,11 @@ def run(
             progress.keep_versions(job.task, player.lease)
         queue.append(job)
 
-    def choose(turns: list[Turn]) -> None:
+    def choose(requests: list[ActionRequest]) -> None:
         if batch_size >= envs.num_envs:
-            turns.sort(key=lambda turn: turn.env)
-        for at in range(0, len(turns), batch_size):
-            turns[0].chooser.choose(turns[at : at + batch_size])
+            requests.sort(key=lambda request: request.env)
+        for at in range(0, len(requests), batch_size):
+            requests[0].policy.choose(requests[at : at + batch_size])
 
     envs._drop_pending(())  # steps that nobody has collected are dropped, as by a reset
     playing.run(driver, [player.prepare(remember=True) for player in players])
