@@ -49,7 +49,7 @@ def collect(
 
     A segment is up to `n_steps` consecutive steps of one env. `seed` and `options` are for the reset.
     Stepping waits while `max_queued` segments are unread, by default two for each env. See
-    docs/guide/collector.md.
+    docs/guide/rollouts.md.
     """
     if not isinstance(envs, RemoteVectorEnv):
         raise TypeError(

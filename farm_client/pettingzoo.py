@@ -86,7 +86,7 @@ class _RemoteGame(Copyable):
         """Makes a game on a farm. Agents act at once under `parallel_env`, and in turns under `aec_env`.
 
         `env` is an id such as "butterfly/pistonball-v6", a game's module, that module's name, or a function
-        that builds the game. The other arguments are as for `farm_client.make`. See docs/guide/trainers.md.
+        that builds the game. The other arguments are as for `farm_client.make`. See docs/guide/training.md.
         """
         api = "aec" if issubclass(cls, AECEnv) else "parallel"
         remote = make(

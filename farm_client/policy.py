@@ -31,7 +31,7 @@ class Policy:
     mean and the log of a standard deviation ("normal", "clipped_normal" or "squashed_normal").
 
     For a recurrent policy, `state` is one env's initial state: an array or a tuple of arrays. The policy then
-    takes the batch's state as a second argument, and returns the next state last. See docs/guide/policies.md.
+    takes the batch's state as a second argument, and returns the next state last. See docs/guide/rollouts.md.
 
     Attributes:
         distribution: What its first output is, as given.

@@ -228,7 +228,7 @@ def make_vec_env(
     """Takes the place of Tianshou's `SubprocVectorEnv`, and returns a `RemoteVecEnv`.
 
     `wait_num` and `timeout` turn on Tianshou's async mode. The other arguments are those of
-    `farm_client.make_vec`. See docs/guide/trainers.md.
+    `farm_client.make_vec`. See docs/guide/training.md.
     """
     for name, reason in _REFUSED.items():
         if name in kwargs:

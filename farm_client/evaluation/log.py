@@ -1,4 +1,4 @@
-"""The log of an evaluation, as JSON Lines. Every later release must open it: see docs/guide/evaluation.md."""
+"""The log of an evaluation, as JSON Lines. Later releases must open it: see docs/reference/policies.md."""
 
 from __future__ import annotations
 

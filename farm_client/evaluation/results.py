@@ -70,7 +70,7 @@ class Evaluation:
     episodes: Sequence[Episode] = ()
 
     def summary(self) -> list[dict[str, Any]]:
-        """Returns a dict for each task, with the figures of the table. See docs/guide/evaluation.md."""
+        """Returns a dict for each task, with the figures of the table. See docs/reference/policies.md."""
         by_task: dict[str, list[Episode]] = {}
         for episode in self.episodes:
             by_task.setdefault(episode.task, []).append(episode)

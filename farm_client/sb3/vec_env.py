@@ -336,7 +336,7 @@ def make_vec_env(
 
     Each env is `wrapper_class(Monitor(wrappers(env)))`. `vec_env_cls` and `vec_env_kwargs` only say where
     envs run, so they are ignored. `envs_per_worker` and the arguments after it are those of
-    `farm_client.make_vec`. See docs/guide/trainers.md.
+    `farm_client.make_vec`. See docs/guide/training.md.
     """
     if isinstance(address, numbers.Integral):
         raise ValueError(f"The third argument is the farm's address. For a seed, write seed={address}.")

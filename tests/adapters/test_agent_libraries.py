@@ -166,7 +166,7 @@ def test_the_tools_of_an_mcp_env_are_called_in_one_session_that_outlives_a_crash
 def test_the_guides_textarena_adapter_plays_as_textarena_does_across_a_crash(serve, tmp_path):
     import textarena
 
-    guide = (ROOT / "docs/guide/agents-envs.md").read_text()
+    guide = (ROOT / "docs/guide/agents.md").read_text()
     (tmp_path / "arena.py").write_text(re.search(r"```py\n(# arena.py\n.*?)```", guide, re.DOTALL)[1])
     box = serve("--env", "Arena=arena:Arena", "--workers", 1, environment={"PYTHONPATH": str(tmp_path)})
     with farm_client.make("Arena", box.address, on_crash="replay", game="GuessTheNumber-v0") as env:

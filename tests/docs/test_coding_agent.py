@@ -88,7 +88,8 @@ def test_a_replay_applies_each_edit_once(box):
 def test_trl_trains_through_a_crash_and_never_on_a_lost_episode(box, tmp_path):
     if not importlib.util.find_spec("trl"):
         pytest.skip("needs trl")
-    (recipe,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/guide/agents-tools.md").read_text(), re.DOTALL)
+    section = (ROOT / "docs/guide/agents.md").read_text().partition("## Train with TRL")[2]
+    (recipe,) = re.findall(r"```py\n(.*?)```", section, re.DOTALL)
     run(tmp_path, ROOT / "tests/support/scripted_trl.py", box.address, recipe)
     replayed, lost = json.loads((tmp_path / "outcomes.json").read_text())
 
