@@ -3,6 +3,7 @@ import importlib
 import os
 import pkgutil
 import time
+from pathlib import Path
 
 import benchmarks
 from benchmarks import report
@@ -21,7 +22,6 @@ SHARED = {
     "sb3_learning",
     "unwatched",
 }
-PRINTED_ONLY = {"release"}  # it compares two versions, and the manual describes one
 SUITES = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if module.name not in SHARED]
 
 
@@ -30,7 +30,12 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {', '.join(SUITES)}")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=0.2, help="of each contestant in each round")
-    parser.add_argument("--write", action="store_true", help="put the results in the manual")
+    parser.add_argument(
+        "--write",
+        type=Path,
+        metavar="RUNS.jsonl",
+        help="add the results to this file, and put the worst of its runs in the manual",
+    )
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
@@ -40,8 +45,9 @@ def main() -> None:
         bench, start = Bench(args.rounds, args.seconds), time.perf_counter()
         importlib.import_module(f"benchmarks.{suite}").run(bench)
         print(f"== {suite} took {time.perf_counter() - start:.0f} s\n", flush=True)
-        if args.write and suite not in PRINTED_ONLY:
-            report.write(suite, bench.rows)
+        if args.write:
+            report.record(suite, bench.rows, args.write)
+            report.write(args.write)
             if bench.curves:
                 report.plot(bench.curves)
 

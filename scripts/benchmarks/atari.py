@@ -35,6 +35,6 @@ def run(bench: Bench) -> None:
     for name, label in (("wrappers", "with wrappers"), ("native", "`native=True`")):
         for rival in (OWN, "EnvPool", ASYNC):
             target = 0.9 if (name, rival) == ("native", OWN) else None
-            bench.ratio(f"{work}, {label}", rates, name, rival, target, leads=rival == OWN)
+            bench.ratio(f"{work}, {label}", rates, name, rival, target)
     bench.ratio(f"{work}, `native=True`, first-ready {COUNT // 2}", rates, "first-ready", OWN)
     bench.ratio(f"{work}, ALE's own behind {floor.NAME}", rates, floor.NAME, OWN)

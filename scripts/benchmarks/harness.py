@@ -23,7 +23,7 @@ class Row:
     against: str = ""  # this and the next two are empty for a lone figure
     theirs: str = ""
     ratio: str = ""
-    leads: bool = False  # it belongs in the table at the top of the page
+    advantage: float = 1.0  # the ratio, turned so that higher is better for us
 
 
 def timed(step: Callable[[], object], steps: int = 1) -> Runner:
@@ -67,14 +67,13 @@ class Bench:
         against: str,
         at_least: float | None = None,
         *,
-        leads: bool = False,
         steps: int | None = None,
     ) -> None:
         """Higher is better. With `steps`, the row gives the time for that many in place of each rate."""
         ratio = _median_ratio(rates, ours, against)
         medians = (statistics.median(rates[name]) for name in (ours, against))
         mine, theirs = (_amount(steps / rate, "s") if steps else f"{_number(rate)}/s" for rate in medians)
-        row = Row(work, mine, against, theirs, _times(ratio), leads)
+        row = Row(work, mine, against, theirs, _times(ratio), ratio)
         self._add(row, "" if at_least is None else _verdict(f"at least {at_least:g}x", ratio >= at_least))
 
     def cost(
@@ -83,7 +82,7 @@ class Bench:
         """Like `ratio`, but lower is better."""
         ratio = _median_ratio(costs, ours, against)
         mine, theirs = (_amount(statistics.median(costs[name]), unit) for name in (ours, against))
-        row = Row(work, mine, against, theirs, f"{_times(ratio)} the cost")
+        row = Row(work, mine, against, theirs, f"{_times(ratio)} the cost", 1 / ratio)
         self._add(row, "" if at_most is None else _verdict(f"at most {at_most:g}x", ratio <= at_most))
 
     def figure(self, work: str, value: float, unit: str, under: float | None = None) -> None:

@@ -1,4 +1,10 @@
-"""A farm and its peers on all the cores of the machine, each at the best of a few ordinary settings."""
+"""A farm and its peers on all the cores of the machine, each at the best of a few ordinary settings.
+
+Each contestant first tries its settings, and races in 5 rounds with its fastest. Where torch finds a GPU, all
+rows run again with a policy, which rollouts run on the workers' cores and all others on the GPU.
+BENCH_DEVICE=cpu gives those rows without one. On two cores PufferLib's rows tell nothing: its workers and its
+trainer all spin, so it gets one worker.
+"""
 
 import os
 import resource

@@ -1,66 +1,45 @@
-"""Keeps the tables and the plot of docs/reference/performance.md current.
+"""Keeps the figures and the plot of docs/reference/performance.md current.
 
-The page has a place for each suite's tables, between `<!-- SUITE -->` and `<!-- end -->`. All else on it is
-written by hand. A row that leads stands only in the place `headline`, with a comment that names its suite.
+The page is written by hand, and chooses which rows it shows. Each starts with a comment that names its suite:
+
+    | <!--tls-->One CartPole | 12,050/s | no TLS | 16,239/s | 0.75x |
+
+A row with no name of its own continues the one above. All but the two names are filled in here.
 """
 
+import dataclasses
+import json
 import re
 from pathlib import Path
 
 from benchmarks.harness import Curves, Row
 
 PAGE = Path(__file__).parents[2] / "docs/reference/performance.md"
-HEADLINE, HEADLINE_ROWS = "headline", 10
-COMPARISONS = ["| Work | Result | Compared with | Its result | Ratio |", "|---|--:|---|--:|--:|"]
-FIGURES = ["| Measurement | Result |", "|---|--:|"]
 
 
-def write(suite: str, rows: list[Row], page: Path = PAGE) -> None:
-    text = page.read_text()
-    own = [row for row in rows if not row.leads]
-    tables = (
-        _table(COMPARISONS, _comparisons([row for row in own if row.against])),
-        _table(FIGURES, [_line(row.work, row.ours) for row in own if not row.against]),
-    )
-    text = _filled(text, suite, "".join(tables))
-
-    mark = f"| <!--{suite}-->"
-    lines = [line for line in _place(text, HEADLINE)[1].splitlines() if line.startswith("| <!--")]
-    at = next((number for number, line in enumerate(lines) if line.startswith(mark)), len(lines))
-    lines = [line for line in lines if not line.startswith(mark)]
-    lines[at:at] = [mark + line[2:] for line in _comparisons([row for row in rows if row.leads])]
-    if len(lines) > HEADLINE_ROWS:
-        raise SystemExit(f"With {suite}, {len(lines)} rows would lead the page. Keep to {HEADLINE_ROWS}.")
-    page.write_text(_filled(text, HEADLINE, _table(COMPARISONS, lines)))
+def record(suite: str, rows: list[Row], runs: Path) -> None:
+    with runs.open("a") as file:
+        print(json.dumps({"suite": suite, "rows": [dataclasses.asdict(row) for row in rows]}), file=file)
 
 
-def _place(text: str, name: str) -> re.Match[str]:
-    if place := re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, re.DOTALL):
-        return place
-    raise SystemExit(f"{PAGE.name} has no place for {name}. Add the lines <!-- {name} --> and <!-- end -->.")
-
-
-def _filled(text: str, name: str, tables: str) -> str:
-    start, end = _place(text, name).span(1)
-    return f"{text[:start]}\n{tables}{text[end:]}"
-
-
-def _comparisons(rows: list[Row]) -> list[str]:
-    """A result that is compared with several others stands once, in the first of their lines."""
-    lines, last = [], None
-    for row in rows:
-        subject = row.work, row.ours
-        lines.append(_line(*(("", "") if subject == last else subject), row.against, row.theirs, row.ratio))
-        last = subject
-    return lines
-
-
-def _line(*cells: str) -> str:
-    return "| " + " | ".join(cells) + " |"
-
-
-def _table(header: list[str], lines: list[str]) -> str:
-    return "\n".join(header + lines) + "\n\n" if lines else ""
+def write(runs: Path, page: Path = PAGE) -> None:
+    """A ratio comes from the run that was worst for us, and a lone figure from the last."""
+    measured: dict[str, list[Row]] = {}
+    for run in map(json.loads, reversed(runs.read_text().splitlines())):
+        measured.setdefault(run["suite"], []).extend(Row(**row) for row in run["rows"])
+    lines, work = [], ""
+    for line in page.read_text().splitlines():
+        if (marked := re.fullmatch(r"\| <!--(\w+)-->(.*) \|", line)) and marked[1] in measured:
+            suite, (name, *cells) = marked[1], marked[2].split(" | ")
+            work, against = name or work, cells[1] if len(cells) > 1 else ""
+            rows = [row for row in measured[suite] if (row.work, row.against) == (work, against)]
+            if not rows:
+                raise SystemExit(f"The suite {suite} has no such row. Rename or remove it in {page}:\n{line}")
+            row = min(rows, key=lambda row: row.advantage)
+            cells = [row.ours, against, row.theirs, row.ratio] if against else [row.ours]
+            line = f"| <!--{suite}-->{' | '.join([name, *cells])} |"
+        lines.append(line + "\n")
+    page.write_text("".join(lines))
 
 
 def plot(curves: Curves, page: Path = PAGE) -> None:

@@ -65,13 +65,12 @@ def collect_cheetahs(bench: Bench, agent: Agent, near: ways.Make, far: ways.Make
 
     work = f"HalfCheetah x{ENVS}"
     for rival, target in ((ASYNC, 5), (ENVPOOL, 1.2), (ENVPOOL_ONNX, None), (STEP_ONNX, None), (BARE, 0.8)):
-        leads = rival != ENVPOOL_ONNX
-        bench.ratio(f"{work}, {ROLLOUTS}", rates, ROLLOUTS, rival, target, leads=leads)
+        bench.ratio(f"{work}, {ROLLOUTS}", rates, ROLLOUTS, rival, target)
     bench.ratio(f"{work}, {STEP_ONNX}", rates, STEP_ONNX, STEP)
     bench.ratio(f"{work}, {STEP}", rates, STEP, ENVPOOL)
     for name, ms, target in ((ROLLOUTS, 1, 0.9), (ROLLOUTS, 20, None), (TWO, 20, 0.85), (STEP, 20, None)):
         pair = {"far": rates[f"{name} {ms}"], NEAR: rates[name]}
-        bench.ratio(f"{work}, {name}, {ms} ms round trip", pair, "far", NEAR, target, leads=name == TWO)
+        bench.ratio(f"{work}, {name}, {ms} ms round trip", pair, "far", NEAR, target)
     raced = {name: own[-bench.rounds :] for name, own in cpu.items()}  # without the warm-up
     bench.cost(f"{work}, {ROLLOUTS}: the trainer's CPU for each env step", raced, ROLLOUTS, STEP, "µs", 0.2)
 
@@ -121,7 +120,7 @@ def collect_cartpoles(bench: Bench, make: ways.Make) -> None:
         ENVPOOL: ways.stepping(envpool, agent.in_torch),
         ENVPOOL_ONNX: ways.stepping(envpool, agent.in_onnx),
     })  # fmt: skip
-    bench.ratio(f"CartPole x{ENVS}, {ROLLOUTS}", rates, ROLLOUTS, ENVPOOL, 1.2, leads=True)
+    bench.ratio(f"CartPole x{ENVS}, {ROLLOUTS}", rates, ROLLOUTS, ENVPOOL, 1.2)
     bench.ratio(f"CartPole x{ENVS}, {ROLLOUTS}", rates, ROLLOUTS, ENVPOOL_ONNX)
 
 
@@ -137,4 +136,4 @@ def learn(bench: Bench, agent: Agent, near: ways.Make, far: ways.Make, delay: An
         })  # fmt: skip
     for where in ("loopback", "20 ms round trip"):
         work = f"PPO for {PPO_STEPS:,} steps of HalfCheetah, {where}"
-        bench.ratio(work, rates, where, theirs, leads=True, steps=PPO_STEPS)
+        bench.ratio(work, rates, where, theirs, steps=PPO_STEPS)
