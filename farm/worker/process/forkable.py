@@ -25,6 +25,7 @@ _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _IDLE_THREADS = (b"SDLTimer", b"jemalloc_bg_thd")
 _UEVENTS = "15"  # NETLINK_KOBJECT_UEVENT
 _THREAD_EXIT_SECONDS = 0.05  # /proc still lists a thread for a moment after it has been joined
+_STARVED_SECONDS = 1.0  # and on a busy box for as long as it waits for a core
 _libc_fork = ctypes.PyDLL(None, use_errno=True).fork
 _output: tuple[int, ...] = ()  # the inode and device of the log
 
@@ -208,9 +209,10 @@ def _check_threads() -> None:
     if not (pid := fork_bare()):
         os._exit(0)
     os.waitpid(pid, 0)
-    give_up = time.monotonic() + _THREAD_EXIT_SECONDS
+    began = time.monotonic()
     while busy := _busy_threads():
-        if time.monotonic() > give_up:
+        asleep = any(proc.stat(f"self/task/{tid}")[:1] == [b"S"] for tid in busy)
+        if time.monotonic() > began + (_THREAD_EXIT_SECONDS if asleep else _STARVED_SECONDS):
             # Python's own list keeps a compiled library's thread after its end, so it only gives names.
             names = {str(one.native_id): one.name for one in threading.enumerate()}
             tid = busy[0]

@@ -17,7 +17,7 @@ from farm.worker.process import command_line, files, memory, proc, status_block
 LOG_BYTES = 1 << 20  # each of two files
 _LOW_BYTES, _LOW_LOG_BYTES = 2 << 20, 32 << 10  # logs leave the last of the disk to new workers
 _STOP_SECONDS = 2.0
-_STACK_SECONDS = 0.15
+_STACK_SECONDS, _STARVED_SECONDS = 0.15, 0.5
 _LONGEST_NAP = 3600.0
 _DISCARD_SECONDS = 0.5
 # A keeper that was forked from a snapshot holds all of its memory, and a new interpreter about 8 MiB.
@@ -198,17 +198,24 @@ class Keeper:
 
     def _expire(self, deadline: float | None) -> None:
         """Asks for the stack, then kills, unless the call has ended meanwhile."""
-        os.kill(self._pid, files.STACK_SIGNAL)
-        select.select([], [], [], _STACK_SECONDS)
+        self._ask_for_stacks([self._pid])
         if guests := [pid for pid in proc.descendants(self._pid) if proc.name(pid) == command_line.GUEST]:
-            for pid in guests:  # last, so that their stacks end the log
-                with contextlib.suppress(OSError):
-                    os.kill(pid, files.STACK_SIGNAL)
-            select.select([], [], [], _STACK_SECONDS)
+            self._ask_for_stacks(guests)  # last, so that their stacks end the log
         if deadline in (None, self._status.deadline):
             self._kill("timeout")
             if self._status.deadline > monotonic():  # the daemon would name it as the cause
                 self._status.deadline = 0
+
+    def _ask_for_stacks(self, pids: list[int]) -> None:
+        self._copy_output()
+        for pid in pids:
+            with contextlib.suppress(OSError):
+                os.kill(pid, files.STACK_SIGNAL)
+        if self._output >= 0 and any(proc.stat(pid)[:1] == [b"R"] for pid in pids):
+            poller = select.poll()  # on a busy box it may wait for a core before it can begin
+            poller.register(self._output, select.POLLIN)
+            poller.poll(_STARVED_SECONDS * 1000)
+        select.select([], [], [], _STACK_SECONDS)
 
     def _kill(self, why: str) -> None:
         self._why = why
