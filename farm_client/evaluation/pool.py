@@ -192,8 +192,9 @@ class Pool:
         except Cancelled:
             return None
         except FarmFull:
+            refused = monotonic()
             sleep(_PAUSE_SECONDS)
-            if self._held or monotonic() < self._held_until + options.acquire_timeout:
+            if self._held or refused < self._held_until + options.acquire_timeout:
                 return None
             raise
         except (EnvError, EnvCrashed, LeaseLost) as error:
