@@ -24,8 +24,26 @@ pytest.register_assert_rewrite("harness")
 pytest_plugins = ["skips"]
 
 import farm_client  # noqa: E402
+from farm_client.core import fleet  # noqa: E402
+from farm_client.farms import connection, waiting  # noqa: E402
 from farm_client.protocol import limits  # noqa: E402
 from harness import Box  # noqa: E402
+
+# A client tries for an hour to give a lease back to a dead farm, whose port a later test may listen on.
+waiting._GIVE_UP_SECONDS = 60
+_session_farms = {}
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_over():
+    """No test finds an earlier one's leases or snapshots on a shared farm, or its memories of a port."""
+    before = {box: box.holdings() for box in _session_farms.values()}
+    yield
+    for box in _session_farms.values():
+        for name in box.holdings() - before.get(box, set()):
+            box.call("release", id=name)
+    connection._reached.clear()
+    fleet._locations.clear()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -72,16 +90,16 @@ def serve_module(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def serve_session(tmp_path_factory):
-    """As `serve`, but all who ask with the same flags get the same farm, and must leave it with no lease."""
-    started = {}
+    """As `serve`, but all who ask with the same flags get the same farm."""
 
     def shared(*flags, **options):
-        if (key := repr((flags, options))) not in started:
-            started[key] = serve(*flags, **options)
-        return started[key]
+        if (key := repr((flags, options))) not in _session_farms:
+            _session_farms[key] = serve(*flags, **options)
+        return _session_farms[key]
 
     with farms(tmp_path_factory.mktemp("farms")) as serve:
         yield shared
+        _session_farms.clear()
 
 
 @pytest.fixture(scope="session")

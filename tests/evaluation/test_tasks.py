@@ -56,7 +56,7 @@ def test_an_episode_depends_on_its_task_and_seed_alone(box, expected, num_envs):
     assert result.returns.tolist() == [one.reward for one in result.episodes]
     assert all(one.info["steps"] == one.length and one.end == "terminated" for one in result.episodes)
     assert not any(row["same_start"] for row in result.summary())
-    assert not box.held()
+    wait_until(lambda: not box.held(), 8)  # a request is withdrawn in the background, but before --grace
 
 
 @slow

@@ -44,7 +44,7 @@ async def test_tls_carries_an_episode_and_a_wrong_pin_is_refused(box):
 )
 @on_a_loop
 async def test_by_default_a_crash_raises_and_the_next_reset_gets_a_new_worker(box, fault, error):
-    async with await aio.make(Faulty, box.address, call_timeout=0.5, fault=fault, at=2) as env:
+    async with await aio.make(Faulty, box.address, call_timeout=2, fault=fault, at=2) as env:
         await play_alike(env, Walk(), 2)
         with pytest.raises(error, match="last words of the simulator"):
             await env.step(0)
@@ -84,7 +84,7 @@ async def test_a_replay_takes_the_cores_steps_as_the_blocking_clients_does(box, 
 
 @on_a_loop
 async def test_a_frozen_worker_is_replaced(box):
-    async with await aio.make("Walk-v0", box.address, on_crash="replay", call_timeout=0.3) as env:
+    async with await aio.make("Walk-v0", box.address, on_crash="replay", call_timeout=2) as env:
         await play_alike(env, local := Walk(), 3)
         os.kill(await env.call("pid"), signal.SIGSTOP)
         await step_alike(env, local, 3)

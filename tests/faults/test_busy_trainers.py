@@ -2,6 +2,7 @@
 
 import gc
 import os
+import select
 import signal
 import time
 
@@ -47,7 +48,7 @@ def test_a_step_that_waited_for_a_new_connection_has_its_whole_deadline(serve):
 
 @pytest.mark.slow
 def test_a_failure_to_reconnect_is_not_raised_once_the_farm_is_back(serve):
-    box, local = serve("--import", "sims", "--workers", 3), sync(Walk, 3)
+    box, local = serve("--import", "sims", "--workers", 3, "--grace", 1000), sync(Walk, 3)
     with (
         Relay(box.address) as relay,
         farm_client.make_vec("Walk-v0", 3, relay.address, acquire_timeout=3) as envs,
@@ -86,15 +87,19 @@ def test_close_waits_for_the_env_though_the_last_reply_was_never_read(address, t
     env = farm_client.make(fresh(), address, wrappers=[Recording])
     env.reset()
     env.step_async(0)
-    learn(1)
+    (stream,) = env._lease.streams
+    wait_until(lambda: select.select([stream.connection.fd], [], [], 0)[0] or not stream.waiting)
     env.close()
     assert (tmp_path / "film").exists()
 
 
 def test_a_crash_counts_the_envs_that_are_still_stepping_as_unfinished(make_vec, tmp_path):
     def step(env, action):
+        if action == 0:
+            (tmp_path / "stepped").touch()
         if action == 1:
-            time.sleep(0.5)
+            wait_until((tmp_path / "stepped").exists)
+            time.sleep(0.5)  # for that env's reply
             os.kill(os.getpid(), signal.SIGKILL)
         while action == 2 and not (tmp_path / "go").exists():
             time.sleep(0.01)

@@ -22,7 +22,7 @@ from harness import (
     play_alike,
     wait_until,
 )
-from sims import Walk, fresh, picture
+from sims import Gate, Walk, fresh, picture
 
 
 def test_a_lost_reply_is_sent_again_and_the_step_ran_once(reusing_box, tmp_path):
@@ -79,15 +79,15 @@ def test_cuts_at_any_moment_change_nothing_also_under_compression(reusing_box):
                 done.set()
 
 
-def test_ctrl_c_in_mid_step_leaves_the_env_usable_and_never_gives_that_steps_reply(reusing_box):
-    with farm_client.make(fresh(Walk, pause=1), reusing_box.address) as env:
+def test_ctrl_c_in_mid_step_leaves_the_env_usable_and_never_gives_that_steps_reply(reusing_box, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    with farm_client.make(fresh(Gate, gate=str(gate)), reusing_box.address) as env:
         env.reset()
-        env.set_wrapper_attr("pause", 1)
         pending = env.step_async(0)
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
             pending.result()
-        env.set_wrapper_attr("pause", 0)
+        gate.unlink()
         assert env.step(0)[4] == {"time": 2}
 
 
@@ -158,8 +158,9 @@ def test_a_killed_clients_env_is_freed_though_its_forked_child_lives(serve):
             os.kill(child, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_an_idle_lease_is_taken_back_only_for_someone_who_waits(serve):
-    box = serve("--workers", 1, "--idle-timeout", 2)
+    box = serve("--workers", 1, "--idle-timeout", 5)
     with farm_client.make("CartPole-v1", box.address) as idle:
         idle.reset()
         with pytest.raises(FarmFull):

@@ -95,7 +95,7 @@ def test_a_stock_lease_keeps_its_deadline_across_a_restart(serve):
 def test_a_stock_acquire_that_the_daemons_death_cut_short_holds_no_worker(serve, tmp_path):
     box, marks = serve("--import", "sims", "--grace", 0.1), tmp_path / "marks"
     with ThreadPoolExecutor() as pool:
-        acquiring = pool.submit(lambda: box.proxy().acquire("Walk-v0", start_pause=2, marks=str(marks)))
+        acquiring = pool.submit(lambda: box.proxy().acquire("Walk-v0", start_pause=5, marks=str(marks)))
         wait_until(marks.exists)
         box.kill()
         assert isinstance(acquiring.exception(), ConnectionClosedError)
@@ -120,9 +120,7 @@ def test_stale_and_half_written_state_is_cleaned_up_and_no_stranger_is_signalled
     assert_same(envs[0].reset(seed=0), twin.reset(seed=0))
     rebooted, foreign = (box.state / "workers" / worker["name"] for worker in box.held())
     box.kill()
-    for process in box.processes():
-        if str(rebooted) in process.info["cmdline"]:
-            process.kill()
+    box.kill_processes(f"workers/{rebooted.name}")
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
         status_block.open_block(str(rebooted)).pid = stranger.pid
         config = json.loads((foreign / "config.json").read_text())

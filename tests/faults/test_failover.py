@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
-import psutil
 import pytest
 
 from farm_client import EnvCrashed, FarmFull, make, make_vec
@@ -47,9 +46,7 @@ def leases(box):
 def lose(box):
     """As a power cut would, but for the kernel, which still refuses connections."""
     box.kill()
-    for process in box.processes():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    box.kill_processes()
     wait_until(lambda: not box.processes())
 
 

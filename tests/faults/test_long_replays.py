@@ -94,8 +94,8 @@ def test_a_network_that_is_down_for_longer_than_the_grace_time_costs_no_bit(serv
 def test_a_lost_snapshot_leaves_the_episodes_checkpoint(box):
     def fault(step):
         if step == 205:
-            for process in box.processes("snapshots"):
-                process.kill()
+            box.kill_processes("snapshots")
+            wait_until(lambda: not box.processes("snapshots"))
             box.kill_worker()
 
     options = {"on_crash": "replay", "journal_bytes": 50_000, "remember": False}
@@ -107,8 +107,7 @@ def test_a_restored_env_that_loses_its_snapshot_too_is_truncated_and_the_log_say
     with farm_client.make("Walk-v0", box.address, on_crash="replay") as env:
         env.reset(seed=0)
         env.restore(env.snapshot())
-        for process in box.processes("snapshots"):
-            process.kill()
+        box.kill_processes("snapshots")
         wait_until(lambda: not box.processes("snapshots"))
         box.kill_worker()
         assert env.step(0)[4] == CRASHED
@@ -130,9 +129,9 @@ def test_a_history_that_does_not_fit_the_deadline_is_given_up_for_the_episode(bo
 def test_an_episode_that_does_not_fit_the_deadline_is_truncated(box, caplog):
     options = {
         "on_crash": "replay",
-        "call_timeout": 0.5,
-        "acquire_timeout": 0.5,
-        "pause": 0.01,
+        "call_timeout": 3,
+        "acquire_timeout": 3,  # a build has no longer than the replay
+        "pause": 0.03,
         "length": 999,
     }
     with farm_client.make("Outside-v0", box.address, **options) as env:

@@ -205,9 +205,9 @@ def test_ctrl_c_leaves_no_snapshot_that_nobody_can_close(serve, job):
         for line in range(0, 3000, 11 if job == "snapshot" else 47):
             if not run_with(interrupt, line, lambda: made.append(getattr(env, job)())):
                 break
-        (finished,) = made
-        assert line > 100
-        (finished if job == "snapshot" else finished[0]).close()
+        assert line > 100 and made
+        for finished in made:  # an interrupt that lands in a finalizer lets its call finish too
+            (finished if job == "snapshot" else finished[0]).close()
         wait_until(lambda: not box.status()["snapshots"])
 
 

@@ -49,7 +49,8 @@ async def test_every_episode_equals_its_local_twin(serve):
 
     def strike(pids, count, how):
         for pid in chance.sample(sorted(pids - struck), count):
-            os.kill(pid, how)
+            with contextlib.suppress(ProcessLookupError):  # on a busy box it may have missed a deadline
+                os.kill(pid, how)
             struck.add(pid)
 
     async def faults(number, pids):

@@ -24,6 +24,7 @@ from harness import (
     is_alive,
     learn,
     play_alike,
+    recorded_warnings,
     sync,
     wait_until,
 )
@@ -132,13 +133,15 @@ def test_a_journal_that_overflows_is_reported_at_once_and_the_next_crash_truly(a
     with farm_client.make(Outside, address, on_crash="replay", journal_bytes=4000, length=100) as env:
         pid = env.call("pid")
         env.reset()
-        with pytest.warns(UserWarning, match="journal_bytes") as caught:
+        with recorded_warnings() as caught:
             for _ in range(30):
                 env.step(0)
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not is_alive(pid))
         assert env.step(0)[4] == CRASHED
-    assert len(caught) == 1 and "episodes end" in caplog.text and "replays" not in caplog.text
+    (warning,) = caught
+    assert issubclass(warning.category, UserWarning) and "journal_bytes" in str(warning.message)
+    assert "episodes end" in caplog.text and "replays" not in caplog.text
 
 
 @pytest.mark.parametrize("farms", [1, pytest.param(2, marks=pytest.mark.slow)])

@@ -12,7 +12,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import farm_client
-from harness import assert_same, is_alive, play_alike, wait_until
+from harness import assert_same, is_alive, play_alike, recorded_warnings, wait_until
 from sims import Walk
 
 gymnasium.register_envs(ale_py)
@@ -35,8 +35,7 @@ def test_a_leaky_env_is_replaced_between_episodes_and_its_seeded_stream_goes_on(
     with farm_client.make("Walk-v0", box.address, remember=False, leak=1 << 20) as env:
         lease, local.drift = env.lease_id, 2.0
         env.set_wrapper_attr("drift", 2.0)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with recorded_warnings() as caught:
             play_alike(env, local, 20 * episodes_each + 5, before_step=lambda _: pids.append(env.call("pid")))
         assert env.lease_id == lease
     assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [10 * episodes_each] * 2 + [5]
@@ -152,7 +151,7 @@ def test_packed_envs_stay_where_they_are_if_their_successor_cannot_build_them(se
 def test_ctrl_c_in_a_move_runs_no_reset_twice(serve, tmp_path):
     box, marks = serve("--import", "sims"), tmp_path / "marks"
     with farm_client.make_vec("Walk-v0", 2, box.address, envs_per_worker=2, marks=str(marks)) as envs:
-        envs.set_attr("reset_pause", 1)
+        envs.set_attr("reset_pause", 2)
         box.call("renew")
         main = threading.get_ident()
 

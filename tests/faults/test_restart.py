@@ -1,6 +1,8 @@
 """`restart()` gives an env a new process."""
 
 import asyncio
+import os
+import signal
 
 import gymnasium
 import numpy as np
@@ -49,11 +51,13 @@ def test_a_restart_takes_no_env_that_reuse_has_kept(serve):
         assert env.reset()[0] == 0
 
 
-@pytest.mark.parametrize(("packed", "on_crash"), [(1, "raise"), (3, "raise"), (3, "replay")])
-def test_the_other_envs_of_a_vector_go_on_with_all_their_state(box, tmp_path, packed, on_crash):
+@pytest.mark.parametrize(
+    ("packed", "victim"), [(1, None), (3, None), (3, 0), pytest.param(3, 1, marks=pytest.mark.slow)]
+)
+def test_the_other_envs_of_a_vector_go_on_with_all_their_state(box, tmp_path, packed, victim):
     options = {
         "envs_per_worker": packed,
-        "on_crash": on_crash,
+        "on_crash": "raise" if victim is None else "replay",
         "length": 2,
         "closed": str(tmp_path / "closed"),
     }
@@ -69,8 +73,9 @@ def test_the_other_envs_of_a_vector_go_on_with_all_their_state(box, tmp_path, pa
         for _ in range(3):  # past the end of their episodes
             observations = envs.step(zeros)[0]
         assert observations.tolist() == [3, 2, 3]
-        if on_crash == "replay":
-            box.kill_worker(wait=True)
+        if victim is not None:
+            os.kill(pid := envs.get_attr("pid")[victim], signal.SIGKILL)
+            wait_until(lambda: not is_alive(pid))
         with envs.fork()[0] as twins:
             for _ in range(3):
                 observations = twins.step(zeros)[0]

@@ -7,7 +7,6 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import gymnasium
-import psutil
 import pytest
 
 import farm_client
@@ -33,9 +32,7 @@ def test_a_restart_whose_check_fails_serves_its_episodes_and_exits_if_it_has_non
         assert "warning check failed" in box.log and "no licence is free" in box.log
         assert box.pid_of(env)
         box.kill()
-        for process in box.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        box.kill_processes()
         wait_until(lambda: not box.processes())
         # The dead worker's lease has the only reservation, which must not excuse the check.
         place = ["--host=127.0.0.1", "--port=0", "--state-dir", box.state]

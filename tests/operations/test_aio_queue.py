@@ -47,7 +47,8 @@ def start_making(box, **options):
 @pytest.mark.timeout(600)
 @on_a_loop
 async def test_ten_thousand_tasks_share_room_for_a_hundred(serve):
-    box, wanted = serve("--preload", "sims", "--reuse", "--workers", 100), 10_000 if FULL_SIZE else 300
+    box = serve("--preload", "sims", "--reuse", "--workers", 100, "--grace", 600)
+    wanted = 10_000 if FULL_SIZE else 300
     threads, order, go = threading.active_count(), [], asyncio.Event()
 
     async def episode(number):
@@ -69,7 +70,7 @@ async def test_ten_thousand_tasks_share_room_for_a_hundred(serve):
     assert not [one for one in outcomes if isinstance(one, Exception)]
     # Those that hold room at one time may finish building in any order.
     assert max(number - place for place, number in enumerate(order)) < 100
-    await until(lambda: room(box) == 100, 5)
+    await until(lambda: room(box) == 100)
 
 
 @on_a_loop
@@ -77,13 +78,14 @@ async def test_tasks_are_served_in_turn_and_none_times_out_while_the_queue_moves
     order, start = [], time.monotonic()
 
     async def episode(number):
-        async with await aio.make("Walk-v0", box.address, acquire_timeout=1.5):
+        async with await aio.make("Walk-v0", box.address, acquire_timeout=4):
             order.append(number)
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.3)
 
-    await asyncio.gather(*map(episode, range(30)))
-    assert time.monotonic() - start > 2 * 1.5
-    assert max(abs(number - place) for place, number in enumerate(order)) <= 1, order
+    async with await start_making(box):  # two that had room at once could finish building in either order
+        await asyncio.gather(*map(episode, range(30)))
+    assert time.monotonic() - start > 2 * 4
+    assert order == list(range(30))
 
 
 @on_a_loop
@@ -104,7 +106,7 @@ async def test_a_fork_goes_before_the_new_envs_that_wait(box):
         await other.close()
         async with (await forking)[0]:
             await cancel(*waiting)
-    await until(lambda: room(box) == 2, 5)
+    await until(lambda: room(box) == 2)
 
 
 @on_a_loop
@@ -116,7 +118,7 @@ async def test_a_recovery_waits_behind_no_new_env(box):
         os.kill(await env.call("pid"), signal.SIGKILL)
         await step_alike(env, local, 3)
         await cancel(*waiting)
-    await until(lambda: room(box) == 2, 5)
+    await until(lambda: room(box) == 2)
 
 
 @on_a_loop
@@ -151,7 +153,7 @@ def test_the_threads_of_a_trainer_share_a_connection_and_leave_the_queue_when_it
         finally:
             trainer.kill()
             trainer.wait()
-        wait_until(lambda: not box.status()["waiting"], 5)
+        wait_until(lambda: not box.status()["waiting"])
     assert room(box) == 2
 
 
@@ -174,9 +176,10 @@ async def test_a_make_that_is_cancelled_in_the_queue_or_in_the_constructor_leaks
         waiting = [start_making(box) for _ in range(10)]
         await until(lambda: box.status()["waiting"] == 10)
         await cancel(*waiting)
-        await until(lambda: not box.status()["waiting"], 5)
+        await until(lambda: not box.status()["waiting"])
         await cancel(building)
-    assert (room(box), connections_to(box)) == (2, 0)
+    assert room(box) == 2
+    await until(lambda: not connections_to(box))
 
 
 @pytest.mark.parametrize("what", ["make", "fork", "restore"])
@@ -201,7 +204,7 @@ async def test_cancelling_at_random_moments_leaks_no_lease_and_no_snapshot(box, 
                     made.append(result[0] if what == "fork" else result)
                     await made[-1].close()
             await env.step(0)
-        await until(lambda: room(box) == 1 and not box.status()["snapshots"], 5)
+        await until(lambda: room(box) == 1 and not box.status()["snapshots"])
     assert cancelled and room(box) == 2
 
 

@@ -171,7 +171,6 @@ def test_a_fork_past_the_farms_limit_of_processes_names_it(serve):
     check_refusal(box, 20, "ulimit -u", has_room)
 
 
-@slow
 class Detaching(Walk):
     farm_forkable = True
 
@@ -184,6 +183,7 @@ class Detaching(Walk):
         return program.pid, fork
 
 
+@slow
 def test_detached_children_end_when_their_keeper_is_killed_and_those_of_a_copy_do_not(shared_box):
     with farm_client.make(Detaching, shared_box.address) as env, env.fork()[0] as twin:
         children, others = env.call("detach"), twin.call("detach")

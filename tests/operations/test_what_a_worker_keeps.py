@@ -218,7 +218,7 @@ def test_automatic_snapshots_give_way_to_the_memory_limit_and_their_worker_lives
             env.step(0)
             seen.update(box.processes("snapshots"))
         env.step(0)
-        wait_until(lambda: mebibytes([psutil.Process(pid), *seen]) <= 200, 10)
+        wait_until(lambda: mebibytes([psutil.Process(pid), *seen]) <= 200)
         assert env.call("pid") == pid
 
 
@@ -230,7 +230,7 @@ def test_a_closed_snapshots_memory_is_freed_while_its_copy_lives(serve):
         with env.fork()[0] as twin:
             env.step(0), twin.step(0)
             worker = psutil.Process(box.pid_of(twin))
-            wait_until(lambda: mebibytes([worker.parent()]) < 20, 10)
+            wait_until(lambda: mebibytes([worker.parent()]) < 20)
             twin.call("shout", 1)  # more than a pipe holds, so its keeper still copies the log
             worker.kill()
             with pytest.raises(farm_client.EnvCrashed, match="killed by SIGKILL"):

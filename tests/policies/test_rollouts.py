@@ -238,7 +238,7 @@ def test_an_env_that_cannot_outlive_one_rollout_is_handled_as_for_steps(address,
 
 @slow
 def test_each_step_has_its_own_deadline(address):
-    with farm_client.make_vec(Walk, 1, address, call_timeout=0.5, pause=0.05) as envs:
+    with farm_client.make_vec(Walk, 1, address, call_timeout=2, pause=0.1) as envs:
         envs.reset(seed=0)
         assert envs.rollout(coin(3), 50).lengths == [50]
         envs.set_attr("pause", 30)

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
 from harness import assert_same, sync
-from sims import Walk
+from sims import Gate, Walk
 
 ACTIONS = np.ones(2, int)
 
@@ -32,14 +32,16 @@ def test_a_second_call_is_refused_and_the_first_result_is_kept(make_vec):
     assert_same(envs.step(ACTIONS), local.step(ACTIONS))
 
 
-def test_a_wait_that_times_out_can_be_repeated(make_vec):
-    envs, local = make_vec(Walk, 2, pause=0.3, envs_per_worker=2), sync(Walk, 2)
+def test_a_wait_that_times_out_can_be_repeated(make_vec, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    envs, local = make_vec(Gate, 2, gate=str(gate), envs_per_worker=2), sync(Walk, 2)
     envs.reset(seed=0), local.reset(seed=0)
     envs.step_async(ACTIONS)
     with pytest.raises(multiprocessing.TimeoutError):
         envs.step_wait(timeout=0.01)
     with pytest.raises(AlreadyPendingCallError):
         envs.step_async(ACTIONS)
+    gate.unlink()
     assert_same(envs.step_wait(60), local.step(ACTIONS))
 
 

@@ -58,7 +58,7 @@ def test_an_edited_copy_that_is_still_held_warns_and_can_be_assigned_later(env):
     config["lanes"] = 2
     with pytest.warns(UserWarning, match="edited a copy") as caught:
         assert seen(env)["lanes"] == 1
-    assert caught[0].filename == __file__
+    assert caught.pop(UserWarning).filename == __file__
     env.unwrapped.config = config
     assert seen(env)["lanes"] == 2
 

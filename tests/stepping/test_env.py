@@ -5,7 +5,6 @@ import pickle
 import socket
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http import HTTPStatus
@@ -18,7 +17,7 @@ from gymnasium.error import ResetNeeded
 
 import farm_client
 from farm_client import EnvError, FarmUnavailable, LeaseLost, LimitExceeded, Opaque, ProtocolError, UnknownEnv
-from harness import CRASHED, TOKEN, assert_same, play_alike
+from harness import CRASHED, TOKEN, assert_same, play_alike, recorded_warnings
 from sims import AddOne, Walk, fresh
 
 
@@ -88,8 +87,7 @@ def test_an_info_value_that_cannot_travel_arrives_as_a_stand_in_with_one_warning
         fresh(on_step=lambda env, _: (0, 0.0, False, False, {"a": {"lock": threading.Lock(), "b": 1}}))
     )
     env.reset()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with recorded_warnings() as caught:
         infos = [env.step(0)[4] for _ in range(3)]
     assert all(isinstance(info["a"]["lock"], Opaque) and info["a"]["b"] == 1 for info in infos)
     assert "_thread.lock" in repr(infos[0]["a"]["lock"])

@@ -145,8 +145,8 @@ def test_replay_recycling_snapshots_and_failover_run_the_same_code(serve, mine):
             assert [reward(resumed) for _ in range(4)] == [1] * 4
         assert (uploads(first), uploads(second)) == (1, 0)
         first.kill()
-        for process in first.processes(""):
-            process.kill()
+        first.kill_processes("")
+        wait_until(lambda: not first.processes())
         assert env.step(0)[1] == 1 and second.held() and uploads(second) == 1
 
 

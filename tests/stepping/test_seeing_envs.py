@@ -10,7 +10,7 @@ import pytest
 from gymnasium.wrappers import NormalizeObservation
 
 import farm_client
-from harness import assert_same, play_alike, sync, wait_until
+from harness import assert_same, play_alike, recorded_warnings, sync, wait_until
 from sims import Walk
 
 slow = pytest.mark.slow
@@ -40,13 +40,11 @@ quiet = pytest.mark.filterwarnings("ignore")
 
 
 def test_warnings_come_once_each_with_their_category_and_place(address):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with farm_client.make_vec(Talking, 2, address, on_crash="replay") as envs:
-            assert [one.category for one in caught] == [DeprecationWarning]
-            envs.reset(), envs.step([0, 0]), envs.step([0, 0])
-            os.kill(envs.call("pid")[0], signal.SIGKILL)
-            envs.step([0, 0])
+    with recorded_warnings() as caught, farm_client.make_vec(Talking, 2, address, on_crash="replay") as envs:
+        assert [one.category for one in caught] == [DeprecationWarning]
+        envs.reset(), envs.step([0, 0]), envs.step([0, 0])
+        os.kill(envs.call("pid")[0], signal.SIGKILL)
+        envs.step([0, 0])
     _, own, hidden = caught
     assert (own.category, str(own.message), own.filename) == (Unstable, "the solver diverged", __file__)
     assert hidden.category.__name__ == "Hidden" and issubclass(hidden.category, FutureWarning)

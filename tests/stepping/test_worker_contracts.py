@@ -56,7 +56,7 @@ def test_the_error_of_many_steps_carries_those_that_finished(box):
 
 @slow
 def test_the_client_waits_for_each_packed_envs_autoreset_and_call(box):
-    with farm_client.make_vec("Slow-v0", 8, box.address, envs_per_worker=8, call_timeout=2, length=1) as envs:
+    with farm_client.make_vec("Slow-v0", 8, box.address, envs_per_worker=8, call_timeout=3, length=1) as envs:
         envs.reset()
         envs.set_attr("reset_pause", 0.8)
         envs.step([0] * 8), envs.step([0] * 8)

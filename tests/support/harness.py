@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import uuid
+import warnings
 from functools import partial
 from pathlib import Path
 from unittest.mock import ANY
@@ -50,6 +51,15 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextlib.contextmanager
+def recorded_warnings():
+    """All but ResourceWarnings, which an earlier test's garbage gives whenever it is collected."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ResourceWarning)
+        yield caught
 
 
 CRASHED = {"env_crashed": True, "crash_cause": ANY}  # the info of a step that a crash has truncated
@@ -197,11 +207,15 @@ class Box:
             orderly = True
         else:
             orderly = False
-        left = self.processes("")
-        for process in left:
+        left = self.kill_processes("")
+        assert not (orderly and left), f"processes outlived their farm: {left}"
+
+    def kill_processes(self, kind="workers"):
+        """Returns them. Any may end first, as a worker does with its keeper."""
+        for process in (found := self.processes(kind)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        assert not (orderly and left), f"processes outlived their farm: {left}"
+        return found
 
     def processes(self, kind="workers"):
         """This state directory's keepers and workers, adopted or not; or its "snapshots" or "template"."""
@@ -220,9 +234,14 @@ class Box:
         return self.call("status")
 
     def held(self):
-        return [
-            worker for worker in self.status()["workers"] if worker["lease"] and worker["state"] != "stopping"
-        ]
+        """Not a worker that its holder has left, though that shows the lease for as long as it is closing."""
+        workers = self.status()["workers"]
+        return [one for one in workers if one["lease"] and one["state"] not in ("clearing", "stopping")]
+
+    def holdings(self):
+        """Its leases and its users' snapshots, as `release` takes them. From files, which is quick."""
+        leases = {path.stem for path in (self.state / "leases").glob("*.json")}
+        return leases | {path.name for path in (self.state / "snapshots").glob("s*")}
 
     def pid_of(self, env):
         (worker,) = [worker for worker in self.held() if env.lease_id.startswith(worker["lease"])]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import itertools
 import linecache
 import sys
@@ -15,6 +16,15 @@ _VISITS = 4  # of one line in one call that count, so that waiting in a loop add
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+def _finalizes(frame):
+    """Python drops an exception that a `__del__` raises, so the call would go on."""
+    while frame and frame.f_code is not run_with.__code__:
+        if frame.f_code.co_name == "__del__":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def run_with(handler, line, function, folder=""):
@@ -36,16 +46,18 @@ def run_with(handler, line, function, folder=""):
         return trace
 
     def enter(frame, *_):
-        ours = frame.f_code.co_filename.startswith(CLIENT + folder) and frame.f_code.co_name != "__del__"
+        ours = frame.f_code.co_filename.startswith(CLIENT + folder) and not _finalizes(frame)
         return trace if ours else None
 
     previous = sys.gettrace()
+    gc.disable()  # or the lines that finalize an earlier test's garbage would count
     sys.settrace(enter)
     try:
         with contextlib.suppress(KeyboardInterrupt):
             function()
     finally:
         sys.settrace(previous)
+        gc.enable()
     return reached[0] if reached else None
 
 
