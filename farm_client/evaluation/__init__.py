@@ -94,7 +94,7 @@ def evaluate(
             "chunk": chunk,
             "fresh": bool(fresh),
             "success": success and tasks.digest(success),
-            "policy": [*map(_weights, policies.values())],
+            "policy": [*map(_identity_of, policies.values())],
         }
 
     with progress.jobs(identity) as jobs:
@@ -133,8 +133,10 @@ def _policies(given: Any, names: list[str], deterministic: bool, chunk: int | No
     return {name: ready[id(one)] for name, one in each.items()}
 
 
-def _weights(policy: Any) -> str | None:
+def _identity_of(policy: Any) -> str | None:
     """Of a model on the farm. Another policy has no identity that outlasts its process."""
     if not (model := getattr(policy, "model", None)):
         return None
-    return tasks.digest((model.feed(), None if model.check else model.digest))
+    recipe, _ = policy
+    choice = recipe.distribution, recipe.mask, recipe.epsilon, recipe.noise
+    return tasks.digest((model.feed(), model.initial_state, None if model.check else model.digest, choice))

@@ -175,8 +175,9 @@ def test_a_torch_policy_runs_without_code_and_its_log_knows_its_weights(box, tmp
     greedy = play(lambda seen: module(torch.from_numpy(seen)).argmax(1).numpy(), num_envs=1)
     assert outcomes(play(policy, num_envs=2, deterministic=True)) == outcomes(greedy)
     assert outcomes(play(policy, num_envs=2, log=tmp_path / "log")) == outcomes(play(policy, num_envs=1))
-    with pytest.raises(ValueError, match=r"other settings \(policy\)"):
-        play(policy.with_weights({"bias": np.ones(2)}), log=tmp_path / "log")
+    for other in (policy.with_weights({"bias": np.ones(2)}), policy.with_epsilon(0.5), policy.with_mask()):
+        with pytest.raises(ValueError, match=r"other settings \(policy\)"):
+            play(other, log=tmp_path / "log")
 
 
 class Remembering:
