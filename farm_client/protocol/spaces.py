@@ -55,11 +55,13 @@ class CustomSpace(Space[Any]):
 
     def sample(self, mask: Any = None, probability: Any = None) -> Any:
         """Returns a sample of the real space, or one of `examples` if the env is closed."""
+        given = {k: v for k, v in (("mask", mask), ("probability", probability)) if v is not None}
         if self.ask is not None:
-            given = {k: v for k, v in (("mask", mask), ("probability", probability)) if v is not None}
             with contextlib.suppress(LeaseLost):
                 sample, self._np_random = self.ask("sample", self.np_random, given)
                 return sample
+        if given:  # the examples know of neither
+            raise FarmError(f"{self} takes a {min(given)} only while its env is open.")
         if not self.examples:
             raise FarmError(f"{self} can be sampled only while its env is open.")
         return copy.deepcopy(self.examples[self.np_random.integers(len(self.examples))])

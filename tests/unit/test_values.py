@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from farm.worker.serving.flat_replies import BatchWriter, with_digests
-from farm_client import CustomSpace, LimitExceeded
+from farm_client import CustomSpace, FarmError, LimitExceeded
 from farm_client.protocol import batches, flat, infos
 from farm_client.protocol.flat import Pieces
 from farm_client.protocol.frames import FrameReader, FrameWriter
@@ -155,6 +155,8 @@ def test_a_custom_space_that_has_lost_its_env_goes_by_its_examples():
     assert space.sample() == "red"
     assert "blue" in space
     assert 3 not in space
+    with pytest.raises(FarmError, match="takes a mask only while its env is open"):
+        space.sample(mask=np.zeros(1))
 
 
 numbers = st.booleans() | st.integers() | st.floats() | scalars
