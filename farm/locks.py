@@ -114,6 +114,7 @@ def _acquire(name: str, timeout: float) -> filelock.BaseFileLock:
 def _lock_class() -> type[filelock.BaseFileLock]:
     import filelock
 
+    # With an older filelock, a dead holder's forked children keep the lock. On a farm its keeper ends them.
     class Lock(filelock.UnixFileLock):
         def __del__(self, *_: object) -> None:
             """Older filelocks release here, so a forked child's exit would free its parent's lock."""

@@ -30,6 +30,7 @@ _LEFT_OUT = frozenset({
     ".ipynb_checkpoints", ".cache", ".tox", ".nox", ".DS_Store",
 })  # fmt: skip
 _MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"})  # in a virtual environment or a cache
+# An installed package brings these along, so that `importlib.metadata` finds its version and entry points.
 _METADATA = {"METADATA": "METADATA", "PKG-INFO": "METADATA", "entry_points.txt": "entry_points.txt"}
 _OURS = ("farm", "farm_client")
 _FINE_CLOCK_NS, _COARSE_CLOCK_NS = 20_000_000, 2_000_000_000  # how finely a file system may tell time
