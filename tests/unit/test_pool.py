@@ -288,6 +288,27 @@ def test_leases_whose_holders_never_come_back_are_bounded_and_forgotten_rather_t
     assert sum(isinstance(effect, Forget) for effect in iter(pool.next_effect, None)) == 10
 
 
+def test_a_lease_does_not_get_back_a_worker_that_has_served_another_since():
+    """Its holder may still be asking for that one to be replaced, if the first answer was lost."""
+    pool = Pool(3, Rules(grace=10, idle_timeout=100, spares=0))
+
+    def lapse(lease, now):
+        name = lease.worker
+        pool.advance({name: Activity()}, now)
+        pool.advance({name: Activity(ended=lease.short, cleared=True)}, now)
+        assert pool.workers[name].state is State.IDLE
+        return name
+
+    (lease,) = settle(pool, pool.request(Request("first", "b", 1), 0), 0).leases
+    old = lapse(lease, 20)
+    (other,) = settle(pool, pool.request(Request("second", "b", 1), 20), 20).leases
+    settle(pool, pool.replace(lease, old, "crash", 25), 25)
+    assert lapse(other, 32) == old
+    unheard = lapse(lease, 40)
+    settle(pool, pool.replace(lease, old, "crash", 40), 40)
+    assert lease.worker not in (None, old, unheard)
+
+
 def test_a_lease_is_stored_and_read_in_the_first_releases_format():
     stored = {"id": "a" * 40, "key": "k", "env": "b", "holder": "h", "worker": "w2", "former": "w1"}
     lease = msgspec.convert(stored | {"seated": False}, Lease)

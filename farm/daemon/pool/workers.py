@@ -14,7 +14,7 @@ from farm.daemon.pool.records import SHORT, Activity, Clear, Effect, Lease, Mark
 
 _CLEARING_SECONDS = 12.0
 _LONGEST_PAUSE_FOR_LEASES, _LONGEST_PAUSE_FOR_SPARES = 2.0, 60.0  # after a worker has failed to start
-_REMEMBERED_FAILURES = 1000
+_REMEMBERED_FAILURES, _REMEMBERED_LEASES = 1000, 64
 
 
 @dataclass
@@ -25,7 +25,9 @@ class Worker:
     since: float  # in this state
     state: State = State.IDLE
     lease: str | None = None
-    last_lease: str | None = None  # it refuses that one's streams, so that lease cannot come back
+    past_leases: tuple[
+        str, ...
+    ] = ()  # the latest. To their holders its name is that of a worker that is gone
     overlapped: bool = False  # its lease has had another worker beside it
     stale: bool = False  # it runs old code or old settings, so it serves no further lease
     owner: str | None = None  # of its first lease. It serves no other token: its state and its log would leak
@@ -76,9 +78,9 @@ class Workers(Mapping[str, Worker]):
 
     def assign(self, lease: Lease, limit: int, now: float) -> str | None:
         """An idle worker, or a new one while there are fewer than `limit`."""
-        for worker in self._in(State.IDLE):
+        for worker in self._in(State.IDLE) if lease.restarts else ():
             # A lease never gets a worker twice, and one would pile up for each move that is called off.
-            if worker.last_lease == lease.id or lease.crash_of(worker.name):
+            if lease.id in worker.past_leases or lease.crash_of(worker.name):
                 self.stop(worker.name, now)
         idle = [worker for worker in self._in(State.IDLE) if worker.owner in (lease.owner, None)]
         fitting = [worker for worker in idle if worker.env in (lease.env, None)]
@@ -96,7 +98,8 @@ class Workers(Mapping[str, Worker]):
         worker = self[name]
         assert worker.lease
         worker.overlapped = overlapped
-        worker.state, worker.since, worker.last_lease = State.CLEARING, now, worker.lease
+        worker.state, worker.since = State.CLEARING, now
+        worker.past_leases = (*worker.past_leases, worker.lease)[-_REMEMBERED_LEASES:]
         self._effects.append(Clear(name, worker.lease, reason))
 
     def stop(self, name: str, now: float) -> None:
