@@ -249,6 +249,28 @@ def test_folders_go_after_a_kill_of_trainer_or_daemon_and_at_a_stop(make, serve)
     assert not store.exists()
 
 
+def die_before_linking(env):
+    Path.symlink_to = lambda *_: os.kill(os.getpid(), 9)
+
+
+@slow
+def test_the_folder_of_a_worker_that_dies_as_it_makes_it_goes_too(serve, make, stack):
+    box = serve("--import", "folder_sims", "--workers", 3, "--allow-code")
+    env, doomed = make(box), make(box)
+    rewards(env, 1)
+    snapshot, twin = env.snapshot(), stack.enter_context(env.fork()[0])
+    doomed.apply(die_before_linking)
+    with pytest.raises(farm_client.EnvCrashed):
+        doomed.snapshot()
+    doomed.close()
+    (box.state / "tmp" / "t" / "0123abcd").mkdir()  # as one that dies as it begins to build
+    wait_until(lambda: not [path for path in stored(box) if path.name == "0123abcd"], 60)
+    wait_until(lambda: not [path for path in stored(box) if doomed.lease_id[:8] in path.name], 60)
+    assert rewards(twin, 5) + rewards(env, 2) == [6, 3]
+    env.restore(snapshot)
+    assert rewards(env, 3) == [4]
+
+
 @slow
 def test_a_reused_worker_keeps_a_folder_only_with_its_env(serve):
     box = serve("--import", "folder_sims", "--workers", 1, "--reuse")

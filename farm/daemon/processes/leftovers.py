@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import shutil
 import threading
 from collections import deque
@@ -13,6 +14,7 @@ from farm.worker.process import files, folder_store, snapshot_files
 
 KEPT_FOLDERS = 50  # of crashed workers, and as many of others, for their logs
 _KEPT_ENDS = 2000  # files that say why a snapshot has ended
+_UNOWNED_SECONDS = 4.0  # between two looks for temporary folders that have no owner
 _SPARE_BYTES = 6 << 20  # for the logs of live workers, whose keepers cut them short in the last 2 MiB
 _NEEDED_BYTES = 256 << 10  # for the files of new workers, leases and snapshots
 
@@ -22,14 +24,26 @@ class Leftovers:
         self._state = state
         self._folders: dict[bool, deque[Path]] = {False: deque(), True: deque()}  # by whether it crashed
         self._remover: threading.Thread | None = None
+        self._unowned: set[tuple[Path, int]] = set()  # at the last look
+        self._look_at = -math.inf
         folder_store.prepare(state)
 
-    def sweep(self) -> None:
+    def sweep(self, now: float) -> None:
         self.trim_ends()
         self.make_room()
         folder_store.prepare(self._state)
         folder_store.expire_files(self._state)
+        if now >= self._look_at:
+            self._look_at = now + _UNOWNED_SECONDS
+            self._throw_away_unowned()
         self._empty_trash()
+
+    def _throw_away_unowned(self) -> None:
+        """Only at the second look, since a folder is made before the link to it."""
+        earlier, self._unowned = self._unowned, folder_store.unowned(self._state)
+        for path, _ in earlier & self._unowned:
+            with contextlib.suppress(OSError):
+                folder_store.throw_away(self._state, path)
 
     def _empty_trash(self) -> None:
         if not (self._remover and self._remover.is_alive()) and folder_store.trash(self._state):

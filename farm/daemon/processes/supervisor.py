@@ -224,7 +224,7 @@ class Supervisor:
                 self.snapshots.publish_limits()
                 self.sharing.sweep(now)
                 if not self._stopping:
-                    self._leftovers.sweep()
+                    self._leftovers.sweep(now)
             self.state.catch_up()
         if now >= self._look_at_connections:
             self._find_hang_ups(now)

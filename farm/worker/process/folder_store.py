@@ -55,11 +55,11 @@ def add(owner: Path, name: str) -> str:
     """Makes a folder in the store. Raises FileExistsError if another has that name."""
     os.mkdir(path := os.path.join(path_of(StatePaths.above(owner)), name), 0o700)
     _link(owner / _LINK, f"../../{_LINK}/{name}", path)  # so short that it needs no room on a full disk
+    os.makedirs(path, 0o700, exist_ok=True)  # after a long stall it may have been taken for `unowned`
     return path
 
 
 def _link(link: Path, target: str, new_folder: str) -> None:
-    """A folder with no link to it would never be removed."""
     try:
         link.symlink_to(target)
     except OSError:
@@ -77,6 +77,24 @@ def discard(owner: Path) -> None:
         path = owner / (owner / _LINK).readlink()
         (owner / _LINK).unlink()
         throw_away(StatePaths.above(owner), path)
+
+
+def unowned(state: StatePaths) -> set[tuple[Path, int]]:
+    """The folders that no owner links to, as when one was killed while it made or discarded its own.
+
+    Each comes with the time of its last change, which tells it from a later one of that name.
+    """
+    store = state.path / _LINK
+    try:
+        names = {*os.listdir(store), *(f"{IN_USE}/{name}" for name in os.listdir(store / IN_USE))}
+        for root in (state.workers, state.snapshots):
+            for owner in os.listdir(root):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    names.discard(os.readlink(f"{root}/{owner}/{_LINK}").removeprefix(f"../../{_LINK}/"))
+        paths = [store / name for name in names - {IN_USE, _KEPT, _TRASH}]
+        return {(path, path.lstat().st_ctime_ns) for path in paths}
+    except OSError:  # a link that cannot be read may lead to any of them
+        return set()
 
 
 def throw_away(state: StatePaths, path: Path) -> None:
