@@ -19,7 +19,7 @@ def parse_arguments():
     parser.add_argument("--having", nargs="+", default=(), metavar="TEXT", help="skip programs without these")
     parser.add_argument("--run", metavar="PROGRAM", help="run this one, as a failure has printed it")
     parser.add_argument("--lanes", type=int, default=8, help="programs that run at once")
-    parser.add_argument("--patience", type=float, default=40, help="seconds after which an operation hangs")
+    parser.add_argument("--patience", type=float, default=40, help="seconds after which a call hangs")
     parser.add_argument("--shrink", type=float, default=120, help="seconds for each kind of failure")
     parser.add_argument("--checkout", default=TESTS.parent, help="the folder of the envfarm to test")
     return parser.parse_args()
@@ -48,7 +48,9 @@ def summarise(outcomes, seconds):
 
 def main():
     arguments = parse_arguments()
-    seeds, programs = zip(*choose_programs(arguments).items(), strict=True)
+    if not (chosen := choose_programs(arguments)):
+        sys.exit(f"No program has all of {arguments.having}. Give the text as a failure prints it.")
+    seeds, programs = [*chosen], [*chosen.values()]
     outcomes, failures, start = [], {}, time.monotonic()
     with Campaign(arguments.lanes, arguments.patience, arguments.checkout) as campaign:
         for number, outcome in campaign.run(programs):

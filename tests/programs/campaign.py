@@ -13,6 +13,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from programs.settings import flags_for
+
 TESTS = Path(__file__).parents[1]
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 
@@ -28,7 +30,7 @@ def may_mount():
 
 def _needs(program):
     """What takes a lane seconds to set up."""
-    return program.setting.farm, program.setting.client == "sb3"
+    return program.setting.farm, flags_for(program), program.setting.client == "sb3"
 
 
 class LaneProcess:

@@ -84,11 +84,12 @@ def kill(faults, site, which):
 
 @fault(40, when=lambda setting: setting.env in ("helped", "guest"), which=(0, 1, 2))
 def kill_helper(faults, site, which):
+    """With its descendants. A guest would outlive its launcher by a moment, and perhaps by a whole step."""
     helpers = []
     for worker in _one(site.workers(), which):
         faults.deaths.append(worker.lease)
         with contextlib.suppress(psutil.NoSuchProcess):
-            helpers = worker.process.children()
+            helpers = worker.process.children(recursive=True)
     yield _signal(helpers, signal.SIGKILL)
 
 
@@ -106,8 +107,8 @@ def kill_unheard(faults, site, which):
 
 @fault(2, which=(0, 1, 2))
 def freeze(faults, site, which):
-    """Not one that is building its envs, which may take minutes."""
-    built = [worker for worker in site.workers() if worker.steps]
+    """Not one that has yet to build its envs, which may take minutes. A reused one has old steps."""
+    built = [worker for worker in site.workers() if worker.steps and not site.is_reused(worker)]
     yield _end_worker(faults, built, which, signal.SIGSTOP)
 
 

@@ -18,7 +18,7 @@ import warnings
 from pathlib import Path
 
 from programs import clients, twins
-from programs.settings import FLAGS
+from programs.settings import flags_for
 from programs.sites import Site
 from programs.trainer import Trainer
 from programs.writing import read
@@ -39,11 +39,14 @@ class Watchdog:
     def expect(self, what):
         self._since, self._what = time.monotonic(), what
 
+    def note_progress(self):
+        self._since = time.monotonic()
+
     def _watch(self):
         while not (self._what and self.waited > self.patience):
             time.sleep(0.5)
             if self.is_excused():
-                self._since = time.monotonic()
+                self.note_progress()
         self._on_hang(self._what)
 
 
@@ -66,7 +69,7 @@ class Lane:
             self._fail_with(error)
 
     def _run(self, program):
-        self._set_up(program.setting)
+        self._set_up(program.setting, flags_for(program))
         self._log.seek(self._log.truncate(0))
         trainer = Trainer(program, self._sites, self._watchdog)
         self._watchdog.is_excused = lambda: trainer.faults.under_way
@@ -76,14 +79,14 @@ class Lane:
             self._fail("DaemonError", logged)
         return outcome
 
-    def _set_up(self, setting):
-        if setting.farm != self._farm:
+    def _set_up(self, setting, flags):
+        if (setting.farm, flags) != self._farm:
             self._close_sites()
-            self._farm = setting.farm
+            self._farm = setting.farm, flags
             for _ in range(2 if setting.farm == "fleet" else 1):
                 self._made += 1
                 folder, path = self._folder / str(self._made), os.environ["PYTHONPATH"]
-                self._sites.append(Site(folder, FLAGS[setting.farm], path, self._small_disk))
+                self._sites.append(Site(folder, flags, path, self._small_disk))
         if setting.client == "vector":
             twins.learn_draws(self._sites[0].box.address)
         clients.loop()

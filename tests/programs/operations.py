@@ -186,13 +186,13 @@ def _evaluate(pair, played, envs, way, **more):
 
     def act(observations):
         actions = policy.function(observations)[0]
-        return actions[:, None].repeat(chunk, 1) if chunk else actions
+        return simulators.on_leaves(lambda one: one[:, None].repeat(chunk, 1), actions) if chunk else actions
 
     for seed, env in enumerate(envs):
         (seen, _), total, length, ended = env.reset(seed=seed), 0.0, 0, False
         while not ended:
             if length % (chunk or 1) == 0:
-                (action,) = policy.function(seen[None])[0]
+                action = simulators.row_of(policy.function(simulators.stacked([seen]))[0], 0)
             seen, reward, *flags, _ = env.step(action)
             total, length, ended = total + reward, length + 1, any(flags)
         expected.append((total, length))

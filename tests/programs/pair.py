@@ -111,7 +111,7 @@ class Pair:
             if self.may_be_lost() and (restarts or self._resets() > self._resets_then):
                 raise Lost("An env has started afresh.") from None
             raise Differs(f"{str(error)[:100]}\n{_difference(actual, expected)}") from None
-        self.trainer.counts["transitions"] += transitions
+        self.trainer.note_right_result(transitions)
 
     def may_be_lost(self):
         deaths = self.faults.deaths[self._sound_at :]

@@ -28,6 +28,12 @@ RUNTIME = "--runtime", f"same={sys.executable}"
 FLAGS = {"plain": RUNTIME, "recycling": ("--recycle-resets", 2), "tls": ("--tls",), "fleet": ()}
 
 
+def flags_for(program):
+    """Importing onnx takes a busy box seconds, and one rollout may go through half a dozen workers."""
+    farm, has_model = program.setting.farm, any(line.arguments.get("onnx") for line in program.lines)
+    return FLAGS[farm] + ("--preload", "onnx") * (has_model and farm == "recycling")
+
+
 @dataclass(frozen=True)
 class Setting:
     client: str

@@ -1,6 +1,7 @@
 """A farm and the link to it, seen from outside."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import threading
@@ -14,6 +15,7 @@ from harness import TOKEN, Box, Relay, wait_until
 from teams import farm_token
 
 GRACE = 3  # seconds; a farm waits that long for a holder's stream in any case
+LOAD_SECONDS = 20  # for a worker to load a policy, however short its holder's call_timeout
 KEPT_FOLDERS = 100  # of workers that have ended
 
 
@@ -50,16 +52,8 @@ class Site:
             subprocess.run(
                 ["mount", "-t", "tmpfs", "-o", "size=8m,mode=700", "tmpfs", self.state], check=True
             )
-        flags = [
-            "--grace",
-            GRACE,
-            "--workers",
-            16,
-            "--allow-code",
-            "--preload",
-            "programs.simulators",
-            *flags,
-        ]
+        limits = "--grace", GRACE, "--call-timeout", LOAD_SECONDS, "--workers", 16
+        flags = *limits, "--allow-code", "--preload", "programs.simulators", *flags
         self.box = Box(folder, *flags, environment={"PYTHONPATH": path, "TMPDIR": str(self.scratch)})
         self.link = Link(self.box.address)
         self.locks = defaultdict(threading.Lock)  # for the parts that a fault has taken out of order
@@ -92,6 +86,9 @@ class Site:
             finally:
                 self.locks["daemon"].release()
         return sorted(self._workers, key=lambda worker: worker.slot)
+
+    def is_reused(self, worker):
+        return len(re.findall(f" acquired .* worker={worker.name}", self.box.log)) > 1
 
     def restart(self):
         """A daemon with nothing to adopt refuses a full disk, so this tries as a service manager would."""

@@ -60,6 +60,11 @@ class Trainer:
         self.snapshots.remove(saved)
         self.pairs[0].insist(self.client.close_snapshot, saved.snapshot)
 
+    def note_right_result(self, transitions):
+        """Each call has its own time, since an operation may make dozens that each start several workers."""
+        self.counts["transitions"] += transitions
+        self._watchdog.note_progress()
+
     def has_room(self, envs):
         most = self.setting.most_workers
         return not most or self.sites[0].room(most) >= envs * self.setting.workers
