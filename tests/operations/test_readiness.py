@@ -11,7 +11,7 @@ import pytest
 
 import farm_client
 from farm_client import EnvCrashed
-from harness import play_alike, run_farm, sync, wait_until
+from harness import Relay, play_alike, run_farm, sync, wait_until
 from namespaces import isolated
 
 pytestmark = pytest.mark.slow
@@ -22,6 +22,12 @@ with open("imports", "a") as file:
     file.write(".")
 if os.path.exists("broken"):
     raise RuntimeError("the password is swordfish")
+"""
+SLOW_MODULE = """
+import contextlib, os, time
+with contextlib.suppress(FileNotFoundError):
+    os.remove("slow")
+    time.sleep(5)
 """
 
 
@@ -135,6 +141,22 @@ def test_a_recycle_that_can_start_no_successor_is_put_off(box, fault, count):
 
 
 @isolated
+def test_a_holder_that_waits_for_the_trial_of_a_successor_keeps_its_lease(serve, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_MODULE)
+    box = serve("--import", "slow", "--grace", 3, folder=tmp_path)
+    with Relay(box.address) as relay, farm_client.make("CartPole-v1", relay.address) as env:
+        which = {"id": env.lease_id, "worker": box.held()[0]["name"]}
+        (mark := tmp_path / "slow").touch()
+        with ThreadPoolExecutor() as threads:
+            move = threads.submit(box.call, "replace", **which, timeout=20, reason="move")
+            wait_until(lambda: not mark.exists())
+            relay.refuses = True
+            relay.cut()
+            move.result()
+        relay.refuses = False
+        assert "lapsed" not in box.log.partition(" replacing ")[0]
+
+
 def test_a_full_disk_shows_until_there_is_room(serve, tmp_path):
     (state := tmp_path / "state").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", state], check=True)

@@ -31,7 +31,7 @@ _DIRECTORY_SECONDS = 0.5  # for which a look at the state directory will do
 _PASSED_SECONDS, _PASSED_FACTOR = 2.0, 10
 _FAILED_SECONDS, _FAILED_FACTOR = 1.0, 1
 _PROBE_SECONDS = 3.0  # within the 5 s of `farm ping`
-_SUCCESSOR_SECONDS = 15.0  # a client allows its `replace` 20 s more than it asks the farm to wait
+SUCCESSOR_SECONDS = 15.0  # a client allows its `replace` 20 s more than it asks the farm to wait
 _BOOT_SECONDS = 60.0  # for a worker to reach its imports, from where its keeper enforces a deadline
 _STOP_SECONDS = 5.0
 _LOG_CHARACTERS = 1000
@@ -88,15 +88,15 @@ class Readiness:
                 current = last.began > doubted
                 if current and (last.ended >= asked or (last.failure and now < last.expires)):
                     return _describe(last.failure)
-                if now > asked + _SUCCESSOR_SECONDS:
+                if now > asked + SUCCESSOR_SECONDS:
                     break
                 self._begin_trial()
                 if self._outcome is last:
                     self._changed.wait(clock.TICK_SECONDS)
         # Where imports always take longer than a client waits, the last trial has to do.
-        if current and last.ended - last.began > _SUCCESSOR_SECONDS:
+        if current and last.ended - last.began > SUCCESSOR_SECONDS:
             return _describe(last.failure)
-        return f"a new worker has not got through its imports in {_SUCCESSOR_SECONDS:g} s."
+        return f"a new worker has not got through its imports in {SUCCESSOR_SECONDS:g} s."
 
     def close(self) -> None:
         if self._trials:

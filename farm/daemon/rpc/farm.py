@@ -16,6 +16,7 @@ from farm.daemon import clock, events
 from farm.daemon.pool import Pool
 from farm.daemon.pool.records import URGENT, Request, State
 from farm.daemon.processes import process
+from farm.daemon.processes.readiness import SUCCESSOR_SECONDS
 from farm.daemon.processes.supervisor import Supervisor
 from farm.daemon.rpc import fetching, output, status
 from farm.daemon.rpc.exposing import any_token, as_seconds, as_text, own_token
@@ -366,7 +367,7 @@ class Farm:
         if name and reason == "restore":
             self._supervisor.snapshots.check_room([name], 1)
         # A worker that is only due can go on, so it is not given up while no successor could start.
-        problem = None if as_text(reason) in URGENT else self._supervisor.why_no_successor()
+        problem = None if as_text(reason) in URGENT else self._why_no_successor(id)
 
         def submit(pool: Pool) -> Request | None:
             if (lease := self.view.find_lease(id)) is None:
@@ -376,6 +377,19 @@ class Farm:
             return pool.replace(lease, as_text(worker), reason, clock.now(), name)
 
         return submit
+
+    def _why_no_successor(self, id: str) -> str | None:
+        """The holder cannot mend a broken stream while it waits for this, so its grace time starts after."""
+        self._hear_from(id, SUCCESSOR_SECONDS)
+        try:
+            return self._supervisor.why_no_successor()
+        finally:
+            self._hear_from(id, 0)
+
+    def _hear_from(self, id: str, seconds_ahead: float) -> None:
+        with self._supervisor.lock:
+            if lease := self.view.find_lease(id):
+                self._supervisor.pool.hear_from(lease, clock.now() + seconds_ahead)
 
     def _wait_for_one(self, submission: Submission) -> list[Grant]:
         with contextlib.closing(Waiting(self._supervisor, self._tickets, self.view)) as waiting:
