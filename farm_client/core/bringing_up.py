@@ -93,9 +93,12 @@ class _Attempt:
         self._has_digests = bool(journal.digests)  # which a user's snapshot lacks, if it is a fork
         indices = [index for index in range(lease.size) if index not in suspended]
         self._plan = journal.plan(indices)
-        if suspended or not self._plan:  # a copy would bring along the leaks that they are leaving
-            self._plan.setdefault(None, {})
         self._baseless = [index for index in indices if index not in journal.bases]
+        # Those that have left all the snapshots' workers may be closed there, and so need a new one too.
+        newest = min((journal.behind.get(index, 0) for index in journal.bases), default=0)
+        have_left = suspended or any(journal.behind.get(index, 0) < newest for index in self._baseless)
+        if have_left or not self._plan:  # a copy would bring along the leaks that they are leaving
+            self._plan.setdefault(None, {})
 
     def run(self) -> Procedure[None]:
         lease = self._lease

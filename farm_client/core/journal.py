@@ -50,6 +50,7 @@ class Journal:
         # Each request as it was sent, the seconds that it was given, and the bytes recorded up to its end.
         self.entries: deque[tuple[Frame, float, int]] = deque()
         self.digests: list[int | None] = []
+        self.behind: dict[int, int] = {}  # by env: how many of the lease's workers are newer than its own
         self.starts_at_fork = False  # so it has no history, unless a reset has begun one since
         # What no replay needs any more, but a portable snapshot does, for as long as the limit allows.
         self._origins: dict[int, Base] = {}
@@ -82,10 +83,19 @@ class Journal:
         return {bases[0].data for bases in self.bases.values() if bases[0].kind is BaseKind.SNAPSHOT}
 
     def plan(self, indices: Iterable[int]) -> Plan:
-        """The best base of each env that has one. Older snapshots come first."""
+        """The best base of each env that has one.
+
+        Older workers come first. Envs move to the last, and an older one may have closed them for a restart.
+        """
+
+        def rank(index: int) -> tuple[int, int, int]:
+            first, kind, _ = best[index]
+            return kind, -self.behind.get(index, 0) if kind is BaseKind.SNAPSHOT else 0, first
+
         best = {index: self.bases[index][0] for index in indices if index in self.bases}
         plan: Plan = {}
-        for index, base in sorted(best.items(), key=lambda item: (item[1].kind, item[1].first)):
+        for index in sorted(best, key=rank):
+            base = best[index]
             plan.setdefault(base.data if base.kind is BaseKind.SNAPSHOT else None, {})[index] = base
         return plan
 
@@ -138,6 +148,9 @@ class Journal:
             if all(_has_later_checkpoint(bases) for bases in envs.values()):
                 self.drop_snapshots(envs)
         self._drop_unneeded()
+
+    def note_places(self, behind: dict[int, int]) -> None:
+        self.behind = behind
 
     def left_after_trim(self, oldest: int) -> list[list[Base]]:
         """For each env that `trim` would leave worse off, the bases that it would still have."""

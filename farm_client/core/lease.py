@@ -386,7 +386,11 @@ class Lease:
     def spread(self, indices: list[list[int]]) -> None:
         """Says which envs each of its workers holds, the oldest first."""
         olds = zip(reversed(self.streams[1:]), indices, strict=False)
-        self._left_behind = {index: old for old, own in olds for index in own}
+        self._place({index: old for old, own in olds for index in own})
+
+    def _place(self, left_behind: dict[int, Stream]) -> None:
+        self._left_behind = left_behind
+        self.journal.note_places({index: self.streams.index(old) for index, old in left_behind.items()})
 
     def forget_changed_spaces(self) -> None:
         """The envs are on a new worker, and have not been replayed there."""
@@ -415,7 +419,8 @@ class Lease:
         call.moves = False
 
     def hand_to_newest(self, indices: Collection[int]) -> None:
-        self._left_behind = {i: old for i, old in self._left_behind.items() if i not in indices}
+        if indices:
+            self._place({i: old for i, old in self._left_behind.items() if i not in indices})
 
     def emptied(self) -> list[Stream]:
         """The older streams that no env is left on."""

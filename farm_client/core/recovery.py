@@ -124,6 +124,8 @@ def _restart_some(lease: Lease, call: Call) -> Procedure[None]:
         lease.hand_to_newest(chosen)
         for old in lease.emptied():
             yield from workers.let_go(lease, old)
+            with contextlib.suppress(Crashed, FarmError):  # the next call will find that out
+                yield from workers.end_other_snapshots(lease)
         call.note_done_by_procedure()
     lease.fire(Event.MOVED)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 
 import gymnasium
@@ -84,6 +85,52 @@ def test_the_other_envs_of_a_vector_go_on_with_all_their_state(box, tmp_path, pa
         envs.restart()
         assert not envs.reset()[0].any()
     wait_until(lambda: not box.held())
+
+
+def split(box, **options):
+    """Three packed envs that have outgrown their journal since env 0 was restarted."""
+    options |= {"envs_per_worker": 3, "on_crash": "replay", "journal_bytes": 8000}
+    envs = farm_client.make_vec(COUNTER, 3, box.address, **options)
+    envs.reset()
+    envs.select([0]).restart()
+    envs.reset()
+    for _ in range(50):
+        envs.step(np.zeros(3, int))
+    return envs
+
+
+def worker_of(box, envs, index):
+    pid = envs.call("present_pid")[index]
+    return next(worker for worker in box.held() if worker["pid"] == pid)
+
+
+@pytest.mark.slow
+def test_crashes_long_after_a_restart_of_one_packed_env_lose_nothing(box):
+    with split(box, length=4) as envs:
+        for number in range(4):  # in some the older worker has the later snapshot
+            os.kill(worker_of(box, envs, number % 2)["pid"], signal.SIGKILL)
+            for _ in range(5):
+                totals = envs.step(np.zeros(3, int))[0]
+            assert totals.tolist() == [44 + 4 * number] * 3
+            last = re.findall(r" acquired .* worker=(\w+)", box.log)[-1]
+            assert last == worker_of(box, envs, 0)["name"]  # envs move to it, and the other has closed one
+
+
+@pytest.mark.slow
+def test_a_restarted_env_that_loses_its_episode_does_not_go_on_as_the_one_that_was_closed(box):
+    with split(box, crash_on=ValueError) as envs:
+        totals, _, _, truncated, _ = envs.step(np.array([1, 0, 0]))
+        assert (totals.tolist(), truncated.tolist()) == ([50, 51, 51], [True, False, False])
+        envs.step(np.zeros(3, int))
+        assert envs.get_attr("is_closed") == (False,) * 3
+
+
+@pytest.mark.slow
+def test_a_restart_leaves_no_snapshot_of_the_worker_that_it_has_emptied(box):
+    with split(box) as envs:
+        lease = worker_of(box, envs, 0)["lease"]
+        envs.select([0]).restart()
+        assert len([*(box.state / "snapshots").glob(f"r{lease}*")]) == 1
 
 
 def test_packed_envs_that_lose_nothing_by_it_follow_the_restarted_one(box):

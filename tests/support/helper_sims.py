@@ -18,6 +18,7 @@ class Counter(gymnasium.Env):
     """Its observation counts its steps in all episodes. The action 1 raises, and 2 raises `Diverged`."""
 
     observation_space, action_space = spaces.Discrete(1 << 20), spaces.Discrete(3)
+    is_closed = False
 
     def __init__(self, length=1000, closed=None):
         self.total, self.length, self.closed, self.pid = 0, length, closed, os.getpid()
@@ -36,10 +37,14 @@ class Counter(gymnasium.Env):
     def advance(self):
         return self.total + 1
 
+    def present_pid(self):
+        return os.getpid()
+
     def restart(self):
         return "the env's own"
 
     def close(self):
+        self.is_closed = True
         if self.closed:
             with open(self.closed, "a") as file:
                 print(self.total, file=file)

@@ -203,6 +203,7 @@ def _lose(
 ) -> list[Any]:
     """`lost` has what `Member.lose` takes. With `used`, the holder had reset or called the envs."""
     group.each(lambda env: env.lose(*lost[env.index], cause, used), group.pick(lost))
+    group.lease.take_checkpointed()  # like those of a construction, these must not put off a snapshot
     return []
 
 

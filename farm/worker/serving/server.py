@@ -169,7 +169,7 @@ class Server:
         if self._helpers and (self._helpers.watching or not is_step):
             self._helpers.look(thoroughly=not is_step)
         if schedule:
-            size = sum(map(len, notes.entry[1] if notes.entry else message))
+            size = schedule.size_of(notes.entry[1]) if notes.entry else sum(map(len, message))
             schedule.count(end - start, size, hello.timeout, end)
         return reply
 

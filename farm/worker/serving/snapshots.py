@@ -10,6 +10,7 @@ from time import monotonic
 
 from farm.worker.config import Config
 from farm.worker.envs import event_loop, known_envs, videos
+from farm.worker.envs.member import Phase
 from farm.worker.process import (
     audit,
     files,
@@ -333,6 +334,10 @@ class ReplaySchedule:
         self._not_before, self._last = -math.inf, monotonic()
         group.lease.take_checkpointed()  # those from the envs' construction shorten no replay
 
+    def size_of(self, entry: list[bytes]) -> int:
+        """In the journal, which joins it with those of the lease's other workers."""
+        return sum(map(len, entry)) * len(self._group.envs) // max(len(self._group.present()), 1)
+
     def count(self, seconds: float, size: int, timeout: float, now: float) -> None:
         self._seconds += seconds
         self._bytes += size + JOURNAL_ENTRY_BYTES
@@ -350,7 +355,9 @@ class ReplaySchedule:
                 self._not_before = self._last + cost / _MOST_OVERHEAD
                 return
         self._seconds, self._bytes, self._last = 0.0, 0, start
-        if len(group.lease.take_checkpointed()) < len(group.envs) == len(group.present()):
+        # An env that is vacant may stay so for good, as when it has been restarted in another worker.
+        is_moving = any(env.phase is Phase.SUSPENDED for env in group.envs)
+        if {env.index for env in group.present()} - group.lease.take_checkpointed() and not is_moving:
             with contextlib.suppress(CannotSnapshot):  # the holder keeps the base that it has
                 self._snapshots.take_for_replay(group, unconfirmed)
             self._not_before = start + (monotonic() - start) / _MOST_OVERHEAD
