@@ -70,7 +70,7 @@ def run(
         for at in range(0, len(requests), batch_size):
             requests[0].policy.choose(requests[at : at + batch_size])
 
-    envs._drop_pending(())  # steps that nobody has collected are dropped, as by a reset
+    envs._drop_pending()  # steps that nobody has collected are dropped, as by a reset
     playing.run(driver, [player.prepare(remember=True) for player in players])
     has_opengl = any(facts.has_opengl for player in players for facts in player.facts.values())
     with (None if has_opengl else _snapshot(envs)) or contextlib.nullcontext() as snapshot:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import multiprocessing
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,37 +11,30 @@ from zlib import crc32
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from farm_client.building import opening, recipes
 from farm_client.building.py_modules import PyModules
 from farm_client.building.recipes import EnvLike
-from farm_client.core.calls import Call
 from farm_client.core.options import JOURNAL_BYTES, CrashOn, Folder, OnCrash, Options, positive
 from farm_client.farms import fetching, output
 from farm_client.farms.address import Addresses
 from farm_client.policy import Policy, check_rollout
 from farm_client.protocol.compression import Compress
-from farm_client.protocol.errors import MALFORMED, Closed, FarmError, malformed
 from farm_client.protocol.infos import Array
-from farm_client.protocol.messages import Op
-from farm_client.protocol.transitions import Joiner, Steps
+from farm_client.protocol.transitions import Steps
 from farm_client.rollout import Rollout
 from farm_client.snapshot import Copyable, generators_of, set_generators
 from farm_client.spec import without_token
 from farm_client.transport.driver import Driver
 from farm_client.vector import packing
 from farm_client.vector.first_ready import FirstReady
+from farm_client.vector.lockstep import Lockstep, ResetOptions
+from farm_client.vector.lockstep import Seed as Seed
 from farm_client.vector.rollouts import Packed, PendingRollout, Rollouts
 from farm_client.vector.selection import Selection as Selection
-from farm_client.vector.shard import ActionSplitter, Shard
-
-Seed = int | Sequence[int | None] | None
-ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
-_assign = object.__setattr__  # for each step, since our own is Python code
-_STEPS = itertools.repeat(Op.STEP_BATCH)
+from farm_client.vector.shard import Shard
 
 
 class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
@@ -78,17 +70,11 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         self.render_mode = description.render_mode
         self.spec_id: str | None = description.spec and description.spec["id"]
         self._driver, self._shards = driver, shards
-        # The other workers run a call that one cannot, so it must catch up.
-        self._persistent = len(shards) > 1
-        self._splitter = ActionSplitter(self.single_action_space, shards)
         self._ids = np.arange(self.num_envs)
         self._spec: EnvSpec | None = None
-        self._stepping: list[Call] = []  # of the lockstep step whose result has not been returned
-        self._resetting: list[Call] = []  # of `reset_async`
-        self._pending = ""  # "step" or "reset", from its `_async` method until its result is asked for
-        self._joiner = Joiner(self.single_observation_space)
         self._everyone = Selection(driver, None)
         self._first_ready = FirstReady(driver, shards)
+        self._lockstep = Lockstep(driver, shards, self._first_ready)
         self._rollouts = Rollouts(driver, shards)
 
     @property
@@ -129,53 +115,40 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         for each env. `mask`, an array of bools, resets only some envs, as `options["reset_mask"]` does. With
         `list_infos` the infos come as a list of each env's own dict.
         """
-        observations, *_, infos = self._gather(self._start_reset(seed, options, mask), list_infos, "reset")
-        return observations, infos
+        return self._lockstep.reset(seed, options, mask, list_infos)
 
     def reset_async(self, seed: Seed = None, options: ResetOptions = None) -> None:
         """Starts a reset without waiting for it. `reset_wait` returns the result."""
-        self._check_none_pending("reset_async")
-        self._resetting, self._pending = self._start_reset(seed, options, None), "reset"
+        self._lockstep.reset_async(seed, options)
 
     def reset_wait(self, timeout: float | None = None, *, list_infos: bool = False) -> tuple[Any, Any]:
         """Returns the result of `reset_async`. `timeout` is as for `step_wait`."""
-        if not (calls := self._resetting):
-            raise NoAsyncCallError("No reset is under way. Call reset_async before reset_wait.", "reset")
-        self._await_pending(calls, timeout, "reset")
-        observations, *_, infos = self._gather(calls, list_infos, "reset")
-        self._resetting = []
-        return observations, infos
+        return self._lockstep.reset_wait(timeout, list_infos)
 
     def step(self, actions: Any) -> Steps:
         """Steps every env, and returns `(observations, rewards, terminated, truncated, infos)`."""
-        return self._finish_step(self._start_step(actions), False)
+        return self._lockstep.finish_step(self._lockstep.start_step(actions), False)
 
     def step_async(self, actions: Any) -> None:
         """Starts a step of every env without waiting for it. `step_wait` returns the result."""
-        self._start_step(actions)
-        self._pending = "step"
+        self._lockstep.step_async(actions)
 
     def step_wait(self, timeout: float | None = None, *, list_infos: bool = False) -> Steps:
         """Returns the result of `step_async`, or of a `step` that Ctrl-C or a `FarmError` cut short.
 
         After `timeout` seconds it raises `multiprocessing.TimeoutError`. The step goes on, so call it again.
         """
-        if not (calls := self._stepping):
-            raise NoAsyncCallError("No step is under way. Call step_async before step_wait.", "step")
-        if not calls[-1].queued:  # Ctrl-C came first
-            self._driver.submit(calls)
-        self._await_pending(calls, timeout, "step")
-        return self._finish_step(calls, list_infos)
+        return self._lockstep.step_wait(timeout, list_infos)
 
     def async_reset(self, *, seed: Seed = None, options: ResetOptions = None) -> None:
         """Starts a reset of all envs, whose results `recv` returns. Uncollected steps are dropped."""
         if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("async_reset resets every env. Use reset for a reset_mask.")
-        self._drop_pending(self._reset_calls(seed, options, None))
+        self._lockstep.drop_pending(self._lockstep.reset_calls(seed, options, None))
 
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Starts a step of the envs whose indices are in `env_id`, or of all. `recv` returns the results."""
-        self._check_none_pending("send")
+        self._lockstep.check_none_pending("send")
         self._first_ready.send(actions, self._ids if env_id is None else np.asarray(env_id))
 
     def poll(self, timeout: float = 0, count: int | None = None) -> bool:
@@ -227,7 +200,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
 
     def restart(self) -> None:
         """Closes the envs, and builds new ones in new processes. Reset them next."""
-        self._drop_pending(())
+        self._drop_pending()
         self._everyone.restart()
 
     def fetch(self) -> None:
@@ -282,7 +255,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         return f"a {kind} vector of {env} with {sizes} envs a worker (spaces {spaces:x})"
 
     def _check_at_rest(self) -> None:
-        if (self._stepping or self._pending or self._first_ready.out) and not self.closed:
+        if (self._lockstep.is_under_way or self._first_ready.out) and not self.closed:
             raise ValueError("Steps are under way. Collect them with step_wait or recv before a snapshot.")
 
     def _client_state(self) -> dict[str, Any]:
@@ -295,7 +268,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
         }
 
     def _rewind(self, state: dict[str, Any]) -> None:
-        self._drop_pending(())
+        self._drop_pending()
 
     @classmethod
     def _copy_around(cls, inner: Driver, state: dict[str, Any]) -> RemoteVectorEnv:
@@ -317,10 +290,8 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
             raise ValueError(
                 "A rollout needs envs that reset themselves. Use AutoresetMode.NEXT_STEP or SAME_STEP."
             )
-        counts, each = (
-            [positive("steps", steps)] * self.num_envs,
-            packing.per_env("policy", policy, self.num_envs),
-        )
+        counts = [positive("steps", steps)] * self.num_envs
+        each = packing.per_env("policy", policy, self.num_envs)
         for one in each:
             if not isinstance(one, Policy):
                 raise TypeError(
@@ -334,8 +305,7 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     ) -> PendingRollout:
         if self._shards[0].native:
             raise ValueError("A policy on the farm steps each env by itself. Leave native off.")
-        if self._first_ready.out and not self.closed:
-            raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
+        self._first_ready.check_none_out()
         calls = self._rollouts.start(policies, steps)
         if background:
             self._driver.finish_in_background(list(calls.values()))
@@ -345,107 +315,8 @@ class RemoteVectorEnv(Copyable, VectorEnv[Any, Any, Any]):
     def _rows(self, count: int | None) -> int:
         return self.batch_size if count is None else positive("count", count)
 
-    def _drop_pending(self, resets: Sequence[Call]) -> None:
-        self._stepping, self._resetting, self._pending = [], [], ""
-        self._first_ready.restart(resets)
-
-    def _check_none_pending(self, name: str) -> None:
-        if (pending := self._pending) and not self.closed:
-            raise AlreadyPendingCallError(
-                f"A {pending} is under way. Call {pending}_wait before {name}.", pending
-            )
-
-    def _await_pending(self, calls: list[Call], timeout: float | None, verb: str) -> None:
-        if timeout is not None and not self._driver.wait_until(calls, time.monotonic() + timeout):
-            raise multiprocessing.TimeoutError(f"The {verb} is still under way after {timeout:g} s.")
-        self._pending = ""
-
-    def _start_reset(self, seed: Seed, options: ResetOptions, mask: Array | None) -> list[Call]:
-        mask = None if mask is None else _checked_mask(mask, self.num_envs)
-        if isinstance(options, dict) and "reset_mask" in options:
-            options = dict(options)
-            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
-        calls = self._reset_calls(seed, options, mask)
-        self._drop_pending(()) if mask is None else self._first_ready.forget(mask)
-        self._driver.submit(calls)
-        return calls
-
-    def _reset_calls(self, seed: Seed, options: Any, mask: Array | None) -> list[Call]:
-        if isinstance(seed, int | np.integer):
-            seed = range(int(seed), int(seed) + self.num_envs)
-        given = packing.per_env("seed", None if seed is None else list(seed), self.num_envs)
-        seeds = [int(one) if isinstance(one, np.integer) else one for one in given]
-        if isinstance(options, list | tuple):
-            options = packing.per_env("options", options, self.num_envs)
-        return [shard.reset(seeds, options, mask, self._persistent) for shard in self._shards]
-
-    def _start_step(self, actions: Any) -> list[Call]:
-        if self._pending:
-            self._check_none_pending("the next step")
-        if self._first_ready.out and not self.closed:
-            raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
-        messages = self._splitter.encode(actions)
-        calls = [*map(Call, self._driver.leases, _STEPS, messages, itertools.repeat(self._persistent))]
-        _assign(self, "_stepping", calls)
-        self._driver.submit(calls)
-        return calls
-
-    def _finish_step(self, calls: list[Call], list_infos: bool) -> Steps:
-        steps = self._gather(calls, list_infos, "step")
-        try:
-            _assign(self, "_stepping", [])
-            return steps
-        except BaseException:  # Ctrl-C: step_wait still has the result
-            self._stepping = calls
-            raise
-
-    def _gather(self, calls: list[Call], list_infos: bool, verb: str) -> Steps:
-        try:
-            self._driver.wait(calls)
-        except FarmError as error:
-            if not isinstance(error, Closed):
-                result = ", and step_wait() returns its result" if verb == "step" else ""
-                error.add_remark(f"This {verb} stays queued: every env takes it once{result}.")
-            raise
-        pieces = []
-        for call in calls:
-            if call.errors or not call.done:
-                raise self._failure(calls, verb)
-            pieces += call.results
-        try:
-            order = None
-            if len(pieces) > len(calls):  # envs that are moving answer from several workers
-                each = zip(self._shards, calls, strict=True)
-                order = np.concatenate([s.ids_in(one) for s, call in each for one in call.results]).argsort()
-            return self._joiner.join(pieces, self.num_envs, order, list_infos)
-        except MALFORMED as error:
-            raise malformed("The farm", error) from error
-
-    def _failure(self, calls: list[Call], verb: str) -> FarmError:
-        """The first error, which also says which envs are now behind the others."""
-        self._stepping, self._resetting = [], []
-        behind = np.zeros(self.num_envs, np.bool_)
-        for shard, call in zip(self._shards, calls, strict=True):
-            if call.errors or not call.done:
-                behind[shard.ids] = True
-                for piece in call.results or ():
-                    behind[shard.ids_in(piece)] = False
-        error = next(call.errors[0] for call in calls if call.errors)
-        if not behind.all():
-            names = np.array2string(np.flatnonzero(behind), separator=", ", threshold=20)
-            error.add_remark(
-                f"Envs {names} did not finish this {verb}, and the others ran it. Call reset, for all envs "
-                "or with a reset_mask for those."
-            )
-        return error
-
-
-def _checked_mask(mask: Any, count: int) -> Array:
-    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
-        raise TypeError("options['reset_mask'] must be a numpy array of bools.")
-    if mask.shape != (count,) or not mask.any():
-        raise ValueError(f"options['reset_mask'] must have the shape ({count},) and at least one True.")
-    return mask
+    def _drop_pending(self) -> None:
+        self._lockstep.drop_pending(())
 
 
 def make_vec(

@@ -59,6 +59,10 @@ class FirstReady:
         count, out = sum(len(ids) for ids, _, _ in ready), sum(bits for _, bits, _ in ready)
         self._ready, self._count, self.out = ready, count, out
 
+    def check_none_out(self) -> None:
+        if self.out and not self._driver.closed:
+            raise ValueError("Steps begun with send are under way. Collect them with recv, or reset.")
+
     def send(self, actions: Any, ids: Array) -> None:
         if self._driver.closed:
             raise Closed

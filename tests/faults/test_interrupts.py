@@ -29,6 +29,7 @@ STEP_PATH = {
 }  # fmt: skip
 VECTOR_PATH = STEP_PATH | {
     "vector/__init__.py",
+    "vector/lockstep.py",
     "vector/shard.py",
     "protocol/transitions.py",
     "protocol/infos.py",
