@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from farm_client.core.effects import FAILURES, NOW, Enqueue, InTurn, Procedure, Sleep
 from farm_client.core.fleet import (
     CALL_SECONDS,
-    FAILOVER_SECONDS,
     FIRST_CONTACT_SECONDS,
     LACKING,
     PROBE_SECONDS,
@@ -23,7 +22,9 @@ from farm_client.core.fleet import (
     Granted,
     Listing,
     Need,
+    as_lines,
     each,
+    find_snapshot,
     pauses,
 )
 from farm_client.core.lease import Lease
@@ -33,12 +34,11 @@ from farm_client.protocol.errors import (
     FarmError,
     FarmFull,
     FarmUnavailable,
-    LeaseLost,
     OutOfDescriptors,
     ProtocolError,
     SnapshotLost,
 )
-from farm_client.protocol.messages import Grant, Offer, parse
+from farm_client.protocol.messages import Offer, parse
 from farm_client.protocol.text import printable
 
 T = TypeVar("T")
@@ -170,37 +170,6 @@ def free_workers(fleet: Fleet, seconds: float) -> Procedure[tuple[int, int]]:
     cores = sum(min(offer.cores, offer.room) for offer in offers)
     cores = cores or sum(min(offer.cores, offer.capacity) for offer in offers)
     return max(cores, 1), sum(offer.room for offer in offers)
-
-
-def find_lease(listing: Listing, lease_id: str, seconds: float) -> Procedure[Granted]:
-    farm, answer = yield from _find(listing, "connect", lease_id, seconds)
-    if farm:
-        return farm, parse(answer, Grant)
-    kind = next((type(error) for error in answer if not isinstance(error, LeaseLost)), LeaseLost)
-    raise kind(f"No farm of the fleet can hand over this lease.{_lines(answer)}")
-
-
-def find_snapshot(listing: Listing, snapshot: str, seconds: float) -> Procedure[Farm]:
-    farm, answer = yield from _find(listing, "check_snapshot", snapshot, seconds)
-    if farm:
-        return farm
-    raise SnapshotLost(f"No farm of the fleet has the snapshot.{_lines(answer)}")
-
-
-def _find(listing: Listing, method: str, id: str, seconds: float) -> Procedure[tuple[Farm | None, Any]]:
-    """The farm that knows the id, and its answer. Or else None, and each farm's error."""
-    if farm := (yield from listing.alone()):
-        return farm, (yield from farm.call(method, seconds, id=id))
-    deadline, each_pause = (yield NOW) + min(seconds, FAILOVER_SECONDS), pauses()
-    while True:
-        farms = yield from listing.look()
-        answers = yield from each(farm.ask(method, PROBE_SECONDS, id=id) for farm in farms)
-        for farm, answer in zip(farms, answers, strict=True):
-            if not isinstance(answer, Exception):
-                return farm, answer
-        if (yield NOW) >= deadline or not any(isinstance(one, FarmUnavailable) for one in answers):
-            return None, answers
-        yield Sleep(next(each_pause))
 
 
 # In one farm's queue
@@ -390,7 +359,7 @@ def _back_off(farm: Farm, error: Exception) -> Procedure[None]:
 
 def _shortfall(fleet: Fleet, offers: Offers, count: int) -> FarmError:
     failures = [farm.failure for farm in fleet.listing.farms if farm.failure]
-    reasons = _lines([*failures, *fleet.lacking_any().values()])
+    reasons = as_lines([*failures, *fleet.lacking_any().values()])
     if offers:
         free = ", ".join(
             f"{farm.name} has {o.room} of {o.capacity} free{o.reason and f' ({printable(o.reason)})'}"
@@ -405,7 +374,3 @@ def _shortfall(fleet: Fleet, offers: Offers, count: int) -> FarmError:
     kinds = {type(error) for error in failures}
     kind = kinds.pop() if len(kinds) == 1 else FarmUnavailable
     return kind(f"No farm of the fleet can be used.{reasons}")
-
-
-def _lines(errors: Sequence[object]) -> str:
-    return "".join(f"\n  {error}" for error in errors)

@@ -10,7 +10,7 @@ from farm_client.core import acquiring, workers
 from farm_client.core.bringing_up import bring_up
 from farm_client.core.calls import Call
 from farm_client.core.effects import FAILURES, NOW, Procedure, Together
-from farm_client.core.fleet import Fleet, Listing, Need, each
+from farm_client.core.fleet import Fleet, Listing, Need, each, find_snapshot
 from farm_client.core.journal import Saved
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options
@@ -69,7 +69,7 @@ def free(listing: Listing, snapshots: Collection[str]) -> Procedure[None]:
 def check_all_there(listing: Listing, parts: Sequence[Saved], seconds: float) -> Procedure[None]:
     """Before a restore, so that no part is restored if another is gone."""
     if len(every := ids(parts)) > 1:
-        yield Together([acquiring.find_snapshot(listing, one, seconds) for one in every])
+        yield Together([find_snapshot(listing, one, seconds) for one in every])
 
 
 def copy(fleet: Fleet, parts: Sequence[Saved], options: Options, count: int) -> Procedure[list[Lease]]:

@@ -1,4 +1,4 @@
-"""What a client knows of its farms, and the procedures that call a daemon and try it again."""
+"""What a client knows of its farms, and the procedures that call one daemon or search them all."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import random
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from gymnasium.error import DependencyNotInstalled
@@ -23,7 +23,15 @@ from farm_client.core.effects import (
     Sleep,
     Together,
 )
-from farm_client.protocol.errors import FarmError, FarmFull, FarmUnavailable, NotAllowed, UnknownEnv
+from farm_client.protocol.errors import (
+    FarmError,
+    FarmFull,
+    FarmUnavailable,
+    LeaseLost,
+    NotAllowed,
+    SnapshotLost,
+    UnknownEnv,
+)
 from farm_client.protocol.messages import Grant, Offer, parse
 
 log = logging.getLogger("farm_client")
@@ -302,3 +310,38 @@ class Fleet:
             text = f"Passing over a farm that cannot build the env. {cause}"
             self.listing.warn_once((farm, type(reason), need.env), text)
         return left
+
+
+def find_lease(listing: Listing, lease_id: str, seconds: float) -> Procedure[Granted]:
+    farm, answer = yield from _find(listing, "connect", lease_id, seconds)
+    if farm:
+        return farm, parse(answer, Grant)
+    kind = next((type(error) for error in answer if not isinstance(error, LeaseLost)), LeaseLost)
+    raise kind(f"No farm of the fleet can hand over this lease.{as_lines(answer)}")
+
+
+def find_snapshot(listing: Listing, snapshot: str, seconds: float) -> Procedure[Farm]:
+    farm, answer = yield from _find(listing, "check_snapshot", snapshot, seconds)
+    if farm:
+        return farm
+    raise SnapshotLost(f"No farm of the fleet has the snapshot.{as_lines(answer)}")
+
+
+def _find(listing: Listing, method: str, id: str, seconds: float) -> Procedure[tuple[Farm | None, Any]]:
+    """The farm that knows the id, and its answer. Or else None, and each farm's error."""
+    if farm := (yield from listing.alone()):
+        return farm, (yield from farm.call(method, seconds, id=id))
+    deadline, each_pause = (yield NOW) + min(seconds, FAILOVER_SECONDS), pauses()
+    while True:
+        farms = yield from listing.look()
+        answers = yield from each(farm.ask(method, PROBE_SECONDS, id=id) for farm in farms)
+        for farm, answer in zip(farms, answers, strict=True):
+            if not isinstance(answer, Exception):
+                return farm, answer
+        if (yield NOW) >= deadline or not any(isinstance(one, FarmUnavailable) for one in answers):
+            return None, answers
+        yield Sleep(next(each_pause))
+
+
+def as_lines(errors: Sequence[object]) -> str:
+    return "".join(f"\n  {error}" for error in errors)

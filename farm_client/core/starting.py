@@ -7,7 +7,7 @@ from typing import Any
 
 from farm_client.core import acquiring, workers
 from farm_client.core.effects import FAILURES, NOW, Procedure
-from farm_client.core.fleet import LACKING, Fleet, Need, each
+from farm_client.core.fleet import LACKING, Fleet, Need, each, find_lease
 from farm_client.core.lease import Lease
 from farm_client.core.options import Options
 from farm_client.core.states import Event
@@ -87,7 +87,7 @@ def may_share_a_process(fleet: Fleet, env: str | None, options: Options) -> Proc
 
 def attach(fleet: Fleet, lease_id: str, options: Options) -> Procedure[Lease]:
     """Takes over envs that another holder has built."""
-    granted = yield from acquiring.find_lease(fleet.listing, lease_id, options.acquire_timeout)
+    granted = yield from find_lease(fleet.listing, lease_id, options.acquire_timeout)
     lease = Lease(fleet, granted, Build([]), options)
     try:
         if lease.grant.crash:
