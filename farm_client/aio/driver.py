@@ -60,7 +60,7 @@ class Driver:
                 calls.remove(call)
         self.issue_warnings()
 
-    async def outlast(self, call: Call) -> None:
+    async def await_abandoned(self, call: Call) -> None:
         """Until a call whose caller has gone is done, or will never be."""
         while not self._closing and self.lease.calls and self.lease.calls[0] is call:
             await asyncio.sleep(_CLOSE_LOOK_SECONDS)

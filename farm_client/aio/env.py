@@ -243,7 +243,7 @@ class RemoteEnv(SingleEnv):
 
     async def _discard_snapshot(self, call: Call) -> None:
         """Nobody waits for it any more, but the worker may still take it."""
-        await self._driver.outlast(call)
+        await self._driver.await_abandoned(call)
         await run(copying.discard([call]))
 
 

@@ -39,7 +39,7 @@ def reach(
     address: Addresses, token: str | None, options: Options, py_modules: PyModules
 ) -> tuple[Fleet, Options]:
     """Reads the user's files now, so that whatever is rebuilt later gets this very code."""
-    options = dataclasses.replace(options, fetch_to=_made(options.fetch_to))
+    options = dataclasses.replace(options, fetch_to=_fetch_folder(options.fetch_to))
     paths = modules.paths(py_modules)
     archive = modules.pack(paths) if paths else None
     fleet = Fleet(AddressListing(address, token), archive)
@@ -48,8 +48,8 @@ def reach(
     )
 
 
-def _made(fetch_to: object) -> str | None:
-    """So that a folder which cannot be used shows now, and not at the end of the run."""
+def _fetch_folder(fetch_to: object) -> str | None:
+    """Makes it and returns its absolute path. A bad one raises now, and not at the end of the run."""
     if fetch_to is None:
         return None
     if not (isinstance(fetch_to, str | os.PathLike) and os.fspath(fetch_to)):
@@ -91,7 +91,7 @@ def open_leases(
         return leases
 
     try:
-        with progress.starting(len(builds), show=bool(sizes)) as report:
+        with progress.bar("Starting workers", len(builds), show=bool(sizes)) as report:
             run(starting.start(fleet, needs, acquire, options.acquire_timeout, report))
     except BaseException:
         Driver(leases, fetching.finish).close()  # for their warnings, and for files that may tell why

@@ -106,7 +106,7 @@ class _Attempt:
             self.replaying = False
             yield from self._start_worker(snapshot, bases, overlap=number > 1)
             if self._saved and number == 1:
-                lease.take_up(self._saved, self._journal)
+                lease.restore_from(self._saved, self._journal)
             elif self._reason == "restart":
                 lease.start_over(self._journal)
             if not snapshot:
@@ -118,7 +118,7 @@ class _Attempt:
                 yield from self._resume(snapshot, bases, lost)
             elif lost:
                 yield from self._lose(snapshot, lost)
-        lease.spread([list(bases) for bases in self._plan.values()])
+        lease.assign_envs([list(bases) for bases in self._plan.values()])
         yield from workers.end_other_snapshots(lease)
 
     def _start_worker(
@@ -148,7 +148,7 @@ class _Attempt:
         lease.switch(*granted, overlap=overlap, repeats=bool(kinds) and BaseKind.EPISODE not in kinds)
         lease.fire(Event.REPLACED)
         for one in () if overlap else olds:
-            yield from workers.hear_out(lease, one)
+            yield from workers.await_close(lease, one)
             # After a crash the lease only changes if its farm is out of reach, or has forgotten it.
             if one.grant.lease != lease.grant.lease and (reason != "crash" or one is not old):
                 yield from workers.leave(one)

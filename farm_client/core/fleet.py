@@ -143,7 +143,7 @@ class Farm:
         self.rest_until = self._location.silent_until = 0.0
         return result
 
-    def insist(self, seconds: float, attempt: Callable[[], Procedure[T]]) -> Procedure[T]:
+    def retry(self, seconds: float, attempt: Callable[[], Procedure[T]]) -> Procedure[T]:
         """Makes attempts until the daemon answers, for `seconds` or until it is time to fail over."""
         began, each_pause = (yield NOW), pauses()
         while True:
@@ -156,8 +156,8 @@ class Farm:
             yield Sleep(min(next(each_pause), left))
 
     def call(self, method: str, seconds: float, /, **arguments: Any) -> Procedure[Any]:
-        """Insists on a call that is quick, and harmless to repeat."""
-        return self.insist(seconds, lambda: self.ask(method, min(max(seconds, 1), CALL_SECONDS), **arguments))
+        """With retries, for a call that is quick and harmless to repeat."""
+        return self.retry(seconds, lambda: self.ask(method, min(max(seconds, 1), CALL_SECONDS), **arguments))
 
     def tell(self, method: str, seconds: float, /, **arguments: Any) -> Procedure[None]:
         """Now if the daemon answers in time, and otherwise later."""

@@ -360,8 +360,8 @@ class Lease:
         self.build, self.used = replace(self.build, recipes=description.recipes), True
         self.options = dataclasses.replace(self.options, code=description.code)
 
-    def take_up(self, saved: Saved, journal: Journal) -> None:
-        """Forgets its past for the snapshot's."""
+    def restore_from(self, saved: Saved, journal: Journal) -> None:
+        """Replaces its journal, attributes and last observations with the snapshot's."""
         self.build, self.is_copy = parse(saved.build, Build), self.is_copy or self.state is State.STARTING
         self.journal, self.used, self._unreported = journal, True, None
         self.last_seen = self.last_seen and LastSeen(saved.seen)
@@ -383,7 +383,7 @@ class Lease:
             kwargs = recipe.kwargs | {"seed": crc32(self.build.recipes[0]) >> 2}
             self.build = replace(self.build, recipes=[dumps(fields(replace(recipe, kwargs=kwargs)))])
 
-    def spread(self, indices: list[list[int]]) -> None:
+    def assign_envs(self, indices: list[list[int]]) -> None:
         """Says which envs each of its workers holds, the oldest first."""
         olds = zip(reversed(self.streams[1:]), indices, strict=False)
         self._place({index: old for old, own in olds for index in own})

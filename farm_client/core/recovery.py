@@ -112,7 +112,7 @@ def _restart_some(lease: Lease, call: Call) -> Procedure[None]:
             "restart all of that worker's, or set envs_per_worker=1."
         )
         if lease.streams[0] is not newest:
-            yield from workers.let_go(lease, lease.streams[0])
+            yield from workers.close_one(lease, lease.streams[0])
         call.note_crash(lease.size, blame=isinstance(error, Crashed) and error.died)
         if isinstance(error, FarmError) or call.blamed >= START_ATTEMPTS or call.crashes >= MOST_CRASHES:
             lease.fail(call, failure)  # or else it is tried again
@@ -123,7 +123,7 @@ def _restart_some(lease: Lease, call: Call) -> Procedure[None]:
                 lease.note(notes, request.number)
         lease.hand_to_newest(chosen)
         for old in lease.emptied():
-            yield from workers.let_go(lease, old)
+            yield from workers.close_one(lease, old)
             with contextlib.suppress(Crashed, FarmError):  # the next call will find that out
                 yield from workers.end_other_snapshots(lease)
         call.note_done_by_procedure()
@@ -138,7 +138,7 @@ def _move(lease: Lease, call: Call) -> Procedure[None]:
         lease.postpone_moving(now + max(10 * (now - began), 0.05))
     lease.move(call)
     for old in (emptied := lease.emptied()):
-        yield from workers.let_go(lease, old)
+        yield from workers.close_one(lease, old)
     if emptied or worker not in lease.streams:
         with contextlib.suppress(Crashed, FarmError):  # the call will find that out
             yield from workers.end_other_snapshots(lease)
@@ -152,7 +152,7 @@ def _start_successor(lease: Lease, call: Call) -> Procedure[bool]:
     overlap = lease.size > 1 or granted[0] is not old.farm
     new = lease.switch(*granted, overlap=overlap)
     if not overlap:
-        yield from workers.hear_out(lease, old, SLACK_SECONDS)
+        yield from workers.await_close(lease, old, SLACK_SECONDS)
     lease.reseed()
     try:
         exact = (yield from workers.build(lease, vacant=True)).exact
@@ -165,7 +165,7 @@ def _start_successor(lease: Lease, call: Call) -> Procedure[bool]:
             raise Crashed(new, "could not build the env") from None
         if new.farm is not old.farm:
             yield from lease.fleet.pass_over(new.farm, failure, lease.need)
-        yield from workers.let_go(lease, new)  # the envs are still whole where they were
+        yield from workers.close_one(lease, new)  # the envs are still whole where they were
         return False
     lease.forget_changed_spaces()
     lease.journal.drop_snapshots(call.suspended)

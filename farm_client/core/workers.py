@@ -53,7 +53,7 @@ def set_up(lease: Lease) -> Procedure[None]:
         seconds = stream.start_timeout + stream.grant.call_timeout
         if (yield from ask(lease, seconds, Op.SET_UP, options.code, surroundings)) == [True]:
             return
-        yield from farm.insist(options.acquire_timeout, lambda: farm.attempt(upload))
+        yield from farm.retry(options.acquire_timeout, lambda: farm.attempt(upload))
     if options.set_up:
         raise ProtocolError(
             f"{lease.where()}: the farm loses py_modules once it has them. Check its state directory."
@@ -64,10 +64,13 @@ def build(lease: Lease, *, vacant: bool, anew: bool = False) -> Procedure[Descri
     yield from set_up(lease)
     stream = lease.streams[0]
     wanted = replace(
-        lease.build, vacant=vacant, timeout=stream.start_timeout, journal_bytes=lease.journal.limit
-    )
-    wanted = replace(
-        wanted, anew=anew, crash_on=list(lease.options.crash_on), fetch=bool(lease.options.fetch_to)
+        lease.build,
+        vacant=vacant,
+        anew=anew,
+        timeout=stream.start_timeout,
+        journal_bytes=lease.journal.limit,
+        crash_on=list(lease.options.crash_on),
+        fetch=bool(lease.options.fetch_to),
     )
     results = yield from ask(lease, stream.start_timeout * lease.size, Op.BUILD, fields(wanted))
     description = parse(next(iter(results), None), Description)
@@ -157,7 +160,7 @@ def connect(stream: Stream) -> Procedure[None]:
 def ask_for_ticket(stream: Stream, seconds: float, *, kill: bool = False) -> Procedure[Grant]:
     """A grant with a new ticket or the worker's crash. `kill` first ends a worker that is stuck."""
     farm, grant, method = stream.farm, stream.grant, "expire" if kill else "connect"
-    answer = yield from farm.insist(seconds, lambda: farm.ask(method, id=grant.lease, worker=grant.worker))
+    answer = yield from farm.retry(seconds, lambda: farm.ask(method, id=grant.lease, worker=grant.worker))
     return parse(answer, Grant)
 
 
@@ -281,7 +284,7 @@ def _report_close(lease: Lease, stream: Stream, reply: Reply | None) -> None:
         lease.warn_once(f"failed to close. {error}")
 
 
-def hear_out(lease: Lease, stream: Stream, seconds: float = 0) -> Procedure[None]:
+def await_close(lease: Lease, stream: Stream, seconds: float = 0) -> Procedure[None]:
     """Disconnects from a worker that the farm has replaced, and warns if its env did not finish closing."""
     deadline = (yield NOW) + seconds
     with contextlib.suppress(OSError, FarmError):
@@ -299,7 +302,7 @@ def abandon(lease: Lease) -> Procedure[None]:
         yield from leave(stream)
 
 
-def let_go(lease: Lease, stream: Stream) -> Procedure[None]:
+def close_one(lease: Lease, stream: Stream) -> Procedure[None]:
     """Gives back one of several workers."""
     shares_id = sum(other.grant.lease == stream.grant.lease for other in lease.streams) > 1
     yield from _close_envs(lease, stream, keep_lease=shares_id)

@@ -156,7 +156,7 @@ class Source:
     def _call(self, method: str, kind: type[T], **arguments: Any) -> T:
         farm, arguments = self.farm, arguments | {"id": self._lease, "worker": self.worker}
         return parse(
-            run(farm.insist(self._patience, lambda: farm.ask(method, _CALL_SECONDS, **arguments))), kind
+            run(farm.retry(self._patience, lambda: farm.ask(method, _CALL_SECONDS, **arguments))), kind
         )
 
 

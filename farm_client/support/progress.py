@@ -9,10 +9,6 @@ _PATIENCE_SECONDS = 2.0
 _WIDTH = 24
 
 
-def starting(total: int, *, show: bool) -> contextlib.AbstractContextManager[Callable[[int], None] | None]:
-    return bar("Starting workers", total, show=show)
-
-
 @contextlib.contextmanager
 def bar(label: str, total: int, *, show: bool) -> Iterator[Callable[..., None] | None]:
     if not show or sys.stderr is None or not sys.stderr.isatty():

@@ -28,7 +28,7 @@ def set_counts(env: Any, counts: list[list[int]]) -> None:
         vars(recorder).update(zip(_COUNTERS, map(int, own), strict=True))
 
 
-def count_on(env: Any) -> None:
+def continue_numbering(env: Any) -> None:
     """From its last film, which is all that is known after a crash that leaves no checkpoint."""
     for recorder in _recorders(env):
         start = os.path.join(recorder.video_folder, recorder.name_prefix)
@@ -37,7 +37,7 @@ def count_on(env: Any) -> None:
                 setattr(recorder, name := f"{match[1]}_id", max(getattr(recorder, name), int(match[2])))
 
 
-def keep_others(env: Any, is_replaying: Callable[[], bool]) -> None:
+def avoid_overwriting(env: Any, is_replaying: Callable[[], bool]) -> None:
     for recorder in _recorders(env):
         vars(recorder)["stop_recording"] = functools.partial(_save, recorder, is_replaying)
 

@@ -55,7 +55,7 @@ class Handles:
             if one.is_nameless:
                 shutil.copyfile(f"/proc/self/fd/{one.fd}", os.path.join(store, os.path.basename(one.path)))
 
-    def let_go(self) -> None:
+    def close_files(self) -> None:
         """In the snapshot, which would keep the original's locks, and the room of its removed files."""
         for one in self._files:
             put(os.open(os.devnull, os.O_RDONLY), one.fd)

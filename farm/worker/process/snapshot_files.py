@@ -37,7 +37,7 @@ class Record(msgspec.Struct, frozen=True):
     fd: int  # under which it keeps this record open. A pid alone may have become a stranger's
     taken: float
     expires: float | None  # None: it lasts as long as its lease
-    protocol: int = 1  # which did not write it down
+    protocol: int = 1  # a record from protocol 1 has no such field
     room: int = 0  # the bytes that a copy needs for its temporary folder
 
 

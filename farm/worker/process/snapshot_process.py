@@ -65,7 +65,7 @@ def freeze(
             if forkable.fork_bare():  # so that the snapshot is not a child that the env could see
                 os._exit(0)
             _detach(folder, descriptors)
-            temporary.let_go()
+            temporary.close_files()
             life = _Life(folder, keep, orphan_timeout)
             record = snapshot_files.announce(folder, snapshot_id, monotonic(), life.expires, room)
             theirs.sendall(_READY)
@@ -79,7 +79,7 @@ def freeze(
         except BaseException:
             os._exit(1)
     os.close(record)
-    _take_up(temporary, birth.folder)
+    _load_folder(temporary, birth.folder)
     random.setstate(generator)
     signal.signal(signal.SIGTERM, on_stop or signal.SIG_DFL)
     for which, (seconds, interval) in timers.items():
@@ -87,11 +87,11 @@ def freeze(
     raise Copied(birth)
 
 
-def _take_up(temporary: TemporaryFolder, worker: str) -> None:
+def _load_folder(temporary: TemporaryFolder, worker: str) -> None:
     """A copy without its own folder must not even close its env, which would remove the original's files."""
     status_block.open_block(worker).pid = os.getpid()  # so the daemon knows that the snapshot has answered
     try:
-        temporary.take_up(worker)
+        temporary.load(worker)
     except BaseException as error:
         try:
             os.write(2, f"The env cannot be copied: {error}\n".encode(errors="replace"))

@@ -124,12 +124,12 @@ class TemporaryFolder:
             raise CannotCopy(folder_store.not_copied(self._state, error)) from None
         return self._size.bytes
 
-    def let_go(self) -> None:
+    def close_files(self) -> None:
         """In the snapshot's process."""
         if self._handles:
-            self._handles.let_go()
+            self._handles.close_files()
 
-    def take_up(self, worker: str) -> None:
+    def load(self, worker: str) -> None:
         """In a copy, before any of the env's code runs."""
         self._worker = Path(worker)
         if not self._handles:

@@ -176,8 +176,8 @@ class BuiltEnvs:
             self._build(wanted, build.timeout, takes_over=build.vacant and not build.copy)
         self._were_used = True
         for simulator in self._simulators if build.vacant else ():
-            videos.count_on(simulator.env)
-            videos.keep_others(simulator.env, lambda: self.snapshots.envs.replaying)
+            videos.continue_numbering(simulator.env)
+            videos.avoid_overwriting(simulator.env, lambda: self.snapshots.envs.replaying)
         _check_spaces([simulator.env for simulator in self._simulators])
         lease = LeaseState(
             config,
@@ -339,7 +339,7 @@ class BuiltEnvs:
                     self._tainted = tainted or ran_code or self._imports_for_holder(recipe.env)
                     raise
                 self._simulators.append(simulator)
-                simulator.answer_to(self.snapshots.watch.judge)
+                simulator.set_judge(self.snapshots.watch.judge)
                 self._has_holders_code |= recipe.python is not None or self._imports_for_holder(recipe.env)
                 self._tainted = tainted or self._has_holders_code or not known_envs.is_known(simulator.env)
         self.snapshots.watch.after_building()

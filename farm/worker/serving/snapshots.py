@@ -275,10 +275,8 @@ class Snapshots:
         for env in group.envs:
             env.simulator.check_can_fork()
         left = group.lease.progress.renew(seconds := max(group.lease.progress.allowed, _FORK_SECONDS))
-        folder, self.status_then = (
-            self._root / snapshot_files.name_of(snapshot_id),
-            status_block.Status.from_buffer_copy(group.status),
-        )
+        folder = self._root / snapshot_files.name_of(snapshot_id)
+        self.status_then = status_block.Status.from_buffer_copy(group.status)
 
         def save_folder() -> int:
             size = self._folder.save(folder, lambda: group.lease.progress.renew(seconds))
@@ -292,7 +290,7 @@ class Snapshots:
             token_files.write_owner(folder, self._token.id)
             check_room()
             for env in group.envs:
-                videos.keep_others(env.env, lambda: self.envs.replaying)
+                videos.avoid_overwriting(env.env, lambda: self.envs.replaying)
             self.watch.before_fork()
             snapshot_process.freeze(
                 folder, snapshot_id, keep, config.orphan_timeout, descriptors, self._folder, save_folder

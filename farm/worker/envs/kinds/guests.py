@@ -382,7 +382,7 @@ class _GuestSimulator(ForeignSimulator):
     def flush_elsewhere(self) -> None:
         self._link.flush()
 
-    def answer_to(self, judge: Judge) -> None:
+    def set_judge(self, judge: Judge) -> None:
         self._link.judge = judge
 
     def own_versions(self) -> dict[str, str]:

@@ -51,7 +51,7 @@ class Simulator:
     def check_can_fork(self) -> None:
         """Raises `CannotSnapshot` if the env is not in this process, whatever its author vouches for."""
 
-    def answer_to(self, judge: Judge) -> None:
+    def set_judge(self, judge: Judge) -> None:
         """For its outside state, if the worker's watch cannot see that."""
 
     def flush_elsewhere(self) -> None:
