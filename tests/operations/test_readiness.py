@@ -140,7 +140,6 @@ def test_a_recycle_that_can_start_no_successor_is_put_off(box, fault, count):
         wait_until(has_moved)
 
 
-@isolated
 def test_a_holder_that_waits_for_the_trial_of_a_successor_keeps_its_lease(serve, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_MODULE)
     box = serve("--import", "slow", "--grace", 3, folder=tmp_path)
@@ -157,6 +156,7 @@ def test_a_holder_that_waits_for_the_trial_of_a_successor_keeps_its_lease(serve,
         assert "lapsed" not in box.log.partition(" replacing ")[0]
 
 
+@isolated
 def test_a_full_disk_shows_until_there_is_room(serve, tmp_path):
     (state := tmp_path / "state").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", state], check=True)

@@ -17,7 +17,7 @@ from farm_client.core.lease import Lease
 from farm_client.core.options import Options
 from farm_client.core.states import TRANSITIONS, Event, State
 from farm_client.protocol.frames import Frame
-from farm_client.protocol.messages import Build, Op
+from farm_client.protocol.messages import Build, Notes, Op
 from farm_client.protocol.replies import encode_actions, encode_reply
 from farm_client.protocol.values import encode
 from harness import ROOT
@@ -267,6 +267,15 @@ def test_a_journal_that_overflows_warns_once_and_the_log_then_says_that_the_epis
         run.step([1])
     (warning,) = run.lease.warnings
     assert "journal_bytes" in warning
+
+
+def test_a_recovery_keeps_the_workers_order_though_the_older_has_the_later_snapshot():
+    lease = Run(0, "replay").lease
+    lease.switch(lease.streams[0].farm, lease.grant, overlap=True)
+    lease.hand_to_newest([0])
+    lease.note(Notes(snapshots={"of the newer": [0]}), 10)
+    lease.note(Notes(snapshots={"of the older": [1, 2]}), 11)
+    assert list(lease.journal.plan(range(3))) == ["of the older", "of the newer"]
 
 
 def test_a_goodbye_closes_the_lease_and_fails_every_call():
