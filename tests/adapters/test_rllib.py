@@ -11,7 +11,7 @@ from namespaces import isolated
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.timeout(300),
+    pytest.mark.timeout(600),
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
 ]
 

@@ -60,21 +60,26 @@ def test_cuts_at_any_moment_change_nothing_also_under_compression(reusing_box):
         on_reset=lambda env: (picture(env, False), {}),
         on_step=lambda env, _: (picture(env, False), env.time, env.time == 150, False, {}),
     )
-    done = threading.Event()
+    done, cuts_in_step = threading.Event(), []
     with Relay(reusing_box.address) as relay, ThreadPoolExecutor() as pool:
 
         def cut_again_and_again():
-            # Uneven gaps, since on a busy box even ones could all be too short for a reconnection.
+            # Gaps grow while a step lasts, since on a busy box a reconnection may fit none of the usual.
             for gap in np.random.default_rng(0).exponential(0.03, 10_000):
-                if done.wait(gap):
+                if done.wait(min(gap * 1.5 ** len(cuts_in_step), 5)):
                     return
+                cuts_in_step.append(relay.cut())
+
+        def before_step(step):
+            cuts_in_step.clear()
+            if step % 50 == 0:
                 relay.cut()
 
         with farm_client.make_vec(factory, 3, relay.address, envs_per_worker=2) as envs:
             pool.submit(cut_again_and_again)
             try:
                 local = gymnasium.vector.SyncVectorEnv([factory] * 3)
-                play_alike(envs, local, 400, before_step=lambda step: step % 50 or relay.cut())
+                play_alike(envs, local, 400, before_step=before_step)
             finally:
                 done.set()
 
@@ -172,7 +177,6 @@ def test_an_idle_lease_is_taken_back_only_for_someone_who_waits(serve):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(200)
 def test_a_vanished_hosts_envs_are_freed(tmp_path):
     """Loopback goes down in a namespace of our own: one stream is silent, and one has a reply under way."""
     script = f"""

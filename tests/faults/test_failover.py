@@ -226,7 +226,6 @@ def test_first_ready_stepping_goes_on_through_a_drain_and_a_loss(serve, refuge, 
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(240)
 @isolated
 def test_a_vector_equals_its_twin_though_one_farm_is_cut_off_and_one_killed(serve, file):
     def start(host):

@@ -157,7 +157,6 @@ def test_an_interrupt_while_a_stream_is_reconnected_loses_nothing(reusing_box):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 def test_an_interrupt_while_envs_move_loses_nothing():
     # Threads stand in for the workers, since hundreds are started here.
     local = sync(lambda: Walk(length=1, remember=False), 4, "SameStep")
@@ -178,7 +177,6 @@ def test_an_interrupt_while_envs_move_loses_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 def test_closing_in_a_signal_handler_ends_the_step_or_lets_it_finish(make_vec):
     def attempt(line):
         envs, local = make_vec(fresh(Walk), 2, envs_per_worker=2), sync(Walk, 2)

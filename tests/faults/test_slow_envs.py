@@ -143,6 +143,7 @@ def test_a_farm_in_a_thread_waits_for_a_close_when_it_stops(marks):
 
 @slow
 @pytest.mark.parametrize("before", [Op.BUILD, Op.REPLAY])
+@pytest.mark.timeout(120)
 def test_a_new_worker_that_freezes_is_replaced_at_the_holders_deadline(serve, monkeypatch, before):
     """The farm's own deadline, or one for each replayed step, is longer than a test may take."""
     box, send, frozen = serve("--workers", 1), Wire.send, []

@@ -142,6 +142,7 @@ def test_dead_and_refusing_farms_are_passed_over_with_a_warning(boxes, fleet, de
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(120)
 def test_silent_farms_are_probed_together_and_then_left_alone(fleet):
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(80)]

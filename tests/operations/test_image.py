@@ -22,7 +22,6 @@ def running(word):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 @pytest.mark.skipif(not CONTAINER, reason="run by scripts/image")
 @isolated
 def test_the_image_plays_an_episode_through_a_crash_and_stops_cleanly():

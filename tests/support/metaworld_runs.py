@@ -1,5 +1,6 @@
 """Meta-World under its scripted experts. It pins its own MuJoCo, so `run` has its venv run this file."""
 
+import contextlib
 import json
 import os
 import signal
@@ -57,13 +58,11 @@ def compare(tasks, seeds, steps):
         def kill_once(episodes):
             if not killed and episodes[0].step == 20:
                 workers = Connection(parse(local.address)).call("status", 30)["workers"]
-                busy = [
-                    one["pid"]
-                    for one in workers
-                    if one["lease"] and one["steps"] and one["state"] != "stopping"
-                ]
-                os.kill(busy[0], signal.SIGKILL)
-                killed.append(busy[0])
+                for one in workers:
+                    if not killed and one["steps"] and one["state"] == "held":
+                        with contextlib.suppress(ProcessLookupError):  # its episode has just ended
+                            os.kill(one["pid"], signal.SIGKILL)
+                            killed.append(one["pid"])
 
         for count in (1, 3, 8):
             killed, each = (
