@@ -38,6 +38,8 @@ _watchdog_lock, _has_watchdog = threading.RLock(), False
 class Driver:
     """Thread-safe. Ctrl-C at any line leaves all the calls of a `submit` queued, or none."""
 
+    leases: Sequence[Lease] = ()  # for `__del__`, if Ctrl-C has cut `__init__` short
+
     def __init__(self, leases: Sequence[Lease], after_close: Callable[[Any], object] = id) -> None:
         """`after_close` is given the leases."""
         self.leases, self._after_close = leases, after_close

@@ -293,7 +293,7 @@ def test_an_env_that_says_that_a_repeat_is_harmless_is_replayed(make, shared_box
 
 
 @slow
-@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
+@pytest.mark.filterwarnings("error", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(("kind", "arguments"), [("AtServer", {}), ("InShell", {"how": "cwd"})])
 def test_a_replay_repeats_the_steps_where_the_reset_acts_too(make, shared_box, kind, arguments):
     env = make(kind, on_crash="replay", **arguments)
@@ -303,7 +303,7 @@ def test_a_replay_repeats_the_steps_where_the_reset_acts_too(make, shared_box, k
 
 
 @slow
-@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
+@pytest.mark.filterwarnings("error", "ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_replay_repeats_a_program_that_names_no_place(make, shared_box):
     env = make("RunsProgram", on_crash="replay")
     rewards(env, 1, 2)
