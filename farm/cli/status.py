@@ -1,4 +1,4 @@
-"""`farm status`. docs/operating/monitoring.md describes its JSON."""
+"""`farm status`. docs/reference/monitoring.md describes its JSON."""
 
 from __future__ import annotations
 
@@ -14,13 +14,10 @@ from rich.console import Console
 from rich.live import Live
 
 from farm.cli import farms, tables
-from farm.daemon.web.rates import Rates
-from farm_client.farms.connection import Connection
 from farm_client.protocol.errors import FarmError
 
 Report = list[dict[str, Any]]
 
-_FIRST_SECONDS = 0.5  # a rate takes two looks
 _WATCH_SECONDS = 1.0
 
 
@@ -82,46 +79,13 @@ def status(addresses: tuple[str, ...], as_json: bool, watch: bool, find: str | N
 
 def _reports(addresses: tuple[str, ...]) -> Iterator[Report]:
     found = farms.find(addresses)
-    rates: dict[str, Rates] = {}
-    report = _look(found, [], rates)
-    if any(farm.get("leases") for farm in report):
-        time.sleep(_FIRST_SECONDS)
-        silent = {farm["address"]: farm for farm in report if farm["error"]}
-        report = _look(found, report, rates, silent)
     while True:
-        yield report
+        answers = farms.ask(found, lambda farm: farm.call("status"))
+        yield [
+            {"address": farm.name, "error": None}
+            | ({"error": str(one)} if isinstance(one, FarmError) else one)
+            for farm, one in zip(found, answers, strict=True)
+        ]
         time.sleep(_WATCH_SECONDS)
         with contextlib.suppress(click.ClickException):  # the farm file may be half edited
             found = farms.find(addresses)
-        report = _look(found, report, rates)
-
-
-def _look(
-    found: list[Connection], earlier: Report, rates: dict[str, Rates], silent: dict[str, Any] | None = None
-) -> Report:
-    """`silent` farms have just failed to answer, and are not waited for again."""
-    silent = silent or {}
-    answers = farms.ask(found, lambda farm: silent.get(farm.name) or farm.call("status"))
-    before = {farm["address"]: farm for farm in earlier if not farm["error"]}
-    report: Report = []
-    for farm, answer in zip(found, answers, strict=True):
-        fields = {"error": str(answer)} if isinstance(answer, FarmError) else answer
-        report.append({"address": farm.name, "error": None} | fields)
-        if not (now := report[-1])["error"]:
-            if before.get(farm.name, {}).get("started") != now["started"]:  # a new daemon counts afresh
-                before[farm.name], rates[farm.name] = now, Rates()
-            _add_rates(now, before[farm.name], rates[farm.name])
-    return report
-
-
-def _add_rates(now: dict[str, Any], before: dict[str, Any], rates: Rates) -> None:
-    rates.read(now["uptime"], now["steps"], {worker["name"]: worker["steps"] for worker in now["workers"]})
-    known = {worker["name"]: worker for worker in before["workers"]}
-    now["steps_per_second"] = rates.of()
-    for worker in now["workers"]:
-        old = known.get(worker["name"], {"steps": 0, "step_seconds": 0.0})
-        steps, spent = worker["steps"] - old["steps"], worker["step_seconds"] - old["step_seconds"]
-        worker["steps_per_second"] = rates.of(worker["name"])
-        if not (steps and spent):  # at rest, so its whole life is the best guess
-            steps, spent = worker["steps"], worker["step_seconds"]
-        worker["step_time"] = spent / steps if steps else None

@@ -21,7 +21,7 @@ _NUMBERS = ("STEPS/S", "STEP", "MEMORY", "AGE", "RESTARTS", "WORKERS", "QUOTA", 
 _MAY_SHRINK = ("ENV", "HOLDER", "TOKEN", "CAUSE", "NAME", "PACKAGES")  # an id is of no use cut short
 _MAY_GO = ("AGE", "RESTARTS", "STEP", "MEMORY")  # in this order, on a narrow terminal
 _NARROWEST = 6
-_COLOURS = {"held": "green", "idle": "dim"}
+_COLOURS = {"held": "green", "idle": "dim", "stuck": "red"}
 _BUSY_SECONDS = 2.0  # a call that has run this long is worth pointing out
 _MANY = 32  # a farm with more workers gets a summary
 _LISTED = 10  # of those, on a terminal
@@ -41,7 +41,7 @@ def fleet(report: Sequence[Fields], view: View) -> Group:
             parts += [part, Text()]
     if len(report) > 1:
         up = [farm for farm in report if not farm["error"]]
-        names = ("leases", "capacity", "waiting", "steps_per_second")
+        names = ("leases", "capacity", "room", "waiting", "steps_per_second")
         totals = {name: sum(farm[name] for farm in up) for name in names}
         parts += [Text(f"Fleet: {len(up)} of {len(report)} farms up, {_load(totals)}", "bold"), Text()]
     return Group(*parts[:-1])
@@ -68,6 +68,8 @@ def _farm(farm: Fields, view: View) -> Iterator[RenderableType]:
 
 def _load(farm: Fields) -> str:
     held = f"{farm['leases']:,} of {farm['capacity']:,} workers held"
+    if farm["room"] < farm["capacity"] - farm["leases"]:  # other tokens hold some, say, or a quota binds
+        held += f", room for {farm['room']:,} more" if farm["room"] else ", no room"
     return f"{held}, {farm['waiting']:,} waiting, {_rate(farm['steps_per_second'])} steps/s"
 
 
@@ -80,6 +82,7 @@ def _forking(farm: Fields) -> Iterator[str]:
 
 def _workers(workers: list[Fields], view: View, named: bool) -> Iterator[RenderableType]:
     found = [worker for worker in workers if _has(worker, view.words)]
+    found.sort(key=lambda worker: not worker["stuck"])
     listed, note = found, f"{len(found):,} of {len(workers):,} workers match." if view.words else ""
     if len(found) > _MANY:
         yield _Table([row for field in ("env", "holder", "state") for row in _summary(found, field)])
@@ -115,18 +118,21 @@ def _snapshots(snapshots: list[Fields], view: View, named: bool) -> Iterator[Ren
 
 def _state(worker: Fields) -> str:
     state: str = worker["state"]
+    if worker["stuck"]:
+        return "stuck"
     return "busy" if state == "held" and worker["busy"] > _BUSY_SECONDS else state
 
 
 def _has(worker: Fields, words: Sequence[str]) -> bool:
     fields = (worker[name] or "" for name in ("name", "lease", "env", "holder", "token"))
-    text = " ".join((*fields, _state(worker))).lower()
+    text = " ".join((*fields, _state(worker), "busy" * (worker["busy"] > _BUSY_SECONDS))).lower()
     return all(word in text for word in words)
 
 
-def _interest(worker: Fields) -> tuple[float, bool, float]:
-    """Long calls first, and then old leases, which somebody may have forgotten."""
-    return worker["busy"] if _state(worker) == "busy" else 0, bool(worker["lease"]), worker["age"]
+def _interest(worker: Fields) -> tuple[bool, float, bool, float]:
+    """Stuck workers and long calls first, and then old leases, which somebody may have forgotten."""
+    long_call = worker["busy"] if worker["busy"] > _BUSY_SECONDS else 0
+    return worker["stuck"], long_call, bool(worker["lease"]), worker["age"]
 
 
 def _summary(workers: list[Fields], field: str) -> Iterator[Row]:
@@ -146,9 +152,11 @@ def _summary(workers: list[Fields], field: str) -> Iterator[Row]:
 
 
 def _worker(worker: Fields, named: bool) -> Row:
-    state = _state(worker)
-    if state == "busy":
-        state += f" {duration(worker['busy'])}"
+    label = state = _state(worker)
+    if state == "stuck" and worker["state"] != "held":
+        label += f" {worker['state']}"
+    if worker["busy"] > _BUSY_SECONDS:
+        label += f" {duration(worker['busy'])}"
     env, runtime = worker["env"], worker["runtime"]
     if runtime and not env.endswith(f"@{runtime}"):
         env += f"@{runtime}"
@@ -158,10 +166,10 @@ def _worker(worker: Fields, named: bool) -> Row:
         "ENV": _text(f"{env} x{worker['envs']}" if worker["envs"] > 1 else env),
         "HOLDER": _text(worker["holder"]),
         **({"TOKEN": _text(worker["token"])} if named else {}),
-        "STATE": _text(state, _COLOURS.get(state, "yellow")),
+        "STATE": _text(label, _COLOURS.get(state, "yellow")),
         "STEPS/S": _text(_rate(worker["steps_per_second"])),
         "STEP": _text(worker["step_time"] and _brief(worker["step_time"])),
-        "MEMORY": _text(worker["memory"] and f"{worker['memory'] / 2**20:,.0f}MiB"),
+        "MEMORY": _text(worker["total_memory"] and f"{worker['total_memory'] / 2**20:,.0f}MiB"),
         "AGE": _text(duration(worker["age"])),
         "RESTARTS": _text(str(worker["restarts"])),
     }

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import fcntl
 import functools
-import itertools
 import json
 import os
 import pty
@@ -108,13 +107,16 @@ def test_ping_gives_up_on_a_name_whose_look_up_hangs_and_still_asks_the_others(b
 
 def test_status_shows_each_worker_in_plain_columns_and_no_secret(box):
     with farm_client.make("Plain-v0", box.address) as env, stepping(env):
+        wait_until(lambda: box.held()[0]["steps_per_second"])
         output = farm("status", box.address, FORCE_COLOR="1", COLUMNS="40").output
         (worker,) = box.held()
     assert "1 of 3 workers held, 0 waiting" in output
     header = "WORKER LEASE ENV HOLDER STATE STEPS/S STEP MEMORY AGE RESTARTS"
     assert header.split() in [line.split() for line in output.splitlines()]
     start = f"{worker['name']} +{env.lease_id[:8]} +Plain-v0 +{re.escape(worker['holder'])} +held"
-    assert re.search(rf"^{start} +[1-9][\d,]* +[\d.]+[um]s +\d+MiB +\d+s +0$", output, re.MULTILINE), output
+    assert re.search(rf"^{start} +[\d,.]*[1-9][\d,]* +[\d.]+[um]s +\d+MiB +\d+s +0$", output, re.MULTILINE), (
+        output
+    )
     assert output.isascii() and "\x1b" not in output and " \n" not in output
     assert TOKEN not in output and env.lease_id not in output
 
@@ -133,7 +135,6 @@ def status_of(box, monkeypatch):
     """Runs `farm status` against a farm whose status is `change(a real one)`."""
     with farm_client.make("Plain-v0", box.address):
         real = box.status()
-    monkeypatch.setattr("farm.cli.status._FIRST_SECONDS", 0)
 
     def run(change, *flags):
         monkeypatch.setattr(Connection, "call", lambda *_: change(copy.deepcopy(real)))
@@ -193,21 +194,19 @@ def test_status_shows_snapshots_and_named_tokens(status_of):
     assert "TOKEN" not in status_of(statuses.unshared)
 
 
-def test_watch_shows_a_step_every_five_seconds_as_a_steady_rate(status_of, monkeypatch):
-    seconds = itertools.count()
+def test_status_shows_the_farms_own_rates_however_slow(status_of):
+    def slow(status):
+        figures = {"steps_per_second": 0.2, "step_time": 5.0}
+        return status | figures | {"workers": [one | figures for one in status["workers"]]}
 
-    def later(status):
-        if (second := next(seconds)) > 20:
-            raise KeyboardInterrupt
-        counts = {"steps": second // 5}
-        return status | counts | {"uptime": second, "workers": [one | counts for one in status["workers"]]}
+    output = status_of(slow)
+    assert "0.2 steps/s" in output and re.search(r" held +0\.2 +5\.0s ", output)
 
-    monkeypatch.setattr("farm.cli.status._WATCH_SECONDS", 0)
-    monkeypatch.setattr("farm.cli.farms.ask", lambda found, call: [call(one) for one in found])
-    output = status_of(later, "--watch")
-    assert (
-        re.findall(r"(\S+) steps/s", output)[-6:] == re.findall(r" held +(\S+)", output)[-6:] == ["0.2"] * 6
-    )
+
+def test_status_tells_of_less_room_than_its_counts_suggest(status_of):
+    for room, words in ((2, ""), (1, ", room for 1 more"), (0, ", no room")):
+        output = status_of(lambda status, room=room: status | {"leases": 1, "room": room})
+        assert f"1 of 3 workers held{words}, 0 waiting" in output
 
 
 def test_status_counts_waiting_acquires(box):

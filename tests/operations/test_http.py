@@ -177,6 +177,25 @@ def test_a_busy_worker_is_left_alone_however_often_it_is_asked(box, tmp_path):
         wait_until(lambda: frame(box)[0] == 200)
 
 
+@pytest.mark.slow
+def test_a_frame_that_came_late_is_not_given_for_another_env(box, tmp_path):
+    with (
+        ThreadPoolExecutor() as threads,
+        farm_client.make_vec("Tinted-v0", 2, box.address, envs_per_worker=2) as envs,
+    ):
+        envs.reset(seed=10)
+        call = threads.submit(envs.call, "wait_for", str(tmp_path / "go"))
+        try:
+            wait_until(lambda: box.held()[0]["busy"] > 1)
+            assert frame(box, 0)[0] == 503
+        finally:
+            (tmp_path / "go").touch()
+        call.result()
+        answers = []
+        wait_until(lambda: answers.append(frame(box, 1)) or answers[-1][0] == 200)
+        assert pixels(answers[-1])[0, 0, 0] == 11
+
+
 def test_where_there_is_no_frame_the_answer_says_why(box):
     assert box.get("/frames/w00000000/0")[0] == 404
     with farm_client.make("Plain-v0", box.address) as env:

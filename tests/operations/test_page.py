@@ -4,13 +4,15 @@ import re
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
 
 import farm_client
 import statuses
-from harness import TOKEN, learn, wait_until
+from harness import TOKEN, wait_until
+from teams import Team
 from watched import MARKED_UP_NAME, MARKUP
 
 pytestmark = pytest.mark.slow
@@ -191,8 +193,7 @@ def test_the_form_takes_whatever_the_farm_printed_and_explains_the_rest(page, se
     for text in (token, f"farm://{token}@box", *links):
         paste(text)
         expect(page.locator("main")).to_be_focused()
-        page.evaluate("sessionStorage.clear()")
-        page.reload()
+        page.get_by_role("button", name="Sign out").click()
 
 
 def test_stale_numbers_look_stale_in_the_title_and_wherever_one_has_scrolled(page, serve):
@@ -318,19 +319,16 @@ def test_a_stack_too_deep_to_be_kept_whole_opens_at_its_newest_call(page, tls_bo
     assert entry.locator(".stack").bounding_box()["y"] >= entry.locator("pre").bounding_box()["y"]
 
 
-def test_a_slow_env_has_a_steady_rate_below_one(page, serve):
-    box = serve("--http", 0, "--import", "watched")
-    visit(page, box)
-    with farm_client.make("Plain-v0", box.address) as env:
-        env.reset()
-        cells = page.locator("#rate"), row_of(page, box, env.lease_id).locator(".rate")
-        seen = []
-        for second in range(15):
-            if second % 3 == 0:
-                env.step(0)
-            learn(1)
-            seen += [float(cell.inner_text()) for cell in cells]
-    assert all(0.2 < rate < 0.5 for rate in seen[-8:]), seen
+def test_the_page_shows_the_farms_own_rates_however_slow(page, box):
+    def slow(status):
+        figures = {"steps_per_second": 0.2, "step_time": 0.02, "total_memory": 840 << 20}
+        return status | figures | {"workers": [one | figures for one in status["workers"]]}
+
+    with farm_client.make(None, box.address) as env:
+        visit(page, box, slow)
+        cells = row_of(page, box, env.lease_id).locator(".rate, .step, .memory")
+        expect(cells).to_have_text(["0.2", "20 ms", "840 MiB"])
+        expect(page.locator("#rate")).to_have_text("0.2")
 
 
 def test_the_keyboard_alone_opens_and_closes_a_card_and_keeps_its_place(page, tls_box):
@@ -340,6 +338,8 @@ def test_the_keyboard_alone_opens_and_closes_a_card_and_keeps_its_place(page, tl
         held = tls_box.held()
         for worker in held:
             row_of(page, tls_box, worker["lease"])
+        page.keyboard.press("Tab")
+        expect(page.get_by_role("button", name="Sign out")).to_be_focused()
         for worker, keys in zip(held, (["Escape"], ["Tab", "Tab", "Enter"]), strict=True):
             button = page.get_by_role("button", name=f"Look at Tinted-v0 on {worker['name']}")
             page.keyboard.press("Tab")
@@ -381,7 +381,7 @@ def test_snapshots_and_named_tokens_are_shown_where_a_farm_has_them(page, box):
         expect(page.locator("#forking")).to_have_text(forking)
         uses = [
             re.compile("The farm's own.*0 workers"),
-            re.compile("vision.*1 of 4 workers.*2 snapshots · 3 waiting"),
+            re.compile("vision.*3 of 4 used.*1 worker · 2 snapshots · 3 waiting"),
         ]
         expect(page.locator("#tokens li")).to_have_text(uses)
         expect(row_of(page, box, env.lease_id).get_by_role("cell", name="vision", exact=True)).to_be_visible()
@@ -393,9 +393,122 @@ def test_snapshots_and_named_tokens_are_shown_where_a_farm_has_them(page, box):
 
 def test_a_crash_from_before_the_daemon_started_is_shown_with_its_output(page, tls_box):
     def restarted(status):
-        return status | {"started": status["started"] + status["uptime"] + 600, "uptime": 1, "deaths": 0}
+        started = status["started"] + status["uptime"] + 600
+        return status | {"started": started, "uptime": 1, "deaths": 0, "timeouts": 0}
 
     entry = crash(page, tls_box, "exits")
     visit(page, tls_box, restarted)
-    entry.get_by_text("10 min ago").click()
+    entry.get_by_text("10 min ago, before the restart").click()
+    expect(page.locator("#capacity dl div", has_text="crashes")).to_have_text(re.compile(r"since start\s*0"))
     expect(entry.locator("pre")).to_contain_text("line 299")
+    name = entry.locator(".name").inner_text()
+    expect(entry.locator(".more")).to_contain_text(f"only the end is shown. farm logs {name} prints")
+    assert "line 0" not in entry.inner_text() and "line 0" in tls_box.call("logs", worker=name)
+
+
+def test_a_token_sees_its_quota_used_by_snapshots_and_a_farm_that_others_have_filled(page, serve):
+    box = serve("--tls", "--http", 0, "--workers", 3, "--import", "watched")
+    vision = Team(box, "vision", "--max-workers", 2)
+    page.goto(f"{url_of(box)}#token={vision.token}")
+    expect(page.locator("#room")).to_have_text("Room for 2 more")
+    with farm_client.make("Plain-v0", box.address.replace(TOKEN, vision.token)) as env:
+        env.reset()
+        with env.snapshot():
+            expect(page.locator("#tokens .held")).to_have_text("2 of 2 used")
+            expect(page.locator("#tokens .bar")).to_have_class("bar full")
+            expect(page.locator("#room")).to_have_text("No room: this token is at its quota")
+    with farm_client.make_vec("Plain-v0", 3, box.address, envs_per_worker=1):
+        expect(page.locator("#room")).to_have_text("No room: others hold or await the rest")
+        expect(page.locator("#capacity")).to_contain_text("0 of 3 workers held by this token")
+        expect(page.locator("#plots [data-state=unavailable]")).to_have_count(3)
+
+
+@pytest.mark.parametrize("how", ["removed", "signs out", "opens another link"])
+def test_the_next_token_in_a_tab_finds_nothing_of_the_last(how, page, tls_box):
+    first, second = (Team(tls_box, f"{name}-{how.split()[0]}") for name in ("first", "second"))
+    page.goto(f"{url_of(tls_box)}#token={first.token}")
+    with farm_client.make("Tinted-v0", tls_box.address.replace(TOKEN, first.token)) as env:
+        env.reset(seed=7)
+        row_of(page, tls_box, env.lease_id).get_by_role("button").click()
+        expect_red(page, 7)
+    expect(page.locator("#viewer")).to_have_text(first.name)
+    if how == "opens another link":
+        page.evaluate("token => { location.hash = `token=${token}` }", second.token)
+    else:
+        first.remove() if how == "removed" else page.get_by_role("button", name="Sign out").click()
+        expect(page.locator("#login")).to_be_visible()
+        expect(page.locator("#hint")).to_have_text(
+            re.compile("has been removed" if how == "removed" else "^$")
+        )
+        assert first.token not in page.evaluate("JSON.stringify(sessionStorage)")
+        page.get_by_label("Token", exact=True).fill(second.token)
+        page.keyboard.press("Enter")
+    expect(page.locator("#viewer")).to_have_text(second.name)
+    assert "Tinted" not in page.locator("main").inner_html() and not page.locator("img").count()
+    for team in (second, first)[: 1 if how == "removed" else 2]:
+        team.remove()
+
+
+def test_a_worker_in_one_long_call_after_another_is_drawn_with_the_frames_age_and_holder(
+    page, tls_box, tmp_path
+):
+    def call_twice():
+        for gate in gates:
+            env.call("wait_for", str(gate))
+
+    gates = tmp_path / "first", tmp_path / "second"
+    visit(page, tls_box)
+    with (
+        ThreadPoolExecutor() as threads,
+        farm_client.make("Tinted-v0", tls_box.address, call_timeout=300) as env,
+    ):
+        env.reset(seed=7)
+        row, calls = row_of(page, tls_box, env.lease_id), threads.submit(call_twice)
+        try:
+            expect(row.locator(".state")).to_have_text(re.compile("busy|stuck"))
+            row.get_by_role("button").click()
+            expect(page.locator(".why")).to_contain_text("will be drawn when its call ends")
+            gates[0].touch()
+            expect_red(page, 7)
+            expect(page.locator("#frames .holder")).to_have_text(tls_box.held()[0]["holder"])
+            expect(page.locator("#frames .when")).to_have_text(re.compile(r"drawn ([2-9]|\d\d+) s ago"))
+        finally:
+            for gate in gates:
+                gate.touch()
+        calls.result()
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_stuck_workers_come_first_and_all_text_has_a_contrast_of_four_and_a_half(scheme, page, tls_box):
+    def varied(status):
+        workers = statuses.shared(statuses.enlarged(status))["workers"]
+        changes = [{}, {"busy": 3}, {"state": "idle"}, {"stuck": True}]
+        changes.append({"stuck": True, "state": "starting", "busy": 47})
+        return status | {"room": 0, "workers": [*map(dict.__or__, workers, changes)]}
+
+    faint = """() => {
+        const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+        const luminance = (colours) => {
+            for (canvas.fillStyle of ["white", ...colours]) canvas.fillRect(0, 0, 1, 1);
+            const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+                .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
+            return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+        };
+        const grounds = (one) =>
+            one ? [...grounds(one.parentElement), getComputedStyle(one).backgroundColor] : [];
+        const hasText = (one) => [...one.childNodes].some((node) => node.data?.trim());
+        return [...document.querySelectorAll("header *, main *")].filter(hasText).filter((one) => {
+            const ratio = luminance(grounds(one)) / luminance([...grounds(one), getComputedStyle(one).color]);
+            return Math.max(ratio, 1 / ratio) < 4.5;
+        }).map((one) => one.outerHTML.slice(0, 80));
+    }"""
+    page.emulate_media(color_scheme=scheme)
+    entry = crash(page, tls_box, "exits")
+    with farm_client.make("Tinted-v0", tls_box.address):
+        visit(page, tls_box, varied)
+        states = page.locator("#workers .state")
+        expect(states).to_have_text(["stuck", "stuck starting 47 s", "held", "busy 3 s", "idle"])
+        entry.locator("summary").click()
+        expect(entry.locator("pre")).to_contain_text("line 299")
+        assert page.evaluate(faint) == []
+        page.goto("about:blank")

@@ -13,7 +13,7 @@ def enlarged(status):
         model
         | {"name": f"w{number:08d}", "lease": f"a{number:07d}", "slot": number, "state": "held"}
         | {"env": "Sudoku-v0" if number % 4 else "Wordle-v0", "holder": f"gpu:{number % 100}"}
-        | {"age": 5000 - number, "busy": 47.0 * (number == 700), "memory": (number + 1) << 20}
+        | {"age": 5000 - number, "busy": 47.0 * (number == 700), "total_memory": (number + 1) << 20}
         for number in range(1000)
     ]
     return status | {"workers": workers, "capacity": 1000, "leases": 1000}

@@ -5,6 +5,8 @@ import mmap
 import os
 import random
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -39,6 +41,13 @@ class Plain(gymnasium.Env):
     def wait_for(self, path):
         while not os.path.exists(path):
             time.sleep(0.01)
+
+    def start_simulator(self, mebibytes):
+        """Two processes that share that much memory."""
+        code = f"import os, sys; held = b'x' * ({mebibytes} << 20); os.fork() and print(); sys.stdin.read()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen([sys.executable, "-u", "-S", "-c", code], **pipes)
+        self.process.stdout.readline()
 
     def close(self):
         if self.farewell:
@@ -137,10 +146,30 @@ class Tinted(Plain):
         descend(200 if then == "recurses" else 15)
 
 
+class Paced(Tinted):
+    """A step takes 20 ms. After `gate_at` steps, or else in the constructor, it waits for the file `gate`."""
+
+    farm_forkable = True
+
+    def __init__(self, render_mode=None, gate="", gate_at=None):
+        super().__init__(render_mode)
+        self.gate, self.gate_at, self.steps = gate, gate_at, 0
+        if gate and gate_at is None:
+            self.wait_for(gate)
+
+    def step(self, action):
+        if self.steps == self.gate_at:
+            Path(f"{self.gate}.reached").touch()
+            self.wait_for(self.gate)
+        self.steps += 1
+        time.sleep(0.02)
+        return super().step(action)
+
+
 def descend(depth):
     """So that the stack is longer than the box that shows it."""
     return descend(depth - 1) if depth else ctypes.string_at(0)
 
 
-for kind in (Plain, Meddler, Drifter, Tinted):
+for kind in (Plain, Meddler, Drifter, Tinted, Paced):
     gymnasium.register(f"{kind.__name__}-v0", kind, disable_env_checker=True)

@@ -41,7 +41,9 @@ from farm.daemon.pool.workers import Worker
 from farm.daemon.processes import connections, process
 from farm.daemon.processes.enforcer import Enforcer
 from farm.daemon.processes.leftovers import KEPT_FOLDERS, Leftovers
+from farm.daemon.processes.memory import Families
 from farm.daemon.processes.process import Launcher, Process
+from farm.daemon.processes.rates import Rates, Sample
 from farm.daemon.processes.readiness import Readiness, Trials
 from farm.daemon.processes.snapshots import SnapshotFolders
 from farm.daemon.processes.starter import FORK_ATTEMPTS, Starter
@@ -87,6 +89,7 @@ class Supervisor:
         self.snapshots = SnapshotFolders(state, self.pool)
         self.sharing = Sharing(state, self.pool)
         self.enforcer = Enforcer(self.processes)
+        self.rates, self.families = Rates(), Families()
         self.crashes: deque[Crash] = deque(maxlen=KEPT_FOLDERS)
         # Of events, and of what workers that are gone had done. By owner, and the farm's own has them all.
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -109,6 +112,7 @@ class Supervisor:
     def start(self) -> int:
         """Returns the number of leases whose workers were adopted."""
         self._adopt()
+        self._read_rates()
         self.starter.attend(clock.now())
         adopted = sum(bool(lease.workers) for lease in self.pool.leases.values())
         self._thread.start()
@@ -218,7 +222,7 @@ class Supervisor:
             self.enforcer.enforce(now := clock.now())
             self._advance()
             self.starter.attend(now)
-            if now >= self._sweep_at:
+            if sweeps := now >= self._sweep_at:
                 self._sweep_at = now + _SWEEP_SECONDS
                 self.snapshots.review(check=self.pool.snapshots)
                 self.snapshots.publish_limits()
@@ -228,6 +232,17 @@ class Supervisor:
             self.state.catch_up()
         if now >= self._look_at_connections:
             self._find_hang_ups(now)
+        if sweeps:
+            self._read_rates()
+
+    def _read_rates(self) -> None:
+        with self.lock:
+            now, samples = time.monotonic(), {}
+            for name, one in self.processes.items():
+                worker, steps = self.pool.workers[name], one.counts()["steps"]
+                samples[name] = Sample(worker.lease, worker.owner, steps, one.status.step_seconds)
+            exited = {owner: self.totals[owner]["steps"] for owner in self.sharing.tokens.by_id}
+        self.rates.read(now, samples, exited)
 
     def _find_hang_ups(self, now: float) -> None:
         """Short calls notice for themselves. The kernel's table may be long, so it is read with no lock."""

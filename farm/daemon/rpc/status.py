@@ -18,6 +18,9 @@ from farm.worker.process import status_block
 from farm_client.protocol import VERSION
 from farm_client.protocol.messages import count_snapshots
 
+# A call is stuck once it has run this long, and as long as so many of its worker's usual steps.
+_STUCK_SECONDS, _STUCK_STEPS = 10.0, 5
+
 # Each count's name here, and in the supervisor's totals.
 _TOTALS = {
     "steps": "steps",
@@ -30,15 +33,12 @@ _TOTALS = {
 }
 
 
-def totals(supervisor: Supervisor) -> dict[str, Counter[str]]:
-    """Since this daemon started: for each token in force, the sum of all that it reaches."""
-    with supervisor.lock:
-        sums = {owner: Counter(supervisor.totals[owner]) for owner in supervisor.sharing.tokens.by_id}
-        for name, process in supervisor.processes.items():
-            counts = process.counts()
-            for owner in {"", supervisor.pool.workers[name].owner or ""} & sums.keys():
-                sums[owner]["steps"] += counts["steps"]
-                sums[owner]["resets"] += counts["resets"]
+def _totals(supervisor: Supervisor, view: View) -> Counter[str]:
+    """Since this daemon started."""
+    sums = Counter(supervisor.totals[view.owner])
+    for name, process in supervisor.processes.items():
+        if view.reaches(supervisor.pool.workers[name].owner):
+            sums.update(process.counts())
     return sums
 
 
@@ -47,7 +47,9 @@ def report(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]
     with view.changing() as pool:
         alive = (pool.workers[name] for name in supervisor.processes)
         workers = [_worker(supervisor, worker) for worker in alive if view.reaches(worker.owner)]
-        held, counts = pool.leases.held(), totals(supervisor).get(view.owner, Counter())
+        keepers = {name: process.status.keeper for name, process in supervisor.processes.items()}
+        in_rows = sum(worker["steps_per_second"] for worker in workers)
+        held, counts = pool.leases.held(), _totals(supervisor, view)
         snapshots = sorted(view.snapshots(), key=lambda one: one.taken)
         tokens: list[dict[str, Any]] = [
             {
@@ -78,14 +80,20 @@ def report(supervisor: Supervisor, view: View, started: float) -> dict[str, Any]
             "envs": list(supervisor.settings.worker.envs),
             "runtimes": dict(supervisor.runtimes),
             **{field: counts[name] for field, name in _TOTALS.items()},
+            "steps_per_second": in_rows + supervisor.rates.of_ended_leases(view.owner),
             "tokens": tokens,
             "workers": sorted(workers, key=lambda worker: worker["slot"]),
         }
         crashes = list(supervisor.crashes)
     status["crashes"] = msgspec.to_builtins([one for one in crashes if view.has_worker(one.worker)][-10:])
-    for worker in workers:  # outside the lock: it reads a file for each
+    families = supervisor.families.of([keeper for keeper in keepers.values() if keeper])
+    for worker in workers:  # outside the lock: it reads files for each
         with contextlib.suppress(psutil.Error):
-            worker["memory"] = worker["pid"] and psutil.Process(worker["pid"]).memory_info().rss
+            if worker["pid"]:
+                process = psutil.Process(worker["pid"])
+                worker["memory"] = process.memory_info().rss
+                worker["total_memory"] = max(worker["memory"], families.get(keepers[worker["name"]], 0))
+                worker["stuck"] |= process.status() == psutil.STATUS_STOPPED
     return status
 
 
@@ -112,13 +120,17 @@ def _worker(supervisor: Supervisor, worker: Worker) -> dict[str, Any]:
         State.HELD,
     )
     deadline = status.deadline
-    began = deadline - status.allowed_seconds
+    busy = max(0.0, time.monotonic() - (deadline - status.allowed_seconds)) if deadline else 0.0
+    pace = supervisor.rates.of(worker.name, worker.lease)
+    step_time = pace.step_time or (status.steps and status.step_seconds / status.steps) or None
+    is_overdue = busy > max(_STUCK_SECONDS, _STUCK_STEPS * status.envs * (step_time or 0))
     return {
         "name": worker.name,
         "slot": worker.slot,
         "pid": status.pid or None,
         "state": "starting" if starting else worker.state.value,
-        "busy": max(0.0, time.monotonic() - began) if deadline else 0.0,
+        "busy": busy,
+        "stuck": is_overdue or _is_frozen(status),
         "env": worker.env,
         "runtime": process.assignment.config.runtime_of(worker.env or ""),
         "envs": status.envs if lease else 0,
@@ -129,6 +141,16 @@ def _worker(supervisor: Supervisor, worker: Worker) -> dict[str, Any]:
         "steps": status.steps,
         "resets": status.resets,
         "step_seconds": status.step_seconds,
+        "steps_per_second": pace.steps_per_second,
+        "step_time": step_time,
         "memory": None,
+        "total_memory": None,
         "age": time.time() - process.assignment.started,
     }
+
+
+def _is_frozen(status: status_block.Status) -> bool:
+    """Between two calls, where it has no deadline: its holder's request lies unread."""
+    if not status.attached or status.deadline:
+        return False
+    return time.monotonic() - max(status.quiet_since, status.awake) > 2 * status_block.AWAKE_SECONDS

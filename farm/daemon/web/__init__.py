@@ -1,1 +1,1 @@
-"""`--http`: health, metrics and a read-only page. docs/operating/monitoring.md describes each path."""
+"""`--http`: health, metrics and a read-only page. docs/reference/monitoring.md describes each path."""

@@ -20,7 +20,8 @@ function showCrashes(farm) {
       ".name": crash.worker,
       ".env": crash.env || null,
       ".cause": crash.cause,
-      ".when": `${duration(farmTime(farm) - crash.time)} ago`,
+      ".when": `${duration(farmTime(farm) - crash.time)} ago${crash.time < farm.started ? ", before the restart" : ""}`,
+      ".more code": `farm logs ${crash.worker}`,
     });
     item.ontoggle = () => item.open && showOutput($("pre", item), crash);
   });

@@ -8,7 +8,7 @@ function look(worker) {
 }
 
 class Card {
-  constructor({ lease, env }) {
+  constructor({ lease, env, holder }) {
     this.lease = lease;
     this.envs = 1;
     this.figure = $("#frames").appendChild(copyOf("#frame"));
@@ -16,7 +16,7 @@ class Card {
     this.index = $(".index", this.figure);
     this.follow = $(".follow", this.figure);
 
-    fill(this.figure, { ".env": env });
+    fill(this.figure, { ".env": env, ".holder": holder });
     const names = { ".screen": "Redraw", ".close": "Close", ".index": "Env of", ".follow": "Follow" };
     for (const [selector, name] of Object.entries(names)) {
       $(selector, this.figure).setAttribute("aria-label", `${name} ${env}, lease ${lease}`);
@@ -30,7 +30,6 @@ class Card {
     this.figure.onkeydown = (event) => {
       if (event.key === "Escape") this.close();
     };
-    this.update();
     this.explain("Drawing…");
   }
 
@@ -59,11 +58,14 @@ class Card {
     this.index.max = this.envs - 1;
     $(".which", this.figure).hidden = this.envs < 2;
     fill(this.figure, { ".name": workers.map((worker) => worker.name).join(" ") || "no worker" });
+    const age = (performance.now() - this.drawnAt) / 1000;
+    fill(this.figure, { ".when": this.image.hidden ? "" : `drawn ${duration(age)} ago` });
   }
 
   explain(reason, { keepPicture = false } = {}) {
     fill(this.figure, { ".why": reason });
     if (!keepPicture) this.image.hidden = true;
+    this.update();
   }
 
   drawAnother() {
@@ -78,13 +80,15 @@ class Card {
     await this.request; // a worker draws one frame at a time
     while (this.turn === turn) {
       const start = performance.now();
-      const { picture, reason, busy, retry } = await (this.request = this.fetch(this.index.valueAsNumber));
+      const { picture, age, reason, busy, retry } = await (this.request = this.fetch(this.index.valueAsNumber));
       if (this.turn !== turn) return;
       if (picture) {
         URL.revokeObjectURL(this.image.src);
+        this.drawnAt = performance.now() - 1000 * age;
         Object.assign(this.image, { src: URL.createObjectURL(picture), hidden: false });
       }
-      this.explain(reason ?? "", { keepPicture: Boolean(picture) || busy });
+      // A picture with its age says enough, and a note would cover it during each of a run of long calls.
+      this.explain(busy && !this.image.hidden ? "" : reason ?? "", { keepPicture: Boolean(picture) || busy });
       // The dearer a frame is, the rarer.
       const seconds = retry ? 1 : Math.min(10, Math.max(1, (20 * (performance.now() - start)) / 1000));
       do await sleep(seconds);
@@ -99,7 +103,7 @@ class Card {
       for (const { name, state } of this.workers) {
         if (state !== "held") continue;
         const response = await get(`frames/${name}/${index}`), busy = response.status === 503;
-        if (response.ok) return { picture: await response.blob() };
+        if (response.ok) return { picture: await response.blob(), age: Number(response.headers.get("Age")) };
         // After a 404 the worker has died, and the next status will show that.
         if (response.status !== 404) answer = { reason: await response.text(), busy, retry: busy };
       }

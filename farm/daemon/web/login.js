@@ -35,22 +35,40 @@ function get(path) {
 
 function askForToken(refused) {
   if (refused && refused === sessionStorage.token) {
-    sessionStorage.removeItem("token");
-    fill(document, { "#hint": "The farm refused that token. Try another." });
+    const wasValid = refused === sessionStorage.accepted;
+    sessionStorage.clear();
+    sessionStorage.hint = wasValid
+      ? "The token that you signed in with has been removed or replaced. Ask the farm's operator for a new one."
+      : "The farm refused that token. Try another.";
   }
-  $("main").hidden = true;
+  if (latest) return startAnew();
+  if (sessionStorage.hint) fill(document, { "#hint": sessionStorage.hint });
+  sessionStorage.removeItem("hint");
   if ($("#login").hidden) {
     $("#login").hidden = false;
     $("#token").focus();
   }
 }
 
-function leaveLogin() {
+// Nothing that one token has seen stays for the next: no frame, no output and no search.
+function startAnew() {
+  document.body.hidden = true;
+  location.reload();
+}
+
+function leaveLogin(name) {
+  fill(document, { "#viewer": name });
+  $("#sign-out").hidden = !sessionStorage.token;
   const asked = !$("#login").hidden;
   $("#login").hidden = true;
   $("main").hidden = false;
   if (asked) $("main").focus({ preventScroll: true });
 }
+
+$("#sign-out").onclick = () => {
+  sessionStorage.clear();
+  startAnew();
+};
 
 $("#login").onsubmit = (event) => {
   event.preventDefault();

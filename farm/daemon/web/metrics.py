@@ -17,6 +17,7 @@ _GAUGES = {
     "farm_capacity": ("capacity", "The most worker processes."),
     "farm_leases": ("leases", "Leases that count against the capacity."),
     "farm_waiting_acquires": ("waiting", "Acquires that wait for room."),
+    "farm_steps_per_second": ("steps_per_second", "The rate that the page and `farm status` show."),
     "farm_draining": ("draining", "1 if the farm refuses new leases."),
     "farm_snapshots": ("snapshots", "Snapshots that clients have taken."),
     "farm_max_snapshots": ("max_snapshots", "The most of those."),
@@ -38,7 +39,11 @@ _BY_TOKEN = {
 _BY_SLOT = {
     "farm_worker_steps": (CounterMetricFamily, "steps", "Env steps of the worker in this slot."),
     "farm_worker_step_seconds": (CounterMetricFamily, "step_seconds", "Time that it has spent stepping."),
+    "farm_worker_steps_per_second": (GaugeMetricFamily, "steps_per_second", "Its recent rate."),
+    "farm_worker_step_time_seconds": (GaugeMetricFamily, "step_time", "The recent mean time of one step."),
     "farm_worker_memory_bytes": (GaugeMetricFamily, "memory", "Its resident memory."),
+    "farm_worker_total_memory_bytes": (GaugeMetricFamily, "total_memory", "With the processes it started."),
+    "farm_worker_stuck": (GaugeMetricFamily, "stuck", "1 if it is frozen, or its call is overdue."),
     "farm_worker_busy_seconds": (GaugeMetricFamily, "busy", "How long its current call has run."),
 }
 
@@ -76,7 +81,7 @@ class _Farm(Collector):
         for name, (kind, field, text) in _BY_SLOT.items():
             family = kind(name, text, labels=["slot"])
             for worker in status["workers"]:
-                family.add_metric([str(worker["slot"])], worker[field] or 0)
+                family.add_metric([str(worker["slot"])], float(worker[field] or 0))
             yield family
 
 

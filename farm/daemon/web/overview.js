@@ -3,8 +3,18 @@
 const MOST_PLOTS = 1200; // above that, each stands for several workers
 
 const farmTime = (farm) => farm.started + farm.uptime;
-const farmRate = (farm) => farm.history.at(-1)?.[1] ?? 0;
 const isShared = (farm) => farm.tokens.some((token) => token.name);
+const viewerOf = (farm) => farm.tokens[0].name; // the farm's own token is listed first, and a named one alone
+const useOfQuota = (token) => token.workers + token.snapshots;
+const isAtQuota = (token) => token.max_workers !== null && useOfQuota(token) >= token.max_workers;
+
+// A named token does not see what others hold, so its own count does not tell whether there is room.
+function describeRoom(farm) {
+  if (farm.room) return `Room for ${whole(farm.room)} more`;
+  if (farm.draining) return "No room: the farm is draining";
+  if (isAtQuota(farm.tokens[0])) return "No room: this token is at its quota";
+  return farm.leases >= farm.capacity ? "No room: the farm is full" : "No room: others hold or await the rest";
+}
 
 function showOverview(farm) {
   const forking = [
@@ -14,15 +24,17 @@ function showOverview(farm) {
   ];
   fill(document, {
     "#address": farm.address,
-    "#rate": perSecond(farmRate(farm)),
+    "#rate": perSecond(farm.steps_per_second),
     "#held": whole(farm.leases),
-    "#of": `of ${counted(farm.capacity, "worker")} held`,
+    "#of": `of ${counted(farm.capacity, "worker")} held${viewerOf(farm) && " by this token"}`,
+    "#room": describeRoom(farm),
     "#waiting": whole(farm.waiting),
     "#envs": brief(sum(farm.workers, "envs")),
     "#steps": brief(farm.steps),
     "#crashed": brief(farm.deaths + farm.timeouts),
     "#forking": forking.filter(Boolean).join(" · "),
   });
+  $("#room").classList.toggle("none", !farm.room);
   showChart(farm.history, farm.crashes.map((crash) => farmTime(farm) - crash.time));
   showPlots(farm);
   $("#sharing").hidden = !isShared(farm);
@@ -50,21 +62,24 @@ function showPlots(farm) {
   while (plots.children.length > count) plots.lastChild.remove();
   while (plots.children.length < count) plots.append(document.createElement("i"));
   [...plots.children].forEach((plot, index) => {
-    const worker = farm.workers[Math.floor((index * slots) / count)];
-    const title = worker ? `${worker.name} ${stateOf(worker)} ${worker.env ?? ""}` : "free";
+    const place = Math.floor((index * slots) / count), worker = farm.workers[place];
+    const state = worker ? stateOf(worker) : place < farm.leases + farm.room ? "free" : "unavailable";
+    const title = worker ? `${worker.name} ${state} ${worker.env ?? ""}` : state;
     if (plot.title === title) return;
     plot.title = title;
-    plot.dataset.state = worker ? stateOf(worker) : "free";
+    plot.dataset.state = state;
   });
 }
 
 function showUse(item, token, capacity) {
-  const quota = token.max_workers, held = counted(token.workers, "worker");
+  const quota = token.max_workers, used = quota === null ? token.workers : useOfQuota(token);
+  const workers = counted(token.workers, "worker");
+  const parts = [quota !== null && workers, counted(token.snapshots, "snapshot"), `${whole(token.waiting)} waiting`];
   fill(item, {
     ".name": token.name || "The farm's own",
-    ".held": quota === null ? held : `${whole(token.workers)} of ${counted(quota, "worker")}`,
-    ".rest": `${counted(token.snapshots, "snapshot")} · ${whole(token.waiting)} waiting`,
+    ".held": quota === null ? workers : `${whole(used)} of ${whole(quota)} used`,
+    ".rest": parts.filter(Boolean).join(" · "),
   });
-  $(".bar", item).classList.toggle("full", quota !== null && token.workers >= quota);
-  $(".bar i", item).style.width = `${(100 * token.workers) / ((quota ?? capacity) || 1)}%`;
+  $(".bar", item).classList.toggle("full", isAtQuota(token));
+  $(".bar i", item).style.width = `${(100 * used) / ((quota ?? capacity) || 1)}%`;
 }

@@ -2,7 +2,7 @@
 
 const PATIENCE_SECONDS = 2; // for one answer
 
-let latest, previous; // the last two statuses
+let latest; // status
 let answeredAt; // when the latest came
 let refreshSoon = () => {};
 
@@ -25,13 +25,14 @@ function setTitle(headline) {
 }
 
 function show(farm) {
-  [previous, latest, answeredAt] = [latest, farm, new Date()];
-  leaveLogin();
-  const rate = farmRate(farm), headline = `${rate < 1000 ? perSecond(rate) : brief(rate)} steps/s`;
+  if (latest && viewerOf(latest) !== viewerOf(farm)) return startAnew();
+  [latest, answeredAt] = [farm, new Date()];
+  leaveLogin(viewerOf(farm));
+  const rate = farm.steps_per_second, headline = `${rate < 1000 ? perSecond(rate) : brief(rate)} steps/s`;
   if (farm.draining) setHealth("draining", "draining", headline);
   else setHealth("up", `up ${duration(farm.uptime)}`, headline);
   showOverview(farm);
-  showWorkers(farm, previous);
+  showWorkers(farm);
   showCrashes(farm);
   cards.forEach((card) => card.update());
 }
@@ -47,7 +48,10 @@ async function refresh() {
       askForToken(token);
       setHealth("locked", "locked", "Locked");
     } else {
-      show(await response.json());
+      const farm = await response.json();
+      if (token !== sessionStorage.token) return; // another has been given meanwhile
+      if (token) sessionStorage.accepted = token;
+      show(farm);
     }
   } catch (error) {
     console.error(error);
@@ -59,9 +63,9 @@ async function refresh() {
 
 async function watch() {
   await refresh();
-  for (;;) {
+  while (!document.body.hidden) {
     await Promise.race([sleep(1), new Promise((wake) => (refreshSoon = wake))]);
-    if (!document.hidden) await refresh();
+    if (!document.hidden && !document.body.hidden) await refresh();
   }
 }
 

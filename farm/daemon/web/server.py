@@ -59,9 +59,6 @@ class Server(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.site.pictures.close()
 
-    def service_actions(self) -> None:
-        self.site.sample()
-
     def get_request(self) -> tuple[socket.socket, Any]:
         try:
             return super().get_request()
@@ -140,6 +137,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Security-Policy", self.server.site.policy)
         self.send_header("X-Content-Type-Options", "nosniff")
         self.send_header("Cache-Control", "no-store")
+        if response.age is not None:
+            self.send_header("Age", str(int(response.age)))
         if response.status is HTTPStatus.UNAUTHORIZED:
             self.send_header("WWW-Authenticate", "Bearer")
         self.end_headers()

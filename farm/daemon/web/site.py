@@ -5,10 +5,8 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-import math
 import re
 import time
-from collections import deque
 from dataclasses import dataclass
 from http import HTTPStatus
 from importlib import resources
@@ -17,14 +15,11 @@ from typing import Any
 from prometheus_client.exposition import choose_encoder
 
 from farm.daemon.processes.supervisor import Supervisor
-from farm.daemon.rpc import status
 from farm.daemon.rpc.callers import Farms
 from farm.daemon.rpc.farm import Farm
 from farm.daemon.web import metrics
 from farm.daemon.web.pictures import Pictures, Refusal
-from farm.daemon.web.rates import Meter, Rates
 
-_HISTORY_SECONDS = 600
 _PATHS = "/, /healthz, /readyz, /metrics, /status and /frames/WORKER/N"
 _NO_TOKEN = "Send the farm's token as `Authorization: Bearer TOKEN`."
 _FRAME = re.compile(r"/frames/(\w+)/([^/]*)")
@@ -38,22 +33,11 @@ class Response:
     status: HTTPStatus
     body: bytes
     kind: str = "text/plain; charset=utf-8"
+    age: float | None = None  # of a frame, in seconds
 
 
 def say(code: HTTPStatus, text: str) -> Response:
     return Response(code, f"{text}\n".encode(errors="replace"))
-
-
-class _Pace:
-    """The steps a second of all that one token reaches, now and for the last minutes."""
-
-    def __init__(self, now: float, total: int) -> None:
-        self._meter = Meter(now, total)
-        self.history = deque([(now, 0.0)], maxlen=_HISTORY_SECONDS)  # time and rate
-
-    def read(self, now: float, total: int) -> None:
-        self._meter.read(now, total)
-        self.history.append((now, self._meter.rate))
 
 
 class Site:
@@ -62,24 +46,7 @@ class Site:
         self._farms = farms
         self._supervisor = supervisor
         self._name = name
-        self._rates = Rates()
-        self._paces: dict[str, _Pace] = {}  # by owner
-        self._sampled = -math.inf
         self._page, self.policy = _assemble_page()
-        self.sample()  # or the first second's steps would be in no rate
-
-    def sample(self) -> None:
-        """Keeps the rates and their history, so that the page has both as soon as it opens."""
-        if (now := time.monotonic()) - self._sampled < 0.9:
-            return
-        with self._supervisor.lock:
-            totals = {owner: sums["steps"] for owner, sums in status.totals(self._supervisor).items()}
-            workers = {name: one.counts()["steps"] for name, one in self._supervisor.processes.items()}
-        self._rates.read(now, totals[""], workers)
-        for owner in totals.keys() & self._paces.keys():
-            self._paces[owner].read(now, totals[owner])
-        self._paces = {owner: self._paces.get(owner) or _Pace(now, total) for owner, total in totals.items()}
-        self._sampled = now
 
     def answer(self, path: str, authorization: str, accept: str) -> Response:
         farm = self._farms.for_secret(_bearer(authorization))
@@ -105,25 +72,21 @@ class Site:
             if match := _FRAME.fullmatch(path):
                 if not _ENV_NUMBER.fullmatch(match[2]):
                     return say(HTTPStatus.NOT_FOUND, "There is no such env. A worker's are numbered from 0.")
-                picture = self.pictures.take(farm.view, match[1], int(match[2]))
-                return Response(HTTPStatus.OK, picture, "image/png")
+                picture, age = self.pictures.take(farm.view, match[1], int(match[2]))
+                return Response(HTTPStatus.OK, picture, "image/png", age)
         except Refusal as refusal:
             return say(refusal.status, str(refusal))
         except PermissionError:  # the token was removed a moment ago
             return say(HTTPStatus.UNAUTHORIZED, _NO_TOKEN)
         except ConnectionError:
             return say(HTTPStatus.SERVICE_UNAVAILABLE, "The daemon is stopping.")
-        return say(
-            HTTPStatus.NOT_FOUND,
-            f"There is only {_PATHS}.",
-        )
+        return say(HTTPStatus.NOT_FOUND, f"There is only {_PATHS}.")
 
     def _status(self, farm: Farm) -> dict[str, Any]:
-        fields, pace, now = farm.status(), self._paces.get(farm.view.owner), time.monotonic()
-        workers = [one | {"steps_per_second": self._rates.of(one["name"])} for one in fields["workers"]]
-        readings = pace.history.copy() if pace else [(now, 0.0)]  # the token has just been added
+        fields, readings = farm.status(), self._supervisor.rates.history(farm.view.owner)
+        now = time.monotonic()
         history = [(round(now - then, 1), round(rate, 4)) for then, rate in readings]
-        return {"address": self._name, **fields, "workers": workers, "history": history}
+        return {"address": self._name, **fields, "history": history}
 
 
 def _bearer(authorization: str) -> str:

@@ -6,30 +6,32 @@ const MANY = 32, PAGE = 20, GROUPS = 5;
 const chosen = new Map(); // by field, the group that the table is narrowed to
 let rowLimit = PAGE;
 
-const stateOf = (worker) => (worker.state === "held" && worker.busy > BUSY_SECONDS ? "busy" : worker.state);
+const longCall = (worker) => (worker.busy > BUSY_SECONDS ? worker.busy : 0);
+const stateOf = (worker) => (worker.stuck ? "stuck" : worker.state === "held" && longCall(worker) ? "busy" : worker.state);
+const stuckFirst = (a, b) => b.stuck - a.stuck;
 const envOf = ({ env, runtime }) => (runtime && !env.endsWith(`@${runtime}`) ? `${env}@${runtime}` : env);
 const groupOf = (worker, field) => (field === "state" ? stateOf(worker) : worker[field] ?? "–");
 
-// Long calls first, and then old leases, which somebody may have forgotten.
+// Stuck workers and long calls first, and then old leases, which somebody may have forgotten.
 function byInterest(a, b) {
-  const stuck = (worker) => (stateOf(worker) === "busy" ? worker.busy : 0);
-  return stuck(b) - stuck(a) || Boolean(b.lease) - Boolean(a.lease) || b.age - a.age;
+  return stuckFirst(a, b) || longCall(b) - longCall(a) || Boolean(b.lease) - Boolean(a.lease) || b.age - a.age;
 }
 
 function findWorkers(workers) {
   const words = $("#find").value.toLowerCase().split(/\s+/), order = $("#order").value;
   const matches = (worker) => {
     const text = [worker.name, worker.lease, worker.env, worker.holder, worker.token, stateOf(worker)];
+    if (longCall(worker)) text.push("busy");
     return words.every((word) => text.join(" ").toLowerCase().includes(word))
       && [...chosen].every(([field, name]) => groupOf(worker, field) === name);
   };
   return workers.filter(matches).sort(order === "interest" ? byInterest : (a, b) => b[order] - a[order]);
 }
 
-function showWorkers(farm, before) {
+function showWorkers(farm) {
   // A search stays in sight when the farm shrinks.
   const many = farm.workers.length > MANY || chosen.size > 0 || $("#find").value !== "";
-  const found = many ? findWorkers(farm.workers) : farm.workers;
+  const found = many ? findWorkers(farm.workers) : [...farm.workers].sort(stuckFirst);
   const listed = many ? found.slice(0, rowLimit) : found;
   $("#finder").hidden = $("#listed").hidden = !many;
   $("#no-workers").hidden = many || found.length > 0;
@@ -42,9 +44,7 @@ function showWorkers(farm, before) {
     document.querySelectorAll("[data-field]").forEach((list) => showGroups(list, farm.workers));
   }
 
-  const earlier = new Map(before?.workers.map((worker) => [worker.name, worker]));
-  keepInStep($("#workers"), listed, (worker) => worker.name, "#worker", (row, worker) =>
-    showWorker(row, worker, earlier.get(worker.name) ?? worker));
+  keepInStep($("#workers"), listed, (worker) => worker.name, "#worker", showWorker);
 }
 
 function showGroups(list, workers) {
@@ -78,8 +78,9 @@ function showGroups(list, workers) {
   });
 }
 
-function showWorker(row, worker, old) {
-  const steps = worker.steps - old.steps, state = stateOf(worker), button = $("button", row);
+function showWorker(row, worker) {
+  const state = stateOf(worker), button = $("button", row);
+  const doing = worker.stuck && worker.state !== "held" && worker.state;
   $(".state", row).dataset.state = state;
   fill(row, {
     ".name": worker.name,
@@ -87,10 +88,10 @@ function showWorker(row, worker, old) {
     ".env": worker.envs > 1 ? `${envOf(worker)} ×${worker.envs}` : envOf(worker),
     ".holder": worker.holder,
     ".token": worker.token || null,
-    ".state": state === "busy" ? `busy ${duration(worker.busy)}` : state,
+    ".state": [state, doing, longCall(worker) && duration(worker.busy)].filter(Boolean).join(" "),
     ".rate": perSecond(worker.steps_per_second),
-    ".step": stepTime(steps ? (worker.step_seconds - old.step_seconds) / steps : worker.step_seconds / worker.steps),
-    ".memory": worker.memory && `${whole(worker.memory / 2 ** 20)} MiB`,
+    ".step": stepTime(worker.step_time),
+    ".memory": worker.total_memory && `${whole(worker.total_memory / 2 ** 20)} MiB`,
     ".age": duration(worker.age),
     ".restarts": worker.restarts,
   });
@@ -102,7 +103,7 @@ function showWorker(row, worker, old) {
 
 function listAnew(limit) {
   rowLimit = limit;
-  showWorkers(latest, previous);
+  showWorkers(latest);
 }
 
 $("#find").oninput = $("#order").onchange = () => listAnew(PAGE);

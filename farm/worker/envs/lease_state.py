@@ -6,6 +6,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterator
+from time import monotonic
 from typing import Any
 
 from gymnasium.error import ResetNeeded
@@ -112,6 +113,11 @@ class LeaseState:
 
     def count_played(self, steps: int | None) -> None:
         self.steps_played = steps
+
+    def count_step_time(self, start: float) -> None:
+        """In a request of many steps, whose count rises with each."""
+        if not self.replaying:
+            self.status.step_seconds += monotonic() - start
 
     def note_inexact(self) -> None:
         """The holder has been warned that a checkpoint no longer holds all that its envs keep."""

@@ -56,7 +56,7 @@ class Watch:
     def _give_up_snapshots(self) -> int:
         """Ends the oldest, which can make room unless the worker is too large by itself. Gives its PSS."""
         snapshots = self._snapshots()
-        used = sum(_pss(pid) for pid in self._counters if pid not in snapshots)
+        used = sum(pss(pid) for pid in self._counters if pid not in snapshots)
         if snapshots and used <= self._limit:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(snapshots[0], signal.SIGKILL)  # the daemon clears its folder away
@@ -83,7 +83,7 @@ class Watch:
         if (total := sum(rss for rss, _ in counters.values())) <= self._limit:
             self._at_most = total
         elif self._at_most > self._limit or now > self._pss_expires:
-            self._at_most, self._pss_expires = sum(map(_pss, counters)), now + _PSS_SECONDS
+            self._at_most, self._pss_expires = sum(map(pss, counters)), now + _PSS_SECONDS
         return self._at_most
 
 
@@ -136,7 +136,7 @@ class _Family:
         return {pid: stat for pid, stat in stats.items() if stat and stat[proc.EXIT_SIGNAL] != b"-1"}
 
 
-def _pss(pid: int) -> int:
+def pss(pid: int) -> int:
     """The RSS stands in for a process that hides its mappings."""
     if kilobytes := proc.read(f"{pid}/smaps_rollup").partition(b"\nPss:")[2].split(None, 1):
         return int(kilobytes[0]) << 10

@@ -27,7 +27,11 @@ class Progress:
 
     def next_step(self) -> None:
         """In a rollout, during which the reply to the last one may still be going out."""
-        self.renew()
+        status, now = self._status, monotonic()
+        if now > self._report_at:
+            self.renew()
+        else:  # all that `renew` would do, without the cost of its call
+            status.deadline = now + status.allowed_seconds
         self._flush()
 
     def begin(self, seconds: float, reporting: bool) -> float:

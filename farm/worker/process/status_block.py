@@ -36,6 +36,7 @@ class Status(ctypes.Structure):
     memory_used: int  # what the keeper found when it killed the worker for that
     memory_question: int  # the worker waits until the keeper has looked, and has set this to 0 again
     oom_score: int  # the daemon's oom_score_adj, which the keeper takes too
+    awake: float  # the time, which it writes every AWAKE_SECONDS while its stream is silent
 
 
 Status._fields_ = [
@@ -45,6 +46,7 @@ Status._fields_ = [
 
 STARTING, IDLE, BUILDING, SERVING, CLEARING = range(5)
 OUTDATED_ITSELF, OUTDATED_WITH_TEMPLATE = 1, 2
+AWAKE_SECONDS = 5
 
 FILE, _BYTES = "status", 256
 _MAP_FIXED = 0x10

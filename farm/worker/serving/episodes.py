@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from time import monotonic
 from typing import Annotated, Any
 
 import msgspec
@@ -64,8 +65,9 @@ def advance(group: EnvGroup, counts: dict[int, _Count], actions: Any, filmed: li
     with lease.without_autoreset():
         while envs and not (lease.notes and lease.notes.failures):
             lease.progress.renew()
-            done = len(played.outcomes)
+            done, start = len(played.outcomes), monotonic()
             _, envs = step_each(envs, [chunks[env.index][done] for env in envs], lease)
+            lease.count_step_time(start)
             _draw(group, envs, frames)
             if envs := [env for env in envs if counts[env.index] > done + 1 and not env.has_ended]:
                 steps = [rollouts.outcome_of(env.last) for env in envs if env.last]

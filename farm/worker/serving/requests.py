@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
@@ -129,7 +130,9 @@ def _step_many(group: EnvGroup, actions: list[Any]) -> list[Step]:
     for action in actions:
         group.lease.progress.renew()
         try:
+            start = monotonic()
             one = group.step_one(action)
+            group.lease.count_step_time(start)
             steps.append(loads(dumps(group.travelling_step(one))))  # the env may reuse its buffers
         except Exception as error:
             group.fail(error)

@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from time import monotonic
 from typing import Any
 
 import gymnasium
@@ -148,7 +149,7 @@ class Rollouts:
         stacking_copies = "observations" in self._array_trees
         choices: list[Choice] = []
         outcomes: list[Step] = []
-        going, done = envs, steps.start
+        going, done, status = envs, steps.start, lease.status
         try:
             latest: list[Any] = [env.last for env in envs]
             for done in range(steps.start + 1, steps.stop + 1):
@@ -159,7 +160,9 @@ class Rollouts:
                     observations = copy_of(observations)
                 actions, extras = actor.act(observations)
                 choices.append((observations, actions, extras))
+                start = monotonic()  # after the policy, whose time is not the env's
                 latest, going = step_each(envs, batches.unstack(action_space, copy_of(actions)), lease)
+                status.step_seconds += monotonic() - start
                 outcomes += map(outcome_of, latest) if reuses_buffers else latest
                 if going is not envs or (until_end and any(step[2] or step[3] for step in latest)):
                     break

@@ -33,6 +33,7 @@ from farm_client.protocol.values import Message, encode
 from farm_client.transport.wire import Wire
 
 _NOTHING, _NO_NOTES = encode_reply([]), Notes()
+_ONE_STEP = frozenset({Op.STEP, Op.STEP_BATCH})  # a request of many steps times each by itself
 _TAKEN_OVER = "Another holder has attached to this lease."
 
 
@@ -79,9 +80,10 @@ class Server:
         while self._running:
             wire = self._wire
             try:
-                if wire and (frame := wire.receive(monotonic() + 5)):
+                if wire and (frame := wire.receive(monotonic() + status_block.AWAKE_SECONDS)):
                     self._answer(wire, frame)
                     continue
+                self._status.awake = monotonic()
                 if wire and _has_vanished(wire.socket):
                     raise TimeoutError
             except Copied as copied:
@@ -164,8 +166,10 @@ class Server:
         status.deadline = 0
         group = built.group
         notes = self._notes = group.lease.take_sent_notes() if group and group.lease.sent_notes else _NO_NOTES
-        if is_step := op in STEPS:
+        if is_step := op in _ONE_STEP:
             status.step_seconds += end - start
+        else:
+            is_step = op in STEPS
         if self._helpers and (self._helpers.watching or not is_step):
             self._helpers.look(thoroughly=not is_step)
         if schedule:
