@@ -17,7 +17,7 @@ COMMANDS = {context.command_path: context.command for context in GENERATOR["comm
 
 
 def undocumented(names):
-    words = re.findall(r"`([\w ]+)(?:\{\w+\})?`", (ROOT / "docs/operating/monitoring.md").read_text())
+    words = re.findall(r"`([\w ]+)(?:\{\w+\})?`", (ROOT / "docs/reference/monitoring.md").read_text())
     assert names
     return set(names) - set(words)
 
