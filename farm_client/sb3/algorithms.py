@@ -36,13 +36,14 @@ class _OnFarm(BaseAlgorithm):
         return {name: value for name, value in vars(self).items() if name != "_playback"}
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        goes_on = self._last_obs is not None  # as after `load(force_reset=False)`
         prepared = super()._setup_learn(*args, **kwargs)
-        self._playback_in(self.env, begin=True)
+        self._playback_in(self.env, begin=True, taken=self.num_timesteps // self.n_envs if goes_on else 0)
         return prepared
 
-    def _playback_in(self, env: Any, *, begin: bool = False) -> Playback:
+    def _playback_in(self, env: Any, *, begin: bool = False, taken: int = 0) -> Playback:
         if self._playback is None or self._playback.env is not env:
-            self._playback, begin = Playback(env, type(self).__name__), True
+            self._playback, begin = Playback(env, type(self).__name__, taken), True
         if begin:
             self._playback.begin(self._check_fit)
         return self._playback

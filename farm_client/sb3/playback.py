@@ -41,9 +41,10 @@ class Playback:
         stopped: Whether the farm takes no more.
     """
 
-    def __init__(self, env: Any, name: str) -> None:
+    def __init__(self, env: Any, name: str, taken: int) -> None:
+        """`taken` counts the steps before a checkpoint, so that a resumed run has the same rollouts."""
         self.env, self.stopped = env, False
-        self._name, self._taken, self._has_warned = name, 0, False
+        self._name, self._taken, self._has_warned = name, taken, False
         self._pending: list[tuple[PendingRollout, int]] = []  # with their lengths
         self._ready: deque[Step] = deque()
         self._is_first = True  # of a call of `learn`

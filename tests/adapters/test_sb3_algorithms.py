@@ -287,6 +287,28 @@ def test_dqn_explores_by_its_schedule(sb3, remote):
     np.testing.assert_allclose(others, [0.75 * 0.75, 0.75 * 0.25, 0, 0], atol=0.06)
 
 
+def test_a_normalised_run_that_is_resumed_ends_with_the_weights_of_an_unbroken_one(
+    sb3, remote, box, tmp_path
+):
+    torch, normalized = importlib.import_module("torch"), sb3.common.vec_env.VecNormalize
+    envs = normalized(remote())
+    unbroken = build(farm_client.sb3, "PPO", envs).learn(24 * COUNT)
+    with envs.snapshot() as snapshot:
+        unbroken.progress = torch.get_rng_state(), np.random.get_state(), envs.returns
+        unbroken.save(tmp_path / "model")
+        envs.save(tmp_path / "statistics")
+        unbroken.learn(24 * COUNT, reset_num_timesteps=False)
+        resumed = farm_client.resume(snapshot, box.address)
+    with resumed:
+        envs = normalized.load(tmp_path / "statistics", resumed)
+        model = farm_client.sb3.PPO.load(tmp_path / "model", envs, "cpu", force_reset=False)
+        torch_state, numpy_state, envs.returns = model.progress
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        model.learn(24 * COUNT, reset_num_timesteps=False)
+    assert_same(model.policy.parameters_to_vector(), unbroken.policy.parameters_to_vector())
+
+
 def test_a_run_that_a_callback_stops_goes_on_later_and_loads_without_envfarm(sb3, remote, tmp_path):
     def interfere(callback):
         if callback.n_calls == 8:
