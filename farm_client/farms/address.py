@@ -248,11 +248,22 @@ def choose_token(address: Address, sock: socket.socket) -> str:
 
 def remember_token(address: Address) -> None:
     if token := given_token(address):  # not the stored one, which must pass its check each time
-        _accepted[address.host, address.port, address.tls, address.pin] = token
+        _accepted[_identity(address)] = token
 
 
 def recall_token(address: Address) -> str | None:
-    return _accepted.get((address.host, address.port, address.tls, address.pin))
+    """For an address that was stored without its token: one that has worked, or the environment's."""
+    if (token := _accepted.get(_identity(address))) or given_token(address):
+        return token
+    with contextlib.suppress(ValueError):
+        for listed in (parse(entry) for entry in entries(None) if not entry.startswith("@")):
+            if _identity(listed) == _identity(address):
+                return listed.token
+    return None
+
+
+def _identity(address: Address) -> tuple[str, int, bool, str | None]:
+    return address.host, address.port, address.tls, address.pin
 
 
 def given_token(address: Address) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import socket
 import stat
 import traceback
@@ -103,6 +104,23 @@ def test_files_with_secrets_are_private_and_the_made_token_is_not_printed(serve)
             assert {stat.S_IMODE(path.stat().st_mode) for path in holders} == {0o600}
             assert all(box.state in path.parents for path in holders)
     assert stat.S_IMODE(box.state.stat().st_mode) == 0o700 and len(token) >= 32
+
+
+def test_a_snapshot_is_resumed_with_the_token_that_farm_address_has_for_its_farm_alone(address, monkeypatch):
+    farm = parse(address)
+    with farm_client.make("CartPole-v1", address) as env:
+        env.reset(seed=0)
+        saved = pickle.dumps(env.snapshot())
+        monkeypatch.setattr("farm_client.farms.address._accepted", {})  # as in a new process
+        monkeypatch.delenv("FARM_TOKEN", raising=False)
+        other = f"farm://{farm.token}@127.0.0.2:{farm.port}"
+        for listed in (other, "no:address"):
+            monkeypatch.setenv("FARM_ADDRESS", listed)
+            with pytest.raises(AuthError):
+                farm_client.resume(pickle.loads(saved))
+        monkeypatch.setenv("FARM_ADDRESS", f"farm://wrong@127.0.0.2:{farm.port},{address}")
+        with farm_client.resume(pickle.loads(saved)) as twin:
+            assert twin.step(0)[0].tolist() == env.step(0)[0].tolist()
 
 
 class Elsewhere:
