@@ -80,6 +80,8 @@ def test_what_cannot_work_there_is_refused_with_the_way_that_does(box):
         farm_client.make("CartPole-v0@odl", box.address)
     with pytest.raises(farm_client.UnknownEnv, match="Did you mean CartPole-v"):
         farm_client.make("CartPol-v0@old", box.address)
+    with pytest.raises(farm_client.UnknownEnv, match=r"end the id with .*@old"):
+        farm_client.make("Elsewhere-v0", box.address)
     with farm_client.make(ARM, box.address) as env:
         env.reset()
         with pytest.raises(farm_client.NotAllowed, match=way):

@@ -32,8 +32,10 @@ def find_spec(config: Config, name: str) -> EnvSpec:
     _import_simulator_of(env_id)
     spec = _registered(env_id)
     if spec is None:
+        ends = " or ".join(f"@{runtime}" for runtime in config.runtimes)
+        hint = ends and f" If it is in a runtime, end the id with {ends}."
         raise UnknownEnv(
-            f"{env_id!r} is not registered on this farm.{close_matches(env_id, gymnasium.registry)} "
+            f"{env_id!r} is not registered on this farm.{close_matches(env_id, gymnasium.registry)}{hint} "
             "If a module of yours registers it, start the farm with --import MODULE, "
             "or send it with py_modules and write the id as 'MODULE:ID'."
         )
