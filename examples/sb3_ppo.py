@@ -1,6 +1,6 @@
 """Trains Stable-Baselines3's PPO on a farm. Only the import and the address are ours.
 
-pip install '.[sb3,torch]'     # in a clone
+pip install '.[sb3,torch]'     # in a clone. A farm on another machine needs only '.[onnx]'
 python examples/sb3_ppo.py [ADDRESS]
 """
 
