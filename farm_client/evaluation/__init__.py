@@ -126,6 +126,11 @@ def _policies(given: Any, names: list[str], deterministic: bool, chunk: int | No
     distinct = {id(one): one for one in each.values()}
     if chunk and any(isinstance(one, Policy) for one in distinct.values()):
         raise ValueError("chunk is for a policy at the trainer. A Policy on the farm needs no round trips.")
+    if deterministic and not all(isinstance(one, Policy) for one in distinct.values()):
+        raise ValueError(
+            "deterministic is for a Policy on the farm, whose distribution envfarm samples. A policy at the "
+            "trainer returns the actions itself, so have it return its mode, and leave deterministic out."
+        )
     ready = {
         key: one.pack(deterministic) if isinstance(one, Policy) else Chooser(one, chunk)
         for key, one in distinct.items()

@@ -89,11 +89,17 @@ class Progress:
         """Those that are left to play. `identity` is what a log must agree with."""
         with contextlib.ExitStack() as stack:
             if (path := self.settings.log) is not None:
-                self._log = log = Log(path, identity(), [*self._episodes])
+                self._log = log = Log(path, settings := identity(), [*self._episodes])
                 stack.callback(log.close)
                 for episode in {one.id: one for one in log.episodes if one.end != "failed"}.values():
                     self._count(episode)
                     self._versions.setdefault(episode.task, {}).update(episode.versions)
+                if self._done and None in settings["policy"]:
+                    logger.warning(
+                        "%d of the %d episodes are taken from the log %s, which cannot tell whether this "
+                        "policy played them. If the policy has changed, name another log.",
+                        len(self._done), len(self._episodes), os.fspath(path),
+                    )  # fmt: skip
             if folder := self.settings.video_dir:
                 folder.mkdir(parents=True, exist_ok=True)
             self._draw = stack.enter_context(progress.bar("Evaluating", len(self._episodes), show=True))

@@ -31,3 +31,8 @@ def test_a_deterministic_policy_takes_the_mode(address, space, distribution, out
     with farm_client.make_vec(Guess, 2, address, envs_per_worker=2) as envs:
         assert evaluate(envs, policy, range(12), deterministic=True).returns.tolist() == [1] * 12
         assert evaluate(envs, policy, range(12)).returns.mean() < 1
+
+
+def test_deterministic_is_refused_for_a_policy_at_the_trainer(address):
+    with pytest.raises(ValueError, match="have it return its mode"):
+        evaluate("CartPole-v1", lambda seen: [0] * len(seen), range(2), address, deterministic=True)

@@ -49,6 +49,13 @@ def test_a_stored_log_is_taken_up_and_its_failed_episode_is_played_again(play, t
     assert outcomes(play(log=path, policy=lambda seen: 1 / 0)) == outcomes(result)
 
 
+def test_episodes_from_a_log_that_cannot_tell_their_policy_are_announced(play, tmp_path, caplog):
+    play(log=tmp_path / "log")
+    assert "taken from the log" not in caplog.text
+    play(log=tmp_path / "log")
+    assert "2 of the 2 episodes are taken from the log" in caplog.text
+
+
 def test_a_log_that_is_cut_anywhere_keeps_its_whole_lines():
     for size in range(len(STORED) + 1):
         settings, episodes, kept = log.read(STORED[:size].splitlines(keepends=True))
