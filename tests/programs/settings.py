@@ -29,9 +29,14 @@ FLAGS = {"plain": RUNTIME, "recycling": ("--recycle-resets", 2), "tls": ("--tls"
 
 
 def flags_for(program):
-    """Importing onnx takes a busy box seconds, and one rollout may go through half a dozen workers."""
+    """Importing onnx takes a busy box seconds, which is too long for a short timeout or many workers."""
     farm, has_model = program.setting.farm, any(line.arguments.get("onnx") for line in program.lines)
-    return FLAGS[farm] + ("--preload", "onnx") * (has_model and farm == "recycling")
+    return FLAGS[farm] + ("--preload", "onnx") * (has_model and (farm == "recycling" or freezes(program)))
+
+
+def freezes(program):
+    """Then its call_timeout is short, or it would mostly wait."""
+    return any(line.name == "freeze" for line in program.lines)
 
 
 @dataclass(frozen=True)

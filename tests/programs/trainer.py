@@ -12,6 +12,7 @@ import numpy as np
 
 from programs import clients
 from programs.pair import Pair
+from programs.settings import freezes
 from programs.striking import Faults
 
 log = logging.getLogger("programs")
@@ -70,8 +71,7 @@ class Trainer:
         return not most or self.sites[0].room(most) >= envs * self.setting.workers
 
     def options(self):
-        frozen = any(line.name == "freeze" for line in self.program.lines)
-        options = {"on_crash": self.setting.on_crash, "call_timeout": 3 if frozen else 60}
+        options = {"on_crash": self.setting.on_crash, "call_timeout": 3 if freezes(self.program) else 60}
         if self.setting.journal:
             options["journal_bytes"] = self.setting.journal * self.setting.workers
         if self.setting.env == "logged":
