@@ -209,7 +209,7 @@ def test_two_trainers_cannot_deadlock_on_half_a_farm_each(serve):
         for _ in range(10):
             with farm_client.make_vec("CartPole-v1", 2, box.address, envs_per_worker=1) as envs:
                 envs.reset()
-                assert len(box.held()) == 2
+                wait_until(lambda: len(box.held()) == 2)  # the other gives its two back one by one
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(train, range(2)))
