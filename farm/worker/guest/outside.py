@@ -18,7 +18,7 @@ from typing import Any, Callable
 from . import places
 
 _MOST_PLACES = 1000
-_LOCAL = ("localhost", "127.", "::1", "0.0.0.0", "/", "\0")
+_LOCAL = (*places.LOCAL_HOSTS, "/", "\0")
 
 
 class Refused(Exception):
@@ -84,7 +84,7 @@ class Watch:
         elif event == "sqlite3.connect" and args[0] not in ("", ":memory:"):
             self._open(args[0], os.O_RDWR)
         elif event == "socket.connect":
-            self._connect(":".join(map(str, args[1][:2])) if isinstance(args[1], tuple) else str(args[1]))
+            self._connect(places.name_of_server(args[1]))
         elif event == "subprocess.Popen":
             self._start(args[1] if isinstance(args[1], (list, tuple)) else [args[1]], args[2])
         elif event == "os.system":
@@ -120,7 +120,7 @@ class Watch:
 
     def _connect(self, name: str) -> None:
         if not places.is_housekeeping():
-            if not (name.startswith(_LOCAL) and _has_children()):  # or it may be its own helper
+            if not (name.startswith(_LOCAL) and places.has_children()):  # or it may be its own helper
                 self._call(name, f"connects to {name}")
             _add(self._servers, name)
 
@@ -146,14 +146,6 @@ class Watch:
         if self._env is not None and getattr(self._env, "farm_replayable", None) is not True:
             self._refusal = self._refusal or act
             raise Refused(act)
-
-
-def _has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    return True
 
 
 def _add(found: set[str], place: str) -> None:

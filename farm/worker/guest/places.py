@@ -23,6 +23,7 @@ _WATCHERS = {__name__, f"{__package__}.outside"} | {
 }
 _PROBES = {"stat": True, "lstat": True, "getsize": True, "getmtime": True, "exists": False, "lexists": False}
 _PROBES.update(isfile=False, is_file=False)
+LOCAL_HOSTS = ("localhost", "127.", "::1", "0.0.0.0")  # how their names begin
 _RANDOM = re.compile(r"[0-9a-f]{12}")
 
 
@@ -82,6 +83,22 @@ def working_folder() -> str:
 
 def is_system(path: str) -> bool:
     return path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
+
+
+def name_of_server(address: object) -> str:
+    """From the argument of a socket's `connect`."""
+    if isinstance(address, tuple):
+        return ":".join(map(str, address[:2]))
+    return os.fsdecode(address) if isinstance(address, bytes) else str(address)
+
+
+def has_children() -> bool:
+    """It reaps none of them."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _is_installed(frame: FrameType) -> bool:

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from farm.worker.guest import places
 from farm.worker.process import proc
 from farm.worker.process.forkable import DELETED, Unforkable, put
 
@@ -41,7 +42,7 @@ class Handles:
         """`fds` are those that lead into the folder. Raises `Unforkable`."""
         self._files = [_describe(fd, folder) for fd in fds]
         self._mappings = [*_shared_mappings(folder)] if os.listdir(folder) else []
-        cwd = os.readlink("/proc/self/cwd")
+        cwd = places.working_folder()
         self._cwd = cwd if f"{cwd}/".startswith(f"{folder}/") and os.path.isdir(cwd) else None
         editable = [one for one in self._files if one.flags & os.O_RDWR and not one.is_nameless]
         self._databases = dict(_databases({one.fd for one in editable})) if editable else {}

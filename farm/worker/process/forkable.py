@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+from farm.worker.guest import places
 from farm.worker.process import command_line, proc, status_block
 from farm.worker.process.state_paths import StatePaths
 
@@ -86,7 +87,8 @@ def inspect(
     """Unless `trusted`, raises `Unforkable` for outside state beyond `own_descriptors` and status blocks."""
     ours = os.path.realpath(state.workers) + os.sep
     if not trusted:
-        _check_children()
+        if places.has_children():
+            raise Unforkable("a child process")
         _check_detached()
         _quiet_tqdm()
         _check_mappings(ours, is_copied)
@@ -169,12 +171,6 @@ def _quiet_tqdm() -> None:
         kinds += kind.__subclasses__()
         if shared in (locks := getattr(vars(kind).get("_lock"), "locks", [])):
             locks.remove(shared)
-
-
-def _check_children() -> None:
-    with contextlib.suppress(ChildProcessError):
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        raise Unforkable("a child process")
 
 
 def detached() -> list[int]:

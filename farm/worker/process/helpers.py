@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from farm.worker.guest import places
 from farm.worker.process import command_line, forkable, proc
 
 _BROKEN_LINKS = (ConnectionError, EOFError)
@@ -119,11 +120,7 @@ class Helpers:
         return [one for one in self._known.values() if one.reaped and not one.noticed]
 
     def _new_ones(self) -> list[_Helper]:
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            children = proc.children(os.getpid())
-        except ChildProcessError:  # most envs have none
-            children = []
+        children = proc.children(os.getpid()) if places.has_children() else []  # most envs have none
         tops = children + (forkable.detached() if self._expecting else [])
         family = (pid for top in tops for pid in (top, *proc.descendants(top)))
         return [_describe(pid, pid in children) for pid in family if pid not in self._known]

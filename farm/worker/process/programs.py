@@ -19,7 +19,6 @@ from farm.worker.process import proc
 from farm.worker.process.judge import REPEATS, REPLAYABLE, Judge, Role
 
 _PATH = re.compile(r"""(?<![\w./])/[^\s'"`;|&<>():,]+""")
-_LOCAL = ("localhost", "127.", "::1", "0.0.0.0")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _MOST_NAMED = 1000
 
@@ -63,7 +62,7 @@ class Programs:
         judge = self._judge
         if places.is_housekeeping():
             return
-        name = _name_of_server(address)
+        name = places.name_of_server(address)
         if judge.built:
             act = f"connects to {name}"
             if judge.role in (Role.FORK, Role.DRAWING) and not judge.is_vouched():
@@ -164,18 +163,12 @@ def _running_tools() -> Iterator[tuple[list[str], str | None]]:
                 yield proc.arguments(pid), None
 
 
-def _name_of_server(address: Any) -> str:
-    if isinstance(address, tuple):
-        return ":".join(map(str, address[:2]))
-    return os.fsdecode(address) if isinstance(address, bytes) else str(address)
-
-
 def is_foreign_server(name: str) -> bool:
     """False if this worker has started it, or if nothing on this box listens there."""
     import psutil  # most workers never need it
 
     host, _, port = name.rpartition(":")
-    if host and not host.startswith(_LOCAL):
+    if host and not host.startswith(places.LOCAL_HOSTS):
         return True
     family = {one.pid for one in psutil.Process(os.getppid()).children(recursive=True)}
     return any(

@@ -17,6 +17,7 @@ from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
+from farm.worker.guest import places
 from farm.worker.process import folder_store, mounts
 from farm.worker.process.folder_handles import Handles
 from farm.worker.process.forkable import Unforkable
@@ -49,9 +50,8 @@ class TemporaryFolder:
         """It is named for the lease, so that a new worker has the same path. One that is open stays."""
         if self.path:
             return
-        for name in filter(
-            None, (lease, secrets.token_hex(4))
-        ):  # an earlier worker of the lease may still be there
+        spare = secrets.token_hex(4)  # an earlier worker of the lease may still be there
+        for name in filter(None, (lease, spare)):
             try:
                 self.path = folder_store.add(self._worker, f"{folder_store.IN_USE}/{name}")
                 break
@@ -95,9 +95,7 @@ class TemporaryFolder:
         An env that `may_know_path` needs its folder even while that is empty.
         """
         self._handles = None
-        in_use = self._first_entry() or (
-            self.path if fds or self.holds(os.readlink("/proc/self/cwd")) else ""
-        )
+        in_use = self._first_entry() or (self.path if fds or self.holds(places.working_folder()) else "")
         if not (in_use or may_know_path or self._is_bound):
             return
         if self._refusal == "":
