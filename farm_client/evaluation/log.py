@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import os
@@ -12,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from farm_client.evaluation.results import End, Episode
+from farm_client.evaluation.results import Episode
 from farm_client.protocol.text import printable
 
 VERSION = 1
@@ -25,21 +26,6 @@ class _Header(msgspec.Struct):
     settings: dict[str, Any] = {}
 
 
-class _Record(msgspec.Struct):
-    id: int
-    task: str
-    seed: int
-    reward: Any
-    length: int
-    success: bool | None
-    end: End
-    info: dict[str, Any] = {}
-    video: str | None = None
-    error: str | None = None
-    start_checksum: str = ""
-    versions: dict[str, str] = {}
-
-
 def read(lines: Iterable[bytes]) -> tuple[dict[str, Any] | None, list[Episode], int]:
     """The settings, the episodes, and the bytes that hold them. A last line with no end is left out."""
     settings, episodes, size, shapes = None, list[Episode](), 0, dict[str, Any]()
@@ -50,7 +36,7 @@ def read(lines: Iterable[bytes]) -> tuple[dict[str, Any] | None, list[Episode], 
             break
         try:
             if number > 1:
-                episodes.append(_episode(msgspec.convert(json.loads(line), _Record)))
+                episodes.append(_episode(json.loads(line)))
             else:
                 header = msgspec.convert(json.loads(line), _Header)
         except (ValueError, TypeError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
@@ -65,12 +51,12 @@ def read(lines: Iterable[bytes]) -> tuple[dict[str, Any] | None, list[Episode], 
     return settings, episodes, size
 
 
-def _episode(record: _Record) -> Episode:
-    reward = np.array(record.reward, np.float64) if type(record.reward) is list else float(record.reward)
-    if not (0 <= record.length < 2**63 and np.size(reward) and np.ndim(reward) < 8):
+def _episode(record: object) -> Episode:
+    episode = msgspec.convert(record, Episode, dec_hook=lambda _, video: Path(video))
+    reward = np.array(episode.reward, np.float64) if type(episode.reward) is list else float(episode.reward)
+    if not (0 <= episode.length < 2**63 and np.size(reward) and np.ndim(reward) < 8):
         raise ValueError("its length or reward is out of range")
-    own: dict[str, Any] = {"reward": reward, "video": Path(record.video) if record.video else None}
-    return Episode(**msgspec.structs.asdict(record) | own)
+    return dataclasses.replace(episode, reward=reward)
 
 
 class Log:
