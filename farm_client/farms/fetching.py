@@ -6,7 +6,6 @@ This file says when, and fetched_files.py how. One thread fetches from workers t
 import atexit
 import contextlib
 import logging
-import os
 import threading
 import time
 import warnings
@@ -18,7 +17,7 @@ from farm_client.core.lease import Lease
 from farm_client.core.states import State
 from farm_client.farms.fetched_files import Lineage, Source
 from farm_client.protocol.errors import FarmError, FarmUnavailable
-from farm_client.support.parallel import in_parallel, start_thread
+from farm_client.support.parallel import BackgroundLoop, in_parallel
 
 log = logging.getLogger("farm_client")
 
@@ -100,18 +99,14 @@ def _is_in_use(lease: Lease, source: Source) -> bool:
 
 
 _fetchers: weakref.WeakKeyDictionary[Lease, _Fetcher] = weakref.WeakKeyDictionary()
-_lock, _running = threading.RLock(), False
 
 
 def follow(leases: Iterable[Lease]) -> None:
-    global _running
-    with _lock:
+    with _loop.lock:
         for lease in leases:
             if lease.options.fetch_to and lease not in _fetchers:
                 _fetchers[lease] = _Fetcher(lease)
-        if _open_ones() and not _running:
-            _running = True
-            start_thread(_run)
+        _loop.start()
 
 
 def fetch(leases: Sequence[Lease]) -> None:
@@ -139,27 +134,15 @@ def _fetch_each(leases: Sequence[Lease]) -> list[Exception]:
 
 
 def _open_ones() -> list[Lease]:
-    with _lock:
+    with _loop.lock:
         return [lease for lease in _fetchers if lease.state is not State.CLOSED]
 
 
-def _run() -> None:
-    global _running
-    while True:
-        with _lock:
-            if not (_running := bool(leases := _open_ones())):
-                return
-        while leases:
-            _fetchers[leases[-1]].fetch_from_ended(leases.pop())
-        time.sleep(_LOOK_SECONDS)
+def _fetch_from_ended(leases: list[Lease]) -> float:
+    while leases:
+        _fetchers[leases[-1]].fetch_from_ended(leases.pop())
+    return _LOOK_SECONDS
 
 
-def _forget_in_child() -> None:
-    global _lock, _running
-    _lock, _running = threading.RLock(), False
-    _fetchers.clear()
-
-
+_loop: BackgroundLoop[Lease] = BackgroundLoop("farm-fetch", _open_ones, _fetch_from_ended, _fetchers.clear)
 atexit.register(lambda: finish(_open_ones()))
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)

@@ -2,10 +2,8 @@
 
 import atexit
 import contextlib
-import os
 import re
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -16,17 +14,16 @@ from farm_client.core.lease import Lease
 from farm_client.protocol.errors import FarmError
 from farm_client.protocol.messages import Output, parse
 from farm_client.protocol.text import plain_lines
-from farm_client.support.parallel import start_thread
+from farm_client.support.parallel import BackgroundLoop
 from farm_client.transport.procedures import run
 
-_WAIT_SECONDS = 0.5
+_WAIT_SECONDS, _SHORTEST_ROUND = 0.5, 0.05
 _LABEL = re.compile(r"\[env (\d{1,9})\] ")  # a packed worker's, with the index in that worker
 
 Cursor = tuple[Lease, Any, str, str, int]  # with a farm, a worker, the lease's short id there, and an offset
 Outputs = list[tuple[Cursor, Output]]
 
 _followed: weakref.WeakKeyDictionary[Lease, dict[str, int | None]] = weakref.WeakKeyDictionary()
-_lock, _running = threading.RLock(), False
 
 
 def logs(leases: Sequence[Lease]) -> str:
@@ -41,37 +38,28 @@ def fetch_logs(leases: Sequence[Lease]) -> Procedure[str]:
 
 def forward(leases: Iterable[Lease]) -> None:
     """One thread prints for all the envs of this process."""
-    global _running
-    with _lock:
+    with _loop.lock:
         for lease in leases:
             _followed[lease] = {}
-        if not _running:
-            _running = True
-            start_thread(_run)
+        _loop.start()
 
 
 def finish(leases: Iterable[Lease]) -> None:
     """Prints their last words."""
     _print_new(leases := [lease for lease in leases if lease in _followed], 0)
-    with _lock:
+    with _loop.lock:
         for lease in leases:
             _followed.pop(lease, None)
 
 
-def _run() -> None:
-    global _running
-    while True:
-        with _lock:
-            if not (_running := bool(leases := list(_followed))):
-                return
-        began = time.monotonic()
-        _print_new(leases, _WAIT_SECONDS)
-        del leases
-        time.sleep(max(0, began + 0.05 - time.monotonic()))
+def _await_and_print(leases: list[Lease]) -> float:
+    began = time.monotonic()
+    _print_new(leases, _WAIT_SECONDS)
+    return max(0, began + _SHORTEST_ROUND - time.monotonic())
 
 
 def _print_new(leases: Iterable[Lease], wait: float) -> None:
-    with _lock:
+    with _loop.lock:
         cursors = [
             (lease, farm, worker, short, offset)
             for lease in leases
@@ -79,7 +67,7 @@ def _print_new(leases: Iterable[Lease], wait: float) -> None:
             if (offset := _followed.get(lease, {}).get(worker, 0)) is not None
         ]
     for (lease, _, worker, _, offset), output in run(_read(cursors, wait)):
-        with _lock:
+        with _loop.lock:
             if (offsets := _followed.get(lease)) is None or offsets.get(worker, 0) != offset:
                 continue  # another thread has printed this
             alive = {name for _, name, _ in list(lease.workers)}
@@ -127,12 +115,5 @@ def _lines(lease: Lease, text: str, *, labelled: bool) -> str:
     return "".join(lines)
 
 
-def _forget_in_child() -> None:
-    global _lock, _running
-    _lock, _running = threading.RLock(), False
-    _followed.clear()
-
-
+_loop = BackgroundLoop("farm-output", lambda: list(_followed), _await_and_print, _followed.clear)
 atexit.register(lambda: finish(list(_followed)))
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)

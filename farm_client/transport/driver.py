@@ -11,7 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 from farm_client.core.calls import Call
@@ -22,7 +22,7 @@ from farm_client.protocol import limits
 from farm_client.protocol.errors import Closed, EnvCrashed, FarmError
 from farm_client.protocol.messages import EnvWarning
 from farm_client.protocol.values import Message
-from farm_client.support.parallel import in_parallel, start_thread
+from farm_client.support.parallel import BackgroundLoop, in_parallel, start_thread
 from farm_client.transport import env_warnings, polling
 from farm_client.transport.polling import READ, WRITE
 from farm_client.transport.procedures import Recovery, Runner
@@ -32,7 +32,6 @@ _FRESH_SECONDS = 0.5  # an older failure of a recovery is not raised, since the 
 _FORKED = "This env belongs to the process that made it. Make another one after forking."
 _pid = os.getpid()  # kept here, since asking for it at each step would be a system call
 _attended: "weakref.WeakSet[Driver]" = weakref.WeakSet()
-_watchdog_lock, _has_watchdog = threading.RLock(), False
 
 
 class Driver:
@@ -40,7 +39,9 @@ class Driver:
 
     leases: Sequence[Lease] = ()  # for `__del__`, if Ctrl-C has cut `__init__` short
 
-    def __init__(self, leases: Sequence[Lease], after_close: Callable[[Any], object] = id) -> None:
+    def __init__(
+        self, leases: Sequence[Lease], after_close: Callable[[Any], object] = lambda _: None
+    ) -> None:
         """`after_close` is given the leases."""
         self.leases, self._after_close = leases, after_close
         self._runners = {lease: Runner(lease) for lease in leases}
@@ -146,12 +147,10 @@ class Driver:
     def keep_alive(self, wanted: bool = True) -> None:
         """A farm frees what a silent holder has. So while the trainer is busy elsewhere, one thread, the
         watchdog, reconnects broken streams and keeps the reservations of workers that have died."""
-        global _has_watchdog
-        with _watchdog_lock, contextlib.suppress(RuntimeError):  # no thread starts at the interpreter's exit
+        with _watchdog.lock:
             (_attended.add if wanted else _attended.discard)(self)
-            if wanted and not _has_watchdog:
-                threading.Thread(target=_watch_over_idle_drivers, name="farm-watchdog", daemon=True).start()
-                _has_watchdog = True
+            if wanted:
+                _watchdog.start()
 
     def attend(self) -> None:
         """For the watchdog: mends what has broken while nobody is calling."""
@@ -290,23 +289,18 @@ def _has_crashed(call: Call) -> bool:
     return call.done and bool(call.errors) and isinstance(call.errors[0], EnvCrashed)
 
 
-def _watch_over_idle_drivers() -> None:
-    global _has_watchdog
-    while True:
-        with _watchdog_lock:
-            if not (_has_watchdog := bool(drivers := list(_attended))):
-                return
-        while drivers:  # one that is dropped meanwhile must be freed
-            with contextlib.suppress(Exception):  # its next call will meet the same error
-                drivers.pop().attend()
-        sleep(_WATCHDOG_SECONDS)
+def _attend_to(drivers: list[Driver]) -> float:
+    while drivers:  # one that is dropped meanwhile must be freed
+        with contextlib.suppress(Exception):  # its next call will meet the same error
+            drivers.pop().attend()
+    return _WATCHDOG_SECONDS
 
 
 def _note_fork() -> None:
-    global _pid, _watchdog_lock, _has_watchdog
-    _pid, _watchdog_lock, _has_watchdog = os.getpid(), threading.RLock(), False
-    _attended.clear()
+    global _pid
+    _pid = os.getpid()
 
 
+_watchdog = BackgroundLoop("farm-watchdog", lambda: list(_attended), _attend_to, _attended.clear)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
