@@ -23,11 +23,12 @@ from farm_client.protocol import batches, values
 from farm_client.protocol.text import printable
 
 _ROW = "{:<52}{:>12}{:>10}{:>10}{:>10}{:>12}"
+_SKIPPED_ROW = "{:<52}{:>12}"
+_DRAWN = 101  # random actions are drawn ahead and played in a cycle, so that drawing them is not timed
+_NAME = "random actions"
 _ROLLOUT_STEPS, _ROLLOUT_SECONDS, _ROLLOUT_BYTES = 128, 5.0, 32 << 20  # a rollout stays within all three
 
 Stepper = tuple[Callable[[], object], int]  # one call, and how many env steps it makes
-_DRAWN = 101
-_NAME = "random actions"
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def bench(
                 result = _measure(make, seconds)
             except FarmError as error:
                 why = "no room" if isinstance(error, FarmFull) else "not for this env"
-                click.echo(f"{'farm, ' + text:<52}{why:>12}")
+                click.echo(_SKIPPED_ROW.format(f"farm, {text}", why))
                 continue
             _show(f"farm, {text}", result)
             (native if "native" in settings else plain)[text] = result
@@ -110,7 +111,7 @@ def _try_rollouts(
         try:
             results[text] = _measure(make, seconds, functools.partial(_rollouts, stepped=stepped[text]))
         except FarmFull:
-            click.echo(f"{'rollout, ' + text:<52}{'no room':>12}")
+            click.echo(_SKIPPED_ROW.format(f"rollout, {text}", "no room"))
         except (FarmError, ValueError) as error:  # no other setting would mend that
             click.echo(printable(f"Rollouts were not measured. {error}"))
             break
@@ -176,7 +177,7 @@ def _stepper(env: Any) -> Stepper:
     single = isinstance(env, gymnasium.Env)
     count = 1 if single else getattr(env, "batch_size", env.num_envs)
     space = env.action_space if single else batch_space(env.single_action_space, count)
-    actions = itertools.cycle([space.sample() for _ in range(101)])
+    actions = itertools.cycle([space.sample() for _ in range(_DRAWN)])
     if not single and count < env.num_envs:
         env.async_reset(seed=0)
         return lambda: env.send(next(actions), env.recv()[4]["env_id"]), count

@@ -89,11 +89,7 @@ class Daemon:
             )
 
     def try_out(self) -> None:
-        """Makes sure that workers can start and can build the listed envs.
-
-        With adopted leases a failure is only a warning: their holders need a daemon, and may well be what
-        uses up the licence or the memory that the check lacked.
-        """
+        """Makes sure that the runtimes and workers can start, and can build the listed envs."""
         config = self.settings.worker
         self._try_runtimes()
         for env in config.envs or ["CartPole-v1"] * bool(config.imports):
@@ -106,9 +102,7 @@ class Daemon:
                     self._last_words() if isinstance(error, EnvCrashed) else str(error).partition("\n")[0]
                 )
                 what = f"--env {env} cannot be built" if config.envs else "An --import failed"
-                if not self.adopted:
-                    raise CannotServe(f"{what}: {reason}") from None
-                events.warning("check failed", reason=f"{what}: {reason}")
+                self._fail_check(f"{what}: {reason}")
 
     def request_stop(self, keep_workers: bool = False) -> None:
         if not self.stop_requested.is_set():
@@ -131,9 +125,16 @@ class Daemon:
             try:
                 self.supervisor.runtimes[name] = probe.result()
             except FarmError as error:
-                if not self.adopted:
-                    raise CannotServe(f"--runtime {name} cannot start: {error}") from None
-                events.warning("check failed", reason=f"--runtime {name} cannot start: {error}")
+                self._fail_check(f"--runtime {name} cannot start: {error}")
+
+    def _fail_check(self, reason: str) -> None:
+        """With adopted leases it is only a warning.
+
+        Their holders need a daemon, and may well be what uses up the licence or memory that the check lacked.
+        """
+        if not self.adopted:
+            raise CannotServe(reason) from None
+        events.warning("check failed", reason=reason)
 
     def _stop_supervisor(self) -> None:
         self.stuck = self.supervisor.stop(keep_workers=self._keep_workers)

@@ -51,10 +51,8 @@ class _Export:
         recorder = run.recorder
         order = [names.get(id(tensor), f"%{number}") for number, tensor in enumerate(recorder.originals)]
         inputs = {key: own for number, own in enumerate(order) if (key := f"{WEIGHT}{number}") in self.used}
-        weights, check = (
-            dict(zip(order, recorder.weights, strict=True)),
-            functools.partial(self._check, name, order),
-        )
+        weights = dict(zip(order, recorder.weights, strict=True))
+        check = functools.partial(self._check, name, order)
         return Model(self.graph, self.digest, inputs, weights, (), self.initial_state, check=check)
 
     def compare(
@@ -148,14 +146,14 @@ class TorchModel:
     def current(self, *, named: bool = False) -> Model:
         """The module as it is now. With `named`, its weights have the names that `with_weights` takes."""
         tensors = _tensors(self._module) if named else {}
+        names = {id(tensor): key for key, tensor in tensors.items()}
         rows = "recent observations" if self._exports else "its example, a batch of observations"
         with _explained(self._name, f"it fails on {rows}"):
             export, batches, run = self._run()
-            model = export.model(self._name, run, {id(tensor): key for key, tensor in tensors.items()})
+            model = export.model(self._name, run, names)
             export.compare(model, run.recorder.weights, batches, run.outputs)
         if not named:
             return model
-        names = {id(tensor): key for key, tensor in tensors.items()}
         listed = tensors | self._module.state_dict(keep_vars=True)
         return dataclasses.replace(
             model,

@@ -116,13 +116,6 @@ def _numbers(env: Env) -> Iterator[tuple[dict[str, Any], str, Any]]:
             yield from ((own, name, value) for name, value in own.items() if is_number(value))
 
 
-def finish_films(env: Env) -> None:
-    """A `RecordVideo` saves its film at the next reset or at `close`, and a restore runs neither."""
-    for wrapper in known_envs.wrappers(env):
-        if isinstance(wrapper, RecordVideo) and wrapper.recording:
-            wrapper.stop_recording()  # type: ignore[no-untyped-call]
-
-
 def frame(env: Env, observation: Any) -> np.ndarray[Any, Any]:
     """What the env draws, or else its observation's first image."""
     core: Any = env.unwrapped

@@ -42,6 +42,13 @@ def avoid_overwriting(env: Any, is_replaying: Callable[[], bool]) -> None:
         vars(recorder)["stop_recording"] = functools.partial(_save, recorder, is_replaying)
 
 
+def finish(env: Any) -> None:
+    """A `RecordVideo` saves its video at the next reset or at `close`, and a restore runs neither."""
+    for recorder in _recorders(env):
+        if recorder.recording:
+            recorder.stop_recording()
+
+
 def _save(recorder: Any, is_replaying: Callable[[], bool]) -> None:
     """Gives the film a free name."""
     name = recorder._video_name

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from farm.worker.envs import episodes
+from farm.worker.envs import episodes, videos
 from farm.worker.envs.kinds.interface import Step
 from farm.worker.envs.member import Member, step_each
 from farm.worker.serving import rollouts
@@ -34,7 +34,7 @@ def evaluate(group: EnvGroup, begins: bool, remember: bool) -> list[Any]:
         if remember:
             _put_back[env] = episodes.remember(env.env, with_globals=group.lease.owns_globals)
         if not begins:
-            episodes.finish_films(env.env)
+            videos.finish(env.env)
             _put_back.pop(env, lambda: None)()
         return fields(episodes.facts(env.env, has_opengl))
 
