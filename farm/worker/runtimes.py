@@ -62,7 +62,7 @@ class Guest:
         self.runtime, self._imports = runtime, config.runtimes[runtime].imports
         self._path = [*config.path, *sys.path]
         self._revive, self._log, self._owner = revive, log, os.getpid()
-        self._is_busy = True
+        self._is_busy = True  # it takes no request: it is starting, owes a reply, or is closed
         variables = {k: v for k, v in (environment or os.environ).items() if k not in _OF_OUR_PYTHON}
         ours = {name: variables[name] for name in FARM_VARIABLES if name in variables}
         command = [*config.runtimes[runtime].command, "-u", "-c", _BOOT.format(_READ, ours)]
@@ -89,7 +89,7 @@ class Guest:
 
     def ask(self, *request: Any) -> Any:
         """Calls that method of the guest's `Host`. Raises what that raises, or `Fatal` if it has died."""
-        message = wire.dumps(request, self._refuse)
+        message = wire.dumps(request, self._cannot_send)
         if self._is_busy or os.getpid() != self._owner:
             raise RuntimeError(f"The env in the runtime {self.runtime} is closed, or another's.")
         return self._exchange(message)
@@ -106,7 +106,7 @@ class Guest:
         finally:
             self._is_busy = True
             with contextlib.suppress(OSError):
-                self._requests.close()  # at which its parent kills it
+                self._requests.close()  # the guest's parent kills it when this pipe closes
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
             self.kill()
@@ -134,15 +134,15 @@ class Guest:
         if outcome == "exited":
             raise self._lost(value)
         self._is_busy = False
-        for lineage, text, file, line in warned:
-            self._warn(_twin(Warning, *lineage)(text), file, line)
+        for mro, text, file, line in warned:
+            self._warn(_local_class(Warning, *mro)(text), file, line)
         if spaces:
             self._follow_spaces(*spaces)
         if outcome == "refused":
             self._refused(value)
         if outcome == "raised":
-            lineage, text, trace = value
-            raise _twin(Exception, *lineage)(text) from InRuntime(trace.rstrip())
+            mro, text, trace = value
+            raise _local_class(Exception, *mro)(text) from InRuntime(trace.rstrip())
         return value
 
     def _lost(self, code: int) -> Fatal:
@@ -161,12 +161,12 @@ class Guest:
         with contextlib.suppress(OSError):
             os.write(self._log.fileno() if self._log else 2, data)
 
-    def _refuse(self, value: Any) -> Any:
+    def _cannot_send(self, value: Any) -> Any:
         raise Untravelable(refusal(f"A {type(value).__name__}", self.runtime))
 
 
 class InRuntime(Exception):
-    """Holds the guest's traceback, as the cause of its exception's twin."""
+    """Holds the guest's traceback, as the cause of the exception that is raised here."""
 
 
 def refusal(what: str, runtime: str) -> str:
@@ -218,14 +218,14 @@ def _source() -> bytes:
 
 
 @functools.lru_cache(256)
-def _twin(root: type[BaseException], *lineage: tuple[str, str]) -> Any:
+def _local_class(root: type[BaseException], *mro: tuple[str, str]) -> Any:
     """A class with the names of the guest's and of its bases. It derives from the first that we have too."""
     homes = {"builtins": builtins, "gym.error": gymnasium.error, "gymnasium.error": gymnasium.error}
-    known = (getattr(homes.get(module), name, None) for module, name in lineage if "Group" not in name)
-    twin: type = next(one for one in known if isinstance(one, type) and issubclass(one, root))
-    own = [(module, name) for module, name in lineage if module != "builtins"]
+    known = (getattr(homes.get(module), name, None) for module, name in mro if "Group" not in name)
+    made: type = next(one for one in known if isinstance(one, type) and issubclass(one, root))
+    own = [(module, name) for module, name in mro if module != "builtins"]
     plain = {"__init__": Exception.__init__, "__str__": Exception.__str__}  # a KeyError's text is a repr
-    for module, name in reversed(own or lineage[:1]):
+    for module, name in reversed(own or mro[:1]):
         facts = {"__module__": module, "__qualname__": name}
-        twin = type(name.rpartition(".")[2], (twin,), plain | facts)
-    return twin
+        made = type(name.rpartition(".")[2], (made,), plain | facts)
+    return made

@@ -27,12 +27,8 @@ _CODE = (type, types.FunctionType, typing.TypeVar)
 _DISPATCHING = typing.cast(Any, functools.singledispatch(len)).__code__
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
-_BY_TEXT = {
-    "getattr",
-    "globals",
-    "vars",
-    "__dict__",
-}  # code that uses these may read any attribute of a module
+# Code that uses one of these may read any attribute of a module.
+_REFLECTION = {"getattr", "globals", "vars", "__dict__"}
 _UNSEEDED = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets"}
 # Code that uses only these draws from no generator, unless it says "random".
 _NEVER_RANDOM = {*sys.stdlib_module_names, "cloudpickle", "farm_client", "numpy"} - {"statistics"}
@@ -152,19 +148,20 @@ class _Pickler(pickling.Pickler):
             self._libraries.add(str(value.__module__))
         elif isinstance(value, types.FunctionType):
             self._note_imports(value.__code__, value.__globals__)
-        elif len(reduced) > 2:  # by its id, the class that was loaded first would be overwritten and used
+        elif len(reduced) > 2:
+            # Without cloudpickle's id for the class, or loading would overwrite an earlier policy's copy.
             make, (*arguments, _, extra), *rest = reduced
             return make, (*arguments, None, extra), *rest
         return reduced
 
     def _module(self, module: types.ModuleType) -> Any:
         self.has_modules, self._own[module.__name__] = True, module
-        by_text = self._wanted & _BY_TEXT
+        reflects = self._wanted & _REFLECTION
         attributes = {
             name: value
             for name, value in list(vars(module).items())
             if name in ("__name__", "__file__")
-            or (not name.startswith("__") and (name in self._wanted or (by_text and self.can_travel(value))))
+            or (not name.startswith("__") and (name in self._wanted or (reflects and self.can_travel(value))))
         }
         return Module, (self.globals_ref.setdefault(id(vars(module)), {}),), attributes
 
@@ -244,4 +241,5 @@ def _dispatching(registry: dict[type, Any]) -> Any:
 
 
 def _second(first: Any, second: Any) -> Any:
+    """As a reduction, it has `first` pickled before `second`."""
     return second

@@ -206,15 +206,14 @@ def _first_values(module: Any, source: ast.Module) -> dict[str, Any]:
 
 
 def _is_harmless(value: Any) -> bool:
+    """Whether an evaluated line may use it: it only makes plain data, as a class of settings does."""
     if isinstance(value, type) and (dataclasses.is_dataclass(value) or issubclass(value, enum.Enum)):
         return not hasattr(value, "__post_init__")
     if isinstance(value, type) and value.__bases__ == (object,) and own_code.own_module(value.__module__):
         methods = {name: one for name, one in vars(value).items() if isinstance(one, types.FunctionType)}
         steps = [step for one in methods.values() for step in dis.get_instructions(one)]
         named = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "IMPORT_NAME")}
-        return methods.keys() <= {"__init__", "__repr__"} and named <= {
-            *_BUILTINS.split()
-        }  # it holds settings
+        return methods.keys() <= {"__init__", "__repr__"} and named <= {*_BUILTINS.split()}
     return any(value is maker for maker in _MAKERS)
 
 

@@ -169,7 +169,13 @@ def export(module: Any, signature: Signature, batch: Tensors, run: Run) -> tuple
 
     rows = {0: torch.export.Dim("rows")}
     shapes = tuple(rows if name in batch else None for name in examples)
-    with _exporting, _unnoticed(), _export_explained(), torch.inference_mode(False), torch.no_grad():
+    with (
+        _exporting,
+        _without_side_effects(),
+        _export_explained(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         # In two stages, since torch.onnx would fix the batch's size where it cannot keep it free.
         traced = torch.export.export(Flat().eval(), tuple(examples.values()), dynamic_shapes=(shapes,))
         if run.recorder.tape.draws:
@@ -236,7 +242,7 @@ def _limited(owner: Any, name: str, *, to_this_thread: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
+def _without_side_effects() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # The exporter warns of its own deprecations, and of packages that a policy does not need.
         for log in map(logging.getLogger, ("torch.onnx", "torch.fx.experimental.symbolic_shapes")):

@@ -91,7 +91,7 @@ class _Export:
 
     def _check(self, name: str, order: list[str], model: Model, rollout: Any, envs: list[int]) -> None:
         """With the model's weights, since the module has gone on learning, or never had them."""
-        if not (rows := _telling_rows(rollout, envs, len(next(iter(self.batch.values()))))):
+        if not (rows := _rows_to_check(rollout, envs, len(next(iter(self.batch.values()))))):
             return
         seen: dict[str, Array] = {}
         map_batch(seen.__setitem__, rollout.observations)
@@ -269,7 +269,7 @@ def _differing(result: Array, wanted: Array, spread: Any) -> Array:
     return np.asarray(~(same | ((result != result) & (wanted != wanted))))
 
 
-def _telling_rows(rollout: Any, envs: list[int], count: int) -> tuple[Array, Array] | None:
+def _rows_to_check(rollout: Any, envs: list[int], count: int) -> tuple[Array, Array] | None:
     """The steps and envs of `count` rows: where an output or an observation is at an extreme, and others."""
     steps, own = np.nonzero(np.arange(len(rollout))[:, None] < rollout.lengths[envs])
     if not len(steps):

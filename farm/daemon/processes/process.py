@@ -102,9 +102,8 @@ def _kill_orphans(keeper: int, worker: str) -> None:
         found = False
         for pid in psutil.pids():
             with contextlib.suppress(OSError):
-                if (os.getsid(pid) == keeper or command_line.descends_from(pid, worker)) and not _has_exited(
-                    pid
-                ):
+                is_orphan = os.getsid(pid) == keeper or command_line.descends_from(pid, worker)
+                if is_orphan and not _has_exited(pid):
                     found = True
                     os.kill(pid, signal.SIGKILL)
         if not found:

@@ -164,9 +164,8 @@ class Trials:
     """Starts a worker that imports the --import modules and exits.
 
     It is not the pool's and builds no env. So it needs no room, and no broken env can fail it.
+    One runs at a time. `lock` is the supervisor's, which guards the starter and the pool.
     """
-
-    """One at a time. `lock` is the supervisor's, which guards the starter and the pool."""
 
     def __init__(
         self, settings: Settings, state: StateDir, starter: Starter, lock: threading.RLock, pool: Pool

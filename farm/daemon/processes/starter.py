@@ -84,7 +84,7 @@ class Starter:
     def close(self, *, keep_workers: bool) -> None:
         if template := self._template:
             self._template = None
-            template.let_go()
+            template.retire()
             if not keep_workers:
                 template.kill()
 
@@ -128,7 +128,7 @@ class Template:
         if self._process and (code := self._process.poll()) is not None:
             self._note_exit(code)
         elif not os.path.exists(self.folder / files.CONTROL_SOCKET):  # nobody could ask it for a worker
-            self.let_go()
+            self.retire()
         if not (self._process or self.unfit):
             self._start()
         elif clock.now() < self._importing_until and self.ready:
@@ -137,10 +137,11 @@ class Template:
 
     def renew(self) -> None:
         """The next worker comes from a new template, which imports the code that is on disk then."""
-        self.let_go()
+        self.retire()
         self.unfit, self._failed_starts = None, 0
 
-    def let_go(self) -> None:
+    def retire(self) -> None:
+        """The template exits by itself, once it has forked the workers that were asked of it."""
         if self._process:
             os.close(self._lifeline)
             self._replaced.append(self._process)
@@ -184,7 +185,7 @@ class Template:
         self._importing_until = clock.now() + _IMPORT_SECONDS + config.call_timeout * len(config.preload)
 
     def _note_exit(self, code: int) -> None:
-        self.let_go()
+        self.retire()
         self._failed_starts = 0 if self.ready else self._failed_starts + 1
         cause = proc.describe_exit(code)
         with contextlib.suppress(OSError):

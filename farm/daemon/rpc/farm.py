@@ -61,9 +61,7 @@ class Farm:
         self.view = view
         self._parts = parts
         self._supervisor, self._tickets, self._stock = parts.supervisor, parts.tickets, parts.stock
-        self.waiting = Waiting(
-            parts.supervisor, parts.tickets, view
-        )  # of the one connection that this serves
+        self.waiting = Waiting(parts.supervisor, parts.tickets, view)  # the requests of this connection
 
     # For stock proxies
 

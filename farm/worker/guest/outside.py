@@ -38,7 +38,7 @@ class Watch:
         self._editable: set[str] = set()  # files that it can edit with nothing more to see
         self._servers: set[str] = set()
         self._run = ""  # the first program that may have written to a fixed place
-        os.register_at_fork(after_in_child=self.end)  # it hears of no replay's end
+        os.register_at_fork(after_in_child=self.end)  # a forked helper is never told that a replay is over
         if not hasattr(sys, "addaudithook"):
             _imitate_audit_events(self._hook)  # now, before the simulator imports those functions
 
@@ -120,7 +120,8 @@ class Watch:
 
     def _connect(self, name: str) -> None:
         if not places.is_housekeeping():
-            if not (name.startswith(_LOCAL) and places.has_children()):  # or it may be its own helper
+            may_be_own_helper = name.startswith(_LOCAL) and places.has_children()
+            if not may_be_own_helper:
                 self._call(name, f"connects to {name}")
             _add(self._servers, name)
 

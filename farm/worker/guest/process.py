@@ -72,7 +72,7 @@ def _serve(requests: int, replies: int) -> None:
 
     def keep(message: Any, category: type, file: str, line: int, *_: Any) -> None:
         if len(warned) < _MOST_WARNINGS:
-            warned.append((_lineage(category), str(message), str(file), line))
+            warned.append((_mro_names(category), str(message), str(file), line))
 
     warnings.showwarning = keep  # type: ignore[assignment]
     if not sys.warnoptions:  # the holder's filters decide
@@ -95,7 +95,7 @@ def _serve(requests: int, replies: int) -> None:
                 value = getattr(host, request)(*arguments)
                 reply = wire.dumps(("returned", value, warned, host.new_spaces(request)), simulator.convert)
             except Exception as error:
-                facts = _lineage(type(error)), simulator.text_of(error, str), traceback.format_exc()
+                facts = _mro_names(type(error)), simulator.text_of(error, str), traceback.format_exc()
                 reply = wire.dumps(("raised", facts, warned, None), repr)
             refusal = host.watch.take_refusal()
             if refusal:
@@ -104,5 +104,5 @@ def _serve(requests: int, replies: int) -> None:
             del warned[:]
 
 
-def _lineage(kind: type) -> list[tuple[str, str]]:
+def _mro_names(kind: type) -> list[tuple[str, str]]:
     return [(str(base.__module__), base.__qualname__) for base in kind.__mro__]

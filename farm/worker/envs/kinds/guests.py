@@ -71,7 +71,8 @@ class Factory:
             raise
 
     def _give_folders(self, link: _Link) -> None:
-        temporary = os.environ.get("TMPDIR") if self.config.own_process else None  # or it is the trainer's
+        # Under isolation="thread", TMPDIR is the trainer's.
+        temporary = os.environ.get("TMPDIR") if self.config.own_process else None
         working = places.working_folder() if working_folder.is_in_use() else None
         if not link.ask("enter_folders", temporary, working):
             raise NotAllowed(
@@ -136,19 +137,19 @@ class _Link(runtimes.Guest):
         super().__init__(config, runtime, revive)
         self.judge: Judge | None = None
         self._guarded = False, False
-        self._untold: Fatal | None = None
+        self._unreported: Fatal | None = None  # a death that `flush` has met
         self.facts: dict[str, Any] = {}
         self.root = Remote(self, ())
         self.on_new_spaces: Callable[[], None] = lambda: None
-        self._lent: tuple[np.random.Generator, bytes] | None = None
+        self._generator_copy: tuple[np.random.Generator, bytes] | None = None  # and its first state
         # The attributes that each step reads are answered here.
         vars(self.root).update(step=functools.partial(self.ask, "step"), close=self.close)
 
     def generator(self) -> np.random.Generator | None:
         """A copy of the env's own. What is drawn from it, or loaded into it, goes back before any request."""
-        if self._lent is None and (own := self.ask("generator")):
-            self._lent = own, dumps(own)
-        return self._lent[0] if self._lent else None
+        if self._generator_copy is None and (own := self.ask("generator")):
+            self._generator_copy = own, dumps(own)
+        return self._generator_copy[0] if self._generator_copy else None
 
     def flush(self) -> None:
         """Between calls, so it is for the next one to tell of a guest that has died."""
@@ -156,15 +157,15 @@ class _Link(runtimes.Guest):
             with contextlib.suppress(RuntimeError):  # it is closed
                 self.ask("flush")
         except Fatal as fatal:
-            self._untold = fatal
+            self._unreported = fatal
 
     def ask(self, *request: Any) -> Any:
-        if self._untold:
-            raise self._untold
-        if self._lent:
-            (lent, before), self._lent = self._lent, None
-            if dumps(lent) != before:
-                super().ask("generator", lent.bit_generator.state)
+        if self._unreported:
+            raise self._unreported
+        if self._generator_copy:
+            (copied, before), self._generator_copy = self._generator_copy, None
+            if dumps(copied) != before:
+                super().ask("generator", copied.bit_generator.state)
         if self.judge:
             guard = self.judge.role is Role.REBUILT, self.judge.envs.replaying
             if guard != self._guarded:
@@ -198,7 +199,7 @@ class Remote:
             raise AttributeError(name)
         link, path = self._farm_link, (*self._farm_path, name)
         is_callable, value = link.ask("get", path)
-        if isinstance(value, _LeftThere):
+        if isinstance(value, _Unsent):
             return _named(type(value).__name__, _Callable if is_callable else Remote)(link, path)
         if isinstance(value, np.ndarray):
             value.setflags(write=False)  # a write to this copy would be lost
@@ -221,8 +222,8 @@ class _Callable(Remote):
         return result
 
 
-class _LeftThere:
-    """It cannot travel, just as the guest's object could not."""
+class _Unsent:
+    """In place of an object that the guest could not send. It cannot be sent on to the holder either."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -239,7 +240,7 @@ def _named(name: str, base: type) -> Any:
 def revive(names: str, facts: Any) -> Any:
     """An object by its class's name and its repr, or a space by its classes' names and its fields."""
     if isinstance(facts, str):
-        return _named(names, _LeftThere)(facts)
+        return _named(names, _Unsent)(facts)
     for name in names.split():
         with contextlib.suppress(TypeError, AttributeError, KeyError, ValueError, AssertionError):
             return _space(name, facts)
