@@ -1,4 +1,4 @@
-"""Scores one policy on three tasks with different spaces, and ends with a table and a film.
+"""Scores one policy on three tasks with different spaces, and ends with a table and a video.
 
 pip install 'gymnasium[classic-control]' imageio-ffmpeg
 python examples/evaluate_tasks.py [ADDRESS]
@@ -36,7 +36,9 @@ class Controller:
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("address", nargs="?", help="default: an embedded farm")
 parser.add_argument("--seeds", type=int, default=50)
-parser.add_argument("--out", type=Path, default=Path("evaluation"), help="a folder for the log and the films")
+parser.add_argument(
+    "--out", type=Path, default=Path("evaluation"), help="a folder for the log and the videos"
+)
 args = parser.parse_args()
 
 result = farm_client.evaluate(
@@ -49,4 +51,4 @@ result = farm_client.evaluate(
 )
 print(result)
 worst = min((one for one in result.episodes if one.video), key=lambda one: one.length)
-print(f"A film of {worst.task}, seed {worst.seed}, {worst.length} steps: {worst.video}")
+print(f"A video of {worst.task}, seed {worst.seed}, {worst.length} steps: {worst.video}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from farm_client.core.options import positive
-from farm_client.evaluation import films, tasks, vectors
+from farm_client.evaluation import tasks, vectors, videos
 from farm_client.evaluation.choosing import Chooser
 from farm_client.evaluation.pool import Pool
 from farm_client.evaluation.progress import Progress, Settings, reported_success
@@ -53,7 +53,7 @@ def evaluate(
     observations, or an object with `act(observations, episodes)`, runs here on batches of up to `batch_size`
     rows. With `chunk` it returns that many actions for each row. A dict gives each task its own policy.
 
-    `max_steps` cuts episodes, and `success(info)` judges each step. Films go to `video_dir`. With `log`, a
+    `max_steps` cuts episodes, and `success(info)` judges each step. Videos go to `video_dir`. With `log`, a
     second call plays only what the first has not finished. See docs/guide/evaluation.md.
     """
     given = {"num_envs": num_envs, "batch_size": batch_size, "max_steps": max_steps, "chunk": chunk}
@@ -64,7 +64,7 @@ def evaluate(
     if not (success is None or callable(success)):
         raise TypeError(f"success must be a function of a step's info, not a {type(success).__name__}.")
     if video_dir is not None:
-        films.encoder()
+        videos.encoder()
     folder = None if video_dir is None else Path(video_dir).absolute()
     vector = envs if isinstance(envs, RemoteVectorEnv) else None
     settings = Settings(max_steps, success or reported_success, folder, log, bool(fresh) and not vector)

@@ -22,9 +22,9 @@ from farm_client.core.effects import Cancelled
 from farm_client.core.journal import Saved
 from farm_client.core.lease import Lease
 from farm_client.evaluation.choosing import ActionRequest, Chooser, EpisodeState
-from farm_client.evaluation.films import Film
 from farm_client.evaluation.progress import STEP_LIMIT, Job, Progress
 from farm_client.evaluation.results import End, Episode
+from farm_client.evaluation.videos import VideoWriter
 from farm_client.policy import Packed, check_rollout
 from farm_client.protocol import batches, infos
 from farm_client.protocol.episodes import Facts, Settled
@@ -79,8 +79,8 @@ def run(
 class _Attempt:
     """An episode that is under way."""
 
-    def __init__(self, job: Job, limit: float, film: Film | None, *, keep_actions: bool) -> None:
-        self.job, self.limit, self.film = job, limit, film
+    def __init__(self, job: Job, limit: float, video: VideoWriter | None, *, keep_actions: bool) -> None:
+        self.job, self.limit, self.video = job, limit, video
         self.observation: Any = None
         self.info: dict[Any, Any] = {}
         self.start_checksum, self.step = "", 0
@@ -95,8 +95,8 @@ class _Attempt:
         ended = self.terminated or self.truncated
         return (own["r"], own["l"]) if ended and type(own) is dict and own.keys() >= {"r", "l"} else None
 
-    def close_film(self) -> Path | None:
-        return self.film.close() if self.film else None
+    def close_video(self) -> Path | None:
+        return self.video.close() if self.video else None
 
     def episode(self, totals: tuple[Any, int] | None) -> Episode:
         job, (reward, length) = self.job, totals or (self.reward, self.step)
@@ -104,7 +104,7 @@ class _Attempt:
         reward = np.array(reward, np.float64)
         return Episode(
             job.id, job.task, job.seed, reward.item() if reward.size == 1 else reward, int(np.sum(length)),
-            self.success, end, copy_of(self.info), self.close_film(), start_checksum=self.start_checksum,
+            self.success, end, copy_of(self.info), self.close_video(), start_checksum=self.start_checksum,
         )  # fmt: skip
 
 
@@ -164,8 +164,8 @@ class Player(Shard):
         """Puts back the jobs that were under way. An `error` counts against them."""
         while self._playing:
             index, attempt = self._playing.popitem()
-            film = attempt.close_film()
-            if error is None or self._progress.lose(attempt.job, error, film):
+            video = attempt.close_video()
+            if error is None or self._progress.lose(attempt.job, error, video):
                 self.queues[index].appendleft(attempt.job)
             elif self._chooser:
                 self._chooser.note_end(attempt.job.id)
@@ -180,8 +180,10 @@ class Player(Shard):
         for at in free:
             job, rate = self.queues[at].popleft(), self.lease.as_built.metadata.get("render_fps")
             limit = self._progress.settings.max_steps or (math.inf if self.facts[at].limited else STEP_LIMIT)
-            film = Film(job.film, rate) if job.film and job.is_filmed else None
-            self._playing[at] = _Attempt(job, limit, film, keep_actions=keep_actions and bool(job.film))
+            video = VideoWriter(job.video_path, rate) if job.video_path and job.takes_video else None
+            self._playing[at] = _Attempt(
+                job, limit, video, keep_actions=keep_actions and bool(job.video_path)
+            )
         return {at: self._playing[at] for at in free}
 
     def _begin(self, starts: dict[int, Any]) -> Routine[None]:
@@ -216,16 +218,16 @@ class Player(Shard):
         if chunks:
             counts, each = zip(*chunks.values(), strict=True)
             actions = batches.join(space, each) if len(each) > 1 else each[0]
-            filmed = [at for at in chunks if self._playing[at].film]
+            rendered = [at for at in chunks if self._playing[at].video]
             results = yield from self._ask(
-                Op.ADVANCE, dict(zip(chunks, counts, strict=True)), actions, filmed
+                Op.ADVANCE, dict(zip(chunks, counts, strict=True)), actions, rendered
             )
             self._take(self._read(results))
 
     def _roll_out(self) -> Routine[None]:
         steps, policies = [0] * self.lease.size, self._policies()
         for at, own in self._playing.items():
-            steps[at] = int(min(1 if own.film else self._steps, own.limit - own.step))
+            steps[at] = int(min(1 if own.video else self._steps, own.limit - own.step))
         results = yield from self.finish(call := self._rollouts.call(self, policies, steps, True))
         self._take(self._read([one for one in results if type(one) is dict]))  # its batches repeat steps
         if getattr(self._policy, "model", None):
@@ -263,8 +265,8 @@ class Player(Shard):
         return all_final
 
     def _draw(self, indices: Collection[int]) -> Routine[None]:
-        if filmed := [at for at in indices if self._playing[at].film]:
-            self._read((yield from self._ask(Op.ADVANCE, dict.fromkeys(filmed, 0), None, filmed)))
+        if rendered := [at for at in indices if self._playing[at].video]:
+            self._read((yield from self._ask(Op.ADVANCE, dict.fromkeys(rendered, 0), None, rendered)))
 
     def _take(self, steps: list[_Step]) -> None:
         judge = self._progress.settings.success
@@ -277,7 +279,7 @@ class Player(Shard):
                 own.success = bool(success)
 
     def _read(self, results: list[Any]) -> list[_Step]:
-        """The steps in a reply. It keeps the observations of its batches, and films its frames."""
+        """The steps in a reply. It keeps the observations of its batches, and writes its frames."""
         steps: list[_Step] = []
         try:
             for result in results:
@@ -293,9 +295,9 @@ class Player(Shard):
             each = infos.split(tables, len(block.rewards))
             yield from zip(itertools.cycle(attempts), _listed(block.rewards), *block.flags.tolist(), each)
         for at, frames in record.get("frames", {}).items():
-            if film := self._playing[at].film:
+            if video := self._playing[at].video:
                 for frame in frames:
-                    film.add(frame)
+                    video.add(frame)
 
     def _read_batch(self, batch: Batch) -> Iterator[_Step]:
         attempts = [self._playing[at] for at in self.ids_in(batch).tolist()]

@@ -19,7 +19,7 @@ import numpy as np
 
 from farm_client.core import workers
 from farm_client.core.lease import Lease
-from farm_client.evaluation import films, results
+from farm_client.evaluation import results, videos
 from farm_client.evaluation.log import Log
 from farm_client.evaluation.results import Episode, Evaluation
 from farm_client.support import progress
@@ -28,7 +28,7 @@ logger = logging.getLogger("farm_client")
 
 STEP_LIMIT = 30_000  # for an env that declares none. Atari ends its own episodes at 27,000
 _ATTEMPTS = 3
-_FIRST_FILMS, _FAILURE_FILMS = 3, 2  # for each task
+_FIRST_VIDEOS, _FAILURE_VIDEOS = 3, 2  # for each task
 
 
 def reported_success(info: Mapping[Any, Any]) -> bool | None:
@@ -57,12 +57,12 @@ class Job:
     id: int
     task: str
     seed: int
-    film: Path | None  # where one would go
-    is_early: bool  # among its task's first, which are filmed
-    filmed_tries: tuple[int, ...]  # not the last, since it may be the renderer that crashes
+    video_path: Path | None  # where its video would go
+    is_early: bool  # among its task's first, which get a video
+    video_tries: tuple[int, ...]  # not the last, since it may be the renderer that crashes
     attempts: int = 0  # that were lost
-    lost_film: Path | None = None  # of such an attempt
-    # `render` may change an env, so a replay is filmed. This is the scored play, with the trainer's actions.
+    lost_video: Path | None = None  # of such an attempt
+    # The scored play, with the trainer's actions. `render` may change an env, so the video is of a replay.
     replayed: tuple[Episode, list[Any]] | None = None
 
     @property
@@ -70,8 +70,8 @@ class Job:
         return self.attempts == _ATTEMPTS - 1
 
     @property
-    def is_filmed(self) -> bool:
-        return bool(self.film and (self.replayed or self.attempts in self.filmed_tries))
+    def takes_video(self) -> bool:
+        return bool(self.video_path and (self.replayed or self.attempts in self.video_tries))
 
 
 class Progress:
@@ -80,7 +80,7 @@ class Progress:
         self._lock = threading.RLock()
         self._done: dict[int, Episode] = {}
         self._versions: dict[str, dict[str, str]] = {}
-        self._outcomes, self._failure_films = Counter[bool | None](), Counter[str]()
+        self._outcomes, self._failure_videos = Counter[bool | None](), Counter[str]()
         self._log: Log | None = None
         self._draw: Callable[..., None] | None = None
 
@@ -116,38 +116,38 @@ class Progress:
             self._versions[task] = kept | lease.build.versions
 
     def finish(self, job: Job, episode: Episode, actions: list[Any] | None) -> bool:
-        """False if the job must be played again, as for its film, which takes the `actions`."""
+        """False if the job must be played again, as for its video, which takes the `actions`."""
         missed = episode.success is False
         with self._lock:
-            wanted = job.is_early or (missed and self._failure_films[job.task] < _FAILURE_FILMS)
+            wanted = job.is_early or (missed and self._failure_videos[job.task] < _FAILURE_VIDEOS)
             if job.replayed:
-                episode = _with_film_of(episode, job.replayed[0])
-                self._failure_films[job.task] -= _shows_failure(episode)  # it was counted ahead
-            elif job.is_filmed and self.settings.fresh and not episode.error:
-                job.filmed_tries = ()  # the film was for a second crash, and its score does not count
+                episode = _with_video_of(episode, job.replayed[0])
+                self._failure_videos[job.task] -= _shows_failure(episode)  # it was counted ahead
+            elif job.takes_video and self.settings.fresh and not episode.error:
+                job.video_tries = ()  # the video was for a second crash, and its score does not count
                 return False
-            elif actions is not None and wanted and not job.is_filmed:
+            elif actions is not None and wanted and not job.takes_video:
                 job.replayed = episode, actions
-                self._failure_films[job.task] += missed
+                self._failure_videos[job.task] += missed
                 return False
-            if job.film and not episode.video and (job.replayed or job.lost_film):
-                job.film.unlink(missing_ok=True)
+            if job.video_path and not episode.video and (job.replayed or job.lost_video):
+                job.video_path.unlink(missing_ok=True)
             episode = dataclasses.replace(episode, versions=self._versions.get(job.task, {}))
             if self._log:
                 self._log.add(episode)
             self._count(episode)
             return True
 
-    def lose(self, job: Job, error: Exception, film: Path | None = None, *, for_good: bool = False) -> bool:
+    def lose(self, job: Job, error: Exception, video: Path | None = None, *, for_good: bool = False) -> bool:
         """An attempt has crashed, hung or raised. True if the job is to be played again."""
-        job.attempts, job.lost_film = job.attempts + 1, film or job.lost_film
+        job.attempts, job.lost_video = job.attempts + 1, video or job.lost_video
         if job.attempts < _ATTEMPTS and not (job.replayed or for_good):
             logger.warning(
                 "Seed %d of %s is played again. %s", job.seed, job.task, getattr(error, "message", "")
             )
             return True
         failed = Episode(
-            job.id, job.task, job.seed, math.nan, 0, False, "failed", {}, job.lost_film, str(error)
+            job.id, job.task, job.seed, math.nan, 0, False, "failed", {}, job.lost_video, str(error)
         )
         self.finish(job, failed, None)
         return False
@@ -167,17 +167,17 @@ class Progress:
     def _every_job(self) -> Iterator[Job]:
         folder, in_task, seen = self.settings.video_dir, Counter[str](), Counter[tuple[str, int]]()
         for id, (task, seed) in enumerate(self._episodes):
-            film = folder and folder / films.name_of(task, seed, id if seen[task, seed] else None)
-            is_early = in_task[task] < _FIRST_FILMS
+            video = folder and folder / videos.name_of(task, seed, id if seen[task, seed] else None)
+            is_early = in_task[task] < _FIRST_VIDEOS
             tries = ((1,) if self.settings.fresh else (0, 1)) if is_early else ()
-            yield Job(id, task, seed, film, is_early, tries)
+            yield Job(id, task, seed, video, is_early, tries)
             in_task[task] += 1
             seen[task, seed] += 1
 
     def _count(self, episode: Episode) -> None:
         self._done[episode.id] = episode
         self._outcomes[episode.success] += 1
-        self._failure_films[episode.task] += _shows_failure(episode)
+        self._failure_videos[episode.task] += _shows_failure(episode)
         if self._draw:
             judged = self._outcomes[True] + self._outcomes[False]
             self._draw(len(self._done), f", {self._outcomes[True] / judged:.0%} success" if judged else "")
@@ -187,13 +187,13 @@ def _shows_failure(episode: Episode) -> bool:
     return bool(episode.video) and episode.success is False
 
 
-def _with_film_of(replay: Episode, scored: Episode) -> Episode:
-    """A film that differs a little is better than none, but not one with another outcome."""
+def _with_video_of(replay: Episode, scored: Episode) -> Episode:
+    """A video that differs a little is better than none, but not one with another outcome."""
     video = None if replay.error or replay.success != scored.success else replay.video
     same = replay.length == scored.length and np.array_equal(replay.reward, scored.reward)
     if replay.video and not (video and same):
         logger.warning(
-            "Seed %d of %s went another way when it was replayed for its film, which is %s. The score is "
+            "Seed %d of %s went another way when it was replayed for its video, which is %s. The score is "
             "that of the first play. Its env is not deterministic, or `render` changes it.",
             scored.seed, scored.task, "kept" if video else "dropped",
         )  # fmt: skip

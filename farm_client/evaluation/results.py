@@ -34,7 +34,7 @@ class Episode:
         success: Whether any step succeeded. None if the env reports no success, and False if it failed.
         end: "terminated", "truncated", "max_steps", or "failed" if it crashed, hung or raised at each try.
         info: The info of its last step.
-        video: The path of its film, or None.
+        video: The path of its video, or None.
         error: Why it failed, or None.
         start_checksum: A checksum of its first observation.
         versions: The versions of the packages that simulated it.

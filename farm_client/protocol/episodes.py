@@ -8,7 +8,7 @@ from msgspec import Struct
 class Facts(Struct, frozen=True):
     limited: bool  # it has a time limit
     statistics: str | None  # the key in the info under which a wrapper reports each episode
-    records: bool  # a wrapper films it on the farm
+    records: bool  # a wrapper records videos of it on the farm
     has_opengl: bool  # its process has a context, which would be broken in a fork
 
 

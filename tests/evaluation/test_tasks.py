@@ -357,7 +357,7 @@ def test_films_change_no_score_though_drawing_changes_the_env(address, tmp_path,
 @slow
 def test_an_env_that_cannot_draw_is_filmed_by_its_camera_or_gives_a_warning(box, tmp_path):
     policies = {"Arm-v0": lambda seen: {"move": np.ones((1, 2)), "grip": [0]}, "Fixed-v0": zeros}
-    with pytest.warns(UserWarning, match="cannot be filmed"):
+    with pytest.warns(UserWarning, match="cannot be recorded on video"):
         result = evaluate([*policies], policies, [0], box.address, video_dir=tmp_path)
     assert len(frames_of(result.episodes[0].video)) == 8 and result.episodes[1].video is None
 

@@ -34,7 +34,7 @@ def take(env: Env, attributes: Iterable[str], *, with_globals: bool) -> dict[str
     if guest := vars(core).get("_farm_link"):  # the generators in its runtime
         state["guest"] = guest.ask("save"), core._np_random
     if counts := videos.counts(env):
-        state["films"] = counts
+        state["videos"] = counts
     if with_globals:
         version, words, gauss = random.getstate()
         state["globals"] = np.random.get_state(), (version, np.fromiter(words, np.uint32, len(words)), gauss)
@@ -62,8 +62,8 @@ def restore(env: Env, state: dict[str, Any]) -> None:
         core._np_random_seed = seed
     if "ale" in state:
         core.restore_state(type(core.clone_state())(state["ale"]))
-    if "films" in state:
-        videos.set_counts(env, state["films"])
+    if "videos" in state:
+        videos.set_counts(env, state["videos"])
     if "globals" in state:
         numpy_state, (version, words, gauss) = state["globals"]
         if not 0 <= numpy_state[2] <= len(numpy_state[1]):  # numpy would use it as an index unchecked

@@ -88,7 +88,7 @@ def _statistics(env: Env) -> Any:
 def remember(env: Env, *, with_globals: bool) -> Callable[[], None]:
     """For an env that cannot be forked. Gives what puts back its generators and its wrappers' numbers."""
     state = checkpoint.take(env, (), with_globals=with_globals)
-    state.pop("films", None)
+    state.pop("videos", None)
     if "generator" in state:
         state["generator"] = copy_of(state["generator"])
     saved = [(own, name, value, copy_of(value)) for own, name, value in _numbers(env)]

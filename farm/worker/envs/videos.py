@@ -1,4 +1,4 @@
-"""Keeps `RecordVideo` from overwriting the films of the env's earlier workers, or of its other copies."""
+"""Keeps `RecordVideo` from overwriting the videos of the env's earlier workers, or of its other copies."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def set_counts(env: Any, counts: list[list[int]]) -> None:
 
 
 def continue_numbering(env: Any) -> None:
-    """From its last film, which is all that is known after a crash that leaves no checkpoint."""
+    """From its last video, which is all that is known after a crash that leaves no checkpoint."""
     for recorder in _recorders(env):
         start = os.path.join(recorder.video_folder, recorder.name_prefix)
         for path in glob.glob(glob.escape(start) + "-*.mp4"):
@@ -50,7 +50,7 @@ def finish(env: Any) -> None:
 
 
 def _save(recorder: Any, is_replaying: Callable[[], bool]) -> None:
-    """Gives the film a free name."""
+    """Gives the video a free name."""
     name = recorder._video_name
     if is_replaying() and os.path.exists(os.path.join(recorder.video_folder, f"{name}.mp4")):
         recorder.recorded_frames, recorder.recording, recorder._video_name = [], False, None

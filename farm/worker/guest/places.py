@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-# What these do is no state of an env's: imports, questions about the box, caches, locks and films.
+# What these do is no state of an env's: imports, questions about the box, caches, locks and videos.
 _HOUSEKEEPERS = (
     "importlib._bootstrap", "platform.", "uuid.", "ctypes.util.", "filelock.", "numba.", "joblib.memory.",
     "matplotlib.font_manager.", "torch._inductor.", "torch._dynamo.", "pygame.sysfont.", "moviepy.",

@@ -50,14 +50,16 @@ def begin(group: EnvGroup, starts: dict[int, tuple[_Count, Any]]) -> Rows:
     return group.rows_of(group.each(reset, _packed(group).present(starts)))
 
 
-def advance(group: EnvGroup, counts: dict[int, _Count], actions: Any, filmed: list[int]) -> tuple[Any, Rows]:
-    """`actions` is a batch with so many for each env, env by env. With none, a filmed env is only drawn."""
+def advance(
+    group: EnvGroup, counts: dict[int, _Count], actions: Any, rendered: list[int]
+) -> tuple[Any, Rows]:
+    """`actions` is a batch with so many for each env, env by env. With none, it only renders."""
     group, lease = _packed(group), group.lease
     each = [] if actions is None else [*batches.unstack(group.batched_action_space, actions)]
     if len(each) != sum(counts.values()):
         raise ProtocolError("A request's actions differ from its counts.")
     chunks, at, played = {}, 0, Played()
-    frames: dict[int, list[Any]] = {index: [] for index in filmed}
+    frames: dict[int, list[Any]] = {index: [] for index in rendered}
     for index, count in counts.items():
         chunks[index], at = each[at : at + count], at + count
     _draw(group, [env for env in group.present(counts) if not counts[env.index]], frames)
@@ -99,14 +101,14 @@ def settle(group: EnvGroup, may_go_on: dict[int, bool]) -> list[Any]:
 
 
 def _draw(group: EnvGroup, envs: list[Member], frames: dict[int, list[Any]]) -> None:
-    """A film is not worth an episode, so a failure is only a warning."""
+    """A video is not worth an episode, so a failure is only a warning."""
     for env in envs if frames else ():
         if env.index in frames and env.last:
             group.lease.progress.renew()
             try:
                 frames[env.index].append(episodes.frame(env.env, env.last[0]))
             except Exception as error:
-                group.lease.warn(f"cannot be filmed ({type(error).__name__}: {error}).")
+                group.lease.warn(f"cannot be recorded on video ({type(error).__name__}: {error}).")
 
 
 def _packed(group: EnvGroup) -> PackedGroup:

@@ -30,8 +30,8 @@ def name_of(task: str, seed: int, repeat: int | None) -> str:
     return f"{name}-seed{seed}{'' if repeat is None else f'-{repeat}'}.mp4"
 
 
-class Film:
-    """A film is not worth an episode, so a failure is only a warning."""
+class VideoWriter:
+    """A video is not worth an episode, so a failure is only a warning."""
 
     def __init__(self, path: Path, rate: Any) -> None:
         self._path, self._rate = path, rate if isinstance(rate, int | float) and 0 < rate < 1000 else 30
@@ -51,10 +51,10 @@ class Film:
                 self._writer.send(np.ascontiguousarray(frame, np.uint8))
         except (OSError, RuntimeError) as error:
             self._broken = True
-            warnings.warn(f"The film {self._path} could not be written: {error}", stacklevel=1)
+            warnings.warn(f"The video {self._path} could not be written: {error}", stacklevel=1)
 
     def close(self) -> Path | None:
-        """Its path, if there is a film."""
+        """Its path, if there is a video."""
         if self._writer:
             with contextlib.suppress(OSError):
                 self._writer.close()
