@@ -122,10 +122,12 @@ def policy_of(model: Any, env: Any, *, predicting: bool, deterministic: bool = F
     """It acts with the wrappers' present statistics. A model is exported once."""
     (base, layers), network = unwrap(env), _network(model)
     distribution = distribution_of(model, predicting=predicting, deterministic=deterministic)
-    # A network that is its own model would keep its key alive.
-    known = {} if model is network else _exported.setdefault(model, {})
+    known = _exported.setdefault(model, {})
     export, space = known.get(distribution), base._inner().single_observation_space
-    if not (export and export.actor.network is network and export.actor.space == space):
+    if not (export and vars(export.actor.network) is vars(network) and export.actor.space == space):
+        if model is network:  # it would keep its own key alive, so the export gets a twin with its attributes
+            twin = object.__new__(type(network))
+            twin.__dict__, network = vars(network), twin
         export = known[distribution] = _Export(_Actor(network, space, distribution))
     export.actor.prepare(layers, deterministic)
     return export.policy()

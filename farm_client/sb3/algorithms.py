@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Iterator
@@ -38,15 +39,23 @@ class _OnFarm(BaseAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         goes_on = self._last_obs is not None  # as after `load(force_reset=False)`
         prepared = super()._setup_learn(*args, **kwargs)
-        self._playback_in(self.env, begin=True, taken=self.num_timesteps // self.n_envs if goes_on else 0)
+        self._playback_in(self.env, self.num_timesteps // self.n_envs if goes_on else 0).end()
         return prepared
 
-    def _playback_in(self, env: Any, *, begin: bool = False, taken: int = 0) -> Playback:
+    def _playback_in(self, env: Any, taken: int = 0) -> Playback:
         if self._playback is None or self._playback.env is not env:
-            self._playback, begin = Playback(env, type(self).__name__, taken), True
-        if begin:
-            self._playback.begin(self._check_fit)
+            on_policy = isinstance(self, OnPolicyAlgorithm)
+            self._playback = Playback(env, type(self).__name__, taken, on_policy=on_policy)
         return self._playback
+
+    def _begun(self, env: Any, callback: Any) -> Playback:
+        """It begins only now, since `_on_training_start` may give a callback the envs."""
+        playback = self._playback_in(env)
+        if not playback.has_begun and (last := playback.begin(self._check_fit, callback)):
+            self._last_obs, _, self._last_episode_starts, _ = last
+            if self._vec_normalize_env is not None:
+                self._last_original_obs = self._vec_normalize_env.get_original_obs()
+        return playback
 
     def _check_fit(self) -> None:
         raise NotImplementedError
@@ -61,12 +70,11 @@ class _OnPolicy(_OnFarm, OnPolicyAlgorithm):
 
     def collect_rollouts(self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Internal. SB3's loop has no hook for the actions. Callbacks read these variables by its names."""
-        if (playback := self._playback_in(env)).is_over:
+        if (playback := self._begun(env, callback)).is_over:
             return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         callback.on_rollout_start()
-        playback.forget_reads()
         for n_steps in range(n_rollout_steps):
             obs_tensor, actions, clipped_actions, values, log_probs, following = self._choose(
                 playback, n_rollout_steps - n_steps
@@ -76,9 +84,7 @@ class _OnPolicy(_OnFarm, OnPolicyAlgorithm):
                 new_obs = following
             self.num_timesteps += env.num_envs
             callback.update_locals(locals())
-            goes_on = callback.on_step()
-            playback.check_reads()
-            if not goes_on:
+            if not playback.show(callback.on_step):
                 return False
             self._update_info_buffer(infos, dones)
             if isinstance(self.action_space, spaces.Discrete):
@@ -156,14 +162,10 @@ class _OffPolicy(_OnFarm, OffPolicyAlgorithm):
         self.actor_lag = _checked_lag(actor_lag)
         super().__init__(*args, **kwargs)
 
-    def collect_rollouts(self, env: Any, *args: Any, **kwargs: Any) -> Any:
+    def collect_rollouts(self, env: Any, callback: Any, *args: Any, **kwargs: Any) -> Any:
         """Internal. SB3's own loop, in which `_sample_action` finds the farm's actions."""
-        if (playback := self._playback_in(env)).is_over:
-            return super().collect_rollouts(env, *args, **kwargs)
-        playback.forget_reads()  # a replay buffer's, as HER's for its rewards, do not depend on the step
-        collected = super().collect_rollouts(env, *args, **kwargs)
-        playback.check_reads()
-        return collected
+        collect = functools.partial(super().collect_rollouts, env, callback, *args, **kwargs)
+        return self._begun(env, callback).show(collect)
 
     def _check_fit(self) -> None:
         actors.distribution_of(self, predicting=True)
@@ -187,7 +189,6 @@ class _OffPolicy(_OnFarm, OffPolicyAlgorithm):
                 policy = actors.with_action_noise(policy, action_noise, self.action_space)
             return policy, steps
 
-        playback.check_reads()
         lag, warm_up = (
             _checked_lag(self.actor_lag),
             math.ceil((learning_starts - self.num_timesteps) / n_envs),

@@ -39,6 +39,8 @@ from farm_client.vector import RemoteVectorEnv, Selection, make_vec, packing
 _MONITOR_KWARGS = ("info_keywords", "allow_early_resets", "override_existing")
 # The methods of `Monitor` that list its episodes, and the key of each one's values in `info["episode"]`.
 _HISTORIES = {"get_episode_rewards": "r", "get_episode_lengths": "l", "get_episode_times": "t"}
+# Of a goal env. They depend on their arguments alone, and HER calls them whenever it samples.
+_STATELESS = ("compute_reward", "compute_terminated", "compute_truncated")
 
 
 class RemoteVecEnv(Copyable, VecEnv):
@@ -58,9 +60,8 @@ class RemoteVecEnv(Copyable, VecEnv):
         self._writers: list[ResultsWriter] = []
         self._log: tuple[str, int, Sequence[str]] | None = None
         self._in_step = False
-        self._player: object = None  # the playback whose rollouts have moved the envs last
+        self._player: Any = None  # the playback whose rollouts have moved the envs last
         self._recorded: tuple[Any, Steps] | None = None  # actions that the farm has taken, and their result
-        self._was_read = False
         self._seeder = np.random.default_rng()  # for the episodes of evaluations
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {key: value for key, value in envs.metadata.items() if key != "autoreset_mode"}
@@ -101,6 +102,7 @@ class RemoteVecEnv(Copyable, VecEnv):
         """Starts a step of every env. `step_wait` returns the result."""
         if self._recorded and actions is self._recorded[0]:
             return
+        self._note_call("step")
         self._hand_to(None)
         if self._nested_actions:  # a VecEnv takes one action for each env, and not columns
             actions = batches.stack(self.action_space, actions)
@@ -140,23 +142,27 @@ class RemoteVecEnv(Copyable, VecEnv):
 
     def has_attr(self, attr_name: str) -> bool:
         """Returns whether every env has the attribute, itself or in one of its wrappers."""
-        return all(self._envs.select().has_attr(attr_name))
+        return all(self._select(None, "has_attr").has_attr(attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """Returns a copy of each env's attribute. For a method, that is a function that calls it."""
-        return self._noted(self._select(indices).get_attr(attr_name))
+        chosen = self._select(indices, "get_attr")
+        return [
+            functools.partial(self._call_one, index, attr_name) if type(value) is functools.partial else value
+            for index, value in zip(chosen.indices, chosen.get_attr(attr_name), strict=True)
+        ]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Sets the attribute on the wrapper or env that has it. `DummyVecEnv` sets it on the outermost."""
-        chosen = self._select(indices)
+        chosen = self._select(indices, "set_attr")
         chosen.set_attr(attr_name, [value] * len(chosen.indices))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
         """Calls a method of each env on the farm, and returns a list of the results."""
-        chosen = self._select(indices)
-        results = self._noted(chosen.call(method_name, *method_args, **method_kwargs))
+        chosen = self._select(indices, method_name)
+        results = chosen.call(method_name, *method_args, **method_kwargs)
         if method_name in _HISTORIES or method_name == "get_total_steps":
             each = zip(chosen.indices, chosen.call("get_episode_lengths"), results, strict=True)
             return [self._whole_history(method_name, index, len(own), result) for index, own, result in each]
@@ -166,11 +172,11 @@ class RemoteVecEnv(Copyable, VecEnv):
         self, function: Callable[..., Any], /, *args: Any, each: Any = None, indices: VecEnvIndices = None
     ) -> list[Any]:
         """Runs `function(env, *args)` on the farm for each env. `each` adds one argument for each env."""
-        return self._noted(self._select(indices).apply(function, *args, each=each))
+        return self._select(indices, "apply").apply(function, *args, each=each)
 
     def restart(self, indices: VecEnvIndices = None) -> None:
         """Closes the envs, and builds new ones in new processes. Call `reset` next."""
-        self._select(indices).restart()
+        self._select(indices, "restart").restart()
 
     def fetch(self) -> None:
         """Brings the files that the envs have written to `fetch_to` now. `close` does that too."""
@@ -196,6 +202,9 @@ class RemoteVecEnv(Copyable, VecEnv):
 
     def _form(self) -> str:
         return f"a VecEnv around {self._envs._form()}"
+
+    def _check_at_rest(self) -> None:
+        self._note_call("snapshot")
 
     def _client_state(self) -> dict[str, Any]:
         pending = self._seeds, self._options, self.reset_infos
@@ -241,14 +250,12 @@ class RemoteVecEnv(Copyable, VecEnv):
         """A step with these very actions returns `steps`, which the farm has taken already."""
         self._recorded = actions, steps
 
-    def _noted(self, results: list[Any]) -> list[Any]:
-        self._was_read |= any(result is not None for result in results)
-        return results
+    def _note_call(self, method: str | None) -> None:
+        if self._player and method and method not in _STATELESS:
+            self._player.note_call(method)
 
-    def _take_was_read(self) -> bool:
-        """Whether anything was read from the envs since the last call."""
-        was_read, self._was_read = self._was_read, False
-        return was_read
+    def _call_one(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._select(index, name).call(name, *args, **kwargs)[0]
 
     def _episode_seeds(self, count: int) -> list[int]:
         """Seeds that wait for the next reset come first, so SB3 would play those episodes too."""
@@ -299,7 +306,8 @@ class RemoteVecEnv(Copyable, VecEnv):
     def _tiled(self) -> Any:
         return tile_images(self.get_images())
 
-    def _select(self, indices: Any) -> Selection:
+    def _select(self, indices: Any, method: str | None = None) -> Selection:
+        self._note_call(method)
         return self._envs.select([int(indices)] if isinstance(indices, numbers.Integral) else indices)
 
 

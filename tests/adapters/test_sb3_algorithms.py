@@ -1,10 +1,13 @@
 """The oracle is plain Stable-Baselines3 on a `DummyVecEnv`, made to take the actions that the farm chose."""
 
+import contextlib
 import copy
+import gc
 import importlib
 import subprocess
 import sys
 import warnings
+import weakref
 from functools import partial
 
 import numpy as np
@@ -312,7 +315,6 @@ def test_a_normalised_run_that_is_resumed_ends_with_the_weights_of_an_unbroken_o
 def test_a_run_that_a_callback_stops_goes_on_later_and_loads_without_envfarm(sb3, remote, tmp_path):
     def interfere(callback):
         if callback.n_calls == 8:
-            callback.training_env.set_attr("bonus", 1000)
             callback.model.save(tmp_path / "early")
         return callback.n_calls != 10
 
@@ -321,7 +323,6 @@ def test_a_run_that_a_callback_stops_goes_on_later_and_loads_without_envfarm(sb3
     assert model.learn(1000, callback).num_timesteps == 10 * COUNT
     model.learn(30 * COUNT, callback, reset_num_timesteps=False)
     assert [step["infos"][0]["steps"] for step in callback.steps] == list(range(1, 41))
-    assert callback.steps[7]["rewards"].max() < 10 and callback.steps[7 + 9]["rewards"].min() > 1000
     model.save(tmp_path / "model")
     envs.save(tmp_path / "statistics")
     model.save_replay_buffer(tmp_path / "buffer")
@@ -395,6 +396,22 @@ def test_evaluate_policy_cuts_no_episode_of_an_env_without_a_time_limit(sb3, rem
     np.testing.assert_allclose(actual, sb3.common.evaluation.evaluate_policy(model, theirs, COUNT), 1e-4)
 
 
+def test_evaluate_policy_exports_a_bare_policy_once_and_keeps_it_alive_no_longer(sb3, remote, monkeypatch):
+    export, exports = farm_client.Policy.from_torch, []
+    monkeypatch.setattr(
+        farm_client.Policy, "from_torch", lambda *args, **named: exports.append(1) or export(*args, **named)
+    )
+    policy, ours, theirs = build(sb3, "PPO", local(sb3)).policy, remote(), local(sb3)
+    for _ in range(2):
+        policy.action_net.bias.data += 1
+        ours.seed(5), theirs.seed(5)
+        expected = sb3.common.evaluation.evaluate_policy(policy, theirs, COUNT)
+        np.testing.assert_allclose(farm_client.sb3.evaluate_policy(policy, ours, COUNT), expected, 1e-4)
+    policy = weakref.ref(policy)
+    gc.collect()
+    assert len(exports) == 1 and policy() is None
+
+
 def test_eval_callback_logs_saves_and_stops_as_sb3s(sb3, remote, tmp_path):
     normalised, stop = sb3.common.vec_env.VecNormalize, sb3.common.callbacks.StopTrainingOnRewardThreshold(-1)
     tests, folders = normalised(remote(seed=9)), {"log_path": tmp_path, "best_model_save_path": tmp_path}
@@ -458,23 +475,129 @@ def test_a_farm_without_onnx_runtime_is_stepped(sb3, remote, serve, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
-def test_a_callback_that_reads_the_envs_at_each_step_finds_them_at_that_step(sb3, remote, name):
+def test_a_callback_that_now_and_then_calls_the_envs_learns_as_in_sb3(sb3, remote, name):
+    def run(library, envs):
+        read = []
+
+        def curriculum(callback):
+            if callback.n_calls % 10 == 0:
+                read.append(callback.training_env.get_attr("steps")[0])
+                callback.training_env.env_method("set_bonus", callback.n_calls)
+
+        model, callback = build(library, name, envs), [watcher(sb3, curriculum)]
+        if library is sb3:
+            return read, model.learn(100, callback).learn(50, callback).policy.parameters_to_vector()
+        return read, learn_with_one_warning(model, "Watcher calls `get_attr`", callback)
+
+    ours = run(farm_client.sb3, remote())
+    assert ours[0][:3] == [10, 20, 30]
+    assert_same(ours, run(sb3, local(sb3)))
+
+
+def set_level(envs):
+    envs.set_attr("level", 1)
+
+
+def test_calls_of_the_training_envs_are_foreseen_and_those_of_others_are_not(sb3, remote):
+    import torch
+
+    from farm_client.sb3.callbacks import find_call
+
+    stock, envs, other = sb3.common.callbacks, remote(), local(sb3)
+    model = build(sb3, "A2C", sb3.common.vec_env.VecNormalize(envs))
+
+    class Teacher:
+        def __init__(self, envs):
+            self.envs = envs
+
+        def teach(self):
+            self.envs.env_method("harder")
+
+    def found(step, parent=stock.BaseCallback, around=lambda one: one):
+        callback = type("Own", (parent,), {"_on_step": step})()
+        vars(callback).update(mine=Teacher(model.env), theirs=Teacher(other), eval_env=other, render=False)
+        call = find_call(model._init_callback(around(callback)), envs, ["_on_step"])
+        return call and call.split("`")[1]
+
+    class Films(stock.BaseCallback):
+        @torch.no_grad()
+        def _on_step(self):
+            return [self.model.get_env().render() for _ in range(2)]
+
+    assert found(lambda self: self.model.env.get_images()) == "get_images"
+    assert found(lambda self: self.locals["env"].get_attr("x")) == "get_attr"
+    assert found(lambda self: envs.snapshot()) == "snapshot"
+    assert found(lambda self: self.mine.teach()) == "env_method"
+    assert found(lambda self: set_level(self.training_env)) == "set_attr"
+    assert found(lambda self: super(type(self), self)._on_step(), Films) == "render"
+    assert found(Films._on_step, around=lambda one: [stock.EveryNTimesteps(9, one)]) == "render"
+    assert found(None, around=lambda _: lambda seen, _: set_level(seen["self"].env)) == "set_attr"
+    assert not found(lambda self: (self.training_env.save("file"), self.eval_env.render(), self.render))
+    assert not found(lambda self: (self.training_env.num_envs, self.theirs.teach()))
+    assert not found(lambda self: set_level(self.eval_env))
+    assert not found(None, around=lambda _: [stock.EvalCallback(model.env), stock.CheckpointCallback(9, ".")])
+
+
+def test_ppo_stays_on_the_farm_when_a_callback_calls_the_envs_between_rollouts(sb3, remote):
+    class Curriculum(sb3.common.callbacks.BaseCallback):
+        def _on_rollout_start(self):
+            self.training_env.set_attr("bonus", 100 * self.n_calls)
+
+        def _on_step(self):
+            assert (self.locals["rewards"] // 100 == (self.n_calls - 1) // 24 * 24).all()
+            return True
+
+        def _on_rollout_end(self):
+            read.append(self.training_env.get_attr("steps")[0])
+
     read = []
-    callback = watcher(sb3, lambda one: read.append(one.training_env.get_attr("steps")[0]))
-    learn_with_one_warning(build(farm_client.sb3, name, remote()), "self.locals['infos']", callback)
-    assert read == list(range(1, len(callback.steps) + 1))
+    build(farm_client.sb3, "PPO", remote()).learn(3 * 24 * COUNT, Curriculum())
+    assert read == [24, 48, 72]
 
 
-def test_a_callback_that_has_once_read_the_envs_finds_them_at_its_step_in_later_calls_of_learn(sb3, remote):
-    read = {}
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_an_unforeseen_call_finds_the_envs_at_its_step_or_is_refused(sb3, remote, name):
+    envs = remote()
+    model, method = build(farm_client.sb3, name, envs), envs.get_attr("set_bonus")[0]
+    read, steps = [], partial(envs.get_attr, "steps")
+    others = [partial(envs.set_attr, "bonus", 1000), partial(method, 1000), partial(copy.deepcopy, envs)]
 
-    def now_and_then(callback):
-        if callback.n_calls % 10 == 0:
-            read[callback.n_calls] = callback.training_env.get_attr("steps")[0]
+    def swallow(callback):
+        for call in [steps, *others] * (callback.n_calls == 7):
+            with contextlib.suppress(RuntimeError):
+                read.append(call())
 
-    model, callback = build(farm_client.sb3, "PPO", remote()), watcher(sb3, now_and_then)
-    with pytest.warns(UserWarning, match="a callback reads"):
-        model.learn(24 * COUNT, callback)
-    read.clear()
+    with pytest.raises(RuntimeError, match=r"wrong step\. Import the algorithm from stable_baselines3"):
+        model.learn(100, watcher(sb3, swallow))
+    assert not read and model.num_timesteps == 7 * COUNT and envs.get_attr("bonus") == [0] * COUNT
+    later = watcher(sb3, lambda one: one.n_calls % 7 or read.append(steps()[0]))
+    with pytest.warns(UserWarning, match="a callback calls"):
+        model.learn(21 * COUNT, later, reset_num_timesteps=False)
+    assert read == [step["infos"][0]["steps"] for step in later.steps[6::7]] and len(read) == 3
+
+    read.clear()  # a call at each step is met at the first, where the envs are not ahead
+    model, each = build(farm_client.sb3, name, envs), watcher(sb3, lambda _: read.append(steps()[0]))
+    learn_with_one_warning(model, "self.locals['infos']", each)
+    assert read == [step["infos"][0]["steps"] for step in each.steps]
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_after_a_stop_learning_goes_on_with_the_present_weights_and_envs(sb3, remote, name, tmp_path):
+    envs = sb3.common.vec_env.VecNormalize(remote(monitor_dir=tmp_path), norm_reward=False)
+    model, callback = build(farm_client.sb3, name, envs), watcher(sb3)
+    model.learn(1000, watcher(sb3, lambda one: one.n_calls != 7))
+    if name == "PPO":
+        model.policy.action_net.bias.data += 50
+    else:
+        envs.set_attr("bonus", 1000)
     model.learn(24 * COUNT, callback, reset_num_timesteps=False)
-    assert read == {30: 30, 40: 40}
+    taken, first = envs.get_attr("steps")[0], callback.steps[0]
+    assert [step["infos"][0]["steps"] for step in callback.steps] == list(range(taken - 23, taken + 1))
+    assert taken > 7 + 24 and round(envs.obs_rms.count) == (1 + taken) * COUNT
+    assert len(sb3.common.monitor.load_results(str(tmp_path))) == sum(
+        map(len, envs.env_method("get_episode_lengths"))
+    )
+    if name == "PPO":
+        assert first["actions"].min() > 40
+    else:
+        assert first["rewards"].min() > 1000

@@ -45,6 +45,9 @@ class Course(gymnasium.Env):
         info = {"steps": self.steps, "is_success": not fell, "action_mask": mask}
         return self._observe(), float(np.sum(action)) + self.bonus, fell, self.age == 9, info
 
+    def set_bonus(self, bonus):
+        self.bonus = float(bonus)
+
     def compute_reward(self, achieved, desired, info):
         return -np.abs(achieved - desired).mean(-1)
 
