@@ -39,6 +39,7 @@ def test_a_lost_reply_is_sent_again_and_the_step_ran_once(reusing_box, tmp_path)
         assert marks.read_text().count("stepping") == 4
 
 
+@pytest.mark.slow
 def test_a_silent_connection_is_replaced_at_the_deadline_and_no_episode_is_lost(reusing_box):
     local = Walk()
     with (

@@ -53,9 +53,8 @@ def step_once(envs, line):
     return results[0], file
 
 
-@pytest.mark.parametrize(
-    ("sim", "mode"), [(Walk, "NextStep"), slow(Film, "NextStep"), slow(Walk, "SameStep")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("sim", "mode"), [(Walk, "NextStep"), (Film, "NextStep"), (Walk, "SameStep")])
 def test_lockstep_loses_and_repeats_nothing_and_then_replays_exactly(make_vec, sim, mode):
     envs = make_vec(fresh(sim, length=7), 4, envs_per_worker=2, on_crash="replay", autoreset_mode=mode)
     local, pids = sync(partial(sim, length=7), 4, mode), envs.call("pid")
@@ -87,6 +86,7 @@ def test_a_trainer_that_just_steps_on_finds_its_envs_in_step(make_vec):
     each_line(attempt)
 
 
+@pytest.mark.slow
 def test_one_env_runs_each_step_once_at_most_and_then_replays_exactly(reusing_box):
     local = Walk(**ENDLESS)
     with farm_client.make(fresh(Walk, **ENDLESS), reusing_box.address, on_crash="replay") as env:

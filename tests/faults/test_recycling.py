@@ -46,7 +46,7 @@ def test_a_leaky_env_is_replaced_between_episodes_and_its_seeded_stream_goes_on(
     ("name", "mode", "on_crash"),
     [
         ("CartPole-v1", AutoresetMode.NEXT_STEP, "raise"),
-        ("CartPole-v1", AutoresetMode.SAME_STEP, "replay"),
+        slow("CartPole-v1", AutoresetMode.SAME_STEP, "replay"),
         slow("Humanoid-v5", AutoresetMode.SAME_STEP, "raise"),
         slow("ALE/Breakout-v5", AutoresetMode.NEXT_STEP, "replay"),
     ],

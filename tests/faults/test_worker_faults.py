@@ -103,6 +103,7 @@ def test_a_stock_proxy_learns_of_a_crash_and_resets_on_a_new_worker(box):
         proxy.release(lease)
 
 
+@pytest.mark.slow
 def test_a_hang_is_killed_at_its_deadline_with_all_descendants_and_shows_its_stack(box):
     make = partial(farm_client.make, address=box.address)
     with make("Faulty-v0", fault="hang", call_timeout=2) as env, make("CartPole-v1") as other:

@@ -350,6 +350,7 @@ def test_the_next_holder_inherits_nothing(serve):
             assert env.get_wrapper_attr("np_random_seed") != 0
 
 
+@pytest.mark.slow
 def test_a_closed_port_and_a_server_that_is_no_farm_are_named():
     with socket.socket() as sock:
         sock.bind(("127.0.0.1", 0))

@@ -126,6 +126,7 @@ def test_a_recycled_workers_files_come_unasked_and_its_successors_overwrite_none
     assert texts(out / "0", "sim*") == {"sim.log": lines(1, 2), "sim.2.log": lines(1, 2), "sim.3.log": "1\n"}
 
 
+@pytest.mark.slow
 def test_a_crashed_workers_files_come_unasked_also_across_a_restart_of_the_daemon(serve, out):
     box = serve(*FLAGS)
     (out / "0").mkdir(parents=True)

@@ -20,7 +20,7 @@ FAMILIES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text")
 SMALL = [name for name, spec in gymnasium.registry.items() if str(spec.entry_point).startswith(FAMILIES)]
 MUJOCO = ["HalfCheetah-v5", "Humanoid-v5"]
 OTHERS = ["ALE/Pong-v5", "MiniGrid-Fetch-5x5-N2-v0"]
-QUICK = {"CartPole-v1", "Blackjack-v1", "HalfCheetah-v5", *OTHERS}
+QUICK = {"CartPole-v1", "Blackjack-v1", "HalfCheetah-v5", OTHERS[1]}
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

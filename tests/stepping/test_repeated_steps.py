@@ -230,7 +230,8 @@ def test_a_crash_after_alike_steps_ends_as_on_crash_says(make_vec, on_crash):
 
 
 @pytest.mark.parametrize(
-    ("on_crash", "size"), [("raise", 2), ("replay", 2), pytest.param("raise", 2000, marks=pytest.mark.slow)]
+    ("on_crash", "size"),
+    [("raise", 2), *(pytest.param(*one, marks=pytest.mark.slow) for one in [("replay", 2), ("raise", 2000)])],
 )
 def test_interrupts_at_random_moments_never_repeat_a_step_or_mix_up_replies(make_vec, on_crash, size):
     def echo(env, action):
