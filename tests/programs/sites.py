@@ -126,7 +126,11 @@ class Site:
         unfetched = {*(self.state / "tmp").resolve().glob("kept/*")}
         self._kept_records |= records | unfetched if unheard else set()
         left = [f"{status[what]} {what}" for what in ("leases", "waiting", "snapshots") if status[what]]
-        files = [*(records | self.temporary()) - self._kept_records, *self.state.glob("snapshots/[rs]*")]
+        try:
+            temporary = self.temporary()
+        except FileNotFoundError as error:  # it went during the search, so the caller must look again
+            return [*left, str(error.filename)]
+        files = [*(records | temporary) - self._kept_records, *self.state.glob("snapshots/[rs]*")]
         left += [str(path) for path in files]
         if left:
             return left

@@ -13,7 +13,7 @@ from gymnasium.wrappers import RecordVideo
 
 import farm
 import farm_client
-from harness import Relay, assert_same, wait_until
+from harness import Relay, assert_same, search, wait_until
 
 SCRIBE, FLAGS = "HelpedScribe-v0", ("--preload", "helper_sims", "--workers", 8)
 
@@ -55,7 +55,8 @@ def test_files_come_at_fetch_and_at_close_and_then_leave_the_box(serve, out):
         assert texts(out / "0") == expected
         play(env, 1)
     assert texts(out / "0") == expected | {"sim.log": lines(1, 2, 3), "last.txt": "3", "closed.txt": ""}
-    wait_until(lambda: not [*box.folder.rglob("sim.log"), *(box.state / "tmp").resolve().rglob("sim.log")])
+    store = (box.state / "tmp").resolve()
+    wait_until(lambda: not search(lambda: [*box.folder.rglob("sim.log"), *store.rglob("sim.log")]))
 
 
 def test_a_log_that_is_open_for_reading_too_is_flushed(box, out):

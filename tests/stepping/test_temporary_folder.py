@@ -14,7 +14,7 @@ import pytest
 import farm
 import farm_client
 from farm_client import CannotSnapshot, FarmError
-from harness import TOKEN, wait_until
+from harness import TOKEN, search, wait_until
 from teams import farm_token
 
 slow = pytest.mark.slow
@@ -66,7 +66,8 @@ def rewards(env, *actions):
 def stored(box):
     """All that is in the farm's store of temporary folders."""
     store = box.state / "tmp"
-    return {*store.glob("*"), *store.glob("*/*")} - {store / "t", store / "kept", store / "trash"}
+    found = search(lambda: {*store.glob("*"), *store.glob("*/*")})
+    return found - {store / "t", store / "kept", store / "trash"}
 
 
 def automatic(box, env):

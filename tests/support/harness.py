@@ -41,6 +41,14 @@ def wait_until(condition, seconds=30, what=None):
     return value
 
 
+def search(look):
+    """The result of `look`. It looks again if a folder goes meanwhile, which makes pathlib raise."""
+    for _ in range(100):
+        with contextlib.suppress(FileNotFoundError):
+            return look()
+    return look()
+
+
 def learn(seconds):
     """The trainer makes no call for this long. The time is the fault here, not a wait for something."""
     time.sleep(seconds)
