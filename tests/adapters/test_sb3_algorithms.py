@@ -377,7 +377,7 @@ def test_evaluate_policy_plays_sb3s_episodes_and_then_new_ones_that_follow_the_s
     steps = []
     with pytest.warns(UserWarning, match="`callback`") as caught:
         lengths = [play(2, callback=lambda *_: steps.append(1))[1] for _ in range(2)]
-    assert len(caught) == 1 and len(steps) == np.sum(lengths)
+    assert sum(one.category is not ResourceWarning for one in caught) == 1 and len(steps) == np.sum(lengths)
 
 
 def test_evaluate_policy_takes_images_as_predict_does_and_the_mode_of_gsde(sb3, remote):
