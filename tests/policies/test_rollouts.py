@@ -246,6 +246,18 @@ def test_each_step_has_its_own_deadline(address):
             envs.rollout(coin(3), 50)
 
 
+@slow
+def test_an_evaluations_policy_may_take_longer_to_load_than_a_step_may(address, caplog):
+    class SlowToLoad:
+        def __reduce__(self):
+            return time.sleep, (5,)
+
+    policy = Policy(partial(lambda _, seen: np.zeros(len(seen), int), SlowToLoad()))
+    result = evaluate(farm_client.Task("CartPole-v1", call_timeout=3), policy, range(3), address, 1)
+    assert [one.end for one in result.episodes] == ["terminated"] * 3
+    assert "Raise call_timeout" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -94,7 +94,7 @@ class Rollouts:
                 with lease.without_autoreset(request.until_end):
                     self._take_steps(request, played, {env: min(n, most_steps) for env, n in counts.items()})
             elif has_parts and not any(request.steps):  # so that the copies of a snapshot have it ready
-                self._store.actor(request.policies[0], group.observation_space, group.action_space)
+                self._load(request, {0})
         except Exception as error:  # the resets have run all the same
             group.fail(error)
         unfinished, totals = lease.note().unfinished, taken()
@@ -115,15 +115,18 @@ class Rollouts:
             raise ProtocolError("A rollout needs a policy for each env.")
         return group.present(None if indices is None else sorted(indices))
 
+    def _load(self, request: RolloutRequest, numbers: set[int]) -> dict[int, Actor]:
+        """It has the farm's deadline, since a holder's call_timeout may be chosen for quick steps alone."""
+        group, lease = self._group, self._group.lease
+        lease.progress.renew(max(lease.config.call_timeout, lease.progress.allowed))
+        spaces = group.observation_space, group.action_space
+        return {number: self._store.actor(request.policies[number], *spaces) for number in numbers}
+
     def _take_steps(self, request: RolloutRequest, played: Played, steps: dict[Member, int]) -> None:
         group, lease, envs, done = self._group, self._group.lease, list(steps), 0
         if any(env.last is None for env in envs):
             raise gymnasium.error.ResetNeeded("Cannot start a rollout before calling reset().")
-        lease.progress.renew(max(lease.config.call_timeout, lease.progress.allowed))
-        actors = {
-            number: self._store.actor(request.policies[number], group.observation_space, group.action_space)
-            for number in {request.assignment[env.index] for env in envs}
-        }
+        actors = self._load(request, {request.assignment[env.index] for env in envs})
         try:
             for one in actors.values():
                 one.begin_rollout()
