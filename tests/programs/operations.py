@@ -167,7 +167,8 @@ def evaluate(pair, seeds, way):
         pair.faults.keyboard.landed,
     )
     _evaluate(pair, pair.remote, [envs[seed % len(envs)] for seed in range(seeds)], way)
-    if pair.setting.quota or allowances or pair.faults.keyboard.landed > landed or pair.faults.deaths:
+    was_struck = allowances or pair.faults.keyboard.landed > landed or pair.faults.deaths
+    if was_struck or pair.setting.quota or not pair.setting.forkable:
         pair.reset(pair.setting.seed)
 
 

@@ -66,6 +66,11 @@ class Setting:
         return self.env not in ("remembering", "filed")
 
     @property
+    def forkable(self):
+        """A fork would share a helper or a guest."""
+        return self.env not in ("helped", "guest")
+
+    @property
     def copyable(self):
         """A snapshot stays on its box, so those who need one have no other farm to fail over to."""
         has_history = self.env != "guest" or self.on_crash == "replay"
