@@ -126,7 +126,8 @@ def _why_none(lease: Lease) -> str:
     if lease.journal.starts_at_fork:
         return (
             "it goes on from a fork, or from a snapshot that was not portable. Make copies with "
-            "snapshot(portable=True) and resume, or take the snapshot of the original."
+            "snapshot(portable=True) and resume, or take the snapshot of the original. `evaluate` restores "
+            "a vector in that way too, so give it tasks or another vector."
         )
     return (
         f"that has outgrown its share of journal_bytes ({lease.journal.limit:,} bytes). Raise journal_bytes."

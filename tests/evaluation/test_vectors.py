@@ -34,6 +34,14 @@ def test_each_env_plays_its_share_of_the_seeds_however_quick_it_is(make_vec, pla
     assert [(row["episodes"], row["mean_return"]) for row in result.summary()] == [(5, 1), (5, 0)]
 
 
+def test_a_vector_that_has_lost_its_history_to_an_evaluation_says_so(make_vec):
+    envs = make_vec([partial(Fixed, 1, 3)], on_crash="replay")
+    envs.reset(seed=0)
+    evaluate(envs, zeros, range(2))
+    with pytest.raises(farm_client.CannotSnapshot, match="`evaluate` restores"):
+        envs.snapshot(portable=True)
+
+
 @both
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 def test_each_episode_has_one_reset(make_vec, placed, mode):

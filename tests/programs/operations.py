@@ -166,6 +166,7 @@ def evaluate(pair, seeds, way):
         pair.faults.allowances,
         pair.faults.keyboard.landed,
     )
+    pair.was_evaluated = True
     _evaluate(pair, pair.remote, [envs[seed % len(envs)] for seed in range(seeds)], way)
     was_struck = allowances or pair.faults.keyboard.landed > landed or pair.faults.deaths
     if was_struck or pair.setting.quota or not pair.setting.forkable:
@@ -264,7 +265,8 @@ def portable_snapshot(pair):
         snapshot = pair.insist(lambda: pair.remote.snapshot(portable=True))
         pair.trainer.snapshots.append(pair.saved_as(snapshot, math.inf))
     except farm_client.CannotSnapshot as error:
-        if not ("has no history" in str(error) and (pair.setting.journal or copies)):
+        is_restored = pair.was_evaluated and "goes on from a fork" in str(error)
+        if not ("has no history" in str(error) and (pair.setting.journal or copies or is_restored)):
             raise
 
 

@@ -46,6 +46,7 @@ class Pair:
         self.faults, self.random = trainer.faults, trainer.random
         self._sound_at = len(self.faults.deaths)  # it has been seen to survive the deaths before that one
         self._resets_then = 0
+        self.was_evaluated = False  # and so perhaps restored from a fork
 
     # Calls
 
