@@ -33,6 +33,10 @@ def read_dtype(node: Any) -> np.dtype[Any]:
     else:
         layout: Any = {key: node[key] for key in ("names", "offsets", "itemsize")}
         dtype = np.dtype(layout | {"formats": [read_dtype(item) for item in node["formats"]]})
+        fields = (dtype.fields or {}).values()
+        # numpy checks this too, but in 32 bits, and would then copy from outside the array.
+        if any(offset + field.itemsize > dtype.itemsize for field, offset, *_ in fields):
+            raise ValueError("a field outside its record")
     if dtype.itemsize <= 0:
         raise ValueError("empty dtype")
     return dtype

@@ -114,6 +114,14 @@ def test_a_few_bytes_cannot_imply_a_vast_value(case):
         values.decode(tree(IMPLYING[case]))
 
 
+@pytest.mark.parametrize("offset", [5, 2**31 - 8, 2**31 - 1, -1])
+def test_a_field_cannot_lie_outside_its_record(offset):
+    record = {"names": ["a"], "formats": ["<f8"], "offsets": [offset], "itemsize": 12}
+    assert values.decode(tree([kinds.ARRAY, record | {"offsets": [4]}, [1], bytes(12)]))["a"] == 0
+    with pytest.raises(ProtocolError):
+        values.decode(tree([kinds.ARRAY, record, [1], bytes(12)]))
+
+
 @pytest.mark.parametrize("text", ["farm://a\udcfe@box", "farms://box?ca=\udcfe"])
 def test_an_address_with_a_byte_that_is_no_text_is_refused(text):
     with pytest.raises(ValueError, match="not printable"):
