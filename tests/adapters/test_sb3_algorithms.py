@@ -519,7 +519,7 @@ def test_calls_of_the_training_envs_are_foreseen_and_those_of_others_are_not(sb3
         call = find_call(model._init_callback(around(callback)), envs, ["_on_step"])
         return call and call.split("`")[1]
 
-    class Films(stock.BaseCallback):
+    class Videos(stock.BaseCallback):
         @torch.no_grad()
         def _on_step(self):
             return [self.model.get_env().render() for _ in range(2)]
@@ -529,8 +529,8 @@ def test_calls_of_the_training_envs_are_foreseen_and_those_of_others_are_not(sb3
     assert found(lambda self: envs.snapshot()) == "snapshot"
     assert found(lambda self: self.mine.teach()) == "env_method"
     assert found(lambda self: set_level(self.training_env)) == "set_attr"
-    assert found(lambda self: super(type(self), self)._on_step(), Films) == "render"
-    assert found(Films._on_step, around=lambda one: [stock.EveryNTimesteps(9, one)]) == "render"
+    assert found(lambda self: super(type(self), self)._on_step(), Videos) == "render"
+    assert found(Videos._on_step, around=lambda one: [stock.EveryNTimesteps(9, one)]) == "render"
     assert found(None, around=lambda _: lambda seen, _: set_level(seen["self"].env)) == "set_attr"
     assert not found(lambda self: (self.training_env.save("file"), self.eval_env.render(), self.render))
     assert not found(lambda self: (self.training_env.num_envs, self.theirs.teach()))

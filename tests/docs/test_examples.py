@@ -68,7 +68,7 @@ def test_the_planner_lands_an_env_that_deepcopy_breaks(run):
     assert int(re.search(r"The planner: (-?\d+)", output)[1]) > max(200, best_at_random + 200)
 
 
-def test_the_evaluation_example_ends_with_a_table_and_a_film(run):
+def test_the_evaluation_example_ends_with_a_table_and_a_video(run):
     output = run("evaluate_tasks.py", "--seeds", 1)
     assert re.search(r"\ntilted pole +1 ", output)
     assert Path(output.splitlines()[-1].partition(": ")[2]).stat().st_size > 1000

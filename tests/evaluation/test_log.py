@@ -25,7 +25,7 @@ STORED = b"""\
 "arguments": "ad2439c3f70f2a03"}], "seeds": [4, 5], "vector": null, "max_steps": null, \
 "deterministic": false, "chunk": null, "fresh": true, "success": null, "policy": [null]}}
 {"id": 1, "task": "a", "seed": 5, "reward": "-inf", "length": 7, "success": true, "end": "terminated", \
-"info": {"steps": 7}, "video": "/films/a-seed5.mp4", "error": null, "start_checksum": "0f", "versions": {}}
+"info": {"steps": 7}, "video": "/videos/a-seed5.mp4", "error": null, "start_checksum": "0f", "versions": {}}
 {"id": 0, "task": "a", "seed": 4, "reward": "nan", "length": 0, "success": false, "end": "failed", \
 "info": {}, "video": null, "error": "it crashed", "start_checksum": "", "versions": {}}
 """

@@ -26,14 +26,14 @@ def test_meta_worlds_table_is_the_same_on_any_pool_and_equals_a_local_run():
         assert row["success_rate"] > 0 and not row["same_start"] and row["versions"]["mujoco"] == "3.3.0"
 
 
-def test_a_runtimes_generators_follow_the_seed_and_its_env_is_filmed(serve, tmp_path):
+def test_a_runtimes_generators_follow_the_seed_and_its_env_is_recorded(serve, tmp_path):
     box = serve(f"--runtime=other={sys.executable}", "--import=evaluation_sims@other", "--workers", 2)
     result = evaluate("Shy-v0@other", rule, [3, 4], box.address, 2, video_dir=tmp_path)
     assert outcomes(result) == [play_locally(Careless, rule, seed) for seed in (3, 4)]
     assert all(one.video for one in result.episodes)
 
 
-def test_robosuite_is_evaluated_in_its_python_with_cameras_and_films(serve, tmp_path):
+def test_robosuite_is_evaluated_in_its_python_with_cameras_and_videos(serve, tmp_path):
     box = serve(f"--runtime=robo={shlex.join(venvs.ROBOSUITE.words())}", "--allow-code", "--workers", 2)
     pictures = {}
 

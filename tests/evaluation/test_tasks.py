@@ -1,4 +1,4 @@
-"""`evaluate` on tasks: the pool, the policy at the trainer, crashes and films. No farm here allows code."""
+"""`evaluate` on tasks: the pool, the policy at the trainer, crashes and videos. No farm here allows code."""
 
 import gc
 import math
@@ -328,34 +328,34 @@ def test_a_task_that_cannot_be_built_fails_and_a_mistyped_id_is_refused_first(bo
 
 @slow
 @pytest.mark.parametrize("on_farm", [False, True])
-def test_the_first_episodes_are_filmed_and_so_are_later_failures(address, tmp_path, on_farm):
+def test_the_first_episodes_are_recorded_and_so_are_later_failures(address, tmp_path, on_farm):
     seeds, policy = [0, 2, 3, 5, 4, 7, 10], Policy(rule) if on_farm else rule
-    result = evaluate({"../a b": Careless}, policy, seeds, address, 1, video_dir=tmp_path / "films")
+    result = evaluate({"../a b": Careless}, policy, seeds, address, 1, video_dir=tmp_path / "videos")
     assert outcomes(result) == [play_locally(Careless, rule, seed) for seed in seeds]
-    filmed = [one for one in result.episodes if one.video]
-    assert [(one.seed, one.success) for one in filmed] == [
+    recorded = [one for one in result.episodes if one.video]
+    assert [(one.seed, one.success) for one in recorded] == [
         (0, True),
         (2, True),
         (3, True),
         (4, False),
         (7, False),
     ]
-    assert {one.video for one in filmed} == {*(tmp_path / "films").iterdir()}
-    assert all(frames_of(one.video) == [*range(one.length + 1)] for one in filmed)
+    assert {one.video for one in recorded} == {*(tmp_path / "videos").iterdir()}
+    assert all(frames_of(one.video) == [*range(one.length + 1)] for one in recorded)
 
 
 @slow
 @pytest.mark.parametrize("on_farm", [False, True])
-def test_films_change_no_score_though_drawing_changes_the_env(address, tmp_path, caplog, on_farm):
+def test_videos_change_no_score_though_drawing_changes_the_env(address, tmp_path, caplog, on_farm):
     task, policy = Task(Shy, faults={1: "raise"}, once=str(tmp_path)), Policy(rule) if on_farm else rule
-    result = evaluate(task, policy, range(2), address, 1, video_dir=tmp_path / "films")
+    result = evaluate(task, policy, range(2), address, 1, video_dir=tmp_path / "videos")
     assert outcomes(result) == [play_locally(Careless, rule, seed) for seed in range(2)]
     assert all(frames_of(one.video) == [*range(one.length + 1)] for one in result.episodes)
     assert caplog.text.count("went another way") == 2
 
 
 @slow
-def test_an_env_that_cannot_draw_is_filmed_by_its_camera_or_gives_a_warning(box, tmp_path):
+def test_an_env_that_cannot_draw_is_recorded_by_its_camera_or_gives_a_warning(box, tmp_path):
     policies = {"Arm-v0": lambda seen: {"move": np.ones((1, 2)), "grip": [0]}, "Fixed-v0": zeros}
     with pytest.warns(UserWarning, match="cannot be recorded on video"):
         result = evaluate([*policies], policies, [0], box.address, video_dir=tmp_path)

@@ -185,7 +185,7 @@ def test_a_replay_repeats_an_evaluation_that_no_restore_has_undone(serve):
 
 
 @slow
-def test_a_vector_gives_first_ready_batches_chunks_films_and_a_log(make_vec, tmp_path):
+def test_a_vector_gives_first_ready_batches_chunks_videos_and_a_log(make_vec, tmp_path):
     class Chunks:
         def __init__(self):
             self.sizes = []
@@ -205,12 +205,12 @@ def test_a_vector_gives_first_ready_batches_chunks_films_and_a_log(make_vec, tmp
 
 
 @slow
-def test_record_video_on_the_farm_keeps_its_last_film(address, tmp_path):
+def test_record_video_on_the_farm_keeps_its_last_video(address, tmp_path):
     pytest.importorskip("moviepy")
-    wrapper = partial(RecordVideo, video_folder=str(tmp_path / "films"), episode_trigger=lambda _: True)
+    wrapper = partial(RecordVideo, video_folder=str(tmp_path / "videos"), episode_trigger=lambda _: True)
     with farm_client.make_vec(Careless, 1, address, wrappers=[wrapper], render_mode="rgb_array") as envs:
         evaluate(envs, zeros, range(2))
-    assert len([path for path in (tmp_path / "films").glob("*.mp4") if path.stat().st_size]) == 2
+    assert len([path for path in (tmp_path / "videos").glob("*.mp4") if path.stat().st_size]) == 2
 
 
 def test_what_does_not_suit_a_vector_is_refused(make_vec):

@@ -82,7 +82,7 @@ def test_close_waits_for_the_env_though_the_last_reply_was_never_read(address, t
     class Recording(gymnasium.Wrapper):
         def close(self):
             time.sleep(0.3)
-            (tmp_path / "film").touch()
+            (tmp_path / "video").touch()
 
     env = farm_client.make(fresh(), address, wrappers=[Recording])
     env.reset()
@@ -90,7 +90,7 @@ def test_close_waits_for_the_env_though_the_last_reply_was_never_read(address, t
     (stream,) = env._lease.streams
     wait_until(lambda: select.select([stream.connection.fd], [], [], 0)[0] or not stream.waiting)
     env.close()
-    assert (tmp_path / "film").exists()
+    assert (tmp_path / "video").exists()
 
 
 def test_a_crash_counts_the_envs_that_are_still_stepping_as_unfinished(make_vec, tmp_path):

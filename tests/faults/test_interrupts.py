@@ -16,7 +16,7 @@ import farm_client
 from farm_client import LeaseLost
 from harness import Relay, assert_same, play_alike, sync, wait_until
 from interrupts import each_line, interrupt, run_with
-from sims import Film, Walk, fresh
+from sims import Pictures, Walk, fresh
 
 ACTIONS = np.ones(4, int)
 ENDLESS = {"length": 10**9}
@@ -54,7 +54,7 @@ def step_once(envs, line):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sim", "mode"), [(Walk, "NextStep"), (Film, "NextStep"), (Walk, "SameStep")])
+@pytest.mark.parametrize(("sim", "mode"), [(Walk, "NextStep"), (Pictures, "NextStep"), (Walk, "SameStep")])
 def test_lockstep_loses_and_repeats_nothing_and_then_replays_exactly(make_vec, sim, mode):
     envs = make_vec(fresh(sim, length=7), 4, envs_per_worker=2, on_crash="replay", autoreset_mode=mode)
     local, pids = sync(partial(sim, length=7), 4, mode), envs.call("pid")
@@ -65,7 +65,7 @@ def test_lockstep_loses_and_repeats_nothing_and_then_replays_exactly(make_vec, s
         assert_same(result, local.step(ACTIONS))
         return file
 
-    assert each_line(attempt) >= VECTOR_PATH | ({"protocol/compression.py"} if sim is Film else set())
+    assert each_line(attempt) >= VECTOR_PATH | ({"protocol/compression.py"} if sim is Pictures else set())
     kill_workers(pids)
     assert_same(envs.step(ACTIONS), local.step(ACTIONS))
 

@@ -138,7 +138,7 @@ def test_a_kept_worker_gives_way_once_a_package_has_been_upgraded(serve, tmp_pat
             assert env.spec.max_episode_steps == limit
 
 
-def filmed(address, folder, **kwargs):
+def recorded(address, folder, **kwargs):
     pytest.importorskip("moviepy")
     wrappers = [
         partial(RecordVideo, video_folder=str(folder), episode_trigger=lambda _: True, gc_trigger=None)
@@ -153,7 +153,7 @@ def play(env, *lengths):
             env.step(0)
 
 
-def films(folder):
+def videos(folder):
     """The number of steps in each."""
     from imageio_ffmpeg import count_frames_and_secs
 
@@ -164,30 +164,30 @@ def films(folder):
 
 
 @slow
-def test_films_are_numbered_on_across_a_recycle(serve, tmp_path):
-    with filmed(serve("--allow-code", "--recycle-resets", 2).address, tmp_path / "films") as env:
+def test_videos_are_numbered_on_across_a_recycle(serve, tmp_path):
+    with recorded(serve("--allow-code", "--recycle-resets", 2).address, tmp_path / "videos") as env:
         play(env, 1, 2, 3)
-    assert films(tmp_path / "films") == {"0": 1, "1": 2, "2": 3}
+    assert videos(tmp_path / "videos") == {"0": 1, "1": 2, "2": 3}
 
 
 @slow
 @pytest.mark.parametrize("on_crash", ["truncate", "replay"])
-def test_a_crash_overwrites_no_film(shared_box, tmp_path, on_crash):
-    with filmed(shared_box.address, tmp_path, on_crash=on_crash) as env:
+def test_a_crash_overwrites_no_video(shared_box, tmp_path, on_crash):
+    with recorded(shared_box.address, tmp_path, on_crash=on_crash) as env:
         play(env, 1, 2)
         shared_box.kill_worker(env)
         env.step(0)
         play(env, 4)
-    assert films(tmp_path) == ({"0": 1, "1": 3, "2": 4} if on_crash == "replay" else {"0": 1, "1": 4})
+    assert videos(tmp_path) == ({"0": 1, "1": 3, "2": 4} if on_crash == "replay" else {"0": 1, "1": 4})
 
 
 @slow
-def test_an_env_that_has_saved_films_is_forked_and_each_copy_saves_its_own(address, tmp_path):
-    with filmed(address, tmp_path) as env:
+def test_an_env_that_has_saved_videos_is_forked_and_each_copy_saves_its_own(address, tmp_path):
+    with recorded(address, tmp_path) as env:
         play(env, 1, 2)
         with env.fork()[0] as twin:
             twin.step(0)
-    assert films(tmp_path) == {"0": 1, "1": 3, "1-2": 2}
+    assert videos(tmp_path) == {"0": 1, "1": 3, "1-2": 2}
 
 
 @slow

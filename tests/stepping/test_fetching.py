@@ -198,7 +198,7 @@ def test_a_large_file_takes_little_memory_and_only_its_new_end_travels_again(box
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_every_film_of_one_env_of_a_vector_reaches_the_trainer(serve, out):
+def test_every_video_of_one_env_of_a_vector_reaches_the_trainer(serve, out):
     from moviepy import VideoFileClip
 
     box = serve("--recycle-resets", 2, "--allow-code")
@@ -210,11 +210,11 @@ def test_every_film_of_one_env_of_a_vector_reaches_the_trainer(serve, out):
         envs.reset(seed=0)
         for _ in range(15):
             envs.step(np.zeros(3, int))
-    films = sorted(path for path in out.rglob("*") if path.is_file())
-    assert films == [out / f"1/videos/rl-video-episode-{number}.mp4" for number in (1, 2, 3)]
-    for path in films:
-        with VideoFileClip(path) as film:
-            assert film.duration > 0
+    videos = sorted(path for path in out.rglob("*") if path.is_file())
+    assert videos == [out / f"1/videos/rl-video-episode-{number}.mp4" for number in (1, 2, 3)]
+    for path in videos:
+        with VideoFileClip(path) as video:
+            assert video.duration > 0
 
 
 @pytest.mark.slow

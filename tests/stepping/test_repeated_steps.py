@@ -20,7 +20,7 @@ from farm_client import EnvCrashed, EnvTimeout, FarmError, LeaseLost
 from farm_client.protocol import flat, values
 from farm_client.transport import polling, wire
 from harness import Relay, assert_same, interrupt_at_random, play_alike, sync, wait_until
-from sims import Film, Walk, fresh
+from sims import Pictures, Walk, fresh
 
 ENDLESS = {"length": 10**9}
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -45,7 +45,7 @@ STEPPERS = pytest.mark.parametrize("step", [farm_client.RemoteVectorEnv.step, st
 
 @STEPPERS
 @pytest.mark.parametrize("on_crash", ["raise", "truncate", "replay"])
-@pytest.mark.parametrize("sim", [Walk, Film])
+@pytest.mark.parametrize("sim", [Walk, Pictures])
 def test_alike_replies_are_exact_and_not_parsed(make_vec, monkeypatch, step, sim, on_crash):
     envs = make_vec(fresh(sim, **ENDLESS), 4, envs_per_worker=2, on_crash=on_crash)
     local = sync(partial(sim, **ENDLESS), 4)
@@ -72,7 +72,7 @@ def test_alike_actions_are_not_parsed_by_the_worker(monkeypatch):
 
 
 @STEPPERS
-@pytest.mark.parametrize(("sim", "part_bytes"), [(Walk, 15), (Film, 40)])
+@pytest.mark.parametrize(("sim", "part_bytes"), [(Walk, 15), (Pictures, 40)])
 def test_messages_may_come_in_parts(reusing_box, step, sim, part_bytes):
     with (
         Relay(reusing_box.address) as relay,
@@ -90,7 +90,7 @@ def test_messages_may_come_in_parts(reusing_box, step, sim, part_bytes):
 @pytest.mark.parametrize("compress", [False, True])
 def test_any_mix_of_calls_is_exact(make_vec, compress, on_crash):
     options = {"envs_per_worker": 2, "compress": compress, "on_crash": on_crash}
-    envs, local = make_vec(fresh(Film, length=40), 4, **options), sync(partial(Film, length=40), 4)
+    envs, local = make_vec(fresh(Pictures, length=40), 4, **options), sync(partial(Pictures, length=40), 4)
     play_alike(envs, local, 1)
     for choice in np.random.default_rng(0).integers(12, size=300):
         actions = local.action_space.sample().astype(np.int8 if choice == 0 else int)

@@ -128,7 +128,7 @@ FAULTS = {
 }
 
 
-class Film(Walk):
+class Pictures(Walk):
     """Each frame is the last with one more dot, so compressing pays, and a wrong patch shows for ever."""
 
     observation_space = spaces.Box(0, 255, (20_003,), np.uint8)
@@ -142,8 +142,8 @@ class Film(Walk):
         return np.full((99, 99, 3), self.time % 256, np.uint8)
 
 
-class Slides(Film):
-    """As `Film`, but each episode starts with an empty frame, so only its generator outlives one."""
+class Slides(Pictures):
+    """As `Pictures`, but each episode starts with an empty frame, so only its generator outlives one."""
 
     def reset(self, **kwargs):
         self.frame = np.zeros(20_003, np.uint8)

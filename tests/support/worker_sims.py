@@ -107,7 +107,7 @@ class Slow(Walk):
     def close(self):
         self.finish(self.closing, "closed")
         if self.fails:
-            raise OSError("the film could not be written")
+            raise OSError("the video could not be written")
 
 
 def count_marks(path, what):
