@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -66,13 +67,9 @@ def run(folder: str, control: socket.socket) -> None:
             raise _Stop
         server.stop()
 
-    def forget_in_child() -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        server.close_in_child()
-
-    signal.signal(signal.SIGTERM, stop)
+    _handle_sigterm(stop)
     signal.signal(files.DISCARD_SIGNAL, _discard)
-    os.register_at_fork(after_in_child=forget_in_child)
+    os.register_at_fork(after_in_child=server.close_in_child)
     code = 0
     try:
         server.run()
@@ -89,6 +86,27 @@ def run(folder: str, control: socket.socket) -> None:
     server.close()
     server.allow_exit(2 * _THREAD_SECONDS)
     _exit(code)
+
+
+def _handle_sigterm(handler: Callable[..., None]) -> None:
+    """In this process alone. A child of the env must die of it, as it would locally.
+
+    It is blocked during a fork, since Python drops a signal that reaches a child before its hooks have run.
+    """
+    forking = threading.local()  # each thread has a mask of its own
+
+    def block() -> None:
+        forking.sigmask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.sigmask)
+
+    def reset() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    signal.signal(signal.SIGTERM, handler)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
 
 
 def _discard(*_: object) -> None:

@@ -4,6 +4,7 @@ import fcntl
 import gc
 import math
 import os
+import signal
 import threading
 import time
 import uuid
@@ -254,6 +255,12 @@ def test_workers_are_fresh_processes_with_their_own_slots_generators_and_one_bla
         assert len(set(envs.call("global_draw"))) == len(set(envs.call("variable", "FARM_SLOT"))) == 3
         assert envs.call("blas_threads") == (1, 1, 1)
         assert envs.call("sum_in_children") == (10, 10, 10)
+
+
+def test_sigterm_ends_an_envs_child_that_has_only_just_been_forked(box):
+    with farm_client.make("Walk-v0", box.address) as env:
+        for _ in range(20):
+            assert env.call("terminate_a_new_child") == -signal.SIGTERM
 
 
 def test_an_env_that_prints_megabytes_neither_blocks_nor_fills_the_disk(box):

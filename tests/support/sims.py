@@ -94,6 +94,14 @@ class Walk(gymnasium.Env):
         with multiprocessing.get_context("fork").Pool(2) as pool:
             return sum(pool.map(abs, range(-4, 0)))
 
+    def terminate_a_new_child(self):
+        """As a pool does to a process that it never needed. Returns the child's exit code."""
+        if not (pid := os.fork()):
+            time.sleep(10)
+            os._exit(0)
+        os.kill(pid, signal.SIGTERM)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
     def start_detached_helper(self):
         script = "import os, time\nos.setsid()\nif pid := os.fork(): print(pid)\n"
         script += "else: os.close(1), time.sleep(300)"
