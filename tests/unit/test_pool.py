@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 
 import msgspec
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -253,6 +254,18 @@ def test_the_grace_time_waits_until_all_workers_of_a_request_have_started():
     assert [lease.worker for lease in pool.leases.values()] == [quick, slow]
     pool.advance({quick: Activity(), slow: Activity(attached=True)}, 61)
     assert [lease.worker for lease in pool.leases.values()] == [None, slow]
+
+
+@pytest.mark.parametrize("slow", [Activity(starting=True), Activity(attached=True, busy=True)])
+def test_the_grace_time_waits_for_a_holders_other_requests_but_not_once_it_has_opened_a_stream(slow):
+    pool = Pool(4, dataclasses.replace(RULES, spares=0))
+    holders = {"slow": "trainer", "new": "trainer", "dropped": "trainer", "stranger's": "other"}
+    leases = {
+        key: settle(pool, pool.request(Request(key, "b", 1, holders[key]), 0), 0).leases[0] for key in holders
+    }
+    activity = {lease.worker: Activity(reached=key == "dropped") for key, lease in leases.items()}
+    pool.advance(activity | {leases["slow"].worker: slow}, 50)
+    assert [key for key, lease in leases.items() if lease.worker] == ["slow", "new"]
 
 
 def lapsed(pool, key, now):

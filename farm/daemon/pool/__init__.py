@@ -20,7 +20,6 @@ from farm.daemon.pool.workers import Worker, Workers
 from farm_client.protocol.errors import AuthError, FarmFull, LeaseLost
 from farm_client.protocol.messages import Crash
 
-_GONE = Activity()
 _DRAINING = "This farm is draining and takes no new leases. Use another, or restart it."
 REMOVED = "The farm's operator has removed this token."
 
@@ -276,11 +275,9 @@ class Pool:
 
     def _expire(self, activity: Mapping[str, Activity], now: float) -> None:
         grace = self.rules.grace
-        # Many workers that start at once can starve their holder of the time to open its streams.
-        starting = {one.key for one in self.leases.values() if activity.get(one.worker or "", _GONE).starting}
+        for lease in timeouts.grace_not_begun(self.leases.values(), activity):
+            lease.since = now
         for lease in [lease for lease in self.leases.values() if lease.reserved and not lease.wants_worker]:
-            if lease.key in starting and lease.worker:
-                lease.since = now
             if timeouts.lacks_stream(lease, activity, grace, now):
                 self._lapse(lease, f"was freed after {grace:g} s without a stream (--grace)", now)
             elif timeouts.loses_reservation(lease, grace, now):

@@ -128,6 +128,7 @@ class Activity:
     starting: bool = False
     busy: bool = False  # in a call
     attached: bool = False
+    reached: bool = False  # its present holder has opened a stream to it, at some time
     hung_up: float | None = None  # since when its holder has had no connection, in a call that cannot notice
     serving: bool = False  # its envs have been built
     quiet_since: float = 0.0

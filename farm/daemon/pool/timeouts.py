@@ -22,6 +22,16 @@ def lacks_stream(lease: Lease, activity: Mapping[str, Activity], grace: float, n
     return now > max(lease.since + max(grace, _ARRIVAL_SECONDS), left + grace)
 
 
+def grace_not_begun(leases: Iterable[Lease], activity: Mapping[str, Activity]) -> list[Lease]:
+    """Those that have had no stream yet, while envs of their holder are still being started.
+
+    A thousand at once can starve the holder of the time to open its streams.
+    """
+    seen = [(lease, activity[lease.worker]) for lease in leases if lease.worker in activity]
+    starting = {lease.holder for lease, one in seen if one.starting or (one.busy and not one.serving)}
+    return [lease for lease, one in seen if lease.holder in starting and (one.starting or not one.reached)]
+
+
 def loses_reservation(lease: Lease, grace: float, now: float) -> bool:
     return lease.reserved and not lease.workers and now > lease.since + max(grace, _RECOVERY_SECONDS)
 

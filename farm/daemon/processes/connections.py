@@ -42,6 +42,9 @@ class Connections:
             self._lease, *inodes = self._path.read_text().split()
             self._inodes = list(map(int, inodes))
 
+    def __bool__(self) -> bool:
+        return bool(self._lease)
+
     def add(self, lease: str, sock: socket.socket) -> None:
         earlier = self._inodes if lease == self._lease else []
         self._lease, self._inodes = lease, [*earlier, os.fstat(sock.fileno()).st_ino]

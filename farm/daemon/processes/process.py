@@ -229,6 +229,7 @@ class Process:
             starting=phase == status_block.STARTING,
             busy=bool(status.deadline) and phase in (status_block.BUILDING, status_block.SERVING),
             attached=bool(status.attached),
+            reached=bool(self.connections),
             hung_up=self.connections.hung_up,
             serving=phase == status_block.SERVING,
             quiet_since=self._quiet_since[1],
