@@ -10,6 +10,7 @@ import itertools
 import os
 import secrets
 import socket
+import sys
 import threading
 import weakref
 from collections import deque
@@ -22,7 +23,7 @@ from farm_client.core.fleet import CALL_SECONDS, FIRST_CONTACT_SECONDS, pauses
 from farm_client.protocol import errors
 from farm_client.protocol.errors import FarmError, FarmUnavailable
 from farm_client.protocol.messages import Grant, parse
-from farm_client.support.parallel import start_thread
+from farm_client.support.parallel import start_thread, try_thread
 from farm_client.transport import polling
 
 _POLL_SECONDS = 1.0
@@ -71,6 +72,8 @@ class Waiter:
 
     def cancel(self) -> None:
         """Leaves the queue. Grants that have come, or are on their way, are given back."""
+        if sys.is_finalizing():  # a thread may have ended with the lock, and the farm frees what we leave
+            return
         with _lock:
             self.cancelled = True
             if self._shared:
@@ -211,11 +214,11 @@ class _SharedWait:
 
 def call_later(daemon: Any, method: str, arguments: dict[str, Any]) -> None:
     """In the background, as soon as the daemon answers."""
-    with _lock, contextlib.suppress(RuntimeError):  # no thread can start while the interpreter shuts down
+    with _lock:
         is_first = (key := daemon.key) not in _postponed
         _postponed.setdefault(key, deque()).append((method, arguments))
         if is_first:
-            threading.Thread(target=_keep_trying, args=(daemon, key), name="farm-client", daemon=True).start()
+            try_thread(lambda: _keep_trying(daemon, key), "farm-client")
 
 
 def _keep_trying(daemon: Any, key: Hashable) -> None:

@@ -1,6 +1,7 @@
 """Runs blocking calls side by side. Unlike an executor's, these threads never delay an exit."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,12 +13,14 @@ R = TypeVar("R")
 
 
 def start_thread(function: Callable[[], None]) -> None:
-    if not _try_thread(function, "farm-client"):
+    if not try_thread(function, "farm-client"):
         function()
 
 
-def _try_thread(function: Callable[[], None], name: str) -> bool:
+def try_thread(function: Callable[[], None], name: str) -> bool:
     """False if no thread can start, as while the interpreter shuts down."""
+    if sys.is_finalizing():  # before Python 3.12, `start` would wait for ever
+        return False
     try:
         threading.Thread(target=function, name=name, daemon=True).start()
     except RuntimeError as error:
@@ -50,7 +53,7 @@ class BackgroundLoop(Generic[T]):
         """After an item has been added. Harmless to repeat."""
         with self.lock:
             if not self._running and self._items():
-                self._running = _try_thread(self._run, self._name)
+                self._running = try_thread(self._run, self._name)
 
     def _run(self) -> None:
         while True:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -155,6 +156,30 @@ def test_the_threads_of_a_trainer_share_a_connection_and_leave_the_queue_when_it
             trainer.wait()
         wait_until(lambda: not box.status()["waiting"])
     assert room(box) == 2
+
+
+def test_a_trainer_exits_though_a_task_of_its_stopped_loop_has_been_granted_a_worker(serve):
+    box = serve("--workers", 1)
+    holder = farm_client.make("CartPole-v1", box.address)
+    code = f"""if True:
+        import asyncio, threading, time, farm_client.aio
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(farm_client.aio.make("CartPole-v1", {box.address!r}))
+        loop.run_until_complete(loop.run_in_executor(None, input))
+        print("stopped", flush=True)
+        while any(thread.name == "farm-client" for thread in threading.enumerate()):
+            time.sleep(0.01)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with holder, subprocess.Popen([sys.executable, "-c", code], env=clean_environment(), **pipes) as trainer:
+        try:
+            wait_until(lambda: box.status()["waiting"] == 1)
+            print(file=trainer.stdin, flush=True)
+            assert trainer.stdout.readline() == "stopped\n"
+            holder.close()
+            assert trainer.wait(60) == 0
+        finally:
+            trainer.kill()
 
 
 @on_a_loop
