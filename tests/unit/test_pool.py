@@ -258,7 +258,7 @@ def test_the_grace_time_waits_until_all_workers_of_a_request_have_started():
 
 @pytest.mark.parametrize("slow", [Activity(starting=True), Activity(attached=True, busy=True)])
 def test_the_grace_time_waits_for_a_holders_other_requests_but_not_once_it_has_opened_a_stream(slow):
-    pool = Pool(4, dataclasses.replace(RULES, spares=0))
+    pool = Pool(4, Rules(grace=10, idle_timeout=100, spares=0))
     holders = {"slow": "trainer", "new": "trainer", "dropped": "trainer", "stranger's": "other"}
     leases = {
         key: settle(pool, pool.request(Request(key, "b", 1, holders[key]), 0), 0).leases[0] for key in holders
