@@ -27,7 +27,7 @@ def grace_not_begun(leases: Iterable[Lease], activity: Mapping[str, Activity]) -
 
     A thousand at once can starve the holder of the time to open its streams.
     """
-    seen = [(lease, activity[lease.worker]) for lease in leases if lease.worker in activity]
+    seen = [(lease, one) for lease in leases if (one := activity.get(lease.worker or ""))]
     starting = {lease.holder for lease, one in seen if one.starting or (one.busy and not one.serving)}
     return [lease for lease, one in seen if lease.holder in starting and (one.starting or not one.reached)]
 
