@@ -585,6 +585,7 @@ def test_an_unforeseen_call_finds_the_envs_at_its_step_or_is_refused(sb3, remote
 def test_after_a_stop_learning_goes_on_with_the_present_weights_and_envs(sb3, remote, name, tmp_path):
     envs = sb3.common.vec_env.VecNormalize(remote(monitor_dir=tmp_path), norm_reward=False)
     model, callback = build(farm_client.sb3, name, envs), watcher(sb3)
+    earlier = sum(map(len, envs.env_method("get_episode_lengths")))  # the farm reuses an env with its Monitor
     model.learn(1000, watcher(sb3, lambda one: one.n_calls != 7))
     if name == "PPO":
         model.policy.action_net.bias.data += 50
@@ -594,9 +595,8 @@ def test_after_a_stop_learning_goes_on_with_the_present_weights_and_envs(sb3, re
     taken, first = envs.get_attr("steps")[0], callback.steps[0]
     assert [step["infos"][0]["steps"] for step in callback.steps] == list(range(taken - 23, taken + 1))
     assert taken > 7 + 24 and round(envs.obs_rms.count) == (1 + taken) * COUNT
-    assert len(sb3.common.monitor.load_results(str(tmp_path))) == sum(
-        map(len, envs.env_method("get_episode_lengths"))
-    )
+    episodes = sum(map(len, envs.env_method("get_episode_lengths"))) - earlier
+    assert len(sb3.common.monitor.load_results(str(tmp_path))) == episodes
     if name == "PPO":
         assert first["actions"].min() > 40
     else:
