@@ -6,7 +6,7 @@ import re
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
 from farm_client.core.effects import Procedure, Together
@@ -22,8 +22,9 @@ _LABEL = re.compile(r"\[env (\d{1,9})\] ")  # a packed worker's, with the index 
 
 Cursor = tuple[Lease, Any, str, str, int]  # with a farm, a worker, the lease's short id there, and an offset
 Outputs = list[tuple[Cursor, Output]]
+Offsets = dict[str, int | None]  # by worker; None once its output has ended
 
-_followed: weakref.WeakKeyDictionary[Lease, dict[str, int | None]] = weakref.WeakKeyDictionary()
+_followed: weakref.WeakKeyDictionary[Lease, Offsets] = weakref.WeakKeyDictionary()
 
 
 def logs(leases: Sequence[Lease]) -> str:
@@ -46,33 +47,32 @@ def forward(leases: Iterable[Lease]) -> None:
 
 def finish(leases: Iterable[Lease]) -> None:
     """Prints their last words."""
-    _print_new(leases := [lease for lease in leases if lease in _followed], 0)
-    with _loop.lock:
-        for lease in leases:
-            _followed.pop(lease, None)
+    with _loop.lock:  # first, or the thread might print a part of what we read, and the rest would be lost
+        own = {lease: _followed.pop(lease) for lease in leases if lease in _followed}
+    _print_new(own, list(own), 0)
 
 
 def _await_and_print(leases: list[Lease]) -> float:
     began = time.monotonic()
-    _print_new(leases, _WAIT_SECONDS)
+    _print_new(_followed, leases, _WAIT_SECONDS)
     return max(0, began + _SHORTEST_ROUND - time.monotonic())
 
 
-def _print_new(leases: Iterable[Lease], wait: float) -> None:
+def _print_new(followed: MutableMapping[Lease, Offsets], leases: Iterable[Lease], wait: float) -> None:
     with _loop.lock:
         cursors = [
             (lease, farm, worker, short, offset)
             for lease in leases
             for farm, worker, short in list(lease.workers)
-            if (offset := _followed.get(lease, {}).get(worker, 0)) is not None
+            if (offset := followed.get(lease, {}).get(worker, 0)) is not None
         ]
     for (lease, _, worker, _, offset), output in run(_read(cursors, wait)):
         with _loop.lock:
-            if (offsets := _followed.get(lease)) is None or offsets.get(worker, 0) != offset:
-                continue  # another thread has printed this
+            if (offsets := followed.get(lease)) is None or offsets.get(worker, 0) != offset:
+                continue  # this is printed elsewhere
             alive = {name for _, name, _ in list(lease.workers)}
-            _followed[lease] = {name: at for name, at in offsets.items() if name in alive}
-            _followed[lease][worker] = None if output.ended else output.offset
+            followed[lease] = {name: at for name, at in offsets.items() if name in alive}
+            followed[lease][worker] = None if output.ended else output.offset
             if output.text and sys.stdout:
                 with contextlib.suppress(OSError, ValueError):
                     print(_lines(lease, output.text, labelled=True), end="", flush=True)

@@ -10,6 +10,7 @@ import pytest
 from gymnasium.wrappers import NormalizeObservation
 
 import farm_client
+from farm_client.farms import output
 from harness import assert_same, play_alike, recorded_warnings, sync, wait_until
 from sims import Walk
 
@@ -83,6 +84,21 @@ def test_logs_has_nothing_of_the_workers_other_leases(serve):
         second.apply(lambda _: print("second"))
         assert second.logs() == "second\n"
         assert "first steps" in first.logs() and "second" not in first.logs()
+
+
+def test_last_words_are_forwarded_though_the_printing_thread_comes_between(address, capsys, monkeypatch):
+    def after_the_thread(procedure, run=output.run):
+        monkeypatch.setattr(output, "run", run)
+        output._await_and_print(list(output._followed))
+        return run(procedure)
+
+    monkeypatch.setattr(output._loop, "start", lambda: None)
+    with farm_client.make(Walk, address, forward_output=True) as env:
+        env.apply(lambda _: os.write(2, b"a whole line\nlast words"))
+        assert "last words" in env.logs()
+        monkeypatch.setattr(output, "run", after_the_thread)
+        output.finish(list(output._followed))
+    assert capsys.readouterr().out.splitlines()[-2:] == ["[env 0] a whole line", "[env 0] last words"]
 
 
 @slow
